@@ -1,0 +1,36 @@
+// PTX's carry-flag arithmetic. A `_cc` suffix sets the flag; `addc`, `subc` and `madc` read it.
+// ptxas fuses a `mad.lo`/`madc.hi` pair over the same factors into one 32x32+64-bit multiply-add.
+#ifndef PROOFD_CARRY_CUH
+#define PROOFD_CARRY_CUH
+
+#include <cstdint>
+
+#define CARRY_OP2(name, instruction)                                     \
+    __device__ __forceinline__ uint32_t name(uint32_t a, uint32_t b) {   \
+        uint32_t r;                                                      \
+        asm volatile(instruction " %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); \
+        return r;                                                        \
+    }
+
+CARRY_OP2(add_cc, "add.cc.u32")
+CARRY_OP2(addc_cc, "addc.cc.u32")
+CARRY_OP2(addc, "addc.u32")
+CARRY_OP2(sub_cc, "sub.cc.u32")
+CARRY_OP2(subc_cc, "subc.cc.u32")
+CARRY_OP2(subc, "subc.u32")
+
+// (hi, lo) += a * b
+__device__ __forceinline__ void mad_wide_cc(uint32_t& lo, uint32_t& hi, uint32_t a, uint32_t b) {
+    asm volatile("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.cc.u32 %1, %2, %3, %1;"
+                 : "+r"(lo), "+r"(hi)
+                 : "r"(a), "r"(b));
+}
+
+// (hi, lo) += a * b + carry
+__device__ __forceinline__ void madc_wide_cc(uint32_t& lo, uint32_t& hi, uint32_t a, uint32_t b) {
+    asm volatile("madc.lo.cc.u32 %0, %2, %3, %0; madc.hi.cc.u32 %1, %2, %3, %1;"
+                 : "+r"(lo), "+r"(hi)
+                 : "r"(a), "r"(b));
+}
+
+#endif

@@ -1,0 +1,233 @@
+// The prime fields of BLS12-381. An element is x * 2^(32 N) mod p in N little-endian limbs, always
+// below p: the same bytes as blst's `blst_fp` and `blst_fr`.
+#pragma once
+
+#include "carry.cuh"
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+using u32 = uint32_t;
+using u64 = uint64_t;
+
+// Constants are functions so that an unrolled index becomes an immediate operand.
+#define LIMBS(name, ...)                      \
+    static DEVICE constexpr u32 name(int i) { \
+        constexpr u32 limbs[] = {__VA_ARGS__}; \
+        return limbs[i];                      \
+    }
+
+struct BaseModulus {
+    static constexpr int N = 12;
+    static constexpr u32 NEG_INVERSE = 0xfffcfffd;  // -1/p mod 2^32
+    LIMBS(p, 0xffffaaab, 0xb9feffff, 0xb153ffff, 0x1eabfffe, 0xf6b0f624, 0x6730d2a0, 0xf38512bf,
+          0x64774b84, 0x434bacd7, 0x4b1ba7b6, 0x397fe69a, 0x1a0111ea)
+    LIMBS(one, 0x0002fffd, 0x76090000, 0xc40c0002, 0xebf4000b, 0x53c758ba, 0x5f489857, 0x70525745,
+          0x77ce5853, 0xa256ec6d, 0x5c071a97, 0xfa80e493, 0x15f65ec3)
+    LIMBS(radix, 0x1c341746, 0xf4df1f34, 0x09d104f1, 0x0a76e6a6, 0x4c95b6d5, 0x8de5476c, 0x939d83c0,
+          0x67eb88a9, 0xb519952d, 0x9a793e85, 0x92cae3aa, 0x11988fe5)
+};
+
+struct ScalarModulus {
+    static constexpr int N = 8;
+    static constexpr u32 NEG_INVERSE = 0xffffffff;
+    LIMBS(p, 0x00000001, 0xffffffff, 0xfffe5bfe, 0x53bda402, 0x09a1d805, 0x3339d808, 0x299d7d48,
+          0x73eda753)
+    LIMBS(one, 0xfffffffe, 0x00000001, 0x00034802, 0x5884b7fa, 0xecbc4ff5, 0x998c4fef, 0xacc5056f,
+          0x1824b159)
+    LIMBS(radix, 0xf3f29c6d, 0xc999e990, 0x87925c23, 0x2b6cedcb, 0x7254398f, 0x05d31496, 0x9f59ff11,
+          0x0748d9d9)
+};
+
+// The running sum of a word-by-word Montgomery product: T = even + 2^32 odd.
+//
+// A wide multiply-add needs an aligned register pair, so products of a factor's even limbs gather
+// in `even` and those of its odd limbs in `odd`. Dividing by 2^32 swaps the two roles and moves no
+// data. T stays below 2^32 (p + the sum of the multi-limb factors), which must fit N + 1 limbs.
+template <class M>
+struct MontgomerySum {
+    static constexpr int N = M::N;
+    u32 even[N] = {}, odd[N] = {};
+
+    // T += x * y, leaving out x's limbs below `from`. With SHIFT, T is first divided by 2^32.
+    template <bool SHIFT>
+    DEVICE void add(const u32 (&x)[N], u32 y, int from = 0) {
+        if (SHIFT) {
+            const u32 middle = even[1];
+            UNROLL for (int j = 0; j < N; j++) {
+                const u32 low = odd[j];
+                odd[j] = j + 2 < N ? even[j + 2] : 0;
+                even[j] = low;
+            }
+            even[0] = add_cc(even[0], middle);  // the odd chain takes this carry
+        }
+        UNROLL for (int j = 0; j < N; j += 2) {
+            if (j + 1 >= from) {
+                if (SHIFT || j > from) madc_wide_cc(odd[j], odd[j + 1], x[j + 1], y);
+                else mad_wide_cc(odd[j], odd[j + 1], x[j + 1], y);
+            } else if (SHIFT) {
+                odd[j] = addc_cc(odd[j], 0);
+                odd[j + 1] = addc_cc(odd[j + 1], 0);
+            }
+        }
+        const int first = (from + 1) & ~1;
+        UNROLL for (int j = 0; j < N; j += 2) {
+            if (j == first) mad_wide_cc(even[j], even[j + 1], x[j], y);
+            else if (j > first) madc_wide_cc(even[j], even[j + 1], x[j], y);
+        }
+        if (first < N) odd[N - 1] = addc(odd[N - 1], 0);
+    }
+
+    // Adds the multiple m p that makes T divisible by 2^32.
+    DEVICE void cancel_low_limb() {
+        if constexpr (M::p(0) == 1 && M::p(1) == 0xffffffff) {
+            // m = -t, and m (2^64 - 2^32 + 1) + t = 2^64 m - 2^32 (m - [m != 0]): no multiplier.
+            const u32 t = even[0], m = sub_cc(0, t), high = subc(m, 0);
+            odd[0] = add_cc(odd[0], t);
+            odd[1] = addc_cc(odd[1], high);
+            UNROLL for (int j = 2; j < N; j += 2) madc_wide_cc(odd[j], odd[j + 1], M::p(j + 1), m);
+            even[0] = add_cc(t, m);
+            even[1] = addc_cc(even[1], 0);
+            UNROLL for (int j = 2; j < N; j += 2) madc_wide_cc(even[j], even[j + 1], M::p(j), m);
+            odd[N - 1] = addc(odd[N - 1], 0);
+        } else {
+            u32 p[N];
+            UNROLL for (int j = 0; j < N; j++) p[j] = M::p(j);
+            add<false>(p, even[0] * M::NEG_INVERSE);
+        }
+    }
+
+    // out = T / 2^32
+    DEVICE void finish(u32 (&out)[N]) const {
+        out[0] = add_cc(odd[0], even[1]);
+        UNROLL for (int j = 1; j < N - 1; j++) out[j] = addc_cc(odd[j], even[j + 1]);
+        out[N - 1] = addc(odd[N - 1], 0);
+    }
+};
+
+template <class M>
+struct alignas(16) Field {
+    static constexpr int N = M::N;
+    u32 limb[N];
+
+    static DEVICE Field zero() { return {}; }
+
+    static DEVICE Field one() {
+        Field r;
+        UNROLL for (int j = 0; j < N; j++) r.limb[j] = M::one(j);
+        return r;
+    }
+
+    DEVICE bool is_zero() const {
+        u32 any = 0;
+        UNROLL for (int j = 0; j < N; j++) any |= limb[j];
+        return any == 0;
+    }
+
+    DEVICE bool operator==(const Field& b) const {
+        u32 any = 0;
+        UNROLL for (int j = 0; j < N; j++) any |= limb[j] ^ b.limb[j];
+        return any == 0;
+    }
+
+    // Subtracts p from limbs that are not below it, so maps [0, 2p) to [0, p).
+    DEVICE Field reduced() const {
+        Field r;
+        r.limb[0] = sub_cc(limb[0], M::p(0));
+        UNROLL for (int j = 1; j < N; j++) r.limb[j] = subc_cc(limb[j], M::p(j));
+        const bool below = subc(0, 0) != 0;
+        UNROLL for (int j = 0; j < N; j++) r.limb[j] = below ? limb[j] : r.limb[j];
+        return r;
+    }
+
+    DEVICE Field operator+(const Field& b) const {
+        Field r;
+        r.limb[0] = add_cc(limb[0], b.limb[0]);
+        UNROLL for (int j = 1; j < N; j++) r.limb[j] = addc_cc(limb[j], b.limb[j]);
+        return r.reduced();
+    }
+
+    DEVICE Field operator-(const Field& b) const {
+        Field r;
+        r.limb[0] = sub_cc(limb[0], b.limb[0]);
+        UNROLL for (int j = 1; j < N; j++) r.limb[j] = subc_cc(limb[j], b.limb[j]);
+        const u32 borrow = subc(0, 0);
+        r.limb[0] = add_cc(r.limb[0], M::p(0) & borrow);
+        UNROLL for (int j = 1; j < N; j++) r.limb[j] = addc_cc(r.limb[j], M::p(j) & borrow);
+        return r;
+    }
+
+    DEVICE Field operator-() const { return zero() - *this; }
+
+    // 2 N^2 wide multiply-adds.
+    DEVICE Field operator*(const Field& b) const {
+        return montgomery([&](auto& sum, int i) { sum.template add<true>(limb, b.limb[i]); });
+    }
+
+    // a b + c d under one reduction: 3 N^2 multiply-adds. Needs 3p < 2^(32 N).
+    static DEVICE Field dot(const Field& a, const Field& b, const Field& c, const Field& d) {
+        static_assert(M::p(N - 1) < 0xffffffff / 3);
+        return montgomery([&](auto& sum, int i) {
+            sum.template add<true>(a.limb, b.limb[i]);
+            sum.template add<false>(c.limb, d.limb[i]);
+        });
+    }
+
+    // Row i is a_i (a_i + 2 * the limbs above i): (3 N^2 + N) / 2 multiply-adds. Needs 3p < 2^(32 N).
+    DEVICE Field squared() const {
+        static_assert(M::p(N - 1) < 0xffffffff / 3);
+        u32 row[N];
+        UNROLL for (int j = 1; j < N; j++) row[j] = limb[j] << 1 | limb[j - 1] >> 31;
+        return montgomery([&](auto& sum, int i) {
+            row[i] = limb[i];
+            if (i + 1 < N) row[i + 1] = limb[i + 1] << 1;
+            sum.template add<true>(row, limb[i], i);
+        });
+    }
+
+    // The integer that this element stands for, in the same limbs.
+    DEVICE Field to_integer() const {
+        return montgomery([&](auto& sum, int i) {
+            if (i == 0) {
+                UNROLL for (int j = 0; j < N; j++) sum.even[j] = limb[j];
+            } else {
+                sum.template add<true>(limb, 0, N);
+            }
+        });
+    }
+
+    // The inverse of `to_integer`.
+    DEVICE Field from_integer() const {
+        Field radix;
+        UNROLL for (int j = 0; j < N; j++) radix.limb[j] = M::radix(j);
+        return *this * radix;
+    }
+
+    // x^(p - 2), which maps zero to zero: about 1.5 multiplications per bit of p.
+    __device__ __noinline__ static Field inverse(Field x) {
+        static_assert(M::p(0) >= 2);
+        Field exponent, r = one();
+        UNROLL for (int j = 0; j < N; j++) exponent.limb[j] = M::p(j) - (j == 0 ? 2 : 0);
+        _Pragma("unroll 1") for (int bit = 32 * N - 1; bit >= 0; bit--) {
+            r = r.squared();
+            if (exponent.limb[bit / 32] >> bit % 32 & 1) r = r * x;
+        }
+        return r;
+    }
+
+  private:
+    template <class Row>
+    static DEVICE Field montgomery(Row add_row) {
+        MontgomerySum<M> sum;
+        UNROLL for (int i = 0; i < N; i++) {
+            add_row(sum, i);
+            sum.cancel_low_limb();
+        }
+        Field r;
+        sum.finish(r.limb);
+        return r.reduced();
+    }
+};
+
+using Fp = Field<BaseModulus>;
+using Fr = Field<ScalarModulus>;

@@ -1,0 +1,6 @@
+// The one translation unit: every kernel that the CUDA back end launches.
+#include "buckets.cuh"
+#include "keys.cuh"
+#include "ntt.cuh"
+#include "probe.cuh"
+#include "r1cs.cuh"

@@ -1,0 +1,58 @@
+//! Sums of points on the CPU.
+
+use std::io::{self, Write};
+
+use blstrs::Scalar;
+use group::UncompressedEncoding;
+use rayon::prelude::*;
+
+use crate::backend::Curve;
+
+/// Pippenger's method, with a task for each window of each share of the points.
+pub fn msm<C: Curve>(points: &[C::Affine], scalars: &[Scalar]) -> C {
+    const WINDOWS: usize = 16;
+    let scalars_le: Vec<[u8; 32]> = scalars.par_iter().map(Scalar::to_bytes_le).collect();
+    let shares = rayon::current_num_threads().div_ceil(WINDOWS);
+    let share = points.len().div_ceil(shares).max(1);
+    let width = (share.ilog2() as usize).saturating_sub(4).clamp(3, 18);
+    let inputs =
+        (points.par_chunks(share), scalars.par_chunks(share), scalars_le.par_chunks(share));
+    let sums = inputs.into_par_iter().map(|(points, scalars, scalars_le)| {
+        if let [point] = points {
+            return *point * scalars[0];
+        }
+        // A signed window borrows from the next, so the windows cover 256 bits.
+        let windows: Vec<C> = (0..256usize.div_ceil(width))
+            .into_par_iter()
+            .map(|window| C::window_sum(points, scalars_le, window * width, width))
+            .collect();
+        let shifted = |sum: C| (0..width).fold(sum, |point, _| point.double());
+        windows.iter().rfold(C::identity(), |sum, window| shifted(sum) + window)
+    });
+    sums.sum()
+}
+
+/// Writes the generator times each scalar: a table entry for each window, and no doublings.
+pub fn write_multiples<C: Curve>(scalars: &[Scalar], out: &mut dyn Write) -> io::Result<()> {
+    let (width, table) = C::generator_table(scalars.len());
+    let multiple = |scalar: &Scalar| {
+        let mut bytes = [0; 36];
+        bytes[..32].copy_from_slice(&scalar.to_bytes_le());
+        table.chunks(1 << width).enumerate().fold(C::identity(), |sum, (window, row)| {
+            let bit = window * width;
+            let word = u32::from_le_bytes(std::array::from_fn(|i| bytes[bit / 8 + i]));
+            sum + row[(word >> (bit % 8)) as usize % row.len()]
+        })
+    };
+    for scalars in scalars.chunks(1 << 18) {
+        let encoded = scalars.par_chunks(1 << 10).map(|scalars| {
+            let mut bytes = Vec::with_capacity(scalars.len() * C::BYTES);
+            for point in C::normalize(&scalars.iter().map(multiple).collect::<Vec<_>>()) {
+                bytes.extend_from_slice(point.to_uncompressed().as_ref());
+            }
+            bytes
+        });
+        encoded.collect::<Vec<_>>().iter().try_for_each(|bytes| out.write_all(bytes))?;
+    }
+    Ok(())
+}

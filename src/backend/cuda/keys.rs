@@ -1,0 +1,83 @@
+//! A key's points on the GPU: decoding a file's, and computing a development key's.
+
+use std::{io::Write, os::unix::fs::FileExt};
+
+use anyhow::Result;
+use blstrs::Scalar;
+
+use super::{
+    Cuda,
+    layout::{affine_bytes, scalar_bytes},
+    memory::Buffer,
+    queue::{Grid, launch},
+};
+use crate::backend::{Curve, PointSource, Stay};
+
+const MULTIPLES_PER_THREAD: usize = 8;
+const MULTIPLES_PER_LAUNCH: usize = 1 << 21;
+
+impl Cuda {
+    pub(super) fn read_points<C: Curve>(&self, source: PointSource, stay: Stay) -> Result<Buffer> {
+        let points = match stay {
+            Stay::Resident => Buffer::new(source.count * C::BYTES)?,
+            Stay::Streamed => self.reserved()?.streamed_piece(source.count * C::BYTES)?,
+        };
+        self.uploader.fill(&points, |offset, out| {
+            Ok(source.file.read_exact_at(out, source.offset + offset as u64)?)
+        })?;
+
+        let (queue, first_bad) = (&self.uploader.queue, self.first_bad.lock());
+        queue.fill(&first_bad, 0xff)?;
+        let (kernel, grid) = (format!("decode_{}", C::NAME), Grid::of(source.count, 128));
+        // SAFETY: the buffer holds that many points.
+        unsafe {
+            launch!(
+                queue,
+                &kernel,
+                grid,
+                points.address(),
+                source.count as u32,
+                first_bad.address()
+            )?
+        };
+        let mut index = [0; 4];
+        queue.download(&first_bad, &mut index)?;
+        match u32::from_le_bytes(index) {
+            u32::MAX => Ok(points),
+            index => Err(source.bad_point::<C>(index as usize)),
+        }
+    }
+
+    pub(super) fn multiples<C: Curve>(
+        &self,
+        scalars: &[Scalar],
+        out: &mut dyn Write,
+    ) -> Result<()> {
+        let (width, table) = C::generator_table(scalars.len() / 64);
+        let table = self.uploader.copy(affine_bytes::<C>(&table))?;
+        let mut encoded = vec![0; scalars.len().min(MULTIPLES_PER_LAUNCH) * C::BYTES];
+        let points = Buffer::new(encoded.len())?;
+        let kernel = format!("multiples_{}", C::NAME);
+        for scalars in scalars.chunks(MULTIPLES_PER_LAUNCH) {
+            let input = self.uploader.copy(scalar_bytes(scalars))?;
+            let grid = Grid::of(scalars.len().div_ceil(MULTIPLES_PER_THREAD), 128);
+            // SAFETY: `points` has room for the largest chunk, and the table covers 255 bits.
+            unsafe {
+                launch!(
+                    self.queue,
+                    &kernel,
+                    grid,
+                    points.address(),
+                    input.address(),
+                    scalars.len() as u32,
+                    table.address(),
+                    width as u32
+                )?;
+            }
+            let encoded = &mut encoded[..scalars.len() * C::BYTES];
+            self.queue.download(&points, encoded)?;
+            out.write_all(encoded)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! Host values as the kernels see them. Each struct mirrors the one of its name in `cuda/`.
+
+use blstrs::Scalar;
+
+use crate::backend::{Curve, MAX_BATCH};
+
+pub fn scalar_bytes(scalars: &[Scalar]) -> &[u8] {
+    // SAFETY: a scalar is four limbs and no padding.
+    unsafe { std::slice::from_raw_parts(scalars.as_ptr().cast(), size_of_val(scalars)) }
+}
+
+pub fn affine_bytes<C: Curve>(points: &[C::Affine]) -> &[u8] {
+    // SAFETY: an affine point of either group is limbs and no padding.
+    unsafe { std::slice::from_raw_parts(points.as_ptr().cast(), size_of_val(points)) }
+}
+
+pub fn point_bytes_mut<C: Curve>(points: &mut [C]) -> &mut [u8] {
+    // SAFETY: a projective point of either group is limbs and no padding, and blst's arithmetic is
+    // memory-safe on any limbs.
+    unsafe { std::slice::from_raw_parts_mut(points.as_mut_ptr().cast(), size_of_val(points)) }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Mask {
+    pub words: u64,
+    pub ranks: u64,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Witness {
+    pub ones: u64,
+    pub wide: Mask,
+    pub values: u64,
+}
+
+#[repr(C)]
+pub struct SparseProduct {
+    pub starts: u64,
+    pub terms: u64,
+    pub instances: u64,
+    pub ports: u64,
+    pub coefficients: u64,
+    pub witness: Witness,
+    pub out: u64,
+    pub instance_count: u32,
+    pub log_domain: u32,
+}
+
+#[repr(C)]
+pub struct NttPass {
+    pub data: u64,
+    pub twiddles: u64,
+    pub log_n: u32,
+    pub first_stage: u32,
+    pub stages: u32,
+    pub root_node: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Windows {
+    pub first_bit: u32,
+    pub width: u32,
+    pub count: u32,
+}
+
+#[repr(C)]
+pub struct Selection {
+    pub used: Mask,
+    pub first: u32,
+    pub end: u32,
+}
+
+#[repr(C)]
+pub struct Batch {
+    pub ones: [u64; MAX_BATCH],
+    pub count: u32,
+}
+
+#[repr(C)]
+pub struct Digits {
+    pub digits: u64,
+    pub n: u32,
+    pub fine_bits: u32,
+}
+
+#[repr(C)]
+pub struct Carries {
+    pub points: u64,
+    pub buckets: u64,
+    pub count: u32,
+}

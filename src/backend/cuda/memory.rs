@@ -1,0 +1,78 @@
+//! GPU memory: allocated when a key loads, then handed out in pieces without calling the driver,
+//! whose allocations stall every stream.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, Result, anyhow};
+use bytesize::ByteSize;
+use cust::memory::{DeviceBuffer, DeviceSlice};
+use parking_lot::Mutex;
+
+/// What every piece's address and size is a multiple of.
+pub const ALIGN: usize = 256;
+
+pub struct Arena {
+    memory: DeviceBuffer<u8>,
+    /// The start and end of each piece in use.
+    taken: Mutex<BTreeMap<usize, usize>>,
+}
+
+/// A piece of an arena. Dropping it with kernels still queued is sound if the piece's next user
+/// queues behind them: each arena is written through one stream, or after that stream has drained.
+pub struct Buffer {
+    arena: Arc<Arena>,
+    start: usize,
+    bytes: usize,
+}
+
+fn rounded(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of(ALIGN)
+}
+
+impl Arena {
+    pub fn new(bytes: usize) -> Result<Arc<Self>> {
+        // SAFETY: any bytes are valid `u8`s, and only the GPU reads them.
+        let memory = unsafe { DeviceBuffer::uninitialized(rounded(bytes)) }
+            .with_context(|| format!("cannot allocate {} on the GPU", ByteSize(bytes as u64)))?;
+        Ok(Arc::new(Self { memory, taken: Mutex::default() }))
+    }
+
+    /// The first gap that holds `bytes`.
+    pub fn take(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
+        let mut taken = self.taken.lock();
+        let mut start = 0;
+        for (&next, &end) in taken.iter() {
+            if next - start >= rounded(bytes) {
+                break;
+            }
+            start = end;
+        }
+        let size = DeviceSlice::len(&self.memory);
+        if start + rounded(bytes) > size {
+            return Err(anyhow!("{bytes} bytes do not fit the {size} reserved on the GPU"));
+        }
+        taken.insert(start, start + rounded(bytes));
+        Ok(Buffer { arena: self.clone(), start, bytes })
+    }
+}
+
+impl Buffer {
+    /// An allocation of its own.
+    pub fn new(bytes: usize) -> Result<Self> {
+        Arena::new(bytes)?.take(bytes)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.arena.memory.as_device_ptr().as_raw() + self.start as u64
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.arena.taken.lock().remove(&self.start);
+    }
+}

@@ -1,0 +1,282 @@
+//! The CUDA back end: the kernels in `cuda/`, launched through cust.
+
+#![allow(unsafe_code)]
+
+mod buckets;
+mod driver;
+mod keys;
+mod layout;
+mod memory;
+mod msm;
+mod ntt;
+mod queue;
+mod r1cs;
+#[cfg(test)]
+mod tests;
+mod upload;
+
+use std::{io::Write, sync::Arc};
+
+use anyhow::{Context as _, Result, ensure};
+use blstrs::Scalar;
+use bytesize::ByteSize;
+use cust::{
+    CudaFlags,
+    context::{Context, ContextFlags, CurrentContext},
+    device::Device,
+    module::Module,
+};
+use parking_lot::Mutex;
+
+use self::{
+    memory::{ALIGN, Arena, Buffer},
+    queue::{Grid, Queue, launch},
+    r1cs::{GpuMask, GpuMatrices, GpuWitness},
+    upload::Uploader,
+};
+use super::{
+    Backend, Curve, Demand, MAX_BATCH, PointSource, STREAM_BYTES, Selection, Stay, Transform,
+    twiddles::Twiddles,
+};
+use crate::r1cs::{Mask, Matrices, Side, Witness};
+
+static KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+
+/// Left for the driver's context, the kernels' code and stacks, and the twiddles.
+const DRIVER_BYTES: u64 = 768 << 20;
+
+/// Working memory. The copy stream writes the last two, and only what no queued kernel reads.
+struct Reserved {
+    demand: Demand,
+    work: Arc<Arena>,
+    witnesses: Arc<Arena>,
+    streamed: [Arc<Arena>; 2],
+}
+
+impl Reserved {
+    fn work_bytes(demand: Demand) -> usize {
+        let vector = (32 * demand.size).max(ALIGN);
+        vector + (2 * vector).max(msm::working_bytes(demand.size))
+    }
+
+    fn streamed_piece(&self, bytes: usize) -> Result<Buffer> {
+        self.streamed[0].take(bytes).or_else(|_| self.streamed[1].take(bytes))
+    }
+}
+
+pub struct Cuda {
+    name: String,
+    capacity: u64,
+    reserved: Option<Reserved>,
+    /// Forward, then inverse.
+    twiddles: [Buffer; 2],
+    first_bad: Mutex<Buffer>,
+    queue: Queue,
+    uploader: Uploader,
+    /// Last, so that it outlives what belongs to it.
+    context: Context,
+}
+
+impl Cuda {
+    /// The number of GPUs, which is at least one, or why none can be used.
+    pub fn count() -> Result<u32> {
+        driver::load()?;
+        cust::init(CudaFlags::empty()).context("NVIDIA's driver does not start")?;
+        let count = Device::num_devices()?;
+        ensure!(count > 0, "NVIDIA's driver sees no GPU");
+        Ok(count)
+    }
+
+    /// Opens a GPU for one of `sharers` provers, to use its share of the free memory or at most
+    /// `limit` bytes.
+    pub fn open(ordinal: u32, limit: Option<u64>, sharers: u64) -> Result<Self> {
+        let count = Self::count()?;
+        ensure!(ordinal < count, "there is no GPU {ordinal}: the driver sees {count}");
+        let device = Device::get_device(ordinal)?;
+        let name = format!("GPU {ordinal} ({})", device.name()?);
+        let context = Context::new(device).with_context(|| format!("cannot open {name}"))?;
+        context.set_flags(ContextFlags::SCHED_BLOCKING_SYNC)?;
+        let module = Module::from_fatbin(KERNELS, &[])
+            .with_context(|| format!("{name} cannot load the kernels"))?;
+        let module = Arc::new(module);
+        let (free, _) = cust::memory::mem_get_info()?;
+        let usable = limit.unwrap_or(u64::MAX).min(free as u64 / sharers);
+        ensure!(usable > DRIVER_BYTES, "only {} of {name} may be used", ByteSize(usable));
+
+        let uploader = Uploader::new(Queue::new(module.clone(), -1)?)?;
+        let twiddles =
+            |inverse: bool| uploader.copy(layout::scalar_bytes(&Twiddles::new(inverse).0));
+        Ok(Self {
+            name,
+            capacity: usable - DRIVER_BYTES,
+            reserved: None,
+            twiddles: [twiddles(false)?, twiddles(true)?],
+            first_bad: Mutex::new(Buffer::new(4)?),
+            queue: Queue::new(module, 0)?,
+            uploader,
+            context,
+        })
+    }
+
+    /// The driver keeps a current GPU for each thread, so every way in sets it.
+    fn bound(&self) -> Result<&Self> {
+        CurrentContext::set_current(&self.context)?;
+        Ok(self)
+    }
+
+    fn reserved(&self) -> Result<&Reserved> {
+        self.reserved.as_ref().context("no working memory is reserved on the GPU")
+    }
+
+    fn work(&self, bytes: usize) -> Result<Buffer> {
+        self.reserved()?.work.take(bytes)
+    }
+
+    fn multiply(&self, out: &Buffer, a: &Buffer, b: &Buffer) -> Result<()> {
+        assert!(out.bytes() == a.bytes() && a.bytes() == b.bytes());
+        let n = a.bytes() / 32;
+        // SAFETY: each buffer holds `n` scalars.
+        unsafe {
+            launch!(
+                self.queue,
+                "multiply",
+                Grid::of(n, 256),
+                out.address(),
+                a.address(),
+                b.address(),
+                n as u32
+            )
+        }
+    }
+}
+
+impl Backend for Cuda {
+    type Matrices = GpuMatrices;
+    type Mask = GpuMask;
+    type Points<C: Curve> = Buffer;
+    type Witness = GpuWitness;
+    type Vector = Buffer;
+
+    fn describe(&self) -> String {
+        self.name.clone()
+    }
+
+    fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    fn working_bytes(&self, demand: Demand) -> u64 {
+        Reserved::work_bytes(demand) as u64 + demand.witness_bytes + demand.stream_bytes()
+    }
+
+    fn uploaded_bytes(&self) -> u64 {
+        self.uploader.total_bytes()
+    }
+
+    fn reserve(&mut self, demand: Demand) -> Result<()> {
+        if self.reserved.as_ref().is_some_and(|reserved| reserved.demand == demand) {
+            return Ok(());
+        }
+        self.bound()?.queue.finish()?;
+        self.reserved = None;
+        let piece = if demand.streams { STREAM_BYTES as usize } else { 0 };
+        self.reserved = Some(Reserved {
+            demand,
+            work: Arena::new(Reserved::work_bytes(demand))?,
+            witnesses: Arena::new(demand.witness_bytes as usize + (MAX_BATCH + 1) * ALIGN)?,
+            streamed: [Arena::new(piece)?, Arena::new(piece)?],
+        });
+        Ok(())
+    }
+
+    fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<GpuMatrices> {
+        self.bound()?.upload_matrices(matrices)
+    }
+
+    fn load_mask(&self, mask: &Mask) -> Result<GpuMask> {
+        self.bound()?.upload_mask(mask)
+    }
+
+    fn load_points<C: Curve>(&self, source: PointSource, stay: Stay) -> Result<Buffer> {
+        self.bound()?.read_points::<C>(source, stay)
+    }
+
+    fn load_witness(&self, witness: &Witness) -> Result<GpuWitness> {
+        self.bound()?.upload_witness(witness)
+    }
+
+    fn evaluate(&self, matrices: &GpuMatrices, z: &GpuWitness) -> Result<[Buffer; 2]> {
+        self.bound()?;
+        Ok([self.sparse_product(matrices, Side::A, z)?, self.sparse_product(matrices, Side::B, z)?])
+    }
+
+    fn ntt(&self, vector: &mut Buffer, transform: Transform) -> Result<()> {
+        self.bound()?.transform(vector, transform)
+    }
+
+    fn product(&self, a: &Buffer, b: &Buffer) -> Result<Buffer> {
+        let out = self.work(a.bytes())?;
+        self.bound()?.multiply(&out, a, b)?;
+        Ok(out)
+    }
+
+    fn product_in_place(&self, a: Buffer, b: Buffer) -> Result<Buffer> {
+        self.bound()?.multiply(&a, &a, &b)?;
+        Ok(a)
+    }
+
+    fn combine(
+        &self,
+        (x, x_weight): (Buffer, Scalar),
+        (y, y_weight): (Buffer, Scalar),
+    ) -> Result<Buffer> {
+        assert_eq!(x.bytes(), y.bytes());
+        let (queue, n) = (&self.bound()?.queue, x.bytes() / 32);
+        // SAFETY: each buffer holds `n` scalars.
+        unsafe {
+            launch!(
+                queue,
+                "combine",
+                Grid::of(n, 256),
+                x.address(),
+                x_weight,
+                y.address(),
+                y_weight,
+                n as u32
+            )?
+        };
+        Ok(x)
+    }
+
+    fn msm<C: Curve>(&self, points: &Buffer, scalars: &Buffer, first: usize) -> Result<C> {
+        let count = points.bytes() / C::BYTES;
+        assert!(32 * (first + count) <= scalars.bytes());
+        let address = scalars.address() + 32 * first as u64;
+        self.bound()?.pippenger(points, msm::Scalars { address, count, points: None })
+    }
+
+    fn witness_msm<C: Curve>(
+        &self,
+        points: &Buffer,
+        selection: Selection<GpuMask>,
+        witnesses: &[&GpuWitness],
+    ) -> Result<Vec<C>> {
+        self.bound()?.witness_sums(points, selection, witnesses)
+    }
+
+    fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()> {
+        self.bound()?.multiples::<C>(scalars, out)
+    }
+
+    #[cfg(test)]
+    fn vector(&self, values: &[Scalar]) -> Buffer {
+        self.bound().unwrap().uploader.copy(layout::scalar_bytes(values)).unwrap()
+    }
+
+    #[cfg(test)]
+    fn values(&self, vector: &Buffer) -> Vec<Scalar> {
+        let mut limbs = vec![[0u64; 4]; vector.bytes() / 32];
+        self.queue.download(vector, bytemuck::cast_slice_mut(&mut limbs)).unwrap();
+        limbs.into_iter().map(|l| blst::blst_fr { l }.into()).collect()
+    }
+}

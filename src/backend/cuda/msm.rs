@@ -1,0 +1,202 @@
+//! Pippenger's method: scalars to digits, digits to buckets, buckets to one point a bit, and those
+//! to the result on the host.
+
+use anyhow::Result;
+
+use super::{
+    Cuda,
+    buckets::{self, Pass},
+    layout::{self, Windows, point_bytes_mut},
+    memory::Buffer,
+    queue::{Grid, launch},
+    r1cs::{GpuMask, GpuWitness},
+};
+use crate::backend::{Curve, MAX_BATCH, Selection};
+
+/// Scalars are halved by their sign to 254 bits, and signed digits need one more.
+const SCALAR_BITS: u32 = 255;
+const MAX_WINDOWS: u32 = 64;
+const MAX_WIDTH: u32 = 22;
+
+/// The most digits that one pass over `n` points sorts. Small MSMs take many windows in a pass, to
+/// fill the GPU.
+fn pass_digits(n: usize) -> usize {
+    n.max((MAX_WINDOWS as usize * n).min(1 << 25))
+}
+
+/// The most buckets that a pass over `n` points fills.
+fn pass_buckets(n: usize) -> usize {
+    (pass_digits(n) / 4).clamp(1 << MAX_BATCH, 1 << (MAX_WIDTH - 1))
+}
+
+/// The working memory of any MSM over at most `n` points.
+pub fn working_bytes(n: usize) -> usize {
+    const RESULTS: usize = 1 << 20;
+    4 * n + 4 * pass_digits(n) + buckets::working_bytes(pass_digits(n), pass_buckets(n)) + RESULTS
+}
+
+/// The windows of each pass. Widths differ by at most one, so no window is nearly empty.
+fn plan(n: usize) -> Vec<Windows> {
+    // In multiplications: 10 for a point, and for a bucket two additions of 14 and their traffic.
+    let cost = |windows: u32| {
+        let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
+        10 * n * windows as usize + 36 * (((windows + wider) as usize) << (narrow - 1))
+    };
+    let fits = |windows: &u32| 1 << (SCALAR_BITS.div_ceil(*windows) - 1) <= pass_buckets(n);
+    let candidates = (SCALAR_BITS.div_ceil(MAX_WIDTH)..MAX_WINDOWS).filter(fits);
+    let windows = candidates.min_by_key(|&windows| cost(windows)).unwrap_or(MAX_WINDOWS);
+
+    let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
+    let (mut passes, mut first_bit) = (Vec::new(), 0);
+    for (width, mut left) in [(narrow, windows - wider), (narrow + 1, wider)] {
+        while left > 0 {
+            let most = (pass_digits(n) / n).min(pass_buckets(n) >> (width - 1));
+            let count = left.min(most as u32);
+            passes.push(Windows { first_bit, width, count });
+            first_bit += count * width;
+            left -= count;
+        }
+    }
+    passes
+}
+
+/// The scalars of an MSM, on the GPU.
+pub struct Scalars<'a> {
+    pub address: u64,
+    pub count: usize,
+    /// Which point each is for, if not the one of its own index.
+    pub points: Option<&'a Buffer>,
+}
+
+impl Cuda {
+    pub(super) fn pippenger<C: Curve>(&self, points: &Buffer, scalars: Scalars) -> Result<C> {
+        let n = scalars.count;
+        if n == 0 {
+            return Ok(C::identity());
+        }
+        let passes = plan(n);
+        // A window of `width` bits gives `width` points, which land at its place among these.
+        let results = self.work(SCALAR_BITS as usize * size_of::<C>())?;
+        let point_of = scalars.points.map_or(0, Buffer::address);
+        for windows in &passes {
+            let digits = self.work(4 * n * windows.count as usize)?;
+            let grid = Grid::of(n, 256);
+            // SAFETY: there are `n` scalars, and `n` digits for each window.
+            unsafe {
+                launch!(
+                    self.queue,
+                    "window_digits",
+                    grid,
+                    digits.address(),
+                    scalars.address,
+                    point_of,
+                    n as u32,
+                    *windows
+                )?;
+            }
+            let pass = Pass {
+                digits,
+                n,
+                point_of,
+                windows: windows.count,
+                bits: windows.width - 1,
+                skewed: false,
+            };
+            let out = results.address() + u64::from(windows.first_bit) * size_of::<C>() as u64;
+            self.sum_buckets::<C>(points, pass, out)?;
+        }
+        let mut sums = vec![C::identity(); SCALAR_BITS as usize];
+        self.queue.download(&results, point_bytes_mut(&mut sums))?;
+
+        // Bucket b holds digit b + 1, so a window's sum of all counts once, with its lowest bit.
+        for Windows { first_bit, width, count } in passes {
+            for first in (0..count).map(|window| (first_bit + window * width) as usize) {
+                let all = std::mem::replace(&mut sums[first + width as usize - 1], C::identity());
+                sums[first] += all;
+            }
+        }
+        Ok(sums.iter().rfold(C::identity(), |total, sum| total.double() + sum))
+    }
+
+    /// For each witness, the sum of the points whose variables are boolean ones.
+    fn subset_sums<C: Curve>(
+        &self,
+        points: &Buffer,
+        selection: &layout::Selection,
+        witnesses: &[&GpuWitness],
+    ) -> Result<Vec<C>> {
+        let n = points.bytes() / C::BYTES;
+        let mut batch = layout::Batch { ones: [0; MAX_BATCH], count: witnesses.len() as u32 };
+        for (index, witness) in witnesses.iter().enumerate() {
+            batch.ones[index] = witness.view.ones;
+        }
+        let mut sums = vec![C::identity(); witnesses.len() + 1];
+        let results = self.work(size_of_val(&sums[..]))?;
+        let digits = self.work(4 * n)?;
+        let grid = Grid::of((selection.end - selection.first) as usize, 256);
+        // SAFETY: the selection has a variable for each of the `n` points.
+        unsafe {
+            launch!(self.queue, "pattern_digits", grid, digits.address(), *selection, batch)?
+        };
+        let pass = Pass { digits, n, point_of: 0, windows: 1, bits: batch.count, skewed: true };
+        self.sum_buckets::<C>(points, pass, results.address())?;
+        self.queue.download(&results, point_bytes_mut(&mut sums))?;
+        sums.pop();
+        Ok(sums)
+    }
+
+    pub(super) fn witness_sums<C: Curve>(
+        &self,
+        points: &Buffer,
+        Selection { used, variables }: Selection<GpuMask>,
+        witnesses: &[&GpuWitness],
+    ) -> Result<Vec<C>> {
+        let selection = layout::Selection {
+            used: used.view,
+            first: variables.start as u32,
+            end: variables.end as u32,
+        };
+        let words = variables.start / 64..variables.end.div_ceil(64);
+        let mut sums = self.subset_sums::<C>(points, &selection, witnesses)?;
+        for (sum, witness) in sums.iter_mut().zip(witnesses) {
+            let first = witness.wide_ranks[words.start];
+            let count = (witness.wide_ranks[words.end] - first) as usize;
+            let point_of = self.work(4 * count)?;
+            let grid = Grid::of(words.len(), 256);
+            // SAFETY: `count` is the number of wide variables in those words.
+            unsafe {
+                launch!(
+                    self.queue,
+                    "wide_points",
+                    grid,
+                    point_of.address(),
+                    selection,
+                    witness.view.wide
+                )?
+            };
+            let address = witness.view.values + 32 * u64::from(first);
+            *sum +=
+                self.pippenger::<C>(points, Scalars { address, count, points: Some(&point_of) })?;
+        }
+        Ok(sums)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_plan_covers_the_scalar_within_its_memory() {
+        for n in (0..=28).flat_map(|log| [1 << log, (3 << log) / 2 + 1]) {
+            let mut bit = 0;
+            for windows in plan(n) {
+                assert_eq!(windows.first_bit, bit);
+                assert!(windows.count as usize * n <= pass_digits(n));
+                assert!((windows.count as usize) << (windows.width - 1) <= pass_buckets(n));
+                bit += windows.count * windows.width;
+            }
+            assert_eq!(bit, SCALAR_BITS);
+        }
+    }
+}

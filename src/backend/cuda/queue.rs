@@ -1,0 +1,128 @@
+//! A stream, and the work that is queued on it.
+
+use std::{ffi::c_void, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use cust::{
+    event::{Event, EventFlags},
+    module::Module,
+    stream::{Stream, StreamFlags},
+    sys::{self, CUresult},
+};
+use tracing::Level;
+
+use super::memory::Buffer;
+
+/// Queues a kernel: `launch!(queue, name, grid, arguments...)`. Unsafe as [`Queue::launch`] is.
+macro_rules! launch {
+    ($queue:expr, $name:expr, $grid:expr $(, $argument:expr)* $(,)?) => {
+        $queue.launch($name, $grid, &[$(std::ptr::from_ref(&$argument).cast_mut().cast()),*])
+    };
+}
+pub(super) use launch;
+
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub blocks: (usize, usize),
+    pub block: usize,
+}
+
+impl Grid {
+    /// At least `threads` threads, in blocks of `block`.
+    pub fn of(threads: usize, block: usize) -> Self {
+        Self { blocks: (threads.div_ceil(block), 1), block }
+    }
+}
+
+pub struct Queue {
+    stream: Stream,
+    module: Arc<Module>,
+}
+
+/// cust's own copies and fills need its slice types, which cannot name a piece of an arena.
+fn check(result: CUresult) -> Result<()> {
+    ensure!(result == CUresult::CUDA_SUCCESS, "the GPU's driver reports {result:?}");
+    Ok(())
+}
+
+impl Queue {
+    /// Blocks of a queue with a lower `priority` start first.
+    pub fn new(module: Arc<Module>, priority: i32) -> Result<Self> {
+        Ok(Self { stream: Stream::new(StreamFlags::NON_BLOCKING, Some(priority))?, module })
+    }
+
+    /// With the log target `kernels` at trace level, also waits for the kernel and logs its time.
+    ///
+    /// # Safety
+    /// `arguments` point to values laid out as the kernel's parameters, and the addresses in them
+    /// are of buffers as large as the kernel assumes.
+    pub unsafe fn launch(&self, name: &str, grid: Grid, arguments: &[*mut c_void]) -> Result<()> {
+        let Grid { blocks: (x, y), block } = grid;
+        if x * y == 0 {
+            return Ok(());
+        }
+        let function = self.module.get_function(name).with_context(|| format!("kernel {name}"))?;
+        let start =
+            tracing::enabled!(target: "kernels", Level::TRACE).then(|| self.mark()).transpose()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.stream.launch(&function, (x as u32, y as u32), block as u32, 0, arguments) }
+            .with_context(|| format!("kernel {name}"))?;
+        if let Some(start) = start {
+            let end = self.mark()?;
+            end.synchronize()?;
+            tracing::trace!(target: "kernels", kernel = name, ms = end.elapsed_time_f32(&start)?);
+        }
+        Ok(())
+    }
+
+    /// An event that completes when everything queued so far has.
+    pub fn mark(&self) -> Result<Event> {
+        let event = Event::new(EventFlags::BLOCKING_SYNC)?;
+        event.record(&self.stream)?;
+        Ok(event)
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        self.stream.synchronize().context("a kernel failed")
+    }
+
+    pub fn fill(&self, buffer: &Buffer, byte: u8) -> Result<()> {
+        // SAFETY: the range is the buffer.
+        check(unsafe {
+            sys::cuMemsetD8Async(buffer.address(), byte, buffer.bytes(), self.stream.as_inner())
+        })
+    }
+
+    /// # Safety
+    /// `bytes` stay alive and unchanged until the copy has run.
+    pub unsafe fn upload(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        assert!(offset + bytes.len() <= buffer.bytes());
+        let to = buffer.address() + offset as u64;
+        // SAFETY: the range is checked above.
+        check(unsafe {
+            sys::cuMemcpyHtoDAsync_v2(
+                to,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                self.stream.as_inner(),
+            )
+        })
+    }
+
+    /// Waits for the queue, and copies the start of the buffer into `out`.
+    pub fn download(&self, buffer: &Buffer, out: &mut [u8]) -> Result<()> {
+        assert!(out.len() <= buffer.bytes());
+        // A copy to pageable memory would wait by spinning.
+        self.finish()?;
+        // SAFETY: the range is checked above, and `out` is borrowed until the copy has run.
+        check(unsafe {
+            sys::cuMemcpyDtoHAsync_v2(
+                out.as_mut_ptr().cast(),
+                buffer.address(),
+                out.len(),
+                self.stream.as_inner(),
+            )
+        })?;
+        self.finish()
+    }
+}

@@ -1,0 +1,314 @@
+//! The cases that every back end must pass, against blst and plain references.
+
+use std::io::Write;
+
+use blstrs::{G1Projective, G2Projective, Scalar};
+use ff::{Field, PrimeField};
+use group::UncompressedEncoding;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::{Backend, Curve, Demand, MAX_BATCH, PointSource, Selection, Stay, Transform};
+use crate::r1cs::{
+    Bits, Mask, record,
+    reference::{Synthesis, Toy, pack},
+};
+
+/// Defines a test for each case, on the back end that `$open` gives.
+macro_rules! backend_suite {
+    ($open:expr $(, #[$attribute:meta])?) => {
+        crate::backend::suite::backend_suite!(@cases $open, [$(#[$attribute])?],
+            backend::scalar_arithmetic_matches_blst,
+            backend::ntts_match_horners_rule,
+            backend::msms_match_double_and_add,
+            backend::large_msms_match_their_logarithms,
+            backend::witness_msms_match_their_logarithms,
+            backend::multiples_of_the_generator_match_blst,
+            backend::a_point_off_the_curve_is_located,
+            backend::the_sparse_product_matches_plain_synthesis,
+            groth16::fixed_blinding_gives_bellpersons_bytes,
+            groth16::bellperson_proves_with_our_key
+        );
+    };
+    (@cases $open:expr, $attributes:tt, $($module:ident::$case:ident),*) => {
+        $(crate::backend::suite::backend_suite!(@case $open, $attributes, $module, $case);)*
+    };
+    (@case $open:expr, [$($attribute:tt)*], $module:ident, $case:ident) => {
+        #[test]
+        $($attribute)*
+        fn $case() {
+            crate::$module::suite::$case(&crate::backend::suite::reserved($open));
+        }
+    };
+}
+pub(crate) use backend_suite;
+
+pub fn reserved<B: Backend>(mut backend: B) -> B {
+    backend.reserve(Demand { size: 1 << 19, witness_bytes: 16 << 20, streams: true }).unwrap();
+    backend
+}
+
+pub fn rng() -> ChaCha8Rng {
+    ChaCha8Rng::seed_from_u64(7)
+}
+
+fn random_scalars(count: usize, rng: &mut ChaCha8Rng) -> Vec<Scalar> {
+    (0..count).map(|_| Scalar::random(&mut *rng)).collect()
+}
+
+/// Values at the ends of the field, of signed windows, and of a limb's carries.
+fn edge_scalars() -> Vec<Scalar> {
+    let power = |bits: u64| Scalar::from(2).pow_vartime([bits]);
+    let limbs = |l: [u64; 4]| Scalar::from(blst::blst_fr { l });
+    let mut edges = vec![
+        Scalar::ZERO,
+        Scalar::ONE,
+        Scalar::TWO_INV,
+        limbs([1, 0, 0, 0]),
+        limbs([!0, !0, !0, 1 << 62]),
+    ];
+    edges.extend(
+        [1, 7, 8, 31, 32, 64, 253, 254]
+            .into_iter()
+            .flat_map(|bits| [power(bits), power(bits) - Scalar::ONE]),
+    );
+    edges.iter().flat_map(|&edge| [edge, -edge]).collect()
+}
+
+fn padded(mut scalars: Vec<Scalar>) -> Vec<Scalar> {
+    scalars.resize(scalars.len().next_power_of_two(), Scalar::ONE);
+    scalars
+}
+
+fn encoded<C: Curve>(points: &[C]) -> Vec<u8> {
+    C::normalize(points)
+        .iter()
+        .flat_map(|point| point.to_uncompressed().as_ref().to_vec())
+        .collect()
+}
+
+fn load_bytes<B: Backend, C: Curve>(backend: &B, bytes: &[u8]) -> anyhow::Result<B::Points<C>> {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&[&[0; 5], bytes].concat()).unwrap();
+    backend.load_points(
+        PointSource { file: &file, offset: 5, count: bytes.len() / C::BYTES },
+        Stay::Resident,
+    )
+}
+
+/// Points with known logarithms, so that any sum of them can be checked with one multiplication.
+fn known_points<B: Backend, C: Curve>(backend: &B, count: usize) -> (B::Points<C>, Vec<Scalar>) {
+    let [start, step] = [Scalar::from(3).pow_vartime([500]), Scalar::from(5).pow_vartime([400])];
+    let stride = C::generator() * step;
+    let next = |&(point, log): &(C, Scalar)| Some((point + stride, log + step));
+    let (points, logs): (Vec<C>, _) =
+        std::iter::successors(Some((C::generator() * start, start)), next).take(count).unzip();
+    (load_bytes::<B, C>(backend, &encoded(&points)).unwrap(), logs)
+}
+
+fn dot<'a>(a: impl IntoIterator<Item = &'a Scalar>, b: &[Scalar]) -> Scalar {
+    a.into_iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn bit_reversed(index: usize, n: usize) -> usize {
+    index.reverse_bits() >> (usize::BITS - n.ilog2())
+}
+
+pub fn scalar_arithmetic_matches_blst(backend: &impl Backend) {
+    let values = [edge_scalars(), random_scalars(20, &mut rng())].concat();
+    let (a, b): (Vec<_>, Vec<_>) =
+        values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).unzip();
+    let (a, b) = (padded(a), padded(b));
+    let expected = |f: &dyn Fn(Scalar, Scalar) -> Scalar| {
+        a.iter().zip(&b).map(|(&a, &b)| f(a, b)).collect::<Vec<_>>()
+    };
+
+    let product = backend.product(&backend.vector(&a), &backend.vector(&b)).unwrap();
+    assert!(backend.values(&product) == expected(&|a, b| a * b));
+    let product = backend.product_in_place(backend.vector(&a), backend.vector(&b)).unwrap();
+    assert!(backend.values(&product) == expected(&|a, b| a * b));
+    for (x, y) in
+        [(Scalar::ONE, Scalar::ONE), (Scalar::ONE, -Scalar::ONE), (a[a.len() / 2], Scalar::TWO_INV)]
+    {
+        let sum = backend.combine((backend.vector(&a), x), (backend.vector(&b), y)).unwrap();
+        assert!(backend.values(&sum) == expected(&|a, b| a * x + b * y));
+    }
+}
+
+pub fn ntts_match_horners_rule(backend: &impl Backend) {
+    let rng = &mut rng();
+    for log_n in [1, 2, 3, 6, 9, 10, 13, 19] {
+        let n = 1 << log_n;
+        let mut input = random_scalars(n, rng);
+        input.iter_mut().zip(edge_scalars()).skip(2).for_each(|(value, edge)| *value = edge);
+        let root = Scalar::ROOT_OF_UNITY.pow_vartime([1 << (Scalar::S - log_n - 1)]);
+        // Every place of a small transform; of a large one, both ends and a few between.
+        let places: Vec<usize> = if n <= 1024 {
+            (0..n).collect()
+        } else {
+            (0..6).map(|_| rng.gen_range(0..n)).chain([0, n - 1]).collect()
+        };
+
+        for transform in [Transform::FromDomain, Transform::ToCoset, Transform::FromCoset] {
+            let mut vector = backend.vector(&input);
+            backend.ntt(&mut vector, transform).unwrap();
+            let output = backend.values(&vector);
+            let (coefficients, values, scale) = match transform {
+                Transform::ToCoset => (&input, &output, 1),
+                _ => (&output, &input, n as u64),
+            };
+            for &place in &places {
+                let x =
+                    root.pow_vartime([(2 * bit_reversed(place, n) + transform.root_node()) as u64]);
+                let value = coefficients
+                    .iter()
+                    .rfold(Scalar::ZERO, |sum, coefficient| sum * x + coefficient);
+                assert_eq!(
+                    value,
+                    values[place] * Scalar::from(scale),
+                    "{transform:?} of 2^{log_n} at {place}"
+                );
+            }
+        }
+    }
+}
+
+pub fn msms_match_double_and_add<B: Backend>(backend: &B) {
+    fn cases<B: Backend, C: Curve>(backend: &B) {
+        let rng = &mut rng();
+        let distinct: Vec<C> = (0..77).map(|_| C::random(&mut *rng)).collect();
+        let (p, q, zero, s) = (distinct[0], distinct[1], C::identity(), Scalar::random(&mut *rng));
+        let edges = edge_scalars();
+        let cases = [
+            ("no points", vec![], vec![]),
+            ("one point", vec![p], vec![s]),
+            ("equal points", vec![p, p], vec![s, s]),
+            ("opposite points", vec![p, -p], vec![s, s]),
+            ("opposite scalars", vec![p, p, q], vec![s, -s, s]),
+            ("infinity", vec![zero, p, zero, zero, q], vec![s; 5]),
+            ("only infinity", vec![zero; 3], random_scalars(3, rng)),
+            ("equal buckets", vec![p; 3], [1, 2, 3].map(Scalar::from).to_vec()),
+            ("zero scalars", distinct[..9].to_vec(), vec![Scalar::ZERO; 9]),
+            ("edge scalars", distinct[..edges.len()].to_vec(), edges),
+            ("all scalars alike", distinct.clone(), vec![s; 77]),
+            ("all points and scalars alike", vec![p; 131], vec![s; 131]),
+            ("alternating signs", [p, -p].repeat(40), vec![s; 80]),
+            ("an odd length", distinct, random_scalars(77, rng)),
+        ];
+        for (name, points, scalars) in cases {
+            let expected: C =
+                points.iter().zip(&scalars).map(|(&point, scalar)| point * scalar).sum();
+            let loaded = load_bytes::<B, C>(backend, &encoded(&points)).unwrap();
+            let vector = backend.vector(&padded([&[s], &scalars[..]].concat()));
+            assert_eq!(backend.msm::<C>(&loaded, &vector, 1).unwrap(), expected, "{name}");
+        }
+    }
+    cases::<B, G1Projective>(backend);
+    cases::<B, G2Projective>(backend);
+}
+
+pub fn large_msms_match_their_logarithms<B: Backend>(backend: &B) {
+    fn cases<B: Backend, C: Curve>(backend: &B, count: usize) {
+        let (points, logs) = known_points::<B, C>(backend, count);
+        let random = random_scalars(count, &mut rng());
+        let few_values = (0..count).map(|i| random[i % 3]).collect();
+        for scalars in [random, few_values] {
+            let sum =
+                backend.msm::<C>(&points, &backend.vector(&padded(scalars.clone())), 0).unwrap();
+            assert_eq!(sum, C::generator() * dot(&scalars, &logs));
+        }
+    }
+    cases::<B, G1Projective>(backend, 40_001);
+    cases::<B, G2Projective>(backend, 3_001);
+}
+
+pub fn witness_msms_match_their_logarithms<B: Backend>(backend: &B) {
+    fn cases<B: Backend, C: Curve>(backend: &B, len: usize) {
+        let rng = &mut rng();
+        let mut used = Bits::default();
+        (0..len).for_each(|_| used.push(rng.gen_bool(0.7).into(), 1));
+        let used = Mask::from(used);
+        let mut mixed = || {
+            let value = |_| {
+                if rng.gen_bool(0.05) {
+                    Scalar::random(&mut *rng)
+                } else {
+                    u64::from(rng.gen_bool(0.5)).into()
+                }
+            };
+            (0..len).map(value).collect::<Vec<_>>()
+        };
+        let mut witnesses = vec![mixed(), vec![Scalar::ZERO; len], vec![Scalar::ONE; len]];
+        witnesses.resize_with(MAX_BATCH, mixed);
+        let loaded: Vec<_> =
+            witnesses.iter().map(|values| backend.load_witness(&pack(values)).unwrap()).collect();
+        let mask = backend.load_mask(&used).unwrap();
+
+        for (variables, batch) in [(0..len, MAX_BATCH), (0..len, 1), (128..192, 3), (64..len, 2)] {
+            let chosen: Vec<usize> = variables.clone().filter(|&i| used.bits().get(i)).collect();
+            let (points, logs) = known_points::<B, C>(backend, chosen.len());
+            let selection = Selection { used: &mask, variables };
+            let sums = backend
+                .witness_msm::<C>(
+                    &points,
+                    selection,
+                    &loaded.iter().take(batch).collect::<Vec<_>>(),
+                )
+                .unwrap();
+            let expected = witnesses[..batch]
+                .iter()
+                .map(|z| C::generator() * dot(chosen.iter().map(|&i| &z[i]), &logs));
+            assert_eq!(sums, expected.collect::<Vec<_>>());
+        }
+    }
+    cases::<B, G1Projective>(backend, 20_003);
+    cases::<B, G2Projective>(backend, 333);
+}
+
+pub fn multiples_of_the_generator_match_blst<B: Backend>(backend: &B) {
+    fn case<B: Backend, C: Curve>(backend: &B) {
+        let scalars = [edge_scalars(), random_scalars(33, &mut rng())].concat();
+        let mut bytes = Vec::new();
+        backend.write_multiples::<C>(&scalars, &mut bytes).unwrap();
+        let expected = scalars
+            .iter()
+            .flat_map(|s| (C::generator() * s).to_affine().to_uncompressed().as_ref().to_vec());
+        assert!(bytes.into_iter().eq(expected));
+    }
+    case::<B, G1Projective>(backend);
+    case::<B, G2Projective>(backend);
+}
+
+pub fn a_point_off_the_curve_is_located<B: Backend>(backend: &B) {
+    fn case<B: Backend, C: Curve>(backend: &B) {
+        let start = 2 * C::BYTES;
+        let damages: [&dyn Fn(&mut [u8]); 4] =
+            [&|p| p[70] ^= 1, &|p| p.fill(0), &|p| p[0] |= 0x80, &|p| p[..48].fill(0x1f)];
+        for damage in damages {
+            let mut bytes = encoded(&[C::generator(); 4]);
+            damage(&mut bytes[start..start + C::BYTES]);
+            let error = load_bytes::<B, C>(backend, &bytes).err().unwrap();
+            assert_eq!(
+                error.to_string(),
+                format!("the point at byte {} is not on the curve", 5 + start)
+            );
+        }
+    }
+    case::<B, G1Projective>(backend);
+    case::<B, G2Projective>(backend);
+}
+
+pub fn the_sparse_product_matches_plain_synthesis(backend: &impl Backend) {
+    let toy = Toy { seed: 3, blocks: 5 };
+    let (synthesis, matrices) =
+        (Synthesis::of(toy), record(Toy { blocks: 1, ..toy }, toy.blocks).unwrap());
+    let n = matrices.domain();
+    let witness = backend.load_witness(&synthesis.witness()).unwrap();
+    let vectors =
+        backend.evaluate(&backend.load_matrices(&matrices.into()).unwrap(), &witness).unwrap();
+    for (vector, rows) in vectors.iter().zip(&synthesis.rows) {
+        let expected =
+            (0..n).map(|i| rows.get(bit_reversed(i, n)).copied().unwrap_or(Scalar::ZERO));
+        assert!(backend.values(vector).into_iter().eq(expected));
+    }
+}

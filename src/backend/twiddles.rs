@@ -1,0 +1,34 @@
+//! The NTT's twiddle factors T[k]. `cuda/ntt.cuh` derives the transform that both back ends use.
+
+use blstrs::Scalar;
+use ff::{Field, PrimeField};
+
+const LOW_BITS: u32 = 18;
+const HIGH_BITS: u32 = 12;
+
+/// T[k] for k below 2^18, then T[k * 2^18]; or the inverses of those.
+pub struct Twiddles(pub Vec<Scalar>);
+
+impl Twiddles {
+    pub fn new(inverse: bool) -> Self {
+        let root = if inverse { Scalar::ROOT_OF_UNITY_INV } else { Scalar::ROOT_OF_UNITY };
+        let products = |bits: std::ops::Range<u32>| {
+            let mut table = vec![Scalar::ONE];
+            for bit in bits {
+                // T[2^bit] has order 2^(bit + 2).
+                let factor = root.pow_vartime([1 << (Scalar::S - bit - 2)]);
+                table.extend(table.iter().map(|lower| lower * factor).collect::<Vec<_>>());
+            }
+            table
+        };
+        Self([products(0..LOW_BITS), products(LOW_BITS..LOW_BITS + HIGH_BITS)].concat())
+    }
+
+    pub fn get(&self, node: usize) -> Scalar {
+        let low = self.0[node % (1 << LOW_BITS)];
+        match node >> LOW_BITS {
+            0 => low,
+            high => low * self.0[(1 << LOW_BITS) + high],
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! `proofd bench`
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+    time::Instant,
+};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use super::{
+    child::ChildService,
+    client::Client,
+    hardware::Hardware,
+    prove::{progress_bar, read_request},
+    sample::Choice,
+};
+use crate::pipeline::{ProverStatus, Status, Timings};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    choice: Choice,
+
+    /// Post this request every time, in place of a different sample each time
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["kind", "sector_size", "registered_proof"])]
+    input: Option<PathBuf>,
+
+    /// How many proofs to time at each concurrency, after one that loads the key
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    count: u32,
+
+    /// How many jobs to keep in flight; a list sweeps
+    #[arg(long, value_delimiter = ',', default_value = "3", value_name = "N,...", value_parser = clap::value_parser!(u32).range(1..))]
+    concurrency: Vec<u32>,
+
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+
+    /// Measure a running service, in place of one started with --dev-params
+    #[arg(long, env = "PROOFD_URL")]
+    url: Option<String>,
+
+    /// The started service's keys [default: a temporary folder]
+    #[arg(long, env = "PROOFD_PARAMS_DIR", value_name = "DIR")]
+    params_dir: Option<PathBuf>,
+
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+#[derive(Serialize)]
+struct Report {
+    provers: Vec<String>,
+    /// From its POST to its proof, with the key's load or generation.
+    first_proof_seconds: f64,
+    runs: Vec<Run>,
+}
+
+#[derive(Serialize)]
+struct Run {
+    concurrency: u32,
+    proofs: usize,
+    /// From the first POST to the last proof, over the number of proofs.
+    seconds_per_proof: f64,
+    latency_p50_seconds: f64,
+    latency_p95_seconds: f64,
+    latency_max_seconds: f64,
+    /// Both peaks are since the service started.
+    peak_host_bytes: Option<u64>,
+    peak_prover_bytes: u64,
+    /// The share of the run that the provers spent in tasks.
+    busy_share: f64,
+    uploaded_bytes_per_proof: u64,
+    mean_stage_ms: BTreeMap<String, u64>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let requests = match &self.input {
+            Some(file) => vec![read_request(file)?],
+            None => (0..=self.count.into())
+                .map(|seed| self.choice.sample(seed)?.request())
+                .collect::<Result<_>>()?,
+        };
+        let (url, _service) = match self.url.clone() {
+            Some(url) => (url, None),
+            None => {
+                let service = ChildService::start(&self.hardware, self.params_dir.as_deref())?;
+                (service.url.clone(), Some(service))
+            }
+        };
+        let client = Client::new(&url);
+        let start = Instant::now();
+        client.prove(&requests[0], |_| ())?;
+        let report = Report {
+            first_proof_seconds: start.elapsed().as_secs_f64(),
+            provers: client.status()?.provers.into_iter().map(|prover| prover.name).collect(),
+            runs: self
+                .concurrency
+                .iter()
+                .map(|&jobs| self.measure(&client, &requests, jobs))
+                .collect::<Result<_>>()?,
+        };
+        match self.json {
+            true => println!("{}", serde_json::to_string_pretty(&report)?),
+            false => report.print(),
+        }
+        Ok(())
+    }
+
+    fn measure(&self, client: &Client, requests: &[Vec<u8>], concurrency: u32) -> Result<Run> {
+        let (proofs, taken, bar) =
+            (self.count as usize, AtomicUsize::new(0), progress_bar("proofs"));
+        bar.set_length(proofs as u64);
+        let keep_posting = || -> Result<Vec<(f64, Timings)>> {
+            let turns = std::iter::repeat_with(|| taken.fetch_add(1, Ordering::Relaxed) + 1);
+            let prove = |turn: usize| {
+                let start = Instant::now();
+                let job = client.prove(&requests[turn % requests.len()], |_| ())?;
+                bar.inc(1);
+                Ok((start.elapsed().as_secs_f64(), job.timings))
+            };
+            turns.take_while(|&turn| turn <= proofs).map(prove).collect()
+        };
+        let (before, start) = (client.status()?, Instant::now());
+        let results = thread::scope(|scope| {
+            let posters: Vec<_> = (0..concurrency).map(|_| scope.spawn(keep_posting)).collect();
+            posters
+                .into_iter()
+                .map(|poster| poster.join().expect("a poster panicked"))
+                .collect::<Result<Vec<_>>>()
+        });
+        let (seconds, after) = (start.elapsed().as_secs_f64(), client.status()?);
+        bar.finish_and_clear();
+
+        let (mut latencies, timings): (Vec<f64>, Vec<Timings>) =
+            results?.into_iter().flatten().unzip();
+        latencies.sort_by(f64::total_cmp);
+        let percentile = |percent: usize| latencies[(percent * proofs).div_ceil(100) - 1];
+        let mut stage_ms = BTreeMap::<String, u64>::new();
+        for timings in timings {
+            for (stage, ms) in
+                serde_json::from_value::<BTreeMap<String, u64>>(serde_json::to_value(timings)?)?
+            {
+                *stage_ms.entry(stage.trim_end_matches("_ms").into()).or_default() += ms;
+            }
+        }
+        let total = |status: &Status, of: fn(&ProverStatus) -> u64| {
+            status.provers.iter().map(of).sum::<u64>()
+        };
+        let growth = |of: fn(&ProverStatus) -> u64| total(&after, of) - total(&before, of);
+        Ok(Run {
+            concurrency,
+            proofs,
+            seconds_per_proof: seconds / proofs as f64,
+            latency_p50_seconds: percentile(50),
+            latency_p95_seconds: percentile(95),
+            latency_max_seconds: percentile(100),
+            peak_host_bytes: after.peak_host_bytes,
+            peak_prover_bytes: after
+                .provers
+                .iter()
+                .map(|prover| prover.peak_reserved_bytes)
+                .max()
+                .unwrap_or(0),
+            busy_share: growth(|prover| prover.busy_ms) as f64
+                / (1e3 * seconds * after.provers.len() as f64),
+            uploaded_bytes_per_proof: growth(|prover| prover.uploaded_bytes) / proofs as u64,
+            mean_stage_ms: stage_ms
+                .into_iter()
+                .map(|(stage, ms)| (stage, ms / proofs as u64))
+                .collect(),
+        })
+    }
+}
+
+impl Report {
+    /// A row for each measure, and a column for each concurrency.
+    fn print(&self) {
+        println!(
+            "{}; first proof after {:.2} s",
+            self.provers.join(", "),
+            self.first_proof_seconds
+        );
+        let row = |name: &str, cell: &dyn Fn(&Run) -> String| {
+            print!("{name:<24}");
+            self.runs.iter().for_each(|run| print!("{:>12}", cell(run)));
+            println!();
+        };
+        row("concurrency", &|run| run.concurrency.to_string());
+        row("proofs", &|run| run.proofs.to_string());
+        row("seconds per proof", &|run| format!("{:.2}", run.seconds_per_proof));
+        row("latency p50 (s)", &|run| format!("{:.2}", run.latency_p50_seconds));
+        row("latency p95 (s)", &|run| format!("{:.2}", run.latency_p95_seconds));
+        row("latency max (s)", &|run| format!("{:.2}", run.latency_max_seconds));
+        row("peak host memory", &|run| {
+            run.peak_host_bytes.map_or("unknown".into(), |bytes| ByteSize(bytes).to_string())
+        });
+        row("peak prover memory", &|run| ByteSize(run.peak_prover_bytes).to_string());
+        row("provers busy", &|run| format!("{:.1}%", 100.0 * run.busy_share));
+        row("uploaded per proof", &|run| ByteSize(run.uploaded_bytes_per_proof).to_string());
+        for stage in self.runs[0].mean_stage_ms.keys() {
+            row(&format!("mean {stage} (ms)"), &|run| run.mean_stage_ms[stage].to_string());
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! A service of this same program, on a free port, for as long as a command needs it.
+
+use std::{
+    io::{BufRead, BufReader},
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use super::{hardware::Hardware, serve::LISTENING};
+
+pub struct ChildService {
+    pub url: String,
+    process: Child,
+    _scratch: TempDir,
+}
+
+impl ChildService {
+    /// It runs with `--dev-params`. Without `params_dir`, its keys go when it does.
+    pub fn start(hardware: &Hardware, params_dir: Option<&Path>) -> Result<Self> {
+        let scratch = tempfile::Builder::new().prefix("proofd-").tempdir()?;
+        let process = Command::new(std::env::current_exe()?)
+            .args(["serve", "--listen=127.0.0.1:0", "--dev-params", "--data-dir"])
+            .arg(scratch.path().join("data"))
+            .arg("--params-dir")
+            .arg(params_dir.unwrap_or(&scratch.path().join("params")))
+            .args(hardware.flags())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut service = Self { url: String::new(), process, _scratch: scratch };
+        let mut line = String::new();
+        BufReader::new(service.process.stdout.take().expect("it is piped")).read_line(&mut line)?;
+        service.url =
+            line.trim().strip_prefix(LISTENING).context("the service did not start")?.into();
+        Ok(service)
+    }
+}
+
+impl Drop for ChildService {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

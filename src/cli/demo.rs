@@ -1,0 +1,25 @@
+//! `proofd demo`
+
+use anyhow::Result;
+
+use super::{child::ChildService, hardware::Hardware, prove};
+use crate::filecoin::{Circuit, Kind, ProofType, SectorSize, sample::Sample};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let service = ChildService::start(&self.hardware, None)?;
+        let circuit = Circuit { kind: Kind::WinningPost, size: SectorSize::KiB2 };
+        let request = Sample::new(ProofType::current(circuit), rand::random()).request()?;
+        eprintln!(
+            "Posting a {circuit} to {}/proofs; the service first makes a development key for it.",
+            service.url
+        );
+        prove::print_proof(&service.url, &request)
+    }
+}

@@ -1,0 +1,105 @@
+//! Picks the back ends, and shares the host's memory out.
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use sysinfo::{Process, ProcessesToUpdate, System};
+use tracing::warn;
+
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::Cuda;
+use crate::backend::{Backend, cpu::Cpu};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Choice {
+    /// The GPUs if there are any, else the CPU
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Hardware")]
+pub struct Hardware {
+    /// What to prove on
+    #[arg(long, env = "PROOFD_BACKEND", value_enum, default_value_t = Choice::Auto)]
+    backend: Choice,
+
+    /// The GPU of each prover, by number; on the CPU, only how many there are counts [default: every GPU]
+    #[arg(long, env = "PROOFD_DEVICES", value_delimiter = ',', value_name = "N,...")]
+    devices: Vec<u32>,
+
+    /// Use less host memory than the machine or its cgroup allows, such as 8GiB
+    #[arg(long, env = "PROOFD_MEMORY_LIMIT", value_name = "SIZE")]
+    memory_limit: Option<ByteSize>,
+
+    /// The most GPU memory that each prover uses; what does not fit of a key is streamed [default: all that is free]
+    #[arg(long, env = "PROOFD_GPU_MEMORY_LIMIT", value_name = "SIZE")]
+    gpu_memory_limit: Option<ByteSize>,
+}
+
+/// What to do with back ends of whichever type is picked.
+pub trait WithBackends {
+    fn run<B: Backend>(self, backends: Vec<B>, job_bytes: u64) -> Result<()>;
+}
+
+impl Hardware {
+    /// The lowest of the machine's memory, its cgroup's limit and the setting.
+    fn memory(&self) -> Result<u64> {
+        let mut system = System::new()?;
+        system.refresh_memory();
+        let pid = sysinfo::get_current_pid().map_err(anyhow::Error::msg)?;
+        system.refresh_processes(ProcessesToUpdate::Some(&[pid]), false);
+        let cgroup = system.process(pid).and_then(Process::cgroup_limits);
+        let limits =
+            [cgroup.map(|cgroup| cgroup.total_memory), self.memory_limit.map(|limit| limit.0)];
+        Ok(limits.into_iter().flatten().fold(system.total_memory(), u64::min))
+    }
+
+    /// An eighth of the memory is left for the program itself and for recording matrices. Jobs get
+    /// the rest, except that on the CPU the provers' keys and vectors take five eighths.
+    pub fn open(&self, user: impl WithBackends) -> Result<()> {
+        let eighth = self.memory()? / 8;
+        if self.backend != Choice::Cpu {
+            match self.gpus() {
+                Ok(gpus) => return user.run(gpus?, 7 * eighth),
+                Err(why) if self.backend == Choice::Cuda => {
+                    return Err(why).context("no GPU can be used");
+                }
+                Err(why) => warn!("proving on the CPU, since {why:#}"),
+            }
+        }
+        let provers = self.devices.len().max(1) as u64;
+        user.run(
+            (0..provers).map(|_| Cpu::new(5 * eighth / provers)).collect::<Result<_>>()?,
+            2 * eighth,
+        )
+    }
+
+    /// The outer error is that there is no GPU; the inner, that one is there and does not open.
+    #[cfg(feature = "cuda")]
+    fn gpus(&self) -> Result<Result<Vec<Cuda>>> {
+        let all = 0..Cuda::count()?;
+        let devices = if self.devices.is_empty() { all.collect() } else { self.devices.clone() };
+        let open = |&device: &u32| {
+            let sharers = devices.iter().filter(|&&other| other == device).count();
+            Cuda::open(device, self.gpu_memory_limit.map(|limit| limit.0), sharers as u64)
+        };
+        Ok(devices.iter().map(open).collect())
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn gpus(&self) -> Result<Result<Vec<Cpu>>> {
+        anyhow::bail!("this program was built without `--features cuda`")
+    }
+
+    /// The flags that give another process these settings.
+    pub fn flags(&self) -> Vec<String> {
+        let backend = self.backend.to_possible_value().expect("no choice is hidden");
+        let mut flags = vec![format!("--backend={}", backend.get_name())];
+        flags.extend(self.devices.iter().map(|device| format!("--devices={device}")));
+        flags.extend(self.memory_limit.map(|limit| format!("--memory-limit={}", limit.0)));
+        flags.extend(self.gpu_memory_limit.map(|limit| format!("--gpu-memory-limit={}", limit.0)));
+        flags
+    }
+}

@@ -1,0 +1,63 @@
+//! The command line.
+
+mod bench;
+mod child;
+mod client;
+mod demo;
+mod hardware;
+mod params;
+mod prove;
+mod sample;
+mod serve;
+mod settings;
+mod telemetry;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// Makes Filecoin's Groth16 proofs on NVIDIA GPUs.
+///
+/// A setting is a flag, a PROOFD_* variable or a key in the settings file, in that order of
+/// precedence. PROOFD_LOG filters the log: `debug` adds the time of each stage.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    /// A TOML file of settings, named as their flags are
+    #[arg(long, global = true, env = "PROOFD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the service
+    Serve(serve::Args),
+    /// Start the service, post a small job and print its verified proof
+    Demo(demo::Args),
+    /// Submit a request, show its progress and print the proof in base64
+    Prove(prove::Args),
+    /// Manage keys
+    #[command(subcommand)]
+    Params(params::Command),
+    /// Print a valid request of any kind and size
+    Sample(sample::Args),
+    /// Measure throughput, latency and memory through the HTTP API
+    Bench(bench::Args),
+}
+
+pub fn run() -> Result<()> {
+    let cli: Cli = settings::parse()?;
+    telemetry::start()?;
+    match cli.command {
+        Command::Serve(args) => args.run(),
+        Command::Demo(args) => args.run(),
+        Command::Prove(args) => args.run(),
+        Command::Params(command) => command.run(),
+        Command::Sample(args) => args.run(),
+        Command::Bench(args) => args.run(),
+    }
+}

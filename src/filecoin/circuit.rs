@@ -1,0 +1,108 @@
+//! Upstream's circuits: the names of their keys, and their matrices.
+
+use std::fmt;
+
+use anyhow::Result;
+use filecoin_proofs::{DefaultPieceHasher, parameters};
+use storage_proofs_core::{
+    compound_proof::CompoundProof, merkle::MerkleTreeTrait, parameter_cache::CacheableParameters,
+};
+use storage_proofs_porep::stacked::{Challenges, StackedCompound};
+use storage_proofs_post::fallback::{self, FallbackPoStCompound};
+use storage_proofs_update::{EmptySectorUpdateCompound, constants::TreeRHasher};
+
+use super::{Kind, ProofType, SectorSize};
+use crate::r1cs::{self, Matrices};
+
+/// Calls a function that is generic over the shape of a sector's trees C and R.
+macro_rules! with_tree {
+    ($size:expr, $function:ident($($argument:expr),*)) => {
+        match $size {
+            $crate::filecoin::SectorSize::GiB32 => $function::<filecoin_proofs::SectorShape32GiB>($($argument),*),
+            $crate::filecoin::SectorSize::GiB64 => $function::<filecoin_proofs::SectorShape64GiB>($($argument),*),
+            _ => $function::<filecoin_proofs::SectorShapeBase>($($argument),*),
+        }
+    };
+}
+pub(super) use with_tree;
+
+pub trait Tree: MerkleTreeTrait<Hasher = TreeRHasher> + 'static {}
+impl<T: MerkleTreeTrait<Hasher = TreeRHasher> + 'static> Tree for T {}
+
+/// Every version of a kind shares one circuit, and so one key, for each sector size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Circuit {
+    pub kind: Kind,
+    pub size: SectorSize,
+}
+
+impl fmt::Display for Circuit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}", self.size, self.kind)
+    }
+}
+
+/// How a PoSt's circuit sees it. A WinningPoSt is its one sector many times, with a challenge each.
+pub(super) fn post_params(proof_type: ProofType) -> fallback::PublicParams {
+    let config = proof_type.post().as_v1_config();
+    let params = match proof_type.circuit.kind {
+        Kind::WinningPost => {
+            parameters::winning_post_public_params::<filecoin_proofs::SectorShapeBase>(&config)
+        }
+        _ => parameters::window_post_public_params::<filecoin_proofs::SectorShapeBase>(&config),
+    };
+    params.expect("a registered PoSt type has parameters")
+}
+
+pub(super) fn snap_params(size: SectorSize) -> storage_proofs_update::PublicParams {
+    storage_proofs_update::PublicParams::from_sector_size(size.bytes())
+}
+
+impl Circuit {
+    /// Upstream's name for the key, without its version and extension.
+    pub(super) fn identifier(self) -> Result<String> {
+        // `RegisteredUpdateProof::circuit_identifier` gives the PoRep's name.
+        fn snap<T: Tree>(size: SectorSize) -> String {
+            EmptySectorUpdateCompound::<T>::cache_identifier(&snap_params(size))
+        }
+        match self.kind {
+            Kind::Porep => ProofType::current(self).seal().circuit_identifier(),
+            Kind::Snap => Ok(with_tree!(self.size, snap(self.size))),
+            Kind::WindowPost | Kind::WinningPost => {
+                ProofType::current(self).post().circuit_identifier()
+            }
+        }
+    }
+
+    pub fn matrices(self) -> Result<Matrices> {
+        fn record<T: Tree>(circuit: Circuit) -> Result<Matrices> {
+            let proof_type = ProofType::current(circuit);
+            Ok(match circuit.kind {
+                Kind::Porep => {
+                    let mut params =
+                        parameters::public_params::<T>(&proof_type.seal().as_v1_config())?;
+                    let challenges = params.challenges.num_challenges_per_partition();
+                    params.challenges = Challenges::new_interactive(1);
+                    r1cs::record(
+                        StackedCompound::<T, DefaultPieceHasher>::blank_circuit(&params),
+                        challenges,
+                    )?
+                }
+                // Its challenges read different bits of a shared digest, so each is recorded.
+                Kind::Snap => r1cs::record(
+                    EmptySectorUpdateCompound::<T>::blank_circuit(&snap_params(circuit.size)),
+                    1,
+                )?,
+                Kind::WindowPost | Kind::WinningPost => {
+                    let params = post_params(proof_type);
+                    let one_sector = fallback::PublicParams { sector_count: 1, ..params };
+                    r1cs::record(
+                        FallbackPoStCompound::<T>::blank_circuit(&one_sector),
+                        params.sector_count,
+                    )?
+                }
+            })
+        }
+        with_tree!(self.size, record(self))
+    }
+}

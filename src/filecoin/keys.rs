@@ -1,0 +1,199 @@
+//! A folder of keys under upstream's names: the network's, or development keys, never both.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::{FileExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
+
+use anyhow::{Context, Result, ensure};
+use bellperson::groth16::aggregate::setup_fake_srs;
+use blstrs::Bls12;
+use filecoin_proofs::{SECTOR_SIZE_64_GIB, get_porep_non_interactive_partitions};
+use rand::rngs::OsRng;
+use storage_proofs_core::parameter_cache::{
+    self, PARAMETERS, SRS_PARAMETERS, parameter_cache_srs_key_path, parameter_id, verifying_key_id,
+};
+use tracing::info;
+
+use super::Circuit;
+use crate::{
+    backend::Backend,
+    groth16::{self, KeyFile, Plan},
+};
+
+const HOW_TO_GET: &str =
+    "put the network's keys in the folder, or use --dev-params to make forgeable ones for testing";
+
+pub struct KeyFolder {
+    dir: PathBuf,
+    /// Whether keys other than the network's are accepted, and missing ones made.
+    dev: bool,
+    srs_checked: OnceLock<()>,
+}
+
+/// Whether upstream's manifest lists these bytes under this file name.
+fn is_the_networks(name: &str, mut bytes: impl io::Read) -> Result<bool> {
+    let mut state = blake2b_simd::State::new();
+    io::copy(&mut bytes, &mut state)?;
+    let listed = PARAMETERS.get(name).or(SRS_PARAMETERS.get(name));
+    Ok(listed.is_some_and(|entry| state.finalize().to_hex()[..32] == entry.digest))
+}
+
+/// The most proofs that one non-interactive PoRep aggregates.
+fn most_aggregated() -> usize {
+    usize::from(get_porep_non_interactive_partitions(SECTOR_SIZE_64_GIB)).next_power_of_two()
+}
+
+impl KeyFolder {
+    /// Upstream's verifier finds its keys through the environment, so this points it at `dir`.
+    /// Without one, the folder is upstream's own choice.
+    ///
+    /// # Safety
+    /// No other thread may be running.
+    #[allow(unsafe_code)]
+    pub unsafe fn select(dir: Option<&Path>, dev: bool) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(dir) = dir {
+                std::env::set_var("FIL_PROOFS_PARAMETER_CACHE", dir);
+            }
+            if dev {
+                std::env::set_var("FIL_PROOFS_VERIFY_PRODUCTION_PARAMS", "false");
+            }
+        }
+        Self { dir: parameter_cache::parameter_cache_dir(), dev, srs_checked: OnceLock::new() }
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn params_path(&self, circuit: Circuit) -> Result<PathBuf> {
+        Ok(self.dir.join(parameter_id(&circuit.identifier()?)))
+    }
+
+    /// The circuit's key, checked without reading its points. `None` if `open` would generate it.
+    pub fn inspect(&self, circuit: Circuit) -> Result<Option<KeyFile>> {
+        let path = self.params_path(circuit)?;
+        if !path.exists() {
+            ensure!(self.dev, "the {circuit} key {} is missing: {HOW_TO_GET}", path.display());
+            return self.refuse_mixing().map(|()| None);
+        }
+        let file = KeyFile::open(&path)
+            .with_context(|| format!("the {circuit} key {} is unusable", path.display()))?;
+
+        // The verifying key decides which proofs are accepted, so its digest is what tells the
+        // network's keys from others. A damaged point elsewhere can only fail a job.
+        let name = verifying_key_id(&circuit.identifier()?);
+        ensure!(
+            self.dev || is_the_networks(&name, &file.verifying_key[..])?,
+            "{} is not the network's {circuit} key: {HOW_TO_GET}",
+            path.display()
+        );
+        let verifying_key = self.dir.join(name);
+        if !verifying_key.exists() {
+            self.write_new(&verifying_key, |out| Ok(out.write_all(&file.verifying_key)?))?;
+        }
+        let stored = fs::read(&verifying_key)
+            .with_context(|| format!("cannot read {}", verifying_key.display()))?;
+        ensure!(
+            stored == file.verifying_key,
+            "{} is damaged or belongs to another key: delete it, and it is made again from the .params file",
+            verifying_key.display()
+        );
+        Ok(Some(file))
+    }
+
+    /// The circuit's key and matrices. A missing development key is made on `backend`.
+    pub fn open(&self, circuit: Circuit, backend: &impl Backend) -> Result<Plan> {
+        let found = self.inspect(circuit)?;
+        let matrices = circuit.matrices()?;
+        if found.is_none() {
+            self.write_new(&self.params_path(circuit)?, |out| {
+                info!("generating a forgeable {circuit} key on {}", backend.describe());
+                groth16::generate(backend, &matrices, OsRng, out)
+            })?;
+        }
+        let file =
+            found.map_or_else(|| self.inspect(circuit)?.context("the new key has vanished"), Ok)?;
+        Plan::new(file, matrices)
+    }
+
+    /// Checks the inner-product key that aggregates a non-interactive PoRep, or makes a missing
+    /// development one.
+    pub fn ensure_srs(&self) -> Result<()> {
+        let path = parameter_cache_srs_key_path("", 0);
+        if !path.exists() {
+            ensure!(self.dev, "the aggregation key {} is missing: {HOW_TO_GET}", path.display());
+            self.refuse_mixing()?;
+            self.write_new(&path, |out| {
+                Ok(setup_fake_srs::<Bls12, _>(&mut OsRng, most_aggregated()).write(out)?)
+            })?;
+        }
+        if self.srs_checked.get().is_none() {
+            self.check_srs(&path)
+                .with_context(|| format!("the aggregation key {} is unusable", path.display()))?;
+        }
+        self.srs_checked.get_or_init(|| ());
+        Ok(())
+    }
+
+    /// Upstream's reader panics on a short file. It is four counted lists of compressed points.
+    fn check_srs(&self, path: &Path) -> Result<()> {
+        let file = File::open(path)?;
+        let mut end = 0;
+        for point_bytes in [48, 48, 96, 96] {
+            let mut count = [0; 4];
+            file.read_exact_at(&mut count, end).context("it is truncated")?;
+            end += 4 + u64::from(u32::from_be_bytes(count)) * point_bytes;
+        }
+        ensure!(end <= file.metadata()?.len(), "it is truncated");
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        ensure!(self.dev || is_the_networks(&name, file)?, "it is not the network's: {HOW_TO_GET}");
+        Ok(())
+    }
+
+    /// Other programs read this folder too, and would take a forgeable key for the network's.
+    fn refuse_mixing(&self) -> Result<()> {
+        for name in PARAMETERS.keys().chain(SRS_PARAMETERS.keys()) {
+            let path = self.dir.join(name);
+            let networks = match name.strip_suffix(".params") {
+                Some(stem) => KeyFile::open(&path)
+                    .and_then(|key| is_the_networks(&format!("{stem}.vk"), &key.verifying_key[..])),
+                None => File::open(&path)
+                    .map_err(Into::into)
+                    .and_then(|file| is_the_networks(name, file)),
+            };
+            ensure!(
+                !networks.unwrap_or(false),
+                "{} is the network's, so no development key goes in its folder: choose another --params-dir",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Writes a file that appears only when it is whole, unless another writer has made it first.
+    fn write_new(&self, path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+        let attempt = || -> Result<()> {
+            fs::create_dir_all(&self.dir)?;
+            let folder = File::open(&self.dir)?;
+            folder.lock()?;
+            if !path.exists() {
+                let mut builder = tempfile::Builder::new();
+                let mut file = builder
+                    .prefix(".partial-")
+                    .permissions(PermissionsExt::from_mode(0o644))
+                    .tempfile_in(&self.dir)?;
+                write(file.as_file_mut())?;
+                file.as_file().sync_all()?;
+                file.persist_noclobber(path)?;
+            }
+            Ok(())
+        };
+        attempt().with_context(|| format!("cannot write {}", path.display()))
+    }
+}

@@ -1,0 +1,24 @@
+//! Filecoin's proof kinds: their requests, witnesses, keys and verification.
+
+mod circuit;
+mod fields;
+mod gadgets;
+mod invalid;
+mod keys;
+mod merkle;
+mod porep;
+mod post;
+mod registry;
+mod request;
+pub mod sample;
+mod snap;
+mod statement;
+#[cfg(test)]
+mod tests;
+
+pub use circuit::Circuit;
+pub use invalid::Invalid;
+pub use keys::KeyFolder;
+pub use registry::{Kind, ProofType, SectorSize};
+pub use request::{Priority, Request, RequestBody};
+pub use statement::Statement;

@@ -1,0 +1,169 @@
+//! The body of `POST /proofs`.
+
+use std::borrow::Cow;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{
+    Invalid, Kind, ProofType, Statement,
+    fields::{self, SEALED, UNSEALED, required},
+    porep::Porep,
+    post::Post,
+    snap::{Commitments, Snap},
+};
+
+/// A job overtakes those of a lower priority at the next partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    Low,
+    Normal,
+    High,
+    Critical,
+}
+
+/// A whole number, or text.
+#[derive(ToSchema, Serialize)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "only the schema is used")]
+enum NumberOrText {
+    Number(u64),
+    Text(String),
+}
+
+/// Text that is borrowed from the body unless it holds an escape.
+#[derive(Deserialize, Serialize)]
+#[serde(transparent)]
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// A request for a proof. Fields that its kind does not use are ignored.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[schema(as = ProofRequest)]
+pub struct RequestBody<'a> {
+    pub kind: Kind,
+    /// The type's name in `filecoin-proofs-api`, or the chain's number for it.
+    #[schema(value_type = NumberOrText, example = "StackedDrg32GiBV1_1")]
+    pub registered_proof: Value,
+    /// A number, or an ID address such as `f01000`.
+    #[schema(value_type = NumberOrText, example = 1000)]
+    pub miner_id: Value,
+    /// Needed for `porep`.
+    #[schema(value_type = Option<u64>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sector_number: Option<Value>,
+    /// For `porep`: base64 of the JSON of `SealCommitPhase1Output`.
+    #[schema(value_type = Option<String>)]
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub vanilla_proof: Option<Text<'a>>,
+    /// For the other kinds: base64 of upstream's bytes, one for each sector of a PoSt in any order,
+    /// or for each partition of a `snap` in order.
+    #[schema(value_type = Option<Vec<String>>)]
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub vanilla_proofs: Option<Vec<Text<'a>>>,
+    /// For a PoSt: 32 bytes in hex. The top two bits are cleared, as on the chain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub randomness: Option<String>,
+    /// For `window_post`: prove this one partition, from its sectors alone.
+    #[schema(value_type = Option<u32>)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition_index: Option<Value>,
+    /// For `snap`: hex or a CID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comm_r_old: Option<String>,
+    /// For `snap`: hex or a CID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comm_r_new: Option<String>,
+    /// For `snap`: hex or a CID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comm_d_new: Option<String>,
+    /// By default `critical` for `winning_post`, `high` for `window_post`, and `normal` otherwise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<Priority>,
+    /// Among jobs of one priority, the earliest deadline goes first.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Timestamp>,
+}
+
+/// A request that has passed every check short of hashing its Merkle paths.
+pub struct Request {
+    pub priority: Priority,
+    pub deadline: Option<Timestamp>,
+    pub statement: Box<dyn Statement>,
+}
+
+impl Request {
+    pub fn parse(body: &[u8]) -> Result<Self, Invalid> {
+        let body: RequestBody = fields::json("the request", body)?;
+        let priority = body.priority.unwrap_or(match body.kind {
+            Kind::Porep | Kind::Snap => Priority::Normal,
+            Kind::WindowPost => Priority::High,
+            Kind::WinningPost => Priority::Critical,
+        });
+        Ok(Self { priority, deadline: body.deadline, statement: body.statement()? })
+    }
+}
+
+impl RequestBody<'_> {
+    fn statement(&self) -> Result<Box<dyn Statement>, Invalid> {
+        let proof_type = ProofType::find(self.kind, &fields::text(&self.registered_proof))?;
+        let prover_id = fields::prover_id(&self.miner_id)?;
+        if self.partition_index.is_some() && self.kind != Kind::WindowPost {
+            return Err(Invalid::Malformed(format!(
+                "partition_index is for a WindowPoSt, not a {}",
+                self.kind
+            )));
+        }
+        Ok(match self.kind {
+            Kind::Porep => {
+                let sector = fields::number(
+                    "sector_number",
+                    required("sector_number", self.sector_number.as_ref())?,
+                )?;
+                let Text(text) = required("vanilla_proof", self.vanilla_proof.as_ref())?;
+                let input = fields::json("vanilla_proof", &fields::base64("vanilla_proof", text)?)?;
+                Box::new(Porep::new(proof_type, prover_id, sector, input)?)
+            }
+            Kind::Snap => {
+                let commitment = |name: &str, text: &Option<String>, codec: u64| {
+                    fields::commitment(name, required(name, text.as_ref())?, codec)
+                };
+                let commitments = Commitments {
+                    r_old: commitment("comm_r_old", &self.comm_r_old, SEALED)?,
+                    r_new: commitment("comm_r_new", &self.comm_r_new, SEALED)?,
+                    d_new: commitment("comm_d_new", &self.comm_d_new, UNSEALED)?,
+                };
+                Box::new(Snap::new(proof_type, commitments, &self.vanilla_proofs()?)?)
+            }
+            Kind::WindowPost | Kind::WinningPost => {
+                let randomness =
+                    fields::randomness(required("randomness", self.randomness.as_ref())?)?;
+                let partition = self.partition_index.as_ref().map(|index| {
+                    u32::try_from(fields::number("partition_index", index)?)
+                        .map_err(|_| Invalid::Malformed("partition_index is not below 2^32".into()))
+                });
+                Box::new(Post::new(
+                    proof_type,
+                    prover_id,
+                    randomness,
+                    partition.transpose()?,
+                    &self.vanilla_proofs()?,
+                )?)
+            }
+        })
+    }
+
+    fn vanilla_proofs(&self) -> Result<Vec<Vec<u8>>, Invalid> {
+        let texts = required("vanilla_proofs", self.vanilla_proofs.as_ref())?;
+        if texts.is_empty() {
+            return Err(Invalid::Malformed("vanilla_proofs is empty".into()));
+        }
+        let decode = |(index, Text(text)): (usize, &Text)| {
+            fields::base64(&format!("vanilla_proofs[{index}]"), text)
+        };
+        texts.iter().enumerate().map(decode).collect()
+    }
+}

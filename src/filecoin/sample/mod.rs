@@ -1,0 +1,96 @@
+//! Valid requests of any size, made without sealing a sector.
+//!
+//! A vanilla proof opens only a few leaves, so only those need to be consistent: the rest of each
+//! tree is random, or repeats.
+
+mod porep;
+mod post;
+mod snap;
+mod tree;
+
+use anyhow::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::{Kind, ProofType, RequestBody, merkle::Node, request::Text};
+
+const MINER: u64 = 1000;
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub proof_type: ProofType,
+    /// The same seed gives the same request.
+    pub seed: u64,
+    /// For a WindowPoSt: how many sectors, if not one full partition.
+    pub sectors: Option<usize>,
+    /// For a WindowPoSt: the one partition to prove.
+    pub partition_index: Option<u32>,
+}
+
+fn random_node(rng: &mut impl Rng) -> Node {
+    Node::truncated(rng.r#gen())
+}
+
+fn encoded(bytes: Vec<u8>) -> Text<'static> {
+    Text(BASE64_STANDARD.encode(bytes).into())
+}
+
+impl Sample {
+    pub fn new(proof_type: ProofType, seed: u64) -> Self {
+        Self { proof_type, seed, sectors: None, partition_index: None }
+    }
+
+    /// The JSON body of a request.
+    pub fn request(self) -> Result<Vec<u8>> {
+        let rng = &mut ChaCha8Rng::seed_from_u64(self.seed);
+        let kind = self.proof_type.circuit.kind;
+        let mut body = RequestBody {
+            kind,
+            registered_proof: self.proof_type.to_string().into(),
+            miner_id: MINER.into(),
+            sector_number: None,
+            vanilla_proof: None,
+            vanilla_proofs: None,
+            randomness: None,
+            partition_index: self.partition_index.map(Into::into),
+            comm_r_old: None,
+            comm_r_new: None,
+            comm_d_new: None,
+            priority: None,
+            deadline: None,
+        };
+        let hex = |node: Node| Some(hex::encode(node.bytes()));
+        match kind {
+            Kind::Porep => {
+                let sector = rng.gen_range(1..1 << 20);
+                let input = porep::input(
+                    self.proof_type,
+                    super::fields::prover_id(&body.miner_id)?,
+                    sector,
+                    rng,
+                )?;
+                body.sector_number = Some(sector.into());
+                body.vanilla_proof = Some(encoded(serde_json::to_vec(&input)?));
+            }
+            Kind::Snap => {
+                let (commitments, partitions) = snap::update(self.proof_type.circuit.size, rng);
+                body.sector_number = Some(rng.gen_range(1..1 << 20).into());
+                body.comm_r_old = hex(commitments.r_old);
+                body.comm_r_new = hex(commitments.r_new);
+                body.comm_d_new = hex(commitments.d_new);
+                body.vanilla_proofs = Some(serialized(&partitions)?);
+            }
+            Kind::WindowPost | Kind::WinningPost => {
+                let randomness = random_node(rng);
+                body.randomness = hex(randomness);
+                body.vanilla_proofs = Some(serialized(&post::sectors(self, randomness, rng))?);
+            }
+        }
+        Ok(serde_json::to_vec(&body)?)
+    }
+}
+
+fn serialized(proofs: &[impl serde::Serialize]) -> Result<Vec<Text<'static>>> {
+    proofs.iter().map(|proof| Ok(encoded(bincode::serialize(proof)?))).collect()
+}

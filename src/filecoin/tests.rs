@@ -1,0 +1,241 @@
+//! Samples against upstream's vanilla verifiers; witnesses and matrices against its synthesis,
+//! variable by variable and row by row.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use blstrs::Scalar;
+use clap::ValueEnum;
+use filecoin_proofs::{
+    DefaultPieceHasher, FallbackPoStSectorProof, parameters, partition_vanilla_proofs,
+};
+use filecoin_proofs_api::seal::SealCommitPhase1Output;
+use serde_json::Value;
+use storage_proofs_core::{
+    compound_proof::CompoundProof, parameter_cache::get_parameter_data, proof::ProofScheme,
+};
+use storage_proofs_porep::stacked::{StackedCompound, StackedDrg};
+use storage_proofs_post::fallback::{self, FallbackPoStCompound, PublicSector};
+use storage_proofs_update::{
+    EmptySectorUpdate, EmptySectorUpdateCompound, PartitionProof, constants::h_default,
+};
+
+use super::{
+    Circuit, Kind, ProofType, Request, SectorSize, Statement,
+    circuit::{Tree, post_params, snap_params, with_tree},
+    fields, porep,
+    sample::Sample,
+};
+use crate::{
+    backend::{Backend, cpu::Cpu},
+    r1cs::{Assignment, Matrices, Side, Witness, record, reference::Synthesis},
+};
+
+fn current(kind: Kind, size: SectorSize) -> Sample {
+    Sample::new(ProofType::current(Circuit { kind, size }), 1)
+}
+
+fn parsed(sample: Sample) -> (Value, Box<dyn Statement>) {
+    let request = sample.request().unwrap();
+    (serde_json::from_slice(&request).unwrap(), Request::parse(&request).unwrap().statement)
+}
+
+fn decoded(text: &Value) -> Vec<u8> {
+    BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap()
+}
+
+fn vanilla_proofs<T: serde::de::DeserializeOwned>(body: &Value) -> Vec<T> {
+    body["vanilla_proofs"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|text| bincode::deserialize(&decoded(text)).unwrap())
+        .collect()
+}
+
+fn assert_same(ours: &[Scalar], upstreams: &[Scalar], what: &str) {
+    assert_eq!(
+        ours.iter().zip(upstreams).position(|(a, b)| a != b),
+        None,
+        "the first {what} that differs"
+    );
+    assert_eq!(ours.len(), upstreams.len(), "the number of {what}s");
+}
+
+fn assert_rows(matrices: &Matrices, witness: &Witness, synthesis: &Synthesis) {
+    let witness = Cpu::new(0).unwrap().load_witness(witness).unwrap();
+    for (side, rows) in [Side::A, Side::B, Side::C].into_iter().zip(&synthesis.rows) {
+        assert_same(&witness.rows(matrices, side)[..matrices.rows], rows, "row");
+    }
+}
+
+fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) {
+    let witness = statement.witnesses(0..statement.partitions(), k..k + 1).unwrap().remove(0);
+    assert_same(&witness.unpacked(), &synthesis.variables(), "variable");
+    assert!(witness.bytes() <= statement.witness_bytes().unwrap());
+    assert_rows(&statement.circuit().matrices().unwrap(), &witness, synthesis);
+}
+
+/// For a circuit too large for a test, which upstream has synthesised with its first blocks alone.
+fn assert_first_blocks(statement: &dyn Statement, k: usize, blocks: usize, synthesis: &Synthesis) {
+    let block = |index| {
+        let mut z = Assignment::default();
+        statement.block(k, index, &mut z).unwrap();
+        z
+    };
+    let ours = [statement.head(k).unwrap()]
+        .into_iter()
+        .chain((0..blocks).map(block))
+        .collect::<Witness>()
+        .unpacked();
+    assert_same(
+        &ours[ours.len() - synthesis.private().len()..],
+        synthesis.private(),
+        "private variable",
+    );
+}
+
+/// Upstream's synthesis of partition 0's first `challenges`, and matrices recorded from just one.
+fn porep_synthesis<T: Tree>(body: &Value, challenges: usize) -> (Synthesis, Matrices) {
+    let bytes = decoded(&body["vanilla_proof"]);
+    let claim = fields::json::<porep::Input>("it", &bytes).unwrap().claim();
+    let output: SealCommitPhase1Output = serde_json::from_slice(&bytes).unwrap();
+    let params = parameters::public_params::<T>(&output.registered_proof.as_v1_config()).unwrap();
+    let partitions: Vec<Vec<filecoin_proofs::VanillaSealProof<T>>> =
+        output.vanilla_proofs.try_into().unwrap();
+    assert!(
+        StackedDrg::<T, DefaultPieceHasher>::verify_all_partitions(&params, &claim, &partitions)
+            .unwrap()
+    );
+    let circuit = |count| {
+        StackedCompound::circuit(&claim, (), &partitions[0][..count].to_vec(), &params, Some(0))
+            .unwrap()
+    };
+    (Synthesis::of(circuit(challenges)), record(circuit(1), challenges).unwrap())
+}
+
+#[test]
+fn small_poreps_of_every_version_match_upstream() {
+    for proof_type in Kind::Porep.types().filter(|found| found.circuit.size == SectorSize::KiB2) {
+        let (body, statement) = parsed(Sample::new(proof_type, 1));
+        assert_partition(
+            &*statement,
+            0,
+            &porep_synthesis::<filecoin_proofs::SectorShape2KiB>(&body, 2).0,
+        );
+    }
+}
+
+#[test]
+fn a_full_size_porep_challenge_matches_upstream() {
+    for size in [SectorSize::GiB32, SectorSize::GiB64] {
+        let (body, statement) = parsed(current(Kind::Porep, size));
+        let (synthesis, matrices) = with_tree!(size, porep_synthesis(&body, 1));
+        assert_first_blocks(&*statement, 0, 1, &synthesis);
+        assert_rows(&matrices, &synthesis.witness(), &synthesis);
+    }
+}
+
+fn post_synthesis<T: Tree>(sample: Sample, body: &Value, k: usize, blocks: usize) -> Synthesis {
+    let (params, proofs) =
+        (post_params(sample.proof_type), vanilla_proofs::<FallbackPoStSectorProof<T>>(body));
+    let inputs = fallback::PublicInputs {
+        randomness: fields::randomness(body["randomness"].as_str().unwrap()).unwrap().domain(),
+        prover_id: Default::default(),
+        sectors: proofs
+            .iter()
+            .map(|proof| PublicSector { id: proof.sector_id, comm_r: proof.comm_r })
+            .collect(),
+        k: None,
+    };
+    let (config, count) =
+        (sample.proof_type.post().as_v1_config(), proofs.len().div_ceil(params.sector_count));
+    let partitions = partition_vanilla_proofs(&config, &params, &inputs, count, &proofs).unwrap();
+    let mut circuit = FallbackPoStCompound::<T>::circuit(
+        &inputs,
+        Default::default(),
+        &partitions[k],
+        &params,
+        Some(k),
+    )
+    .unwrap();
+    circuit.sectors.truncate(blocks);
+    Synthesis::of(circuit)
+}
+
+#[test]
+fn winning_posts_of_every_size_match_upstream() {
+    for proof_type in Kind::WinningPost.types() {
+        let sample = Sample::new(proof_type, 1);
+        let (body, statement) = parsed(sample);
+        assert_partition(
+            &*statement,
+            0,
+            &with_tree!(proof_type.circuit.size, post_synthesis(sample, &body, 0, usize::MAX)),
+        );
+    }
+}
+
+#[test]
+fn padded_window_posts_of_every_type_match_upstream() {
+    for proof_type in Kind::WindowPost.types() {
+        let (sample, size) =
+            (Sample { sectors: Some(3), ..Sample::new(proof_type, 1) }, proof_type.circuit.size);
+        let (body, statement) = parsed(sample);
+        let k = statement.partitions() - 1;
+        let synthesis = with_tree!(size, post_synthesis(sample, &body, k, 4));
+        match statement.blocks() {
+            2 => assert_partition(&*statement, k, &synthesis),
+            _ => assert_first_blocks(&*statement, k, 4, &synthesis),
+        }
+    }
+}
+
+fn snap_synthesis<T: Tree>(size: SectorSize, body: &Value, k: usize) -> Synthesis {
+    let commitment =
+        |name: &str| fields::commitment(name, body[name].as_str().unwrap(), 0).unwrap();
+    let inputs = storage_proofs_update::PublicInputs {
+        k,
+        comm_r_old: commitment("comm_r_old").domain(),
+        comm_d_new: commitment("comm_d_new").domain(),
+        comm_r_new: commitment("comm_r_new").domain(),
+        h: h_default(size.nodes()),
+    };
+    let (params, partitions) = (snap_params(size), vanilla_proofs::<PartitionProof<T>>(body));
+    assert!(EmptySectorUpdate::<T>::verify_all_partitions(&params, &inputs, &partitions).unwrap());
+    let circuit =
+        EmptySectorUpdateCompound::<T>::circuit(&inputs, (), &partitions[k], &params, Some(k))
+            .unwrap();
+
+    Synthesis::of(circuit)
+}
+
+#[test]
+fn small_snaps_match_upstream() {
+    for (size, k) in [(SectorSize::KiB2, 0), (SectorSize::MiB8, 2)] {
+        let (body, statement) = parsed(current(Kind::Snap, size));
+        assert_partition(&*statement, k, &with_tree!(size, snap_synthesis(size, &body, k)));
+    }
+}
+
+#[test]
+fn full_size_circuits_have_the_networks_dimensions() {
+    let porep = Circuit { kind: Kind::Porep, size: SectorSize::GiB32 }.matrices().unwrap();
+    assert_eq!((porep.inputs, porep.variables - porep.inputs), (328, 571 + 18 * 7_231_629));
+    assert_eq!(porep.rows, 571 + 18 * 7_237_665 + 328);
+    // Upstream states these beside its numbers of sectors, without the inputs' rows.
+    for (size, rows) in [(SectorSize::GiB32, 125_279_217), (SectorSize::GiB64, 129_887_900)] {
+        let window = Circuit { kind: Kind::WindowPost, size }.matrices().unwrap();
+        assert_eq!(window.rows - window.inputs, rows);
+    }
+}
+
+#[test]
+fn every_keys_name_is_in_upstreams_manifest() {
+    let mut names = std::collections::HashSet::new();
+    for &kind in Kind::value_variants() {
+        for &size in SectorSize::value_variants() {
+            let name = Circuit { kind, size }.identifier().unwrap();
+            assert_eq!(get_parameter_data(&name).unwrap().sector_size, size.bytes());
+            assert!(names.insert(name));
+        }
+    }
+}

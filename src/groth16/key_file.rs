@@ -1,0 +1,107 @@
+//! Upstream's `.params` file: the verifying key, then the queries H, L, A, B in G1 and B in G2,
+//! each a big-endian 32-bit count and that many uncompressed points.
+
+use std::{
+    fs::File,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use blstrs::{G1Projective, G2Projective};
+use group::prime::PrimeCurveAffine;
+
+use super::Header;
+use crate::backend::{Curve, PointSource};
+
+const G1: usize = G1Projective::BYTES;
+const G2: usize = G2Projective::BYTES;
+
+/// Where the verifying key keeps alpha and beta in G1, beta and gamma in G2, and delta in each.
+const BETA_G2: usize = 2 * G1;
+const DELTA_G2: usize = 3 * G1 + 2 * G2;
+const FIXED_BYTES: usize = DELTA_G2 + G2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Section {
+    offset: u64,
+    pub count: usize,
+}
+
+/// A key file whose sections add up to its size. Opening it reads only the verifying key.
+pub struct KeyFile {
+    pub path: PathBuf,
+    file: File,
+    /// As a `.vk` file holds it.
+    pub verifying_key: Vec<u8>,
+    pub header: Header,
+    pub inputs: usize,
+    pub h: Section,
+    pub l: Section,
+    pub a: Section,
+    pub b: Section,
+}
+
+impl KeyFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path)?;
+        let size = file.metadata()?.len();
+        let mut end = FIXED_BYTES as u64;
+        let mut section = |name: &str, point_bytes: usize| -> Result<Section> {
+            let truncated = || format!("it is truncated: its {size} bytes end in {name}");
+            let (offset, mut count) = (end + 4, [0; 4]);
+            ensure!(offset <= size, truncated());
+            file.read_exact_at(&mut count, end)?;
+            let count = u32::from_be_bytes(count) as usize;
+            end = offset + (count * point_bytes) as u64;
+            ensure!(end <= size, truncated());
+            Ok(Section { offset, count })
+        };
+        let inputs = section("the verifying key", G1)?;
+        let (h, l, a) = (section("query H", G1)?, section("query L", G1)?, section("query A", G1)?);
+        section("query B in G1", G1)?;
+        let b = section("query B in G2", G2)?;
+        ensure!(end == size, "it has {} bytes after its last point", size - end);
+
+        let mut verifying_key = vec![0; inputs.offset as usize + inputs.count * G1];
+        file.read_exact_at(&mut verifying_key, 0)?;
+        let header = Header {
+            alpha: fixed_point(&verifying_key, 0)?,
+            beta: fixed_point(&verifying_key, BETA_G2)?,
+            delta: fixed_point(&verifying_key, DELTA_G2)?,
+        };
+        Ok(Self {
+            path: path.into(),
+            file,
+            verifying_key,
+            header,
+            inputs: inputs.count,
+            h,
+            l,
+            a,
+            b,
+        })
+    }
+
+    /// `count` points of a section, from its `first`.
+    pub(super) fn points<C: Curve>(
+        &self,
+        section: Section,
+        first: usize,
+        count: usize,
+    ) -> PointSource<'_> {
+        PointSource { file: &self.file, offset: section.offset + (first * C::BYTES) as u64, count }
+    }
+
+    /// The size of the points that proving reads.
+    pub fn point_bytes(&self) -> u64 {
+        ((self.h.count + self.l.count + self.a.count) * G1 + self.b.count * G2) as u64
+    }
+}
+
+/// At infinity, delta would leave a proof unblinded.
+fn fixed_point<C: Curve>(verifying_key: &[u8], offset: usize) -> Result<C> {
+    let point = C::decode(&verifying_key[offset..offset + C::BYTES]);
+    let point = point.filter(|point| !bool::from(point.is_identity()));
+    Ok(point.context("its verifying key is damaged")?.to_curve())
+}

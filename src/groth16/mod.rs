@@ -1,0 +1,14 @@
+//! Groth16 over BLS12-381, with bellperson's keys and proofs, written once over a back end.
+
+mod key;
+mod key_file;
+mod prover;
+mod query;
+mod setup;
+#[cfg(test)]
+pub mod suite;
+
+pub use key::{Key, Plan};
+pub use key_file::KeyFile;
+pub use prover::{Blinding, Header, Sums};
+pub use setup::generate;

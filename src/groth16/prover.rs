@@ -1,0 +1,104 @@
+//! The prover. Its two steps are independent, so they may run in any order and on different GPUs.
+
+use anyhow::Result;
+use bellperson::groth16::Proof;
+use blstrs::{Bls12, G1Projective, G2Projective, Scalar};
+use ff::Field;
+use rand::{CryptoRng, RngCore};
+use tracing::debug_span;
+
+use super::Key;
+use crate::backend::{Backend, Transform};
+
+/// The points of the verifying key that a proof is built on.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub(super) alpha: G1Projective,
+    pub(super) beta: G2Projective,
+    pub(super) delta: G2Projective,
+}
+
+/// The parts of a proof that are linear in the witness.
+pub struct Sums {
+    a: G1Projective,
+    b: G2Projective,
+    l: G1Projective,
+}
+
+/// What makes a proof reveal nothing of its witness. `scale` is not zero.
+#[derive(Clone, Copy)]
+pub struct Blinding {
+    pub(super) scale: Scalar,
+    pub(super) shift: Scalar,
+}
+
+impl Blinding {
+    pub fn random(mut rng: impl RngCore + CryptoRng) -> Self {
+        loop {
+            let (scale, shift) = (Scalar::random(&mut rng), Scalar::random(&mut rng));
+            if !scale.is_zero_vartime() {
+                return Self { scale, shift };
+            }
+        }
+    }
+}
+
+impl<B: Backend> Key<B> {
+    /// The queries A, B and L times each witness of a batch.
+    pub fn sums(&self, backend: &B, witnesses: &[&B::Witness]) -> Result<Vec<Sums>> {
+        let a =
+            debug_span!("msm", query = "A").in_scope(|| self.a.witness_msm(backend, witnesses))?;
+        let b =
+            debug_span!("msm", query = "B").in_scope(|| self.b.witness_msm(backend, witnesses))?;
+        let l =
+            debug_span!("msm", query = "L").in_scope(|| self.l.witness_msm(backend, witnesses))?;
+        Ok(a.into_iter().zip(b).zip(l).map(|((a, b), l)| Sums { a, b, l }).collect())
+    }
+
+    /// The query H times the coefficients of h = (a b - c) / (X^n - 1).
+    ///
+    /// Write a b = low + X^n h, with both of degree below n. On the domain X^n = 1, so c = low + h,
+    /// and c's values there are the products of a's and b's: the matrix C is never read. On the
+    /// coset X^n = -1, so the products interpolate to t = low - h. Then h = (c - t) / 2, for six
+    /// NTTs. Each inverse NTT leaves a factor of n, which the last step takes out.
+    pub fn quotient(&self, backend: &B, witness: &B::Witness) -> Result<G1Projective> {
+        let polynomial = debug_span!("quotient").entered();
+        let [mut a, mut b] = backend.evaluate(&self.matrices, witness)?;
+        let mut c = backend.product(&a, &b)?;
+        backend.ntt(&mut c, Transform::FromDomain)?;
+        for factor in [&mut a, &mut b] {
+            backend.ntt(factor, Transform::FromDomain)?;
+            backend.ntt(factor, Transform::ToCoset)?;
+        }
+        let mut t = backend.product_in_place(a, b)?;
+        backend.ntt(&mut t, Transform::FromCoset)?;
+        let over_n = Scalar::from(self.domain as u64).invert().expect("the domain is not empty");
+        let over_2n = over_n * <Scalar as ff::PrimeField>::TWO_INV;
+        let h = backend.combine((t, -over_2n * over_n.square()), (c, over_2n))?;
+        drop(polynomial);
+        debug_span!("msm", query = "H").in_scope(|| self.h.msm(backend, &h))
+    }
+}
+
+impl Header {
+    /// The proof for r = s = 0, re-randomised.
+    ///
+    /// A verifier checks e(A, B) = e(C, delta) * (public terms), which still holds for
+    /// (A / scale, scale (B + shift delta), C + shift A). For uniform `scale` and `shift`, the new A
+    /// and B are uniform and independent and they fix C, exactly as with uniform r and s. Unlike r,
+    /// this needs no sum over B in G1. With `scale` one it is the proof for r = 0 and s = `shift`.
+    pub fn assemble(
+        &self,
+        sums: &Sums,
+        quotient: G1Projective,
+        blinding: Blinding,
+    ) -> Proof<Bls12> {
+        let Blinding { scale, shift } = blinding;
+        let a = self.alpha + sums.a;
+        Proof {
+            a: (a * scale.invert().expect("the scale is not zero")).into(),
+            b: ((self.beta + sums.b + self.delta * shift) * scale).into(),
+            c: (sums.l + quotient + a * shift).into(),
+        }
+    }
+}

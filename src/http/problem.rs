@@ -1,0 +1,87 @@
+//! Errors as RFC 9457 problems: the one place where a failure gets its status and code.
+
+use axum::{
+    Json,
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{filecoin::Invalid, pipeline::Failure};
+
+const RETRY_AFTER_SECONDS: u32 = 10;
+
+#[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
+pub struct Problem {
+    /// The status's reason phrase.
+    pub title: String,
+    pub status: u16,
+    /// Stable, for programs to match on.
+    #[schema(example = "invalid_input")]
+    pub code: String,
+    /// Names the field, sector or file.
+    pub detail: String,
+    /// With `bad_sectors`: every sector whose vanilla proof is invalid.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sectors: Vec<u64>,
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, code: &str, detail: impl ToString) -> Self {
+        let title = status.canonical_reason().unwrap_or_default().into();
+        Self {
+            title,
+            status: status.as_u16(),
+            code: code.into(),
+            detail: detail.to_string(),
+            sectors: Vec::new(),
+        }
+    }
+
+    pub fn malformed(detail: String) -> Self {
+        Failure::from(Invalid::Malformed(detail)).into()
+    }
+}
+
+impl From<Failure> for Problem {
+    fn from(failure: Failure) -> Self {
+        let (status, code) = match failure {
+            Failure::Invalid(Invalid::Malformed(_)) => {
+                (StatusCode::BAD_REQUEST, "malformed_request")
+            }
+            Failure::Invalid(Invalid::Inconsistent(_)) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "invalid_input")
+            }
+            Failure::Invalid(Invalid::BadSectors { .. }) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "bad_sectors")
+            }
+            Failure::TooLarge { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "job_too_large"),
+            Failure::Key(_) => (StatusCode::UNPROCESSABLE_ENTITY, "key_unavailable"),
+            Failure::QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Failure::Storage(_) => (StatusCode::SERVICE_UNAVAILABLE, "storage_unavailable"),
+            Failure::Prover(_) => (StatusCode::INTERNAL_SERVER_ERROR, "prover_failed"),
+            Failure::Rejected => (StatusCode::INTERNAL_SERVER_ERROR, "proof_rejected"),
+        };
+        let mut problem = Self::new(status, code, &failure);
+        if let Failure::Invalid(Invalid::BadSectors { sectors, .. }) = failure {
+            problem.sectors = sectors;
+        }
+        problem
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut response =
+            (status, [(header::CONTENT_TYPE, "application/problem+json")], Json(self))
+                .into_response();
+        if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            response
+                .headers_mut()
+                .insert(header::RETRY_AFTER, HeaderValue::from(RETRY_AFTER_SECONDS));
+        }
+        response
+    }
+}

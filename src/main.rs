@@ -1,0 +1,24 @@
+//! proofd: an HTTP service that makes Filecoin's Groth16 proofs on NVIDIA GPUs.
+//!
+//! Each module uses only those that follow it here: `cli`, `http`, `pipeline`, `filecoin`,
+//! `groth16`, `backend`, `r1cs`.
+
+mod backend;
+mod cli;
+mod filecoin;
+mod groth16;
+mod http;
+mod pipeline;
+mod r1cs;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    match cli::run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

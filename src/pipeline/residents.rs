@@ -1,0 +1,102 @@
+//! The keys that one prover holds, within its back end's memory.
+
+use std::collections::HashMap;
+
+use bytesize::ByteSize;
+use tracing::{debug_span, info};
+
+use super::Failure;
+use crate::{
+    backend::{Backend, Demand},
+    filecoin::{Circuit, KeyFolder},
+    groth16::Key,
+};
+
+/// What a key that does not fit leaves free, so that a WinningPoSt's loads without evicting it.
+const SPARE_BYTES: u64 = 384 << 20;
+
+struct Resident<B: Backend> {
+    key: Key<B>,
+    bytes: u64,
+    demand: Demand,
+}
+
+pub struct Residents<B: Backend>(HashMap<Circuit, Resident<B>>);
+
+impl<B: Backend> Default for Residents<B> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<B: Backend> Residents<B> {
+    pub fn get(&self, circuit: Circuit) -> Option<&Key<B>> {
+        self.0.get(&circuit).map(|resident| &resident.key)
+    }
+
+    pub fn circuits(&self) -> impl Iterator<Item = Circuit> {
+        self.0.keys().copied()
+    }
+
+    fn demand(&self, own: Demand) -> Demand {
+        self.0.values().fold(own, |demand, resident| demand.or(resident.demand))
+    }
+
+    /// The keys, and working memory that serves them and `own`.
+    pub fn bytes(&self, backend: &B, own: Demand) -> u64 {
+        backend.working_bytes(self.demand(own))
+            + self.0.values().map(|resident| resident.bytes).sum::<u64>()
+    }
+
+    /// Loads a key, evicting the largest others until it fits. What still does not fit is streamed.
+    /// No witness may be loaded.
+    pub fn load(
+        &mut self,
+        backend: &mut B,
+        keys: &KeyFolder,
+        circuit: Circuit,
+        witness_bytes: u64,
+    ) -> Result<(), Failure> {
+        let _span = debug_span!("key_load", %circuit).entered();
+        let plan = keys.open(circuit, backend).map_err(Failure::key)?;
+        let mut demand = Demand { size: plan.size(), witness_bytes, streams: false };
+        let mut resident_points = plan.point_bytes();
+        let whole = plan.fixed_bytes() + plan.point_bytes();
+
+        if backend.working_bytes(demand) + whole > backend.capacity() {
+            demand.streams = true;
+            let needed = backend.working_bytes(demand) + plan.fixed_bytes();
+            let Some(room) = backend.capacity().checked_sub(needed) else {
+                let (what, memory) =
+                    (format!("a {circuit}"), format!("memory on {}", backend.describe()));
+                return Err(Failure::TooLarge {
+                    what,
+                    memory,
+                    needed,
+                    available: backend.capacity(),
+                });
+            };
+            resident_points = room.saturating_sub(SPARE_BYTES);
+        }
+        let bytes = plan.fixed_bytes() + resident_points;
+        while self.bytes(backend, demand) + bytes > backend.capacity() {
+            let weight =
+                |resident: &Resident<B>| resident.bytes + backend.working_bytes(resident.demand);
+            let (&largest, _) =
+                self.0.iter().max_by_key(|(_, resident)| weight(resident)).expect("alone, it fits");
+            info!("evicting the {largest} key from {}", backend.describe());
+            self.0.remove(&largest);
+        }
+
+        if let Err(error) = backend.reserve(self.demand(demand)) {
+            // The other keys have lost their working memory too.
+            self.0.clear();
+            return Err(Failure::prover(error));
+        }
+        let key = plan.load(backend, resident_points).map_err(Failure::key)?;
+        let (resident, all) = (ByteSize(resident_points), ByteSize(plan.point_bytes()));
+        info!("loaded the {circuit} key on {}: {resident} of {all} resident", backend.describe());
+        self.0.insert(circuit, Resident { key, bytes, demand });
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! The way of an accepted job: admission, witnesses, the provers, verification.
+
+use std::{ops::Range, sync::Arc, time::Instant};
+
+use blstrs::G1Projective;
+use futures_util::future::{BoxFuture, FutureExt};
+use rand::rngs::OsRng;
+use tempfile::TempPath;
+use tokio::sync::watch;
+use tracing::{Instrument, Span, debug_span, warn};
+
+use super::{
+    Failure, Service, blocking,
+    job::{Job, State, Timings, ms},
+    rank::Rank,
+    tasks::{Done, Step, Work},
+};
+use crate::{
+    filecoin::{Priority, Request, Statement},
+    groth16::{Blinding, Header, Sums},
+};
+
+/// A proof that fails verification is made once more, in case a bit flipped.
+const ATTEMPTS: usize = 2;
+
+pub struct Run {
+    pub service: Arc<Service>,
+    pub job: watch::Sender<Job>,
+    pub rank: Rank,
+    pub body: TempPath,
+    /// The host memory that it needs while it runs.
+    pub bytes: u64,
+    /// How many partitions share a pass over the key.
+    pub batch: usize,
+}
+
+type Pending<T> = BoxFuture<'static, Result<Done<T>, Failure>>;
+
+/// The tasks of some partitions, in the provers' queue.
+struct Batch {
+    sums: Pending<(Header, Vec<Sums>)>,
+    quotients: Vec<Pending<G1Projective>>,
+}
+
+impl Run {
+    pub async fn finish(self) {
+        let accepted = Instant::now();
+        let admitted = self.service.gate.admit(self.rank, self.bytes);
+        let permit = self.stage(debug_span!("queue"), |t| &mut t.queued_ms, admitted).await;
+        self.service.leave_queue();
+        self.job.send_modify(|job| job.state = State::Running);
+        let outcome = match &permit {
+            Ok(_) => self.verified_proof().await,
+            Err(failure) => Err(failure.clone()),
+        };
+        self.service.tasks.withdraw(self.rank);
+        drop((permit, self.body));
+        self.job.send_modify(|job| {
+            job.timings.total_ms = ms(accepted.elapsed());
+            job.state = outcome.map_or_else(State::Failed, State::Succeeded);
+        });
+    }
+
+    async fn stage<T>(
+        &self,
+        span: Span,
+        timing: fn(&mut Timings) -> &mut u64,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let start = Instant::now();
+        let value = work.instrument(span).await;
+        self.job.send_modify(|job| *timing(&mut job.timings) += ms(start.elapsed()));
+        value
+    }
+
+    async fn verified_proof(&self) -> Result<Vec<u8>, Failure> {
+        let path = self.body.to_path_buf();
+        let parse =
+            blocking(move || Ok(Request::parse(&std::fs::read(path).map_err(Failure::storage)?)?));
+        let statement: Arc<dyn Statement> =
+            self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.statement.into();
+
+        for attempt in 1..=ATTEMPTS {
+            let (proofs, statement) = (self.partition_proofs(&statement).await?, statement.clone());
+            let verify = blocking(move || {
+                let proof = statement.finish(proofs).map_err(Failure::prover)?;
+                match statement.verify(&proof) {
+                    Ok(true) => return Ok(Some(proof)),
+                    Ok(false) => warn!(attempt, "the verifier rejected a proof"),
+                    // As for a point that is not in its group.
+                    Err(error) => warn!(attempt, "the verifier refused a proof: {error:#}"),
+                }
+                Ok(None)
+            });
+            if let Some(proof) =
+                self.stage(debug_span!("verify"), |t| &mut t.verify_ms, verify).await?
+            {
+                return Ok(proof);
+            }
+        }
+        Err(Failure::Rejected)
+    }
+
+    /// Keeps one batch queued behind the one that the provers are on.
+    async fn partition_proofs(&self, statement: &Arc<dyn Statement>) -> Result<Vec<u8>, Failure> {
+        let partitions = statement.partitions();
+        let batches = partitions.div_ceil(self.batch);
+        let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
+        self.job.send_modify(|job| job.progress.partitions_done = 0);
+
+        // Every partition is checked before any reaches a prover.
+        let mut queued = self.queue(statement, 0..partitions, range(0)).await?;
+        let mut proofs = Vec::new();
+        for batch in 1..batches {
+            let next = self.queue(statement, range(batch), range(batch)).await?;
+            self.assemble(std::mem::replace(&mut queued, next), &mut proofs).await?;
+        }
+        self.assemble(queued, &mut proofs).await?;
+        Ok(proofs)
+    }
+
+    async fn queue(
+        &self,
+        statement: &Arc<dyn Statement>,
+        check: Range<usize>,
+        keep: Range<usize>,
+    ) -> Result<Batch, Failure> {
+        let (service, source, circuit) =
+            (self.service.clone(), statement.clone(), statement.circuit());
+        let pool = usize::from(self.rank.priority() == Priority::Critical);
+        let span = debug_span!("witness", partitions = ?keep);
+        let make = blocking(move || {
+            Ok(service.witness_pools[pool].install(|| source.witnesses(check, keep))?)
+        });
+        let witnesses = self.stage(span, |t| &mut t.witness_ms, make).await?;
+        let witnesses: Vec<_> = witnesses.into_iter().map(Arc::new).collect();
+
+        let (tasks, work) =
+            (&self.service.tasks, |witnesses| Work { circuit, witnesses, span: Span::current() });
+        let sums = tasks.push(self.rank, work(witnesses.clone()), Step::Sums).boxed();
+        let quotients = witnesses
+            .into_iter()
+            .map(|z| tasks.push(self.rank, work(vec![z]), Step::Quotient).boxed());
+        Ok(Batch { sums, quotients: quotients.collect() })
+    }
+
+    async fn assemble(&self, batch: Batch, proofs: &mut Vec<u8>) -> Result<(), Failure> {
+        let (header, sums) = self.record(batch.sums.await?);
+        for (sums, quotient) in sums.into_iter().zip(batch.quotients) {
+            let quotient = self.record(quotient.await?);
+            let proof = debug_span!("assemble")
+                .in_scope(|| header.assemble(&sums, quotient, Blinding::random(OsRng)));
+            proof.write(&mut *proofs).map_err(Failure::prover)?;
+            self.job.send_modify(|job| job.progress.partitions_done += 1);
+        }
+        Ok(())
+    }
+
+    fn record<T>(&self, done: Done<T>) -> T {
+        self.job.send_modify(|job| {
+            job.timings.key_ms += ms(done.loading);
+            job.timings.prove_ms += ms(done.proving);
+        });
+        done.value
+    }
+}

@@ -1,0 +1,16 @@
+//! Rank-1 constraint systems and their witnesses, in the packed forms that back ends read.
+//!
+//! Variables are numbered as in a Groth16 key: the constant one, the other public inputs, then the
+//! private variables.
+
+mod bits;
+mod matrices;
+mod recorder;
+#[cfg(test)]
+pub mod reference;
+mod witness;
+
+pub use bits::{Bits, Mask};
+pub use matrices::{Instance, Matrices, Side, Sparse};
+pub use recorder::record;
+pub use witness::{Assignment, Witness};

@@ -1,0 +1,127 @@
+//! The plain synthesis that tests hold packed witnesses and recorded matrices against, and a small
+//! circuit for them to prove.
+
+use bellperson::{
+    Circuit, ConstraintSystem, Index, LinearCombination, SynthesisError, Variable,
+    gadgets::{boolean::AllocatedBit, num::AllocatedNum},
+};
+use blstrs::Scalar;
+use ff::Field;
+
+use super::{Assignment, Witness};
+
+/// Every variable's value, and every row's a, b and c.
+pub struct Synthesis {
+    inputs: Vec<Scalar>,
+    private: Vec<Scalar>,
+    pub rows: [Vec<Scalar>; 3],
+}
+
+impl Synthesis {
+    pub fn of(circuit: impl Circuit<Scalar>) -> Self {
+        let mut synthesis =
+            Self { inputs: vec![Scalar::ONE], private: Vec::new(), rows: Default::default() };
+        circuit.synthesize(&mut synthesis).unwrap();
+        for input in 0..synthesis.inputs.len() {
+            synthesis.enforce(|| "", |lc| lc + Variable(Index::Input(input)), |lc| lc, |lc| lc);
+        }
+        synthesis
+    }
+
+    pub fn variables(&self) -> Vec<Scalar> {
+        [&self.inputs[..], &self.private[..]].concat()
+    }
+
+    pub fn private(&self) -> &[Scalar] {
+        &self.private
+    }
+
+    pub fn witness(&self) -> Witness {
+        pack(&self.variables())
+    }
+}
+
+/// Packs zeros and ones as bits.
+pub fn pack(values: &[Scalar]) -> Witness {
+    let pieces = values.chunks(1000).map(|values| {
+        let mut piece = Assignment::default();
+        for &value in values {
+            if value == Scalar::ZERO || value == Scalar::ONE {
+                piece.bits(u64::from(value == Scalar::ONE), 1);
+            } else {
+                piece.field(value);
+            }
+        }
+        piece
+    });
+    pieces.collect()
+}
+
+impl ConstraintSystem<Scalar> for Synthesis {
+    type Root = Self;
+
+    fn alloc<F, A, AR>(&mut self, _: A, value: F) -> Result<Variable, SynthesisError>
+    where
+        F: FnOnce() -> Result<Scalar, SynthesisError>,
+    {
+        self.private.push(value()?);
+        Ok(Variable(Index::Aux(self.private.len() - 1)))
+    }
+
+    fn alloc_input<F, A, AR>(&mut self, _: A, value: F) -> Result<Variable, SynthesisError>
+    where
+        F: FnOnce() -> Result<Scalar, SynthesisError>,
+    {
+        self.inputs.push(value()?);
+        Ok(Variable(Index::Input(self.inputs.len() - 1)))
+    }
+
+    fn enforce<A, AR, LA, LB, LC>(&mut self, _: A, a: LA, b: LB, c: LC)
+    where
+        LA: FnOnce(LinearCombination<Scalar>) -> LinearCombination<Scalar>,
+        LB: FnOnce(LinearCombination<Scalar>) -> LinearCombination<Scalar>,
+        LC: FnOnce(LinearCombination<Scalar>) -> LinearCombination<Scalar>,
+    {
+        let zero = LinearCombination::zero;
+        for (side, row) in self.rows.iter_mut().zip([a(zero()), b(zero()), c(zero())]) {
+            side.push(row.eval(&self.inputs, &self.private));
+        }
+    }
+
+    fn push_namespace<NR, N>(&mut self, _: N) {}
+
+    fn pop_namespace(&mut self) {}
+
+    fn get_root(&mut self) -> &mut Self {
+        self
+    }
+}
+
+/// A public seed, then blocks that each split a value into bits, AND some of them, square the
+/// value and publish the square: short and long rows, bits and wide variables, shared and own.
+#[derive(Clone, Copy)]
+pub struct Toy {
+    pub seed: u64,
+    pub blocks: usize,
+}
+
+impl Circuit<Scalar> for Toy {
+    fn synthesize<CS: ConstraintSystem<Scalar>>(self, cs: &mut CS) -> Result<(), SynthesisError> {
+        let seed = AllocatedNum::alloc(cs.namespace(|| "seed"), || Ok(Scalar::from(self.seed)))?;
+        seed.inputize(cs.namespace(|| "public seed"))?;
+        for block in 0..self.blocks as u64 {
+            let mut cs = cs.namespace(|| "block");
+            let own = Scalar::from(self.seed + block).pow_vartime([77]);
+            let own = AllocatedNum::alloc(cs.namespace(|| "own"), || Ok(own))?;
+            let value = own.mul(cs.namespace(|| "value"), &seed)?;
+            let bits = value.to_bits_le(cs.namespace(|| "bits"))?;
+            let flag = AllocatedBit::alloc(cs.namespace(|| "flag"), Some(block % 2 == 0))?.into();
+            for bit in &bits[..40] {
+                bellperson::gadgets::boolean::Boolean::and(cs.namespace(|| "and"), bit, &flag)?;
+            }
+            let packed = bellperson::gadgets::multipack::pack_bits(cs.namespace(|| "pack"), &bits)?;
+            packed.square(cs.namespace(|| "square"))?.inputize(cs.namespace(|| "result"))?;
+        }
+        Ok(())
+    }
+}

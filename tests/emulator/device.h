@@ -1,0 +1,74 @@
+// What the kernels assume of CUDA, for a host compiler. A block's threads are fibers that take
+// turns, each running until its next barrier; blocks run one after another.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__ __attribute__((noinline))
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct dim3 {
+    uint32_t x, y;
+};
+
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+
+static dim3 threadIdx, blockIdx, blockDim;
+
+void __syncthreads();
+
+using std::min;
+
+inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
+inline int __ffsll(uint64_t x) { return __builtin_ffsll(x); }
+inline int __clz(uint32_t x) { return x == 0 ? 32 : __builtin_clz(x); }
+
+inline uint32_t __brev(uint32_t x) {
+    uint32_t reversed = 0;
+    for (int bit = 0; bit < 32; bit++) reversed |= (x >> bit & 1) << (31 - bit);
+    return reversed;
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+    const uint64_t bytes = low | uint64_t(high) << 32;
+    uint32_t out = 0;
+    for (int i = 0; i < 4; i++) out |= uint32_t(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    return out;
+}
+
+inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return (*at += value) - value; }
+inline void atomicMin(uint32_t* at, uint32_t value) { *at = min(*at, value); }
+
+// In place of cuda/carry.cuh. No carry chain spans a barrier, so one flag serves every fiber.
+#define PROOFD_CARRY_CUH
+
+static uint64_t carry_flag;
+
+__forceinline__ uint32_t flagged(uint64_t wide) {
+    carry_flag = wide >> 32 & 1;
+    return wide;
+}
+
+__forceinline__ uint32_t add_cc(uint64_t a, uint64_t b) { return flagged(a + b); }
+__forceinline__ uint32_t addc_cc(uint64_t a, uint64_t b) { return flagged(a + b + carry_flag); }
+__forceinline__ uint32_t addc(uint64_t a, uint64_t b) { return a + b + carry_flag; }
+__forceinline__ uint32_t sub_cc(uint64_t a, uint64_t b) { return flagged(a - b); }
+__forceinline__ uint32_t subc_cc(uint64_t a, uint64_t b) { return flagged(a - b - carry_flag); }
+__forceinline__ uint32_t subc(uint64_t a, uint64_t b) { return a - b - carry_flag; }
+
+__forceinline__ void madc_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64_t b) {
+    lo = addc_cc(lo, uint32_t(a * b));
+    hi = addc_cc(hi, a * b >> 32);
+}
+
+__forceinline__ void mad_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64_t b) {
+    carry_flag = 0;
+    madc_wide_cc(lo, hi, a, b);
+}

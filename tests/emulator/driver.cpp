@@ -1,0 +1,200 @@
+// A stand-in for libcuda.so.1 that runs the kernels' source on the CPU, so that their logic and the
+// host code around them are tested where there is no GPU. It shows nothing about speed, races
+// between streams or blocks, or the PTX in cuda/carry.cuh.
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "device.h"
+// After device.h, which defines CUDA's keywords.
+#include "../../cuda/kernels.cu"
+
+namespace {
+
+constexpr int SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500;
+constexpr size_t MEMORY_BYTES = size_t(8) << 30, PAGE_BYTES = 4096, STACK_BYTES = 256 << 10;
+constexpr uint32_t MAX_THREADS = 1024;
+
+using Kernel = std::function<void(void**)>;
+
+template <class T>
+T argument(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class... T, size_t... I>
+Kernel unpacking(void (*kernel)(T...), std::index_sequence<I...>) {
+    return [kernel](void** arguments) { kernel(argument<T>(arguments[I])...); };
+}
+
+template <class... T>
+Kernel unpacking(void (*kernel)(T...)) {
+    return unpacking(kernel, std::index_sequence_for<T...>{});
+}
+
+#define ONE(name) {#name, unpacking(name)}
+#define BOTH(name) ONE(name##_g1), ONE(name##_g2)
+
+std::map<std::string, Kernel> kernels = {
+    ONE(evaluate_short_rows), ONE(evaluate_long_rows), ONE(pad_rows), ONE(ntt_forward),
+    ONE(ntt_inverse), ONE(multiply), ONE(combine), ONE(window_digits), ONE(pattern_digits),
+    ONE(wide_points), ONE(count_bins), ONE(place_bins), ONE(fill_bins), ONE(sort_bins),
+    BOTH(accumulate), BOTH(merge_carries), BOTH(fold), BOTH(gather), BOTH(decode), BOTH(multiples),
+    BOTH(probe),
+};
+
+struct Fiber {
+    jmp_buf resume;
+    bool started, in_kernel;
+};
+
+std::mutex device;
+std::map<uintptr_t, size_t> allocations;
+Fiber fibers[MAX_THREADS];
+jmp_buf scheduler;
+std::function<void()> running;
+
+void fiber_main() {
+    for (;;) {
+        running();
+        fibers[threadIdx.x].in_kernel = false;
+        __syncthreads();
+    }
+}
+
+// Runs the thread in `threadIdx` until its next barrier or its end.
+__noinline__ void take_turn() {
+    if (_setjmp(scheduler)) return;
+    Fiber& fiber = fibers[threadIdx.x];
+    if (fiber.started) _longjmp(fiber.resume, 1);
+    fiber.started = true;
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {std::malloc(STACK_BYTES), 0, STACK_BYTES};
+    makecontext(&context, fiber_main, 0);
+    setcontext(&context);
+}
+
+void run_block() {
+    for (uint32_t t = 0; t < blockDim.x; t++) fibers[t].in_kernel = true;
+    for (bool any = true; any;) {
+        any = false;
+        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) {
+            if (fibers[threadIdx.x].in_kernel) take_turn();
+            any |= fibers[threadIdx.x].in_kernel;
+        }
+    }
+}
+
+template <class T>
+int give(T* out, T value) {
+    *out = value;
+    return SUCCESS;
+}
+
+int handle(void** out) { return give<void*>(out, &device); }
+
+}  // namespace
+
+__noinline__ void __syncthreads() {
+    if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+#define NOTHING(name) \
+    int name() { return SUCCESS; }
+
+extern "C" {
+
+NOTHING(cuInit)
+NOTHING(cuDevicePrimaryCtxRelease_v2)
+NOTHING(cuDevicePrimaryCtxSetFlags_v2)
+NOTHING(cuCtxSetCurrent)
+NOTHING(cuModuleUnload)
+NOTHING(cuStreamSynchronize)
+NOTHING(cuStreamDestroy_v2)
+NOTHING(cuEventRecord)
+NOTHING(cuEventSynchronize)
+NOTHING(cuEventDestroy_v2)
+
+int cuGetErrorString(int, const char** text) { return give(text, "an emulated error"); }
+int cuDeviceGetCount(int* count) { return give(count, 1); }
+int cuDeviceGet(int* out, int ordinal) { return give(out, ordinal); }
+int cuDeviceGetName(char* name, int size) { return std::snprintf(name, size, "emulated") < 0; }
+int cuDevicePrimaryCtxRetain(void** context) { return handle(context); }
+int cuModuleLoadDataEx(void** module) { return handle(module); }
+int cuStreamCreateWithPriority(void** stream) { return handle(stream); }
+int cuEventCreate(void** event) { return handle(event); }
+int cuEventElapsedTime(float* milliseconds) { return give(milliseconds, 0.0f); }
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return give(free, *total = MEMORY_BYTES); }
+int cuMemAllocHost_v2(void** out, size_t bytes) { return give(out, std::malloc(bytes)); }
+
+int cuMemFreeHost(void* address) {
+    std::free(address);
+    return SUCCESS;
+}
+
+// An allocation ends at a page that faults, and starts with bytes that no kernel may rely on.
+int cuMemAlloc_v2(uintptr_t* out, size_t bytes) {
+    const size_t mapped = (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+    void* pages = mmap(nullptr, mapped + PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return OUT_OF_MEMORY;
+    char* const end = static_cast<char*>(pages) + mapped;
+    mprotect(end, PAGE_BYTES, PROT_NONE);
+    std::memset(end - bytes, 0xa5, min(bytes, size_t(64) << 20));
+    const std::lock_guard lock(device);
+    allocations[uintptr_t(end - bytes)] = mapped + PAGE_BYTES;
+    return give(out, uintptr_t(end - bytes));
+}
+
+int cuMemFree_v2(uintptr_t address) {
+    const std::lock_guard lock(device);
+    const auto allocation = allocations.extract(address);
+    if (allocation.empty()) return INVALID_VALUE;
+    return munmap(reinterpret_cast<void*>(address / PAGE_BYTES * PAGE_BYTES), allocation.mapped());
+}
+
+int cuMemsetD8Async(void* to, uint8_t value, size_t bytes) {
+    std::memset(to, value, bytes);
+    return SUCCESS;
+}
+
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) {
+    std::memcpy(to, from, bytes);
+    return SUCCESS;
+}
+
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) {
+    return cuMemcpyHtoDAsync_v2(to, from, bytes);
+}
+
+int cuModuleGetFunction(Kernel** function, void*, const char* name) {
+    const auto found = kernels.find(name);
+    return found == kernels.end() ? NOT_FOUND : give(function, &found->second);
+}
+
+int cuLaunchKernel(Kernel* kernel, uint32_t grid_x, uint32_t grid_y, uint32_t, uint32_t block,
+                   uint32_t, uint32_t, uint32_t, void*, void** arguments) {
+    if (block == 0 || block > MAX_THREADS || grid_x == 0 || grid_y == 0 || grid_y > 65535) {
+        return INVALID_VALUE;
+    }
+    const std::lock_guard lock(device);
+    running = [=] { (*kernel)(arguments); };
+    blockDim = {block, 1};
+    for (blockIdx.y = 0; blockIdx.y < grid_y; blockIdx.y++) {
+        for (blockIdx.x = 0; blockIdx.x < grid_x; blockIdx.x++) run_block();
+    }
+    return SUCCESS;
+}
+
+}  // extern "C"
