@@ -34,7 +34,7 @@ struct Xyzz {
             *this = {b.x, b.y, F::one(), F::one()};
             return;
         }
-        chord(b.x * zz - x, b.y * zzz - y);
+        chord(times(b.x, zz) - x, times(b.y, zzz) - y);
     }
 
     // 12 multiplications and 2 squarings.
@@ -44,13 +44,13 @@ struct Xyzz {
             *this = b;
             return;
         }
-        const F other_x = b.x * zz, other_y = b.y * zzz;
-        *this = {x * b.zz, y * b.zzz, zz * b.zz, zzz * b.zzz};
+        const F other_x = times(b.x, zz), other_y = times(b.y, zzz);
+        *this = {times(x, b.zz), times(y, b.zzz), times(zz, b.zz), times(zzz, b.zzz)};
         chord(other_x - x, other_y - y);
     }
 
     // With z = zz, z^2 = zz^2 and z^3 = zzz^2.
-    DEVICE Jacobian<F> to_jacobian() const { return {x * zz, y * zzz, zz}; }
+    DEVICE Jacobian<F> to_jacobian() const { return {times(x, zz), times(y, zzz), zz}; }
 
   private:
     // Adds the point (x + run, y + rise) over the same denominators.
@@ -59,20 +59,20 @@ struct Xyzz {
             *this = rise.is_zero() ? doubled(*this) : infinity();
             return;
         }
-        const F run2 = run.squared();
-        zz = zz * run2;
-        const F scaled_x = x * run2, run3 = run * run2;
-        zzz = zzz * run3;
-        x = rise.squared() - run3 - scaled_x - scaled_x;
+        const F run2 = square(run);
+        zz = times(zz, run2);
+        const F scaled_x = times(x, run2), run3 = times(run, run2);
+        zzz = times(zzz, run3);
+        x = square(rise) - run3 - scaled_x - scaled_x;
         y = F::dot(rise, scaled_x - x, -y, run3);
     }
 
     // Rare, so kept out of the callers' loops.
     __device__ __noinline__ static Xyzz doubled(Xyzz a) {
-        const F run = a.y + a.y, run2 = run.squared(), run3 = run * run2;
-        const F scaled_x = a.x * run2, x2 = a.x.squared(), rise = x2 + x2 + x2;
-        const F x = rise.squared() - scaled_x - scaled_x;
-        return {x, F::dot(rise, scaled_x - x, -a.y, run3), a.zz * run2, a.zzz * run3};
+        const F run = a.y + a.y, run2 = square(run), run3 = times(run, run2);
+        const F scaled_x = times(a.x, run2), x2 = square(a.x), rise = x2 + x2 + x2;
+        const F x = square(rise) - scaled_x - scaled_x;
+        return {x, F::dot(rise, scaled_x - x, -a.y, run3), times(a.zz, run2), times(a.zzz, run3)};
     }
 };
 

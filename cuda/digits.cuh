@@ -6,15 +6,16 @@
 
 constexpr u32 NEGATE = 1u << 31, MAX_BATCH = 11;
 
-// `count` windows of `width` bits each, from bit `first_bit` up.
+// `count` windows of `width` bits each, from bit `first_bit` up. Each `per_pass` of them number
+// their buckets together.
 struct Windows {
-    u32 first_bit, width, count;
+    u32 first_bit, width, count, per_pass;
 };
 
 // Signed windows. A scalar s of 2^254 or more becomes r - s with its sign flipped, so it is below
 // 2^254. A window's digit is its bits, plus the bit below it, less 2^width if its top bit is set
 // (Booth's recoding): it lies in [-2^(width-1), 2^(width-1)] and needs no carry from other windows,
-// and windows that cover 255 bits sum to s. Digit d of window w goes to bucket
+// and windows that cover 255 bits sum to s. Digit d of a pass's window w goes to bucket
 // w 2^(width-1) + |d| - 1. Scalars whose entry in `points` is NONE are left out.
 KERNEL(256) window_digits(u32* digits, const Fr* scalars, const u32* points, u32 n, Windows windows) {
     const u32 i = thread_index();
@@ -33,7 +34,7 @@ KERNEL(256) window_digits(u32* digits, const Fr* scalars, const u32* points, u32
         const u32 bits = u32(pair >> from % 32) % (2 << windows.width);
         const bool negative = bits >> windows.width;
         const u32 size = negative ? (1 << windows.width) - (bits + 1) / 2 : (bits + 1) / 2;
-        const u32 bucket = (w << (windows.width - 1)) + size - 1;
+        const u32 bucket = (w % windows.per_pass << (windows.width - 1)) + size - 1;
         digits[w * n + i] = size == 0 ? NONE : bucket | (negative != flipped ? NEGATE : 0);
     }
 }

@@ -118,6 +118,16 @@ struct alignas(16) Field {
         return r;
     }
 
+    // Sixteen bytes at a time, for layouts in which neighbouring threads' pieces are adjacent.
+    DEVICE uint4 plane(int i) const { return {limb[4 * i], limb[4 * i + 1], limb[4 * i + 2], limb[4 * i + 3]}; }
+
+    DEVICE void set_plane(int i, const uint4& words) {
+        limb[4 * i] = words.x;
+        limb[4 * i + 1] = words.y;
+        limb[4 * i + 2] = words.z;
+        limb[4 * i + 3] = words.w;
+    }
+
     DEVICE bool is_zero() const {
         u32 any = 0;
         UNROLL for (int j = 0; j < N; j++) any |= limb[j];
@@ -151,16 +161,20 @@ struct alignas(16) Field {
         Field r;
         r.limb[0] = sub_cc(limb[0], b.limb[0]);
         UNROLL for (int j = 1; j < N; j++) r.limb[j] = subc_cc(limb[j], b.limb[j]);
-        const u32 borrow = subc(0, 0);
-        r.limb[0] = add_cc(r.limb[0], M::p(0) & borrow);
-        UNROLL for (int j = 1; j < N; j++) r.limb[j] = addc_cc(r.limb[j], M::p(j) & borrow);
+        if (subc(0, 0) != 0) {
+            r.limb[0] = add_cc(r.limb[0], M::p(0));
+            UNROLL for (int j = 1; j < N; j++) r.limb[j] = addc_cc(r.limb[j], M::p(j));
+        }
         return r;
     }
 
     DEVICE Field operator-() const { return zero() - *this; }
 
     // 2 N^2 wide multiply-adds.
-    DEVICE Field operator*(const Field& b) const {
+    DEVICE Field operator*(const Field& b) const { return loose_product(b).reduced(); }
+
+    // The product, below 2p. In Fp the factors may be as large, here and in `squared`.
+    DEVICE Field loose_product(const Field& b) const {
         return montgomery([&](auto& sum, int i) { sum.template add<true>(limb, b.limb[i]); });
     }
 
@@ -170,19 +184,19 @@ struct alignas(16) Field {
         return montgomery([&](auto& sum, int i) {
             sum.template add<true>(a.limb, b.limb[i]);
             sum.template add<false>(c.limb, d.limb[i]);
-        });
+        }).reduced();
     }
 
-    // Row i is a_i (a_i + 2 * the limbs above i): (3 N^2 + N) / 2 multiply-adds. Needs 3p < 2^(32 N).
+    // Row i is a_i (a_i + 2 * the limbs above i): (3 N^2 + N) / 2 multiply-adds. Needs 5p < 2^(32 N).
     DEVICE Field squared() const {
-        static_assert(M::p(N - 1) < 0xffffffff / 3);
+        static_assert(M::p(N - 1) < 0xffffffff / 5);
         u32 row[N];
         UNROLL for (int j = 1; j < N; j++) row[j] = limb[j] << 1 | limb[j - 1] >> 31;
         return montgomery([&](auto& sum, int i) {
             row[i] = limb[i];
             if (i + 1 < N) row[i + 1] = limb[i + 1] << 1;
             sum.template add<true>(row, limb[i], i);
-        });
+        }).reduced();
     }
 
     // The integer that this element stands for, in the same limbs.
@@ -193,7 +207,7 @@ struct alignas(16) Field {
             } else {
                 sum.template add<true>(limb, 0, N);
             }
-        });
+        }).reduced();
     }
 
     // The inverse of `to_integer`.
@@ -201,18 +215,6 @@ struct alignas(16) Field {
         Field radix;
         UNROLL for (int j = 0; j < N; j++) radix.limb[j] = M::radix(j);
         return *this * radix;
-    }
-
-    // x^(p - 2), which maps zero to zero: about 1.5 multiplications per bit of p.
-    __device__ __noinline__ static Field inverse(Field x) {
-        static_assert(M::p(0) >= 2);
-        Field exponent, r = one();
-        UNROLL for (int j = 0; j < N; j++) exponent.limb[j] = M::p(j) - (j == 0 ? 2 : 0);
-        _Pragma("unroll 1") for (int bit = 32 * N - 1; bit >= 0; bit--) {
-            r = r.squared();
-            if (exponent.limb[bit / 32] >> bit % 32 & 1) r = r * x;
-        }
-        return r;
     }
 
   private:
@@ -225,9 +227,13 @@ struct alignas(16) Field {
         }
         Field r;
         sum.finish(r.limb);
-        return r.reduced();
+        return r;
     }
 };
 
 using Fp = Field<BaseModulus>;
 using Fr = Field<ScalarModulus>;
+
+// Fp's products as real calls. Inlined, a point addition outgrows the instruction cache.
+__device__ __noinline__ inline Fp times(Fp a, Fp b) { return a * b; }
+__device__ __noinline__ inline Fp square(Fp a) { return a.squared(); }

@@ -1,7 +1,7 @@
 // Fp[u] / (u^2 + 1), laid out as blst's `blst_fp2`.
 #pragma once
 
-#include "field.cuh"
+#include "inverse.cuh"
 
 struct Fp2 {
     Fp re, im;
@@ -23,12 +23,6 @@ struct Fp2 {
         return a * b + c * d;
     }
 
-    // 1 / (a + b u) = (a - b u) / (a^2 + b^2)
-    static DEVICE Fp2 inverse(const Fp2& x) {
-        const Fp scale = Fp::inverse(Fp::dot(x.re, x.re, x.im, x.im));
-        return Fp2{x.re, -x.im} * Fp2{scale, Fp::zero()};
-    }
-
   private:
     // Real calls: inlined, one G2 addition would outgrow the instruction cache.
     __device__ __noinline__ static Fp2 product(Fp2 a, Fp2 b) {
@@ -39,3 +33,11 @@ struct Fp2 {
         return {(a.re + a.im) * (a.re - a.im), (a.re + a.re) * a.im};
     }
 };
+
+// 1 / (a + b u) = (a - b u) / (a^2 + b^2)
+DEVICE Fp2 inverse(const Fp2& x) {
+    return Fp2{x.re, -x.im} * Fp2{inverse(Fp::dot(x.re, x.re, x.im, x.im)), Fp::zero()};
+}
+
+DEVICE Fp2 times(const Fp2& a, const Fp2& b) { return a * b; }
+DEVICE Fp2 square(const Fp2& a) { return a.squared(); }

@@ -2,5 +2,7 @@
 #include "buckets.cuh"
 #include "keys.cuh"
 #include "ntt.cuh"
+#include "pairs.cuh"
 #include "probe.cuh"
 #include "r1cs.cuh"
+#include "vectors.cuh"

@@ -60,7 +60,7 @@ DEVICE void multiples(Affine<F>* out, const Fr* scalars, u32 n, const Affine<F>*
         before[k] = product;
         if (!sum.is_infinity()) product = product * sum.zzz;
     }
-    F inverse = F::inverse(product);
+    F over_product = inverse(product);
     _Pragma("unroll 1") for (u32 k = count; k-- > 0;) {
         const Xyzz<F> sum = sums[k];
         if (sum.is_infinity()) {
@@ -68,8 +68,8 @@ DEVICE void multiples(Affine<F>* out, const Fr* scalars, u32 n, const Affine<F>*
             continue;
         }
         // 1 / zz = (zz / zzz)^2
-        const F over_zzz = inverse * before[k], over_zz = (sum.zz * over_zzz).squared();
-        inverse = inverse * sum.zzz;
+        const F over_zzz = over_product * before[k], over_zz = (sum.zz * over_zzz).squared();
+        over_product = over_product * sum.zzz;
         out[start + k] = {bytes_reversed((sum.x * over_zz).to_integer()),
                           bytes_reversed((sum.y * over_zzz).to_integer())};
     }

@@ -14,7 +14,7 @@ struct Probe {
         product = a * b;
         square = a.squared();
         dot = F::dot(a, b, b, b);
-        inverse = F::inverse(a);
+        inverse = ::inverse(a);
     }
 };
 

@@ -1,106 +1,155 @@
-// Groups an MSM's points by bucket, in two counting passes: into bins by the bucket's high bits,
-// then each bin by the rest. Both count in shared memory and write to few enough places at once
-// for the L2 cache to merge the stores; a one-pass scatter would rewrite a DRAM sector per entry.
+// Groups an MSM's points by bucket, at most seven bits of the bucket's number a level, from the top.
+//
+// A level takes entries that are grouped by a "parent" prefix of their bucket and groups them by a
+// longer one. It counts each prefix, turns the counts into cursors, and moves the entries. A block
+// orders its tile in shared memory first, so that it writes whole runs: scattered 8-byte stores
+// take several times longer.
 #pragma once
 
 #include "digits.cuh"
 
-constexpr u32 SORT_THREADS = 512, MAX_BINS = 2048, DIGITS_PER_THREAD = 32;
+constexpr u32 SORT_THREADS = 256, ENTRIES_PER_THREAD = 16, SORT_TILE = SORT_THREADS * ENTRIES_PER_THREAD;
+
+// A tile counts this many prefixes in shared memory. It holds later ones only where entries are
+// sparse, and those go straight to global memory.
+constexpr u32 SLOTS = 512;
+
+// `add_pairs` takes each bucket's entries in groups of this many.
+constexpr u32 GROUP = 8;
 
 struct alignas(8) Entry {
     u32 point;  // with NEGATE
     u32 bucket;
 };
 
-// Replaces MAX_BINS counts with the sum of those before each. The whole block calls it.
-DEVICE void exclusive_scan(u32* counts) {
-    constexpr u32 EACH = MAX_BINS / SORT_THREADS;
-    __shared__ u32 sums[2][SORT_THREADS];
+// The sum of `own` over the block's earlier threads. The whole block calls it.
+DEVICE u32 sum_before(u32 own) {
+    constexpr u32 ROW = 16;
+    __shared__ u32 values[SORT_THREADS], rows[SORT_THREADS / ROW];
     const u32 t = threadIdx.x;
-    u32 own = 0;
-    UNROLL for (u32 j = 0; j < EACH; j++) own += counts[t * EACH + j];
-    u32 total = own;
-    for (u32 reach = 1, side = 0; reach < SORT_THREADS; reach *= 2, side ^= 1) {
-        sums[side][t] = total;
-        __syncthreads();
-        if (t >= reach) total += sums[side][t - reach];
-    }
-    total -= own;
-    UNROLL for (u32 j = 0; j < EACH; j++) {
-        const u32 count = counts[t * EACH + j];
-        counts[t * EACH + j] = total;
-        total += count;
-    }
+    values[t] = own;
     __syncthreads();
+    u32 sum = 0;
+    UNROLL for (u32 j = 0; j < ROW; j++) sum += j < t % ROW ? values[t / ROW * ROW + j] : 0;
+    if (t % ROW == ROW - 1) rows[t / ROW] = sum + own;
+    __syncthreads();
+    UNROLL for (u32 j = 0; j < SORT_THREADS / ROW; j++) sum += j < t / ROW ? rows[j] : 0;
+    return sum;
 }
 
-#define FOR_EACH_BIN(bin) for (u32 bin = threadIdx.x; bin < MAX_BINS; bin += SORT_THREADS)
-
-// `n` digits for each window; blockIdx.y is the window and blockIdx.x a tile of it.
-struct Digits {
+struct Level {
+    // The first level reads `n` digits for each window, which is blockIdx.y. Digit i is for point
+    // `points[i]`, or for point i if that is null.
     const u32* digits;
-    u32 n, fine_bits;
+    const u32* points;
+    // The others read `*count` entries.
+    const Entry* entries;
+    const u32* count;
+    // For each prefix: its count, then its start, and in the end its end.
+    u32* cursors;
+    u32 n, shift, bits;
 
-    DEVICE u32 position(u32 j) const {
-        return (blockIdx.x * DIGITS_PER_THREAD + j) * SORT_THREADS + threadIdx.x;
-    }
+    DEVICE u32 prefix(const Entry& entry) const { return entry.bucket >> shift; }
 
-    DEVICE u32 bin(u32 digit) const { return (digit & ~NEGATE) >> fine_bits; }
-
-    // Reads this thread's digits and counts the block's by bin.
-    DEVICE void count(u32 (&own)[DIGITS_PER_THREAD], u32* counts) const {
-        FOR_EACH_BIN(b) counts[b] = 0;
-        UNROLL for (u32 j = 0; j < DIGITS_PER_THREAD; j++) {
-            own[j] = position(j) < n ? digits[blockIdx.y * n + position(j)] : NONE;
+    // Reads this thread's share of the tile, with NONE for no entry, and returns the lowest prefix
+    // that the tile may hold.
+    DEVICE u32 read(Entry (&own)[ENTRIES_PER_THREAD]) const {
+        const u32 start = blockIdx.x * SORT_TILE, end = digits ? n : *count;
+        UNROLL for (u32 j = 0; j < ENTRIES_PER_THREAD; j++) {
+            const u32 i = start + j * SORT_THREADS + threadIdx.x;
+            own[j] = {0, NONE};
+            if (i >= end) continue;
+            if (digits) {
+                const u32 digit = digits[blockIdx.y * n + i];
+                own[j] = {(points ? points[i] : i) | (digit & NEGATE), digit == NONE ? NONE : digit & ~NEGATE};
+            } else {
+                own[j] = entries[i];
+            }
         }
-        __syncthreads();
-        UNROLL for (u32 j = 0; j < DIGITS_PER_THREAD; j++) {
-            if (own[j] != NONE) atomicAdd(&counts[bin(own[j])], 1);
-        }
-        __syncthreads();
+        return digits || start >= end ? 0 : prefix(entries[start]) >> bits << bits;
     }
 };
 
-// `sizes` starts at zero.
-KERNEL(SORT_THREADS) count_bins(u32* sizes, Digits digits) {
-    __shared__ u32 counts[MAX_BINS];
-    u32 own[DIGITS_PER_THREAD];
-    digits.count(own, counts);
-    FOR_EACH_BIN(b) if (counts[b] != 0) atomicAdd(&sizes[b], counts[b]);
-}
-
-// One block turns each bin's size into its start.
-KERNEL(SORT_THREADS) place_bins(u32* cursors) { exclusive_scan(cursors); }
-
-// Moves each cursor from its bin's start to its end, so the last is the number of entries.
-// Digit i is for point `points[i]`, or point i if that is null.
-KERNEL(SORT_THREADS, 2) fill_bins(Entry* binned, u32* cursors, Digits digits, const u32* points) {
-    __shared__ u32 next[MAX_BINS];
-    u32 own[DIGITS_PER_THREAD];
-    digits.count(own, next);
-    FOR_EACH_BIN(b) if (next[b] != 0) next[b] = atomicAdd(&cursors[b], next[b]);
+// The cursors start at zero.
+KERNEL(SORT_THREADS) count_prefixes(Level level) {
+    __shared__ u32 counts[SLOTS];
+    for (u32 slot = threadIdx.x; slot < SLOTS; slot += SORT_THREADS) counts[slot] = 0;
+    Entry own[ENTRIES_PER_THREAD];
+    const u32 first = level.read(own);
     __syncthreads();
-    UNROLL for (u32 j = 0; j < DIGITS_PER_THREAD; j++) {
-        if (own[j] == NONE) continue;
-        const u32 point = points ? points[digits.position(j)] : digits.position(j);
-        binned[atomicAdd(&next[digits.bin(own[j])], 1)] = {point | (own[j] & NEGATE), own[j] & ~NEGATE};
+    UNROLL for (const Entry& entry : own) {
+        if (entry.bucket == NONE) continue;
+        const u32 slot = level.prefix(entry) - first;
+        if (slot < SLOTS) atomicAdd(&counts[slot], 1);
+        else atomicAdd(&level.cursors[first + slot], 1);
+    }
+    __syncthreads();
+    for (u32 slot = threadIdx.x; slot < SLOTS; slot += SORT_THREADS) {
+        if (counts[slot] != 0) atomicAdd(&level.cursors[first + slot], counts[slot]);
     }
 }
 
-// A block for each bin. `fine_bits` is at most log2 MAX_BINS.
-KERNEL(SORT_THREADS) sort_bins(Entry* __restrict__ sorted, const Entry* __restrict__ binned, const u32* ends, u32 fine_bits) {
-    __shared__ u32 next[MAX_BINS];
-    const u32 start = blockIdx.x == 0 ? 0 : ends[blockIdx.x - 1], end = ends[blockIdx.x];
-    const u32 fine = (1 << fine_bits) - 1;
-    FOR_EACH_BIN(b) next[b] = 0;
+// A block for each parent turns its children's counts into their starts.
+KERNEL(SORT_THREADS) place_prefixes(Level level, const u32* parent_ends) {
+    const bool live = threadIdx.x >> level.bits == 0;
+    u32* const cursor = level.cursors + (blockIdx.x << level.bits) + threadIdx.x;
+    const u32 before = sum_before(live ? *cursor : 0);
+    if (live) *cursor = before + (blockIdx.x == 0 ? 0 : parent_ends[blockIdx.x - 1]);
+}
+
+// The same for a last level whose buckets are padded to whole groups. The parents land in any
+// order; `total`, which starts at zero, ends as the number of entries with their padding.
+KERNEL(SORT_THREADS) place_groups(Level level, u32* total, Entry* out) {
+    __shared__ u32 parent_start;
+    const bool live = threadIdx.x >> level.bits == 0;
+    const u32 bucket = (blockIdx.x << level.bits) + threadIdx.x;
+    const u32 count = live ? level.cursors[bucket] : 0, padded = (count + GROUP - 1) / GROUP * GROUP;
+    const u32 before = sum_before(padded);
+    if (threadIdx.x == SORT_THREADS - 1) parent_start = atomicAdd(total, before + padded);
     __syncthreads();
-    _Pragma("unroll 8") for (u32 i = start + threadIdx.x; i < end; i += SORT_THREADS) {
-        atomicAdd(&next[binned[i].bucket & fine], 1);
+    if (live) level.cursors[bucket] = parent_start + before;
+    for (u32 i = count; i < padded; i++) out[parent_start + before + i] = {NONE, bucket};
+}
+
+KERNEL(SORT_THREADS, 3) move_entries(Level level, Entry* out) {
+    constexpr u32 EACH = SLOTS / SORT_THREADS;
+    __shared__ Entry tile[SORT_TILE];
+    __shared__ u32 starts[SLOTS], to_global[SLOTS], total;
+    const u32 t = threadIdx.x;
+    UNROLL for (u32 j = 0; j < EACH; j++) starts[t * EACH + j] = 0;
+    Entry own[ENTRIES_PER_THREAD];
+    const u32 first = level.read(own);
+    __syncthreads();
+
+    u32 rank[ENTRIES_PER_THREAD];
+    UNROLL for (u32 j = 0; j < ENTRIES_PER_THREAD; j++) {
+        rank[j] = NONE;
+        if (own[j].bucket == NONE) continue;
+        const u32 slot = level.prefix(own[j]) - first;
+        if (slot < SLOTS) rank[j] = atomicAdd(&starts[slot], 1);
+        else out[atomicAdd(&level.cursors[first + slot], 1)] = own[j];
     }
     __syncthreads();
-    exclusive_scan(next);
-    _Pragma("unroll 8") for (u32 i = start + threadIdx.x; i < end; i += SORT_THREADS) {
-        const Entry entry = binned[i];
-        sorted[start + atomicAdd(&next[entry.bucket & fine], 1)] = entry;
+
+    u32 count[EACH], global[EACH], sum = 0;
+    UNROLL for (u32 j = 0; j < EACH; j++) {
+        sum += count[j] = starts[t * EACH + j];
+        global[j] = count[j] == 0 ? 0 : atomicAdd(&level.cursors[first + t * EACH + j], count[j]);
+    }
+    u32 start = sum_before(sum);
+    UNROLL for (u32 j = 0; j < EACH; j++) {
+        starts[t * EACH + j] = start;
+        to_global[t * EACH + j] = global[j] - start;
+        start += count[j];
+    }
+    if (t == SORT_THREADS - 1) total = start;
+    __syncthreads();
+
+    UNROLL for (u32 j = 0; j < ENTRIES_PER_THREAD; j++) {
+        if (rank[j] != NONE) tile[starts[level.prefix(own[j]) - first] + rank[j]] = own[j];
+    }
+    __syncthreads();
+    for (u32 i = t; i < total; i += SORT_THREADS) {
+        out[to_global[level.prefix(tile[i]) - first] + i] = tile[i];
     }
 }

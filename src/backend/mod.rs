@@ -19,8 +19,11 @@ use crate::r1cs::{Mask, Matrices, Witness};
 /// The most witnesses that share one pass over a key's points.
 pub const MAX_BATCH: usize = 11;
 
-/// The size of the pieces in which points that are not resident are read.
-pub const STREAM_BYTES: u64 = if cfg!(test) { 24 << 10 } else { 768 << 20 };
+/// The bytes of the pieces in which a circuit of this `size` reads points that are not resident:
+/// a twenty-fourth of its query H, and at least the 64 points of one word of a mask.
+pub fn piece_bytes(size: usize) -> u64 {
+    4 * size.max(1 << 12) as u64
+}
 
 /// Consecutive points of a key file.
 #[derive(Clone, Copy)]
@@ -41,7 +44,7 @@ impl PointSource<'_> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stay {
     Resident,
-    /// For one use, in reserved memory: two pieces of [`STREAM_BYTES`] at a time.
+    /// For one use, in reserved memory: two pieces of [`piece_bytes`] at a time.
     Streamed,
 }
 
@@ -92,7 +95,7 @@ impl Demand {
     }
 
     fn stream_bytes(self) -> u64 {
-        if self.streams { 2 * STREAM_BYTES } else { 0 }
+        if self.streams { 2 * piece_bytes(self.size) } else { 0 }
     }
 }
 
@@ -169,6 +172,12 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Writes the group's generator times each scalar, encoded as in a key file.
     fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()>;
+
+    /// Waits for any work that is still queued.
+    #[cfg(test)]
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
 
     #[cfg(test)]
     fn vector(&self, values: &[Scalar]) -> Self::Vector;

@@ -137,7 +137,7 @@ pub fn scalar_arithmetic_matches_blst(backend: &impl Backend) {
 
 pub fn ntts_match_horners_rule(backend: &impl Backend) {
     let rng = &mut rng();
-    for log_n in [1, 2, 3, 6, 9, 10, 13, 19] {
+    for log_n in [1, 2, 3, 6, 9, 10, 13, 15, 19] {
         let n = 1 << log_n;
         let mut input = random_scalars(n, rng);
         input.iter_mut().zip(edge_scalars()).skip(2).for_each(|(value, edge)| *value = edge);
@@ -151,7 +151,7 @@ pub fn ntts_match_horners_rule(backend: &impl Backend) {
 
         for transform in [Transform::FromDomain, Transform::ToCoset, Transform::FromCoset] {
             let mut vector = backend.vector(&input);
-            backend.ntt(&mut vector, transform).unwrap();
+            backend.ntt(&mut vector, transform).and_then(|()| backend.finish()).unwrap();
             let output = backend.values(&vector);
             let (coefficients, values, scale) = match transform {
                 Transform::ToCoset => (&input, &output, 1),

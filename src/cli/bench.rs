@@ -16,7 +16,7 @@ use super::{
     child::ChildService,
     client::Client,
     hardware::Hardware,
-    prove::{progress_bar, read_request},
+    prove::{Miner, progress_bar},
     sample::Choice,
 };
 use crate::pipeline::{ProverStatus, Status, Timings};
@@ -26,9 +26,12 @@ pub struct Args {
     #[command(flatten)]
     choice: Choice,
 
-    /// Post this request every time, in place of a different sample each time
+    /// Post this request or c1.json every time, in place of a different sample each time
     #[arg(long, value_name = "FILE", conflicts_with_all = ["kind", "sector_size", "registered_proof"])]
     input: Option<PathBuf>,
+
+    #[command(flatten)]
+    miner: Miner,
 
     /// How many proofs to time at each concurrency, after one that loads the key
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
@@ -83,7 +86,7 @@ struct Run {
 impl Args {
     pub fn run(self) -> Result<()> {
         let requests = match &self.input {
-            Some(file) => vec![read_request(file)?],
+            Some(file) => vec![self.miner.read_request(file)?],
             None => (0..=self.count.into())
                 .map(|seed| self.choice.sample(seed)?.request())
                 .collect::<Result<_>>()?,

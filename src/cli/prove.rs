@@ -1,7 +1,7 @@
 //! `proofd prove`
 
 use std::{
-    fs,
+    fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
 };
@@ -10,11 +10,15 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::client::Client;
+use crate::filecoin::c1;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The body of a POST /proofs, or - for standard input
+    /// The body of a POST /proofs or the c1.json of lotus-bench; - for standard input
     file: PathBuf,
+
+    #[command(flatten)]
+    miner: Miner,
 
     /// The service
     #[arg(long, env = "PROOFD_URL", default_value = "http://127.0.0.1:9830")]
@@ -23,17 +27,27 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        print_proof(&self.url, &read_request(&self.file)?)
+        print_proof(&self.url, &self.miner.read_request(&self.file)?)
     }
 }
 
-pub fn read_request(file: &Path) -> Result<Vec<u8>> {
-    if file != Path::new("-") {
-        return fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+#[derive(clap::Args)]
+pub struct Miner {
+    /// For a c1.json: the miner that sealed the sector. The default is lotus-bench's
+    #[arg(long, default_value = "t01000", value_name = "ID")]
+    miner_id: String,
+}
+
+impl Miner {
+    pub fn read_request(&self, path: &Path) -> Result<Vec<u8>> {
+        let mut file = Vec::new();
+        let read = match path == Path::new("-") {
+            true => io::stdin().read_to_end(&mut file),
+            false => File::open(path).and_then(|mut opened| opened.read_to_end(&mut file)),
+        };
+        read.with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(c1::as_request(&file, &self.miner_id)?.into_owned())
     }
-    let mut request = Vec::new();
-    io::stdin().read_to_end(&mut request)?;
-    Ok(request)
 }
 
 /// A bar on standard error, if that is a terminal.

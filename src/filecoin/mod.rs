@@ -1,5 +1,6 @@
 //! Filecoin's proof kinds: their requests, witnesses, keys and verification.
 
+pub mod c1;
 mod circuit;
 mod fields;
 mod gadgets;

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use blstrs::{G1Projective, G2Projective};
 
-use super::{Header, KeyFile, query::Query};
+use super::{
+    Header, KeyFile,
+    query::{Query, Room},
+};
 use crate::{
-    backend::Backend,
+    backend::{Backend, piece_bytes},
     r1cs::{Bits, Mask, Matrices, Side},
 };
 
@@ -55,7 +58,8 @@ impl Plan {
     }
 
     /// Loads the key with at most `room` bytes of its points resident.
-    pub fn load<B: Backend>(&self, backend: &B, mut room: u64) -> Result<Key<B>> {
+    pub fn load<B: Backend>(&self, backend: &B, room: u64) -> Result<Key<B>> {
+        let mut room = Room { resident: room, piece: piece_bytes(self.size()) };
         let Self { file, matrices } = self;
         let Matrices { inputs, variables, .. } = **matrices;
         let domain = matrices.domain();

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::key_file::{KeyFile, Section};
 use crate::{
-    backend::{Backend, Curve, STREAM_BYTES, Selection, Stay},
+    backend::{Backend, Curve, Selection, Stay},
     r1cs::Mask,
 };
 
@@ -37,6 +37,12 @@ impl Piece {
     }
 }
 
+/// The bytes left for resident points, and the bytes of a streamed piece.
+pub struct Room {
+    pub resident: u64,
+    pub piece: u64,
+}
+
 pub struct Query<B: Backend, C: Curve> {
     file: Arc<KeyFile>,
     section: Section,
@@ -46,13 +52,13 @@ pub struct Query<B: Backend, C: Curve> {
 }
 
 impl<B: Backend, C: Curve> Query<B, C> {
-    /// Loads the points of the variables in `used` while `room` lasts, and takes their size off it.
+    /// Loads the points of the variables in `used` while there is room, and takes their size off it.
     pub fn load(
         backend: &B,
         file: &Arc<KeyFile>,
         section: Section,
         used: &Mask,
-        room: &mut u64,
+        room: &mut Room,
     ) -> Result<Self> {
         ensure!(
             section.count == used.count(),
@@ -61,11 +67,11 @@ impl<B: Backend, C: Curve> Query<B, C> {
             section.count,
             used.count()
         );
-        let resident = Piece::within::<C>(used, 0, *room);
-        *room -= (resident.points.len() * C::BYTES) as u64;
+        let resident = Piece::within::<C>(used, 0, room.resident);
+        room.resident -= (resident.points.len() * C::BYTES) as u64;
         let next = |last: &Piece| {
             (last.points.end < section.count)
-                .then(|| Piece::within::<C>(used, last.variables.end, STREAM_BYTES))
+                .then(|| Piece::within::<C>(used, last.variables.end, room.piece))
         };
         let streamed = std::iter::successors(next(&resident), next).collect();
         let points = resident.load(backend, file, section, Stay::Resident)?;

@@ -20,7 +20,7 @@ pub struct Progress {
 pub struct Timings {
     /// Waiting for admission.
     pub queued_ms: u64,
-    /// Reading the stored request.
+    /// Reading the stored request again, after a wait.
     pub parse_ms: u64,
     /// Making witnesses, which also checks the vanilla proof.
     pub witness_ms: u64,

@@ -12,6 +12,7 @@ mod tasks;
 
 use std::{
     collections::HashMap,
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -89,6 +90,10 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(move || span.in_scope(work)).await.map_err(Failure::prover)?
 }
 
+fn read_request(path: &Path) -> Result<Request, Failure> {
+    Ok(Request::parse(&std::fs::read(path).map_err(Failure::storage)?)?)
+}
+
 fn peak_host_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
@@ -129,24 +134,18 @@ impl Service {
         let (service, path) = (self.clone(), body.to_path_buf());
         let parsing = self.gate.borrow(PARSE_FACTOR * body_bytes).await?;
         let check = blocking(move || {
-            let Request { priority, deadline, statement } =
-                Request::parse(&std::fs::read(path).map_err(Failure::storage)?)?;
+            let Request { priority, deadline, statement } = read_request(&path)?;
             let witness_bytes = statement.witness_bytes()?;
             service.keys.inspect(statement.circuit()).map_err(Failure::key)?;
             if statement.aggregates() {
                 service.keys.ensure_srs().map_err(Failure::key)?;
             }
-            Ok((
-                Rank::new(priority, deadline),
-                statement.circuit(),
-                statement.partitions(),
-                witness_bytes,
-            ))
+            Ok((Rank::new(priority, deadline), statement, witness_bytes))
         });
-        let (rank, circuit, partitions, witness_bytes) =
-            check.instrument(debug_span!("check")).await?;
+        let (rank, statement, witness_bytes) = check.instrument(debug_span!("check")).await?;
         drop(parsing);
 
+        let (circuit, partitions) = (statement.circuit(), statement.partitions());
         let batch = tasks::batch_limit(witness_bytes);
         let bytes = PARSE_FACTOR * body_bytes + partitions.min(2 * batch) as u64 * witness_bytes;
         self.gate.check(bytes)?;
@@ -168,7 +167,7 @@ impl Service {
         let run = Run { service: self.clone(), job: sender, rank, body, bytes, batch };
         let (service, span, id) = (self.clone(), Span::current(), job.id);
         tokio::spawn(async move {
-            run.finish().instrument(span.clone()).await;
+            run.finish(statement).instrument(span.clone()).await;
             match &*receiver.borrow() {
                 Job { state: State::Failed(failure), .. } => {
                     warn!(parent: &span, error = ?failure.to_string(), "failed")

@@ -128,10 +128,14 @@ impl<B: Backend> Prover<B> {
         let start = Instant::now();
         let witness_bytes = work.witnesses[0].bytes();
         let slots = batch_limit(witness_bytes) + 1;
-        if self.staged_circuit.replace(work.circuit) != Some(work.circuit) {
+        let resident = self
+            .residents
+            .loaded_at(work.circuit)
+            .is_some_and(|loaded| self.tasks.trusts(work.circuit, loaded));
+        if self.staged_circuit.replace(work.circuit) != Some(work.circuit) || !resident {
             self.staged.clear();
         }
-        if self.residents.get(work.circuit).is_none() {
+        if !resident {
             self.residents.load(
                 &mut self.backend,
                 &self.keys,

@@ -1,6 +1,6 @@
 //! The keys that one prover holds, within its back end's memory.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Instant};
 
 use bytesize::ByteSize;
 use tracing::{debug_span, info};
@@ -19,6 +19,7 @@ struct Resident<B: Backend> {
     key: Key<B>,
     bytes: u64,
     demand: Demand,
+    loaded: Instant,
 }
 
 pub struct Residents<B: Backend>(HashMap<Circuit, Resident<B>>);
@@ -32,6 +33,10 @@ impl<B: Backend> Default for Residents<B> {
 impl<B: Backend> Residents<B> {
     pub fn get(&self, circuit: Circuit) -> Option<&Key<B>> {
         self.0.get(&circuit).map(|resident| &resident.key)
+    }
+
+    pub fn loaded_at(&self, circuit: Circuit) -> Option<Instant> {
+        self.0.get(&circuit).map(|resident| resident.loaded)
     }
 
     pub fn circuits(&self) -> impl Iterator<Item = Circuit> {
@@ -58,6 +63,7 @@ impl<B: Backend> Residents<B> {
         witness_bytes: u64,
     ) -> Result<(), Failure> {
         let _span = debug_span!("key_load", %circuit).entered();
+        self.0.remove(&circuit);
         let plan = keys.open(circuit, backend).map_err(Failure::key)?;
         let mut demand = Demand { size: plan.size(), witness_bytes, streams: false };
         let mut resident_points = plan.point_bytes();
@@ -96,7 +102,7 @@ impl<B: Backend> Residents<B> {
         let key = plan.load(backend, resident_points).map_err(Failure::key)?;
         let (resident, all) = (ByteSize(resident_points), ByteSize(plan.point_bytes()));
         info!("loaded the {circuit} key on {}: {resident} of {all} resident", backend.describe());
-        self.0.insert(circuit, Resident { key, bytes, demand });
+        self.0.insert(circuit, Resident { key, bytes, demand, loaded: Instant::now() });
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The way of an accepted job: admission, witnesses, the provers, verification.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{ops::Range, pin::pin, sync::Arc, time::Instant};
 
 use blstrs::G1Projective;
 use futures_util::future::{BoxFuture, FutureExt};
@@ -13,14 +13,15 @@ use super::{
     Failure, Service, blocking,
     job::{Job, State, Timings, ms},
     rank::Rank,
+    read_request,
     tasks::{Done, Step, Work},
 };
 use crate::{
-    filecoin::{Priority, Request, Statement},
+    filecoin::{Priority, Statement},
     groth16::{Blinding, Header, Sums},
 };
 
-/// A proof that fails verification is made once more, in case a bit flipped.
+/// A proof that fails verification is made once more, with its key read afresh.
 const ATTEMPTS: usize = 2;
 
 pub struct Run {
@@ -43,14 +44,23 @@ struct Batch {
 }
 
 impl Run {
-    pub async fn finish(self) {
+    /// `parsed` is kept only if the job can start at once: a waiting job holds no memory.
+    pub async fn finish(self, parsed: Box<dyn Statement>) {
         let accepted = Instant::now();
-        let admitted = self.service.gate.admit(self.rank, self.bytes);
-        let permit = self.stage(debug_span!("queue"), |t| &mut t.queued_ms, admitted).await;
+        let admission = async {
+            let mut admitted = pin!(self.service.gate.admit(self.rank, self.bytes));
+            if let Some(permit) = (&mut admitted).now_or_never() {
+                return (permit, Some(parsed));
+            }
+            drop(parsed);
+            (admitted.await, None)
+        };
+        let (permit, parsed) =
+            self.stage(debug_span!("queue"), |t| &mut t.queued_ms, admission).await;
         self.service.leave_queue();
         self.job.send_modify(|job| job.state = State::Running);
         let outcome = match &permit {
-            Ok(_) => self.verified_proof().await,
+            Ok(_) => self.verified_proof(parsed).await,
             Err(failure) => Err(failure.clone()),
         };
         self.service.tasks.withdraw(self.rank);
@@ -73,15 +83,15 @@ impl Run {
         value
     }
 
-    async fn verified_proof(&self) -> Result<Vec<u8>, Failure> {
+    async fn verified_proof(&self, parsed: Option<Box<dyn Statement>>) -> Result<Vec<u8>, Failure> {
         let path = self.body.to_path_buf();
-        let parse =
-            blocking(move || Ok(Request::parse(&std::fs::read(path).map_err(Failure::storage)?)?));
+        let parse = blocking(move || parsed.map_or_else(|| Ok(read_request(&path)?.statement), Ok));
         let statement: Arc<dyn Statement> =
-            self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.statement.into();
+            self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
 
         for attempt in 1..=ATTEMPTS {
             let (proofs, statement) = (self.partition_proofs(&statement).await?, statement.clone());
+            let circuit = statement.circuit();
             let verify = blocking(move || {
                 let proof = statement.finish(proofs).map_err(Failure::prover)?;
                 match statement.verify(&proof) {
@@ -97,6 +107,7 @@ impl Run {
             {
                 return Ok(proof);
             }
+            self.service.tasks.distrust(circuit);
         }
         Err(Failure::Rejected)
     }

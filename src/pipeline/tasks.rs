@@ -1,6 +1,10 @@
 //! The hand-off from jobs to provers: one queue, in order of rank, that every prover takes from.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use blstrs::G1Projective;
 use parking_lot::{Condvar, Mutex};
@@ -54,6 +58,8 @@ struct Waiting {
 pub struct Tasks {
     waiting: Mutex<Waiting>,
     arrived: Condvar,
+    /// When a proof of each circuit last failed verification.
+    rejections: Mutex<HashMap<Circuit, Instant>>,
 }
 
 impl Tasks {
@@ -87,6 +93,15 @@ impl Tasks {
 
     pub fn peek(&self) -> Option<Work> {
         self.waiting.lock().tasks.values().next().map(|(work, _)| work.clone())
+    }
+
+    /// Has every prover read this key again before its next use, in case its copy is what is wrong.
+    pub fn distrust(&self, circuit: Circuit) {
+        self.rejections.lock().insert(circuit, Instant::now());
+    }
+
+    pub fn trusts(&self, circuit: Circuit, loaded: Instant) -> bool {
+        self.rejections.lock().get(&circuit).is_none_or(|&rejected| rejected < loaded)
     }
 
     /// Drops a job's tasks, and with them its witnesses.

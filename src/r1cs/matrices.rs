@@ -133,7 +133,7 @@ impl Matrices {
 
     pub fn bytes(&self) -> u64 {
         let sides = self.templates.iter().flat_map(|template| &template.sides);
-        let sparse: usize = sides.map(|side| 8 * (side.starts.len() + side.terms.len())).sum();
+        let sparse: usize = sides.map(|side| 4 * side.starts.len() + 8 * side.terms.len()).sum();
         let instances: usize = self.templates.iter().map(|t| 12 * t.instances.len()).sum();
         (sparse + instances + 4 * self.ports.len() + 32 * self.coefficients.len()) as u64
     }

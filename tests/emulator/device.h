@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #define __global__
 #define __device__
@@ -20,7 +21,7 @@ struct alignas(16) uint4 {
     uint32_t x, y, z, w;
 };
 
-static dim3 threadIdx, blockIdx, blockDim;
+static dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 
@@ -41,6 +42,24 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t out = 0;
     for (int i = 0; i < 4; i++) out |= uint32_t(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
     return out;
+}
+
+inline uint32_t __funnelshift_l(uint64_t low, uint64_t high, uint32_t by) {
+    return (high << 32 | low) << by >> 32;
+}
+
+// Every thread of a warp passes the same barriers, so one for the block serves for a warp.
+inline void __syncwarp() { __syncthreads(); }
+
+// The `value` of each of this warp's lanes. It stays valid until the next call but one.
+template <class T>
+const T* from_lanes(const T& value) {
+    static T values[2][1024];
+    static bool sides[1024];
+    T* const side = values[sides[threadIdx.x] ^= 1];
+    side[threadIdx.x] = value;
+    __syncwarp();
+    return side + threadIdx.x / 32 * 32;
 }
 
 inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return (*at += value) - value; }
@@ -71,4 +90,31 @@ __forceinline__ void madc_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64
 __forceinline__ void mad_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64_t b) {
     carry_flag = 0;
     madc_wide_cc(lo, hi, a, b);
+}
+
+// In place of cuda/warp.cuh.
+#define PROOFD_WARP_CUH
+
+inline void load_rows(uint32_t (&out)[4], const uint4* row) {
+    const uint4* const* rows = from_lanes(row);
+    const uint32_t g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+    for (int m = 0; m < 4; m++) out[m] = reinterpret_cast<const uint32_t*>(rows[8 * m + g])[q];
+}
+
+inline void multiply_bytes(uint32_t (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    struct Fragments {
+        uint64_t rows[2], column;
+    };
+    const auto both = [](uint64_t first, uint64_t second) { return first | second << 32; };
+    const Fragments* lanes = from_lanes(Fragments{{both(a[0], a[2]), both(a[1], a[3])}, both(b[0], b[1])});
+    const uint32_t g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        uint64_t row[4], column[4];
+        for (int k = 0; k < 4; k++) {
+            row[k] = lanes[4 * g + k].rows[i / 2];
+            column[k] = lanes[4 * (2 * q + i % 2) + k].column;
+        }
+        const auto *left = reinterpret_cast<uint8_t*>(row), *right = reinterpret_cast<uint8_t*>(column);
+        d[i] = std::inner_product(left, left + 32, right, 0);
+    }
 }

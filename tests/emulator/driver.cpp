@@ -1,6 +1,6 @@
 // A stand-in for libcuda.so.1 that runs the kernels' source on the CPU, so that their logic and the
 // host code around them are tested where there is no GPU. It shows nothing about speed, races
-// between streams or blocks, or the PTX in cuda/carry.cuh.
+// between streams or blocks, or the PTX in cuda/carry.cuh and cuda/warp.cuh.
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -48,10 +48,10 @@ Kernel unpacking(void (*kernel)(T...)) {
 
 std::map<std::string, Kernel> kernels = {
     ONE(evaluate_short_rows), ONE(evaluate_long_rows), ONE(pad_rows), ONE(ntt_forward),
-    ONE(ntt_inverse), ONE(multiply), ONE(combine), ONE(window_digits), ONE(pattern_digits),
-    ONE(wide_points), ONE(count_bins), ONE(place_bins), ONE(fill_bins), ONE(sort_bins),
+    ONE(ntt_inverse), ONE(matrix_ntt_forward), ONE(matrix_ntt_inverse), ONE(twiddle_matrices), ONE(multiply), ONE(combine), ONE(window_digits), ONE(pattern_digits),
+    ONE(wide_points), ONE(count_prefixes), ONE(place_prefixes), ONE(move_entries),
     BOTH(accumulate), BOTH(merge_carries), BOTH(fold), BOTH(gather), BOTH(decode), BOTH(multiples),
-    BOTH(probe),
+    BOTH(probe), ONE(place_groups), ONE(add_pairs),
 };
 
 struct Fiber {
@@ -130,6 +130,7 @@ NOTHING(cuEventDestroy_v2)
 int cuGetErrorString(int, const char** text) { return give(text, "an emulated error"); }
 int cuDeviceGetCount(int* count) { return give(count, 1); }
 int cuDeviceGet(int* out, int ordinal) { return give(out, ordinal); }
+int cuDeviceGetAttribute(int* value) { return give(value, 1); }
 int cuDeviceGetName(char* name, int size) { return std::snprintf(name, size, "emulated") < 0; }
 int cuDevicePrimaryCtxRetain(void** context) { return handle(context); }
 int cuModuleLoadDataEx(void** module) { return handle(module); }
@@ -191,6 +192,7 @@ int cuLaunchKernel(Kernel* kernel, uint32_t grid_x, uint32_t grid_y, uint32_t, u
     const std::lock_guard lock(device);
     running = [=] { (*kernel)(arguments); };
     blockDim = {block, 1};
+    gridDim = {grid_x, grid_y};
     for (blockIdx.y = 0; blockIdx.y < grid_y; blockIdx.y++) {
         for (blockIdx.x = 0; blockIdx.x < grid_x; blockIdx.x++) run_block();
     }

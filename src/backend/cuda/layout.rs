@@ -52,6 +52,7 @@ pub struct SparseProduct {
 pub struct NttPass {
     pub data: u64,
     pub twiddles: u64,
+    pub matrices: u64,
     pub log_n: u32,
     pub first_stage: u32,
     pub stages: u32,
@@ -64,6 +65,7 @@ pub struct Windows {
     pub first_bit: u32,
     pub width: u32,
     pub count: u32,
+    pub per_pass: u32,
 }
 
 #[repr(C)]
@@ -79,11 +81,17 @@ pub struct Batch {
     pub count: u32,
 }
 
+#[derive(Default)]
 #[repr(C)]
-pub struct Digits {
+pub struct Level {
     pub digits: u64,
+    pub points: u64,
+    pub entries: u64,
+    pub count: u64,
+    pub cursors: u64,
     pub n: u32,
-    pub fine_bits: u32,
+    pub shift: u32,
+    pub bits: u32,
 }
 
 #[repr(C)]
@@ -91,4 +99,16 @@ pub struct Carries {
     pub points: u64,
     pub buckets: u64,
     pub count: u32,
+}
+
+#[repr(C)]
+pub struct Pairs {
+    pub entries: u64,
+    pub entry_count: u64,
+    pub points: u64,
+    pub sums: u64,
+    pub sum_entries: u64,
+    pub sum_count: u64,
+    pub scratch: u64,
+    pub most_groups: u32,
 }

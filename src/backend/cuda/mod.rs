@@ -9,8 +9,10 @@ mod layout;
 mod memory;
 mod msm;
 mod ntt;
+mod pairs;
 mod queue;
 mod r1cs;
+mod sort;
 #[cfg(test)]
 mod tests;
 mod upload;
@@ -23,40 +25,44 @@ use bytesize::ByteSize;
 use cust::{
     CudaFlags,
     context::{Context, ContextFlags, CurrentContext},
-    device::Device,
+    device::{Device, DeviceAttribute},
     module::Module,
 };
 use parking_lot::Mutex;
 
 use self::{
     memory::{ALIGN, Arena, Buffer},
+    pairs::Pairing,
     queue::{Grid, Queue, launch},
     r1cs::{GpuMask, GpuMatrices, GpuWitness},
     upload::Uploader,
 };
 use super::{
-    Backend, Curve, Demand, MAX_BATCH, PointSource, STREAM_BYTES, Selection, Stay, Transform,
-    twiddles::Twiddles,
+    Backend, Curve, Demand, MAX_BATCH, PointSource, Selection, Stay, Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Mask, Matrices, Side, Witness};
 
 static KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 
-/// Left for the driver's context, the kernels' code and stacks, and the twiddles.
-const DRIVER_BYTES: u64 = 768 << 20;
+/// What the driver's context takes of a GPU before any allocation.
+const CONTEXT_BYTES: u64 = 544 << 20;
+/// Left for the kernels' code and stacks, the twiddles, and the rounding of allocations.
+const SLACK_BYTES: u64 = 256 << 20;
 
 /// Working memory. The copy stream writes the last two, and only what no queued kernel reads.
 struct Reserved {
     demand: Demand,
+    twiddle_matrices: Buffer,
     work: Arc<Arena>,
     witnesses: Arc<Arena>,
     streamed: [Arc<Arena>; 2],
 }
 
 impl Reserved {
-    fn work_bytes(demand: Demand) -> usize {
+    /// Three vectors, or one beside an MSM. A witness's MSM has a list of points in its place.
+    fn work_bytes(demand: Demand, pairing: Pairing) -> usize {
         let vector = (32 * demand.size).max(ALIGN);
-        vector + (2 * vector).max(msm::working_bytes(demand.size))
+        vector + (2 * vector).max(msm::working_bytes(demand.size, pairing))
     }
 
     fn streamed_piece(&self, bytes: usize) -> Result<Buffer> {
@@ -66,10 +72,11 @@ impl Reserved {
 
 pub struct Cuda {
     name: String,
+    multiprocessors: usize,
+    pairing: Pairing,
     capacity: u64,
     reserved: Option<Reserved>,
-    /// Forward, then inverse.
-    twiddles: [Buffer; 2],
+    twiddles: Buffer,
     first_bad: Mutex<Buffer>,
     queue: Queue,
     uploader: Uploader,
@@ -98,19 +105,22 @@ impl Cuda {
         context.set_flags(ContextFlags::SCHED_BLOCKING_SYNC)?;
         let module = Module::from_fatbin(KERNELS, &[])
             .with_context(|| format!("{name} cannot load the kernels"))?;
+
         let module = Arc::new(module);
         let (free, _) = cust::memory::mem_get_info()?;
-        let usable = limit.unwrap_or(u64::MAX).min(free as u64 / sharers);
-        ensure!(usable > DRIVER_BYTES, "only {} of {name} may be used", ByteSize(usable));
+        let usable =
+            limit.unwrap_or(u64::MAX).saturating_sub(CONTEXT_BYTES).min(free as u64 / sharers);
+        ensure!(usable > SLACK_BYTES, "only {} of {name} may be used", ByteSize(usable));
 
         let uploader = Uploader::new(Queue::new(module.clone(), -1)?)?;
-        let twiddles =
-            |inverse: bool| uploader.copy(layout::scalar_bytes(&Twiddles::new(inverse).0));
+
         Ok(Self {
             name,
-            capacity: usable - DRIVER_BYTES,
+            multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
+            pairing: Pairing::for_bus(device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?),
+            capacity: usable - SLACK_BYTES,
             reserved: None,
-            twiddles: [twiddles(false)?, twiddles(true)?],
+            twiddles: uploader.copy(layout::scalar_bytes(&Twiddles::new(false).0))?,
             first_bad: Mutex::new(Buffer::new(4)?),
             queue: Queue::new(module, 0)?,
             uploader,
@@ -166,7 +176,9 @@ impl Backend for Cuda {
     }
 
     fn working_bytes(&self, demand: Demand) -> u64 {
-        Reserved::work_bytes(demand) as u64 + demand.witness_bytes + demand.stream_bytes()
+        (Reserved::work_bytes(demand, self.pairing) + ntt::matrix_bytes(demand.size)) as u64
+            + demand.witness_bytes
+            + demand.stream_bytes()
     }
 
     fn uploaded_bytes(&self) -> u64 {
@@ -179,10 +191,11 @@ impl Backend for Cuda {
         }
         self.bound()?.queue.finish()?;
         self.reserved = None;
-        let piece = if demand.streams { STREAM_BYTES as usize } else { 0 };
+        let piece = demand.stream_bytes() as usize / 2;
         self.reserved = Some(Reserved {
             demand,
-            work: Arena::new(Reserved::work_bytes(demand))?,
+            twiddle_matrices: self.twiddle_matrices(demand.size)?,
+            work: Arena::new(Reserved::work_bytes(demand, self.pairing))?,
             witnesses: Arena::new(demand.witness_bytes as usize + (MAX_BATCH + 1) * ALIGN)?,
             streamed: [Arena::new(piece)?, Arena::new(piece)?],
         });
@@ -266,6 +279,11 @@ impl Backend for Cuda {
 
     fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()> {
         self.bound()?.multiples::<C>(scalars, out)
+    }
+
+    #[cfg(test)]
+    fn finish(&self) -> Result<()> {
+        self.queue.finish()
     }
 
     #[cfg(test)]

@@ -4,12 +4,13 @@
 use anyhow::Result;
 
 use super::{
-    Cuda,
-    buckets::{self, Pass},
+    Cuda, buckets,
     layout::{self, Windows, point_bytes_mut},
     memory::Buffer,
+    pairs::{self, Pairing},
     queue::{Grid, launch},
     r1cs::{GpuMask, GpuWitness},
+    sort::Pass,
 };
 use crate::backend::{Curve, MAX_BATCH, Selection};
 
@@ -24,40 +25,52 @@ fn pass_digits(n: usize) -> usize {
     n.max((MAX_WINDOWS as usize * n).min(1 << 25))
 }
 
+/// The most digits that are cut from one reading of the scalars.
+fn group_digits(n: usize) -> usize {
+    pass_digits(n).max(3 * n)
+}
+
 /// The most buckets that a pass over `n` points fills.
 fn pass_buckets(n: usize) -> usize {
     (pass_digits(n) / 4).clamp(1 << MAX_BATCH, 1 << (MAX_WIDTH - 1))
 }
 
 /// The working memory of any MSM over at most `n` points.
-pub fn working_bytes(n: usize) -> usize {
-    const RESULTS: usize = 1 << 20;
-    4 * n + 4 * pass_digits(n) + buckets::working_bytes(pass_digits(n), pass_buckets(n)) + RESULTS
+pub fn working_bytes(n: usize, pairing: Pairing) -> usize {
+    const SMALL_BUFFERS: usize = 32 << 20;
+    let (digits, buckets) =
+        (pass_digits(n), buckets::working_bytes(pass_digits(n), pass_buckets(n)));
+    let sorted_and_summed = match pairing.may_apply(n) {
+        true => pairs::working_bytes(digits, buckets),
+        false => 16 * digits + buckets,
+    };
+    4 * group_digits(n) + sorted_and_summed + SMALL_BUFFERS
 }
 
-/// The windows of each pass. Widths differ by at most one, so no window is nearly empty.
-fn plan(n: usize) -> Vec<Windows> {
-    // In multiplications: 10 for a point, and for a bucket two additions of 14 and their traffic.
+/// The windows of each group. Widths differ by at most one, so no window is nearly empty.
+fn plan(n: usize, paired: bool) -> Vec<Windows> {
+    // In multiplications. A bucket costs two additions of 14, their traffic, and any padding.
+    let (point, bucket) = if paired { (7, 64) } else { (10, 36) };
     let cost = |windows: u32| {
         let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
-        10 * n * windows as usize + 36 * (((windows + wider) as usize) << (narrow - 1))
+        point * n * windows as usize + bucket * (((windows + wider) as usize) << (narrow - 1))
     };
     let fits = |windows: &u32| 1 << (SCALAR_BITS.div_ceil(*windows) - 1) <= pass_buckets(n);
     let candidates = (SCALAR_BITS.div_ceil(MAX_WIDTH)..MAX_WINDOWS).filter(fits);
     let windows = candidates.min_by_key(|&windows| cost(windows)).unwrap_or(MAX_WINDOWS);
 
     let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
-    let (mut passes, mut first_bit) = (Vec::new(), 0);
+    let (mut groups, mut first_bit) = (Vec::new(), 0);
     for (width, mut left) in [(narrow, windows - wider), (narrow + 1, wider)] {
         while left > 0 {
-            let most = (pass_digits(n) / n).min(pass_buckets(n) >> (width - 1));
-            let count = left.min(most as u32);
-            passes.push(Windows { first_bit, width, count });
+            let per_pass = (pass_digits(n) / n).min(pass_buckets(n) >> (width - 1)) as u32;
+            let count = left.min((group_digits(n) / n) as u32 / per_pass * per_pass);
+            groups.push(Windows { first_bit, width, count, per_pass });
             first_bit += count * width;
             left -= count;
         }
     }
-    passes
+    groups
 }
 
 /// The scalars of an MSM, on the GPU.
@@ -74,11 +87,11 @@ impl Cuda {
         if n == 0 {
             return Ok(C::identity());
         }
-        let passes = plan(n);
+        let groups = plan(n, self.pairing.may_apply(n) && C::NAME == "g1");
         // A window of `width` bits gives `width` points, which land at its place among these.
         let results = self.work(SCALAR_BITS as usize * size_of::<C>())?;
         let point_of = scalars.points.map_or(0, Buffer::address);
-        for windows in &passes {
+        for windows in &groups {
             let digits = self.work(4 * n * windows.count as usize)?;
             let grid = Grid::of(n, 256);
             // SAFETY: there are `n` scalars, and `n` digits for each window.
@@ -94,22 +107,27 @@ impl Cuda {
                     *windows
                 )?;
             }
-            let pass = Pass {
-                digits,
-                n,
-                point_of,
-                windows: windows.count,
-                bits: windows.width - 1,
-                skewed: false,
-            };
-            let out = results.address() + u64::from(windows.first_bit) * size_of::<C>() as u64;
-            self.sum_buckets::<C>(points, pass, out)?;
+            for first in (0..windows.count).step_by(windows.per_pass as usize) {
+                let pass = Pass {
+                    digits: digits.address() + 4 * n as u64 * u64::from(first),
+                    n,
+                    point_of,
+                    windows: windows.per_pass.min(windows.count - first),
+                    bits: windows.width - 1,
+                };
+                let bit = windows.first_bit + first * windows.width;
+                self.sum_buckets::<C>(
+                    points,
+                    &pass,
+                    results.address() + u64::from(bit) * size_of::<C>() as u64,
+                )?;
+            }
         }
         let mut sums = vec![C::identity(); SCALAR_BITS as usize];
         self.queue.download(&results, point_bytes_mut(&mut sums))?;
 
         // Bucket b holds digit b + 1, so a window's sum of all counts once, with its lowest bit.
-        for Windows { first_bit, width, count } in passes {
+        for Windows { first_bit, width, count, .. } in groups {
             for first in (0..count).map(|window| (first_bit + window * width) as usize) {
                 let all = std::mem::replace(&mut sums[first + width as usize - 1], C::identity());
                 sums[first] += all;
@@ -138,8 +156,8 @@ impl Cuda {
         unsafe {
             launch!(self.queue, "pattern_digits", grid, digits.address(), *selection, batch)?
         };
-        let pass = Pass { digits, n, point_of: 0, windows: 1, bits: batch.count, skewed: true };
-        self.sum_buckets::<C>(points, pass, results.address())?;
+        let pass = Pass { digits: digits.address(), n, point_of: 0, windows: 1, bits: batch.count };
+        self.sum_buckets::<C>(points, &pass, results.address())?;
         self.queue.download(&results, point_bytes_mut(&mut sums))?;
         sums.pop();
         Ok(sums)
@@ -190,10 +208,11 @@ mod tests {
     fn every_plan_covers_the_scalar_within_its_memory() {
         for n in (0..=28).flat_map(|log| [1 << log, (3 << log) / 2 + 1]) {
             let mut bit = 0;
-            for windows in plan(n) {
+            for windows in plan(n, n % 2 == 0) {
                 assert_eq!(windows.first_bit, bit);
-                assert!(windows.count as usize * n <= pass_digits(n));
-                assert!((windows.count as usize) << (windows.width - 1) <= pass_buckets(n));
+                assert!(windows.count as usize * n <= group_digits(n));
+                assert!(windows.per_pass as usize * n <= pass_digits(n));
+                assert!((windows.per_pass as usize) << (windows.width - 1) <= pass_buckets(n));
                 bit += windows.count * windows.width;
             }
             assert_eq!(bit, SCALAR_BITS);

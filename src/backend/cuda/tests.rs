@@ -17,6 +17,20 @@ fn gpu() -> Cuda {
 
 backend_suite!(gpu(), #[ignore = "needs a GPU"]);
 
+/// The suite's MSMs are too small to be paired unasked.
+mod in_pairs {
+    use super::{
+        super::{Cuda, Pairing},
+        backend_suite, gpu,
+    };
+
+    fn pairing_gpu() -> Cuda {
+        Cuda { pairing: Pairing::Always, multiprocessors: 1, ..gpu() }
+    }
+
+    backend_suite!(pairing_gpu(), #[ignore = "needs a GPU"]);
+}
+
 /// blstrs does not export its coordinate fields, so `like` stands for the type.
 fn probe<F: Field>(kernel: &str, _like: F, edges: Vec<F>) {
     let rng = &mut rng();

@@ -1,0 +1,98 @@
+//! Times a dense G1 MSM and an NTT on one back end, with every operand already loaded.
+//!
+//! `cargo bench --features cuda --bench kernels -- cuda 20 27` sweeps 2^20 to 2^27. The back end is
+//! `cpu` or `cuda`.
+
+#![allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "it uses part of the program's modules"
+)]
+
+#[path = "../src/backend/mod.rs"]
+mod backend;
+#[path = "../src/r1cs/mod.rs"]
+mod r1cs;
+
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use backend::{Backend, Demand, PointSource, Stay, Transform, cpu::Cpu};
+use blstrs::{G1Projective, Scalar};
+use ff::Field;
+use group::Group;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use rayon::prelude::*;
+
+fn random_scalars(count: usize, seed: u64) -> Vec<Scalar> {
+    let mut scalars = vec![Scalar::ZERO; count];
+    scalars.par_chunks_mut(1 << 16).enumerate().for_each(|(chunk, scalars)| {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed << 32 | chunk as u64);
+        scalars.fill_with(|| Scalar::random(&mut rng));
+    });
+    scalars
+}
+
+/// The median of three runs after a first, in milliseconds.
+fn time(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut times = [0.0; 4];
+    for time in &mut times {
+        let start = Instant::now();
+        run()?;
+        *time = 1e3 * start.elapsed().as_secs_f64();
+    }
+    times[1..].sort_by(f64::total_cmp);
+    Ok(times[2])
+}
+
+fn sweep(mut backend: impl Backend, from: u32, to: u32) -> Result<()> {
+    println!("{}", backend.describe());
+    backend.reserve(Demand { size: 1 << to, ..Demand::default() })?;
+    let (logs, scalars) = (random_scalars(1 << to, 0), random_scalars(1 << to, 1));
+    let mut file = tempfile::tempfile()?;
+    backend.write_multiples::<G1Projective>(&logs, &mut file)?;
+    for log_n in from..=to {
+        let count = 1 << log_n;
+        let points = backend.load_points::<G1Projective>(
+            PointSource { file: &file, offset: 0, count },
+            Stay::Resident,
+        )?;
+        let mut vector = backend.vector(&scalars[..count]);
+        let log: Scalar =
+            logs[..count].par_iter().zip(&scalars).map(|(log, scalar)| log * scalar).sum();
+        let expected = G1Projective::generator() * log;
+        let msm = time(|| {
+            ensure!(
+                backend.msm::<G1Projective>(&points, &vector, 0)? == expected,
+                "the MSM is wrong"
+            );
+            Ok(())
+        })?;
+        let mut ntt = |transform: Transform| {
+            time(|| backend.ntt(&mut vector, transform).and_then(|()| backend.finish()))
+        };
+        let (forward, inverse) = (ntt(Transform::ToCoset)?, ntt(Transform::FromDomain)?);
+        println!("2^{log_n}  msm {msm:9.2} ms  ntt {forward:8.3} ms  inverse ntt {inverse:8.3} ms");
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    tracing_subscriber::fmt()
+        .with_env_filter(std::env::var("PROOFD_LOG").unwrap_or_default())
+        .with_ansi(false)
+        .init();
+    let arguments: Vec<String> =
+        std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let argument =
+        |index: usize, default: &'static str| arguments.get(index).map_or(default, String::as_str);
+    let (from, to) = (argument(1, "14").parse()?, argument(2, "18").parse()?);
+    match argument(0, "cpu") {
+        "cpu" => sweep(Cpu::new(u64::MAX)?, from, to),
+        #[cfg(feature = "cuda")]
+        "cuda" => sweep(backend::cuda::Cuda::open(0, None, 1)?, from, to),
+        other => bail!("this build has no back end named {other}"),
+    }
+}

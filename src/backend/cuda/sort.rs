@@ -1,0 +1,110 @@
+//! Sorts a pass's digits by bucket.
+
+use anyhow::Result;
+
+use super::{
+    Cuda, layout,
+    memory::Buffer,
+    pairs::GROUP,
+    queue::{Grid, launch},
+};
+
+const THREADS: usize = 256;
+const TILE: usize = 16 * THREADS;
+const MAX_LEVEL_BITS: u32 = 7;
+
+/// The digits of some windows.
+pub struct Pass {
+    /// The address of `n` digits for each window.
+    pub digits: u64,
+    pub n: usize,
+    /// The address of each digit's point number, or zero for the digit's own index.
+    pub point_of: u64,
+    pub windows: u32,
+    /// A window has 2^bits buckets.
+    pub bits: u32,
+}
+
+impl Pass {
+    pub fn digit_count(&self) -> usize {
+        self.n * self.windows as usize
+    }
+
+    pub fn bucket_count(&self) -> usize {
+        (self.windows as usize) << self.bits
+    }
+}
+
+/// Entries grouped by bucket, or by a prefix of it.
+pub struct Sorted {
+    pub entries: Buffer,
+    /// Its last word is the number of entries. Between levels, it has where each prefix's end.
+    pub ends: Buffer,
+}
+
+impl Sorted {
+    /// The address of the number of entries.
+    pub fn count(&self) -> u64 {
+        self.ends.address() + self.ends.bytes() as u64 - 4
+    }
+
+    /// The most entries that there may be.
+    pub fn capacity(&self) -> usize {
+        self.entries.bytes() / 8
+    }
+}
+
+impl Cuda {
+    /// With `padded`, each bucket's entries are filled up to whole groups.
+    pub(super) fn sort(&self, pass: &Pass, padded: bool) -> Result<Sorted> {
+        let capacity =
+            pass.digit_count() + if padded { (GROUP - 1) * pass.bucket_count() } else { 0 };
+        let bucket_bits = pass.bucket_count().next_power_of_two().ilog2();
+        let (mut shift, mut parent) = (bucket_bits, None::<Sorted>);
+        for levels_left in (1..=bucket_bits.div_ceil(MAX_LEVEL_BITS)).rev() {
+            let (parents, bits) = (1 << (bucket_bits - shift), shift.div_ceil(levels_left));
+            shift -= bits;
+            let pads = padded && shift == 0;
+            let words = (parents << bits) + usize::from(pads);
+            let next = Sorted { entries: self.work(8 * capacity)?, ends: self.work(4 * words)? };
+            let mut level = layout::Level {
+                cursors: next.ends.address(),
+                n: pass.n as u32,
+                shift,
+                bits,
+                ..Default::default()
+            };
+            let (blocks, parent_ends) = match &parent {
+                None => {
+                    (level.digits, level.points) = (pass.digits, pass.point_of);
+                    ((pass.n.div_ceil(TILE), pass.windows as usize), 0)
+                }
+                Some(parent) => {
+                    (level.entries, level.count) = (parent.entries.address(), parent.count());
+                    ((pass.digit_count().div_ceil(TILE), 1), parent.ends.address())
+                }
+            };
+            let tiles = Grid { blocks, block: THREADS };
+            self.queue.fill(&next.ends, 0)?;
+            // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
+            unsafe {
+                launch!(self.queue, "count_prefixes", tiles, level)?;
+                let parents = Grid::of(parents * THREADS, THREADS);
+                match pads {
+                    true => launch!(
+                        self.queue,
+                        "place_groups",
+                        parents,
+                        level,
+                        next.count(),
+                        next.entries.address()
+                    )?,
+                    false => launch!(self.queue, "place_prefixes", parents, level, parent_ends)?,
+                }
+                launch!(self.queue, "move_entries", tiles, level, next.entries.address())?;
+            }
+            parent = Some(next);
+        }
+        Ok(parent.expect("a pass has at least two buckets"))
+    }
+}

@@ -1,0 +1,96 @@
+//! Routes, statuses and the queue.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use serde_json::{Value, json};
+
+use crate::support::{Server, sample};
+
+/// Run with `UPDATE_OPENAPI=1` to rewrite the file.
+#[test]
+fn the_committed_openapi_document_is_the_served_one() {
+    let (served, path) = (Server::start(&[]).get("/openapi.json").body, "openapi/openapi.json");
+    if std::env::var_os("UPDATE_OPENAPI").is_some() {
+        fs::write(path, format!("{served:#}\n")).unwrap();
+    }
+    assert_eq!(serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap(), served);
+}
+
+#[test]
+fn a_job_reports_its_progress_timings_and_trace() {
+    let server = Server::start(&[]);
+    let accepted = server.post(sample("--kind window_post --sectors 3"));
+    assert_eq!(
+        accepted.headers["location"],
+        format!("/proofs/{}", accepted.body["id"].as_str().unwrap())
+    );
+    assert_eq!(
+        (&accepted.body["status"], &accepted.body["proof"]),
+        (&json!("queued"), &Value::Null)
+    );
+
+    let job = server.ended(&accepted);
+    assert_eq!(
+        (&job["kind"], &job["priority"], &job["error"]),
+        (&json!("window_post"), &json!("high"), &Value::Null)
+    );
+    assert_eq!(job["progress"], json!({"partitions_done": 2, "partitions": 2}));
+    assert!(job["timings"]["total_ms"].as_u64() >= job["timings"]["prove_ms"].as_u64());
+    assert_ne!(u128::from_str_radix(job["trace_id"].as_str().unwrap(), 16).unwrap(), 0);
+    assert_eq!(fs::read_dir(server.data.path().join("spool")).unwrap().count(), 0);
+}
+
+#[test]
+fn other_mistakes_are_problems_too() {
+    let (server, id) = (Server::start(&[]), "/proofs/00000000-0000-0000-0000-000000000000");
+    let cases = [
+        (id, 404, "job_not_found"),
+        ("/proofs/7", 404, "job_not_found"),
+        ("/nowhere", 404, "route_not_found"),
+        (&format!("{id}?wait=-1"), 400, "malformed_request"),
+    ];
+    for (path, status, code) in cases {
+        let answer = server.get(path);
+        assert_eq!((answer.status, answer.body["code"].as_str()), (status, Some(code)), "{path}");
+    }
+
+    let mut stream = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
+    stream.write_all(b"POST /proofs HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: 3000000000\r\n\r\n").unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    assert!(answer.starts_with("HTTP/1.1 413") && answer.contains("body_too_large"), "{answer}");
+}
+
+#[test]
+fn a_full_queue_gives_429_and_an_urgent_job_overtakes() {
+    // Holding the key folder's lock stalls the prover until the queue is as the test wants it.
+    let keys = tempfile::TempDir::new().unwrap();
+    let stall = fs::File::open(keys.path()).unwrap();
+    stall.lock().unwrap();
+    let server = Server::with_keys(keys.path(), &["--dev-params", "--max-queued=2", "--devices=0"]);
+    let mut request = sample("--kind window_post --sectors 8");
+    let mut post = |priority: &str| {
+        request["priority"] = priority.into();
+        server.post(&request)
+    };
+    let mut accepted = Vec::new();
+    for priority in ["low", "low", "low", "critical"] {
+        accepted.push(post(priority));
+        while server.get("/status").body["queued"] != 0 {}
+    }
+    accepted.extend([post("low"), post("low")]);
+    let refused = post("low");
+    assert_eq!((refused.status, refused.body["code"].as_str()), (429, Some("queue_full")));
+    assert!(refused.headers.contains_key("retry-after"));
+
+    drop(stall);
+    let jobs: Vec<Value> = accepted.iter().map(|answer| server.ended(answer)).collect();
+    assert!(jobs.iter().all(|job| job["status"] == "succeeded"));
+    // The critical job came after the third, so it can only have taken less time by ending first.
+    let total = |job: &Value| job["timings"]["total_ms"].as_u64();
+    assert!(total(&jobs[3]) < total(&jobs[2]));
+}

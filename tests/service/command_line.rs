@@ -1,0 +1,85 @@
+//! The commands, and where settings come from.
+
+use std::{fs, process::Command};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::{PARAMS, Server, complaint, decode, proofd, sample, stdout};
+
+#[test]
+fn the_demo_prints_a_proof() {
+    assert_eq!(decode(&stdout(proofd().arg("demo")).trim().into()).len(), 192);
+}
+
+#[test]
+fn prove_prints_the_proof_or_the_problem() {
+    let server = Server::start(&[]);
+    let file = server.data.path().join("request.json");
+    let mut prove = proofd();
+    prove.args(["prove", "--url", &server.url]).arg(&file);
+    fs::write(&file, sample("--kind window_post").to_string()).unwrap();
+    assert_eq!(decode(&stdout(&mut prove).trim().into()).len(), 192);
+    let porep = sample("--kind porep");
+    let c1 = serde_json::json!({"SectorNum": porep["sector_number"], "Phase1Out": porep["vanilla_proof"], "SectorSize": 2048});
+    fs::write(&file, c1.to_string()).unwrap();
+    assert_eq!(decode(&stdout(&mut prove).trim().into()).len(), 192);
+    assert!(complaint(prove.arg("--miner-id=f01001")).contains("replica id"));
+    fs::write(&file, "{").unwrap();
+    assert!(complaint(&mut prove).contains("ends early"));
+}
+
+#[test]
+fn bench_reports_each_concurrency() {
+    let flags =
+        ["bench", "--kind=window_post", "--count=2", "--concurrency=1,2", "--json", "--params-dir"];
+    let report: Value = serde_json::from_str(&stdout(proofd().args(flags).arg(&*PARAMS))).unwrap();
+    for (run, concurrency) in [(&report["runs"][0], 1), (&report["runs"][1], 2)] {
+        assert!(run["concurrency"] == concurrency && run["proofs"] == 2, "{run}");
+        assert!(
+            run["seconds_per_proof"].as_f64() > Some(0.0)
+                && run["peak_host_bytes"].as_u64() > Some(0)
+        );
+    }
+}
+
+#[test]
+fn a_flag_beats_a_variable_which_beats_the_file() {
+    let dir = TempDir::new().unwrap();
+    let file = dir.path().join("proofd.toml");
+    let serve = || {
+        let mut command = proofd();
+        command.args(["serve", "--backend=cpu", "--config"]).arg(&file);
+        command
+    };
+    // On the CPU, jobs get a quarter.
+    let limit_mib = |command: &mut Command| {
+        Server::of(command).get("/status").body["job_budget_bytes"].as_u64().unwrap() >> 18
+    };
+    fs::write(&file, "\u{feff}memory_limit = \"800MiB\"\r\ndev-params = true\r\n").unwrap();
+    assert_eq!(limit_mib(&mut serve()), 800);
+    assert_eq!(limit_mib(serve().env("PROOFD_MEMORY_LIMIT", "400MiB")), 400);
+    assert_eq!(
+        limit_mib(serve().env("PROOFD_MEMORY_LIMIT", "400MiB").arg("--memory-limit=200MiB")),
+        200
+    );
+
+    fs::write(&file, "memory_limt = 1").unwrap();
+    assert!(complaint(&mut serve()).contains("\"memory_limt\" is not a setting"));
+}
+
+#[test]
+fn the_service_refuses_a_missing_gpu_and_a_busy_folder_and_stops_on_sigterm() {
+    let mut server = Server::start(&[]);
+    let serve = |data_dir: &std::path::Path, flags: &[&str]| {
+        complaint(proofd().arg("serve").arg("--data-dir").arg(data_dir).args(flags))
+    };
+    assert!(serve(server.data.path(), &[]).contains("another proofd is using it"));
+    assert!(
+        serve(TempDir::new().unwrap().path(), &["--backend=cuda", "--devices=99"])
+            .contains("no GPU")
+    );
+
+    stdout(Command::new("sh").arg("-c").arg(format!("kill -TERM {}", server.process.id())));
+    assert!(server.process.wait().unwrap().success());
+}

@@ -1,0 +1,97 @@
+//! Key folders: upstream's files, and missing, foreign or damaged ones.
+
+use std::{fs, os::unix::fs::FileExt, path::PathBuf};
+
+use bellperson::groth16::generate_random_parameters;
+use blstrs::Bls12;
+use filecoin_proofs::{SectorShape2KiB, parameters::window_post_public_params};
+use filecoin_proofs_api::RegisteredPoStProof;
+use storage_proofs_core::{compound_proof::CompoundProof, parameter_cache::parameter_id};
+use storage_proofs_post::fallback::FallbackPoStCompound;
+use tempfile::TempDir;
+
+use crate::support::{Server, complaint, proofd, sample, stdout};
+
+fn generated() -> (TempDir, PathBuf) {
+    let dir = TempDir::new().unwrap();
+    let path = stdout(
+        proofd().args(["params", "generate", "--kind=window_post", "--params-dir"]).arg(dir.path()),
+    );
+    (dir, path.trim().into())
+}
+
+#[test]
+fn we_prove_with_a_key_that_upstream_generated() {
+    let (dir, post) = (TempDir::new().unwrap(), RegisteredPoStProof::StackedDrgWindow2KiBV1_2);
+    let params = window_post_public_params::<SectorShape2KiB>(&post.as_v1_config()).unwrap();
+    let circuit = FallbackPoStCompound::<SectorShape2KiB>::blank_circuit(&params);
+    let key = generate_random_parameters::<Bls12, _, _>(circuit, &mut rand::thread_rng()).unwrap();
+    let path = dir.path().join(parameter_id(&post.circuit_identifier().unwrap()));
+    key.write(std::io::BufWriter::new(fs::File::create(&path).unwrap())).unwrap();
+    key.vk.write(fs::File::create(path.with_extension("vk")).unwrap()).unwrap();
+
+    assert_eq!(
+        Server::with_keys(dir.path(), &["--dev-params"]).prove(sample("--kind window_post")).len(),
+        192
+    );
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 2);
+}
+
+#[test]
+fn without_dev_params_only_the_networks_keys_are_used() {
+    let (dir, path) = generated();
+    let server = Server::with_keys(dir.path(), &[]);
+    server.refuses(
+        sample("--kind window_post"),
+        "key_unavailable",
+        &format!("{} is not the network's", path.display()),
+    );
+    server.refuses(sample("--kind winning_post"), "key_unavailable", ".params is missing");
+    assert!(complaint(proofd().args(["params", "generate"])).contains("--params-dir"));
+}
+
+#[test]
+fn a_damaged_key_is_named_and_never_yields_a_proof() {
+    let ((dir, path), request) = (generated(), sample("--kind window_post"));
+    let (whole, name) = (fs::read(&path).unwrap(), path.display().to_string());
+    let server = Server::with_keys(dir.path(), &["--dev-params"]);
+    for length in [0, 500, whole.len() / 2, whole.len() - 1] {
+        fs::write(&path, &whole[..length]).unwrap();
+        server.refuses(
+            &request,
+            "key_unavailable",
+            &format!("{name} is unusable: it is truncated"),
+        );
+    }
+
+    fs::write(&path, &whole).unwrap();
+    let (file, last) = (fs::File::options().write(true).open(&path).unwrap(), whole.len() - 192);
+    file.write_all_at(&[whole[last + 9] ^ 1], last as u64 + 9).unwrap();
+    server.refuses(
+        &request,
+        "key_unavailable",
+        &format!("{name}: the point at byte {last} is not on the curve"),
+    );
+
+    // Only the verifier can tell that a point on the curve is the wrong one.
+    file.write_all_at(&whole[last - 192..last], last as u64).unwrap();
+    server.refuses(&request, "proof_rejected", "verifier");
+
+    fs::write(&path, &whole).unwrap();
+    fs::write(path.with_extension("vk"), "partial").unwrap();
+    server.refuses(&request, "key_unavailable", ".vk is damaged");
+    fs::remove_file(path.with_extension("vk")).unwrap();
+    assert_eq!(server.prove(&request).len(), 192);
+}
+
+#[test]
+fn a_truncated_aggregation_key_is_named() {
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("v28-fil-inner-product-v1.srs"), [0, 0, 1, 0, 7]).unwrap();
+    let server = Server::with_keys(dir.path(), &["--dev-params"]);
+    server.refuses(
+        sample("--registered-proof 15"),
+        "key_unavailable",
+        ".srs is unusable: it is truncated",
+    );
+}

@@ -1,0 +1,9 @@
+//! The real program, over HTTP and on the command line. `PROOFD_BACKEND` picks its back end.
+
+mod api;
+mod bad_input;
+mod command_line;
+mod keys;
+mod proofs;
+mod sealed;
+mod support;
