@@ -72,7 +72,8 @@ DEVICE void merge_carries(Xyzz<F>* buckets, Carries<F> next, Carries<F> carries)
 // One of the `bits` steps, with `log_half` falling to 0, that reduce each window's 2^bits buckets.
 // A step adds the upper half of the buckets onto the lower and leaves the upper half, whose sum
 // belongs to bit `log_half`, to be halved in its turn. In the end bucket 2^k holds the sum of the
-// buckets with bit k in their number and bucket 0 the sum of all: 2 additions a bucket, `bits` deep.
+// buckets with bit k in their number and bucket 0 the sum of all: 2 additions a bucket, `bits`
+// deep.
 template <class F>
 DEVICE void fold(Xyzz<F>* buckets, u32 windows, u32 bits, u32 log_half) {
     const u32 t = thread_index(), regions = bits - log_half;
@@ -89,13 +90,14 @@ DEVICE void fold(Xyzz<F>* buckets, u32 windows, u32 bits, u32 log_half) {
 template <class F>
 DEVICE void gather(Jacobian<F>* out, const Xyzz<F>* buckets, u32 windows, u32 bits) {
     const u32 t = thread_index(), window = t / (bits + 1), bit = t % (bits + 1);
-    if (window < windows) out[t] = buckets[(window << bits) + (1 << bit) % (1 << bits)].to_jacobian();
+    if (window < windows)
+        out[t] = buckets[(window << bits) + (1 << bit) % (1 << bits)].to_jacobian();
 }
 
 #define BUCKET_KERNELS(group, F, blocks)                                                          \
-    KERNEL(128, blocks) accumulate_##group(Xyzz<F>* buckets, Carries<F> carries,                  \
-                                           const Entry* entries, const u32* entry_count,          \
-                                           u32 stretch, const Affine<F>* points) {                \
+    KERNEL(128, blocks)                                                                           \
+    accumulate_##group(Xyzz<F>* buckets, Carries<F> carries, const Entry* entries,                \
+                       const u32* entry_count, u32 stretch, const Affine<F>* points) {            \
         accumulate(buckets, carries, entries, entry_count, stretch, points);                      \
     }                                                                                             \
     KERNEL(128) merge_carries_##group(Xyzz<F>* buckets, Carries<F> next, Carries<F> carries) {    \

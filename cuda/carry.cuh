@@ -5,11 +5,11 @@
 
 #include <cstdint>
 
-#define CARRY_OP2(name, instruction)                                     \
-    __device__ __forceinline__ uint32_t name(uint32_t a, uint32_t b) {   \
-        uint32_t r;                                                      \
+#define CARRY_OP2(name, instruction)                                         \
+    __device__ __forceinline__ uint32_t name(uint32_t a, uint32_t b) {       \
+        uint32_t r;                                                          \
         asm volatile(instruction " %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); \
-        return r;                                                        \
+        return r;                                                            \
     }
 
 CARRY_OP2(add_cc, "add.cc.u32")

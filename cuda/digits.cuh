@@ -17,7 +17,8 @@ struct Windows {
 // (Booth's recoding): it lies in [-2^(width-1), 2^(width-1)] and needs no carry from other windows,
 // and windows that cover 255 bits sum to s. Digit d of a pass's window w goes to bucket
 // w 2^(width-1) + |d| - 1. Scalars whose entry in `points` is NONE are left out.
-KERNEL(256) window_digits(u32* digits, const Fr* scalars, const u32* points, u32 n, Windows windows) {
+KERNEL(256)
+window_digits(u32* digits, const Fr* scalars, const u32* points, u32 n, Windows windows) {
     const u32 i = thread_index();
     if (i >= n) return;
     Fr s = points && points[i] == NONE ? Fr::zero() : scalars[i].to_integer();
@@ -52,7 +53,8 @@ struct Batch {
     u32 count;
 };
 
-// A point's bucket is its variable's bit in each witness of a batch, so one addition serves them all.
+// A point's bucket is its variable's bit in each witness of a batch, so one addition serves them
+// all.
 KERNEL(256) pattern_digits(u32* digits, Selection selection, Batch batch) {
     const u32 variable = selection.first + thread_index();
     if (variable >= selection.end || !selection.used.test(variable)) return;

@@ -6,15 +6,16 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 using u32 = uint32_t;
 using u64 = uint64_t;
 
 // Constants are functions so that an unrolled index becomes an immediate operand.
-#define LIMBS(name, ...)                      \
-    static DEVICE constexpr u32 name(int i) { \
+#define LIMBS(name, ...)                       \
+    static DEVICE constexpr u32 name(int i) {  \
         constexpr u32 limbs[] = {__VA_ARGS__}; \
-        return limbs[i];                      \
+        return limbs[i];                       \
     }
 
 struct BaseModulus {
@@ -119,7 +120,9 @@ struct alignas(16) Field {
     }
 
     // Sixteen bytes at a time, for layouts in which neighbouring threads' pieces are adjacent.
-    DEVICE uint4 plane(int i) const { return {limb[4 * i], limb[4 * i + 1], limb[4 * i + 2], limb[4 * i + 3]}; }
+    DEVICE uint4 plane(int i) const {
+        return {limb[4 * i], limb[4 * i + 1], limb[4 * i + 2], limb[4 * i + 3]};
+    }
 
     DEVICE void set_plane(int i, const uint4& words) {
         limb[4 * i] = words.x;
@@ -182,32 +185,36 @@ struct alignas(16) Field {
     static DEVICE Field dot(const Field& a, const Field& b, const Field& c, const Field& d) {
         static_assert(M::p(N - 1) < 0xffffffff / 3);
         return montgomery([&](auto& sum, int i) {
-            sum.template add<true>(a.limb, b.limb[i]);
-            sum.template add<false>(c.limb, d.limb[i]);
-        }).reduced();
+                   sum.template add<true>(a.limb, b.limb[i]);
+                   sum.template add<false>(c.limb, d.limb[i]);
+               })
+            .reduced();
     }
 
-    // Row i is a_i (a_i + 2 * the limbs above i): (3 N^2 + N) / 2 multiply-adds. Needs 5p < 2^(32 N).
+    // Row i is a_i (a_i + 2 * the limbs above i): (3 N^2 + N) / 2 multiply-adds. Needs 5p < 2^(32
+    // N).
     DEVICE Field squared() const {
         static_assert(M::p(N - 1) < 0xffffffff / 5);
         u32 row[N];
         UNROLL for (int j = 1; j < N; j++) row[j] = limb[j] << 1 | limb[j - 1] >> 31;
         return montgomery([&](auto& sum, int i) {
-            row[i] = limb[i];
-            if (i + 1 < N) row[i + 1] = limb[i + 1] << 1;
-            sum.template add<true>(row, limb[i], i);
-        }).reduced();
+                   row[i] = limb[i];
+                   if (i + 1 < N) row[i + 1] = limb[i + 1] << 1;
+                   sum.template add<true>(row, limb[i], i);
+               })
+            .reduced();
     }
 
     // The integer that this element stands for, in the same limbs.
     DEVICE Field to_integer() const {
         return montgomery([&](auto& sum, int i) {
-            if (i == 0) {
-                UNROLL for (int j = 0; j < N; j++) sum.even[j] = limb[j];
-            } else {
-                sum.template add<true>(limb, 0, N);
-            }
-        }).reduced();
+                   if (i == 0) {
+                       UNROLL for (int j = 0; j < N; j++) sum.even[j] = limb[j];
+                   } else {
+                       sum.template add<true>(limb, 0, N);
+                   }
+               })
+            .reduced();
     }
 
     // The inverse of `to_integer`.

@@ -63,7 +63,7 @@ __device__ __noinline__ inline Fp inverse(Fp x) {
     Signed f = modulus(), g = Signed::from([&](int i) { return x.limb[i]; });
     Signed d = {}, e = Signed::from([](int i) { return BaseModulus::radix(i); });
     int32_t twice_delta = 1;
-    _Pragma("unroll 1") for (int round = 0; round < ROUNDS; round++) {
+    ROLLED for (int round = 0; round < ROUNDS; round++) {
         // After k steps, 2^k (low_f, low_g) is ((u, v), (q, r)) times the (f, g) of this round.
         u32 low_f = f.limb[0], low_g = g.limb[0], u = 1, v = 0, q = 0, r = 1;
         _Pragma("unroll 6") for (int step = 0; step < BITS; step++) {
@@ -88,7 +88,8 @@ __device__ __noinline__ inline Fp inverse(Fp x) {
     }
 
     // f d + 2p is in (0, 4p).
-    const Signed positive = combine(f.is_negative() ? -(1 << BITS) : 1 << BITS, d, 1 << BITS, modulus(), 1 << BITS);
+    const Signed positive =
+        combine(f.is_negative() ? -(1 << BITS) : 1 << BITS, d, 1 << BITS, modulus(), 1 << BITS);
     Fp out;
     UNROLL for (int i = 0; i < Fp::N; i++) {
         const int j = 32 * i / BITS;

@@ -9,7 +9,8 @@ constexpr u32 INFINITY_FLAG = 0x40, MULTIPLES_PER_THREAD = 8;
 
 DEVICE Fp bytes_reversed(const Fp& a) {
     Fp r;
-    UNROLL for (int j = 0; j < Fp::N; j++) r.limb[j] = __byte_perm(a.limb[Fp::N - 1 - j], 0, 0x0123);
+    UNROLL for (int j = 0; j < Fp::N; j++) r.limb[j] =
+        __byte_perm(a.limb[Fp::N - 1 - j], 0, 0x0123);
     return r;
 }
 
@@ -49,10 +50,10 @@ DEVICE void multiples(Affine<F>* out, const Fr* scalars, u32 n, const Affine<F>*
     const u32 count = min(MULTIPLES_PER_THREAD, n - start);
     Xyzz<F> sums[MULTIPLES_PER_THREAD];
     F before[MULTIPLES_PER_THREAD], product = F::one();
-    _Pragma("unroll 1") for (u32 k = 0; k < count; k++) {
+    ROLLED for (u32 k = 0; k < count; k++) {
         const Fr s = scalars[start + k].to_integer();
         Xyzz<F> sum = Xyzz<F>::infinity();
-        _Pragma("unroll 1") for (u32 w = 0, bit = 0; bit < 255; w++, bit += width) {
+        ROLLED for (u32 w = 0, bit = 0; bit < 255; w++, bit += width) {
             const u64 pair = s.limb[bit / 32] | u64(bit < 224 ? s.limb[bit / 32 + 1] : 0) << 32;
             sum.add(table[(w << width) + u32(pair >> bit % 32) % (1 << width)]);
         }
@@ -61,7 +62,7 @@ DEVICE void multiples(Affine<F>* out, const Fr* scalars, u32 n, const Affine<F>*
         if (!sum.is_infinity()) product = product * sum.zzz;
     }
     F over_product = inverse(product);
-    _Pragma("unroll 1") for (u32 k = count; k-- > 0;) {
+    ROLLED for (u32 k = count; k-- > 0;) {
         const Xyzz<F> sum = sums[k];
         if (sum.is_infinity()) {
             out[start + k] = {infinity_bytes<F>(), F::zero()};
@@ -75,13 +76,14 @@ DEVICE void multiples(Affine<F>* out, const Fr* scalars, u32 n, const Affine<F>*
     }
 }
 
-#define KEY_KERNELS(group, F)                                                     \
-    KERNEL(128) decode_##group(Affine<F>* points, u32 n, u32* first_bad) {        \
-        decode(points, n, first_bad);                                             \
-    }                                                                             \
-    KERNEL(128) multiples_##group(Affine<F>* out, const Fr* scalars, u32 n,       \
-                                  const Affine<F>* table, u32 width) {            \
-        multiples(out, scalars, n, table, width);                                 \
+#define KEY_KERNELS(group, F)                                                           \
+    KERNEL(128) decode_##group(Affine<F>* points, u32 n, u32* first_bad) {              \
+        decode(points, n, first_bad);                                                   \
+    }                                                                                   \
+    KERNEL(128)                                                                         \
+    multiples_##group(Affine<F>* out, const Fr* scalars, u32 n, const Affine<F>* table, \
+                      u32 width) {                                                      \
+        multiples(out, scalars, n, table, width);                                       \
     }
 
 KEY_KERNELS(g1, Fp)

@@ -74,7 +74,8 @@ struct NttPass {
 
     DEVICE Fr& at(u32 log_columns, u32 row, u32 column) const {
         const u32 first_column = blockIdx.x << log_columns, stride = 1 << log_stride();
-        return data[((first_column >> log_stride() << stages) + row) * stride + first_column % stride + column];
+        return data[((first_column >> log_stride() << stages) + row) * stride +
+                    first_column % stride + column];
     }
 
     // Any number of stages, with a butterfly a level for each thread.
@@ -128,9 +129,9 @@ struct NttPass {
                 const u32 k = (top << level) + branch;
                 const FactorShare factor = matrices[INVERSE ? mirror(k) : k][threadIdx.x % 32];
                 UNROLL for (int i = 2 * half * branch; i < 2 * half * branch + half; i++) {
-                    butterfly<INVERSE>(x[i], x[i + half], branch == 0 ? top : 1, [&](const Fr& value) {
-                        return times_factor(value, factor, exchange);
-                    });
+                    butterfly<INVERSE>(
+                        x[i], x[i + half], branch == 0 ? top : 1,
+                        [&](const Fr& value) { return times_factor(value, factor, exchange); });
                 }
             }
         }
@@ -145,10 +146,12 @@ struct NttPass {
             uint4 square[8][8][32];
         } shared;
         const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = node(5);
-        const auto element = [&](bool upper, u32 j) -> Fr& { return at(5, upper ? warp + 8 * j : 8 * warp + j, lane); };
+        const auto element = [&](bool upper, u32 j) -> Fr& {
+            return at(5, upper ? warp + 8 * j : 8 * warp + j, lane);
+        };
         Fr x[8];
         UNROLL for (int j = 0; j < 8; j++) x[j] = element(!INVERSE, j);
-        _Pragma("unroll 1") for (bool upper = !INVERSE;; upper = !upper) {
+        ROLLED for (bool upper = !INVERSE;; upper = !upper) {
             three_levels<INVERSE>(x, upper ? top : 8 * top + warp, shared.exchanges[warp]);
             if (upper == INVERSE) break;
             UNROLL for (int p = 0; p < 2; p++) {

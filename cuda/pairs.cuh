@@ -64,7 +64,8 @@ struct Pairs {
     uint4* scratch;  // 10 elements for each of a thread's `most_groups`
     u32 most_groups;
 
-    // A thread has every PAIR_THREADS-th group from `first_group` on, and numbers their pairs in order.
+    // A thread has every PAIR_THREADS-th group from `first_group` on, and numbers their pairs in
+    // order.
     DEVICE PairOfEntries entries_of(u32 first_group, u32 pair) const {
         constexpr u32 PAIRS = GROUP / 2;
         const auto* all = reinterpret_cast<const PairOfEntries*>(entries);
@@ -83,9 +84,12 @@ struct Pairs {
 
     // Round 0 reads the key's points. Every round leaves its sums at the start of `own`.
     DEVICE void add_groups(u32 first_group, u32 groups, const Scratch& own) const {
-        _Pragma("unroll 1") for (u32 round = 0, pairs = groups * GROUP / 2; pairs >= groups; round++, pairs /= 2) {
+        ROLLED for (u32 round = 0, pairs = groups * GROUP / 2; pairs >= groups;
+                    round++, pairs /= 2) {
             const auto load = [&](u32 i) -> Pair {
-                if (round > 0) return {{own.get(4 * i), own.get(4 * i + 1)}, {own.get(4 * i + 2), own.get(4 * i + 3)}};
+                if (round > 0)
+                    return {{own.get(4 * i), own.get(4 * i + 1)},
+                            {own.get(4 * i + 2), own.get(4 * i + 3)}};
                 const PairOfEntries two = entries_of(first_group, i);
                 Pair pair = {read(two.first), read(two.second)};
                 apply(two.first, pair.a);
@@ -96,7 +100,7 @@ struct Pairs {
             const auto later = [&](u32 i) { return round == 0 ? 2 * i : GROUP * groups + i; };
 
             Fp product = Fp::one();
-            _Pragma("unroll 1") for (u32 i = pairs; i-- > 0;) {
+            ROLLED for (u32 i = pairs; i-- > 0;) {
                 // Only the xs are read, unless they leave a doubt: infinity's is zero.
                 Fp a, b;
                 bool sloped = true;
@@ -110,13 +114,14 @@ struct Pairs {
                     sloped = two.second.point != NONE;
                 }
                 Fp run = b - a;
-                if (sloped && (a.limb[0] == 0 || b.limb[0] == 0 || run.limb[0] == 0)) sloped = load(i).needs_slope(run);
+                if (sloped && (a.limb[0] == 0 || b.limb[0] == 0 || run.limb[0] == 0))
+                    sloped = load(i).needs_slope(run);
                 own.set(later(i), product);
                 if (sloped) product = product.loose_product(run);
             }
 
             Fp over_runs = inverse(product.reduced());
-            _Pragma("unroll 1") for (u32 i = 0; i < pairs; i++) {
+            ROLLED for (u32 i = 0; i < pairs; i++) {
                 const Fp later_runs = own.get(later(i));
                 Pair pair = load(i);
                 auto& [a, b] = pair;
@@ -146,7 +151,8 @@ KERNEL(PAIR_THREADS, 3) add_pairs(Pairs pairs) {
     const auto shared_among = [](u32 count, u32 parts) { return (count + parts - 1) / parts; };
     const u32 each = shared_among(total, gridDim.x * PAIR_THREADS);
     const u32 turns = shared_among(each, pairs.most_groups);
-    const Scratch own = {pairs.scratch + u64(blockIdx.x) * pairs.most_groups * 30 * PAIR_THREADS + threadIdx.x};
+    const Scratch own = {pairs.scratch + u64(blockIdx.x) * pairs.most_groups * 30 * PAIR_THREADS +
+                         threadIdx.x};
     for (u32 turn = 0; turn < turns; turn++) {
         const u32 from = turn * each / turns, to = (turn + 1) * each / turns;
         const u32 first = (blockIdx.x * each + from) * PAIR_THREADS + threadIdx.x;

@@ -1,4 +1,5 @@
-// Groups an MSM's points by bucket, at most seven bits of the bucket's number a level, from the top.
+// Groups an MSM's points by bucket, at most seven bits of the bucket's number a level, from the
+// top.
 //
 // A level takes entries that are grouped by a "parent" prefix of their bucket and groups them by a
 // longer one. It counts each prefix, turns the counts into cursors, and moves the entries. A block
@@ -8,7 +9,8 @@
 
 #include "digits.cuh"
 
-constexpr u32 SORT_THREADS = 256, ENTRIES_PER_THREAD = 16, SORT_TILE = SORT_THREADS * ENTRIES_PER_THREAD;
+constexpr u32 SORT_THREADS = 256, ENTRIES_PER_THREAD = 16,
+              SORT_TILE = SORT_THREADS * ENTRIES_PER_THREAD;
 
 // A tile counts this many prefixes in shared memory. It holds later ones only where entries are
 // sparse, and those go straight to global memory.
@@ -61,7 +63,8 @@ struct Level {
             if (i >= end) continue;
             if (digits) {
                 const u32 digit = digits[blockIdx.y * n + i];
-                own[j] = {(points ? points[i] : i) | (digit & NEGATE), digit == NONE ? NONE : digit & ~NEGATE};
+                own[j] = {(points ? points[i] : i) | (digit & NEGATE),
+                          digit == NONE ? NONE : digit & ~NEGATE};
             } else {
                 own[j] = entries[i];
             }
@@ -103,7 +106,8 @@ KERNEL(SORT_THREADS) place_groups(Level level, u32* total, Entry* out) {
     __shared__ u32 parent_start;
     const bool live = threadIdx.x >> level.bits == 0;
     const u32 bucket = (blockIdx.x << level.bits) + threadIdx.x;
-    const u32 count = live ? level.cursors[bucket] : 0, padded = (count + GROUP - 1) / GROUP * GROUP;
+    const u32 count = live ? level.cursors[bucket] : 0,
+              padded = (count + GROUP - 1) / GROUP * GROUP;
     const u32 before = sum_before(padded);
     if (threadIdx.x == SORT_THREADS - 1) parent_start = atomicAdd(total, before + padded);
     __syncthreads();

@@ -48,7 +48,7 @@ DEVICE Fr times_factor(const Fr& x, const FactorShare& factor, Exchange& shared)
             pairs[1][j] = columns[2] + (columns[3] << 8);
         }
         UNROLL for (int row = 0; row < 2; row++) {
-            const u32 (&pair)[4] = pairs[row];
+            const u32(&pair)[4] = pairs[row];
             uint4 quarter = {add_cc(pair[0], pair[1] << 16), 0, 0, 0};
             quarter.y = addc_cc(pair[2], __funnelshift_l(pair[1], pair[3], 16));
             quarter.z = addc(pair[3] >> 16, 0);

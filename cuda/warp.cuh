@@ -15,19 +15,22 @@ __device__ __forceinline__ void load_rows(uint32_t (&out)[4], const uint4* row) 
 // D = A B, for a 16 x 32 matrix A and a 32 x 8 matrix B of unsigned bytes. `a` is word q of A's
 // rows g and g + 8, then word q + 4 of each. `b` is words q and q + 4 of B's column g. `d` is
 // columns 2q and 2q + 1 of D's row g, then of its row g + 8.
-__device__ __forceinline__ void multiply_bytes(uint32_t (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+__device__ __forceinline__ void multiply_bytes(uint32_t (&d)[4], const uint32_t (&a)[4],
+                                               const uint32_t (&b)[2]) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 {%0, %1, %2, %3}, "
-                 "{%4, %5, %6, %7}, {%8, %9}, {0, 0, 0, 0};"
-                 : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 {%0, %1, %2, %3}, "
+        "{%4, %5, %6, %7}, {%8, %9}, {0, 0, 0, 0};"
+        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #else
     d[0] = d[1] = d[2] = d[3] = 0;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.u8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                     : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
-                     : "r"(a[i]), "r"(b[i / 2]));
+        asm volatile(
+            "mma.sync.aligned.m8n8k16.row.col.s32.u8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(b[i / 2]));
     }
 #endif
 }

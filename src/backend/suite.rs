@@ -282,8 +282,8 @@ pub fn multiples_of_the_generator_match_blst<B: Backend>(backend: &B) {
 pub fn a_point_off_the_curve_is_located<B: Backend>(backend: &B) {
     fn case<B: Backend, C: Curve>(backend: &B) {
         let start = 2 * C::BYTES;
-        let damages: [&dyn Fn(&mut [u8]); 4] =
-            [&|p| p[70] ^= 1, &|p| p.fill(0), &|p| p[0] |= 0x80, &|p| p[..48].fill(0x1f)];
+        let damages: [fn(&mut [u8]); 4] =
+            [|p| p[70] ^= 1, |p| p.fill(0), |p| p[0] |= 0x80, |p| p[..48].fill(0x1f)];
         for damage in damages {
             let mut bytes = encoded(&[C::generator(); 4]);
             damage(&mut bytes[start..start + C::BYTES]);

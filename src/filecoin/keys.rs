@@ -1,27 +1,31 @@
 //! A folder of keys under upstream's names: the network's, or development keys, never both.
 
 use std::{
+    collections::HashMap,
     fs::{self, File},
     io::{self, Write},
     os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
 };
 
 use anyhow::{Context, Result, ensure};
 use bellperson::groth16::aggregate::setup_fake_srs;
 use blstrs::Bls12;
+use clap::ValueEnum;
 use filecoin_proofs::{SECTOR_SIZE_64_GIB, get_porep_non_interactive_partitions};
+use parking_lot::Mutex;
 use rand::rngs::OsRng;
 use storage_proofs_core::parameter_cache::{
     self, PARAMETERS, SRS_PARAMETERS, parameter_cache_srs_key_path, parameter_id, verifying_key_id,
 };
 use tracing::info;
 
-use super::Circuit;
+use super::{Circuit, Kind};
 use crate::{
     backend::Backend,
     groth16::{self, KeyFile, Plan},
+    r1cs::Matrices,
 };
 
 const HOW_TO_GET: &str =
@@ -32,6 +36,8 @@ pub struct KeyFolder {
     /// Whether keys other than the network's are accepted, and missing ones made.
     dev: bool,
     srs_checked: OnceLock<()>,
+    /// Kept past a key's eviction, and shared by the provers: recording takes seconds.
+    matrices: HashMap<Circuit, Mutex<Option<Arc<Matrices>>>>,
 }
 
 /// Whether upstream's manifest lists these bytes under this file name.
@@ -64,7 +70,14 @@ impl KeyFolder {
                 std::env::set_var("FIL_PROOFS_VERIFY_PRODUCTION_PARAMS", "false");
             }
         }
-        Self { dir: parameter_cache::parameter_cache_dir(), dev, srs_checked: OnceLock::new() }
+        let types = Kind::value_variants().iter().flat_map(|kind| kind.types());
+        let matrices = types.map(|found| (found.circuit, Mutex::default())).collect();
+        Self {
+            dir: parameter_cache::parameter_cache_dir(),
+            dev,
+            srs_checked: OnceLock::new(),
+            matrices,
+        }
     }
 
     pub fn dir(&self) -> &Path {
@@ -110,7 +123,10 @@ impl KeyFolder {
     /// The circuit's key and matrices. A missing development key is made on `backend`.
     pub fn open(&self, circuit: Circuit, backend: &impl Backend) -> Result<Plan> {
         let found = self.inspect(circuit)?;
-        let matrices = circuit.matrices()?;
+        let matrices = match &mut *self.matrices[&circuit].lock() {
+            Some(matrices) => matrices.clone(),
+            unrecorded => unrecorded.insert(circuit.matrices()?.into()).clone(),
+        };
         if found.is_none() {
             self.write_new(&self.params_path(circuit)?, |out| {
                 info!("generating a forgeable {circuit} key on {}", backend.describe());

@@ -32,7 +32,7 @@ pub struct Key<B: Backend> {
 }
 
 impl Plan {
-    pub fn new(file: KeyFile, matrices: Matrices) -> Result<Self> {
+    pub fn new(file: KeyFile, matrices: Arc<Matrices>) -> Result<Self> {
         ensure!(
             file.inputs == matrices.inputs,
             "{} is for another circuit: it has {} public inputs, not {}",
@@ -40,7 +40,7 @@ impl Plan {
             file.inputs,
             matrices.inputs
         );
-        Ok(Self { file: Arc::new(file), matrices: Arc::new(matrices) })
+        Ok(Self { file: Arc::new(file), matrices })
     }
 
     /// The `size` of this circuit's demand.

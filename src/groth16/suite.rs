@@ -40,7 +40,7 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let theirs = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
     let file = NamedTempFile::new().unwrap();
     theirs.write(&file).unwrap();
-    let plan = Plan::new(KeyFile::open(file.path()).unwrap(), matrices()).unwrap();
+    let plan = Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
     let witnesses = TOYS.map(|toy| backend.load_witness(&Synthesis::of(toy).witness()).unwrap());
 
     for room in [plan.point_bytes(), plan.point_bytes() / 2, 0] {

@@ -40,7 +40,8 @@ inline uint32_t __brev(uint32_t x) {
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     const uint64_t bytes = low | uint64_t(high) << 32;
     uint32_t out = 0;
-    for (int i = 0; i < 4; i++) out |= uint32_t(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    for (int i = 0; i < 4; i++)
+        out |= uint32_t(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
     return out;
 }
 
@@ -106,7 +107,8 @@ inline void multiply_bytes(uint32_t (&d)[4], const uint32_t (&a)[4], const uint3
         uint64_t rows[2], column;
     };
     const auto both = [](uint64_t first, uint64_t second) { return first | second << 32; };
-    const Fragments* lanes = from_lanes(Fragments{{both(a[0], a[2]), both(a[1], a[3])}, both(b[0], b[1])});
+    const Fragments* lanes =
+        from_lanes(Fragments{{both(a[0], a[2]), both(a[1], a[3])}, both(b[0], b[1])});
     const uint32_t g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
     for (int i = 0; i < 4; i++) {
         uint64_t row[4], column[4];
@@ -114,7 +116,8 @@ inline void multiply_bytes(uint32_t (&d)[4], const uint32_t (&a)[4], const uint3
             row[k] = lanes[4 * g + k].rows[i / 2];
             column[k] = lanes[4 * (2 * q + i % 2) + k].column;
         }
-        const auto *left = reinterpret_cast<uint8_t*>(row), *right = reinterpret_cast<uint8_t*>(column);
+        const auto *left = reinterpret_cast<uint8_t*>(row),
+                   *right = reinterpret_cast<uint8_t*>(column);
         d[i] = std::inner_product(left, left + 32, right, 0);
     }
 }

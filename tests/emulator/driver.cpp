@@ -43,15 +43,36 @@ Kernel unpacking(void (*kernel)(T...)) {
     return unpacking(kernel, std::index_sequence_for<T...>{});
 }
 
-#define ONE(name) {#name, unpacking(name)}
+#define ONE(name) \
+    { #name, unpacking(name) }
 #define BOTH(name) ONE(name##_g1), ONE(name##_g2)
 
 std::map<std::string, Kernel> kernels = {
-    ONE(evaluate_short_rows), ONE(evaluate_long_rows), ONE(pad_rows), ONE(ntt_forward),
-    ONE(ntt_inverse), ONE(matrix_ntt_forward), ONE(matrix_ntt_inverse), ONE(twiddle_matrices), ONE(multiply), ONE(combine), ONE(window_digits), ONE(pattern_digits),
-    ONE(wide_points), ONE(count_prefixes), ONE(place_prefixes), ONE(move_entries),
-    BOTH(accumulate), BOTH(merge_carries), BOTH(fold), BOTH(gather), BOTH(decode), BOTH(multiples),
-    BOTH(probe), ONE(place_groups), ONE(add_pairs),
+    ONE(evaluate_short_rows),
+    ONE(evaluate_long_rows),
+    ONE(pad_rows),
+    ONE(ntt_forward),
+    ONE(ntt_inverse),
+    ONE(matrix_ntt_forward),
+    ONE(matrix_ntt_inverse),
+    ONE(twiddle_matrices),
+    ONE(multiply),
+    ONE(combine),
+    ONE(window_digits),
+    ONE(pattern_digits),
+    ONE(wide_points),
+    ONE(count_prefixes),
+    ONE(place_prefixes),
+    ONE(move_entries),
+    BOTH(accumulate),
+    BOTH(merge_carries),
+    BOTH(fold),
+    BOTH(gather),
+    BOTH(decode),
+    BOTH(multiples),
+    BOTH(probe),
+    ONE(place_groups),
+    ONE(add_pairs),
 };
 
 struct Fiber {
@@ -148,7 +169,8 @@ int cuMemFreeHost(void* address) {
 // An allocation ends at a page that faults, and starts with bytes that no kernel may rely on.
 int cuMemAlloc_v2(uintptr_t* out, size_t bytes) {
     const size_t mapped = (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
-    void* pages = mmap(nullptr, mapped + PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* pages = mmap(nullptr, mapped + PAGE_BYTES, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return OUT_OF_MEMORY;
     char* const end = static_cast<char*>(pages) + mapped;
     mprotect(end, PAGE_BYTES, PROT_NONE);

@@ -6,10 +6,10 @@ use ff::Field;
 use group::prime::PrimeCurveAffine;
 
 use super::{
-    Cuda,
+    Cuda, Pairing,
     queue::{Grid, launch},
 };
-use crate::backend::suite::{backend_suite, rng};
+use crate::backend::suite::{self, backend_suite, rng};
 
 fn gpu() -> Cuda {
     Cuda::open(0, None, 1).unwrap()
@@ -18,17 +18,13 @@ fn gpu() -> Cuda {
 backend_suite!(gpu(), #[ignore = "needs a GPU"]);
 
 /// The suite's MSMs are too small to be paired unasked.
-mod in_pairs {
-    use super::{
-        super::{Cuda, Pairing},
-        backend_suite, gpu,
-    };
-
-    fn pairing_gpu() -> Cuda {
-        Cuda { pairing: Pairing::Always, multiprocessors: 1, ..gpu() }
-    }
-
-    backend_suite!(pairing_gpu(), #[ignore = "needs a GPU"]);
+#[test]
+#[ignore = "needs a GPU"]
+fn msms_in_pairs_match_the_same_references() {
+    let gpu = suite::reserved(Cuda { pairing: Pairing::Always, multiprocessors: 1, ..gpu() });
+    suite::msms_match_double_and_add(&gpu);
+    suite::large_msms_match_their_logarithms(&gpu);
+    suite::witness_msms_match_their_logarithms(&gpu);
 }
 
 /// blstrs does not export its coordinate fields, so `like` stands for the type.
