@@ -1,5 +1,6 @@
 //! Upstream's `.params` file: the verifying key, then the queries H, L, A, B in G1 and B in G2,
-//! each a big-endian 32-bit count and that many uncompressed points.
+//! each a big-endian 32-bit count and that many uncompressed points. A key from a ceremony may go on
+//! with the ceremony's transcript, which provers ignore.
 
 use std::{
     fs::File,
@@ -28,7 +29,7 @@ pub struct Section {
     pub count: usize,
 }
 
-/// A key file whose sections add up to its size. Opening it reads only the verifying key.
+/// A key file that holds all of its sections. Opening it reads only the verifying key.
 pub struct KeyFile {
     pub path: PathBuf,
     file: File,
@@ -61,7 +62,6 @@ impl KeyFile {
         let (h, l, a) = (section("query H", G1)?, section("query L", G1)?, section("query A", G1)?);
         section("query B in G1", G1)?;
         let b = section("query B in G2", G2)?;
-        ensure!(end == size, "it has {} bytes after its last point", size - end);
 
         let mut verifying_key = vec![0; inputs.offset as usize + inputs.count * G1];
         file.read_exact_at(&mut verifying_key, 0)?;

@@ -27,7 +27,10 @@ fn we_prove_with_a_key_that_upstream_generated() {
     let circuit = FallbackPoStCompound::<SectorShape2KiB>::blank_circuit(&params);
     let key = generate_random_parameters::<Bls12, _, _>(circuit, &mut rand::thread_rng()).unwrap();
     let path = dir.path().join(parameter_id(&post.circuit_identifier().unwrap()));
-    key.write(std::io::BufWriter::new(fs::File::create(&path).unwrap())).unwrap();
+    let mut bytes = Vec::new();
+    key.write(&mut bytes).unwrap();
+    // Upstream reads no further than the last point, so a ceremony's transcript may follow it.
+    fs::write(&path, [bytes, vec![7; 68]].concat()).unwrap();
     key.vk.write(fs::File::create(path.with_extension("vk")).unwrap()).unwrap();
 
     assert_eq!(
