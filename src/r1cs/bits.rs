@@ -25,6 +25,7 @@ impl Bits {
         self.len
     }
 
+    #[cfg(feature = "cuda")]
     pub fn words(&self) -> &[u64] {
         &self.words
     }

@@ -11,6 +11,8 @@ pub mod reference;
 mod witness;
 
 pub use bits::{Bits, Mask};
-pub use matrices::{Instance, Matrices, Side, Sparse};
+#[cfg(feature = "cuda")]
+pub use matrices::{Instance, Sparse};
+pub use matrices::{Matrices, Side};
 pub use recorder::record;
 pub use witness::{Assignment, Witness};
