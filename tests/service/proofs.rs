@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::{Server, decode, sample};
 
 #[test]
-fn every_porep_version_proves() {
+fn the_first_and_the_synthetic_porep_prove() {
     let server = Server::start(&[]);
     for version in ["V1", "V1_1_Feat_SyntheticPoRep"] {
         assert_eq!(
@@ -13,6 +13,12 @@ fn every_porep_version_proves() {
             192
         );
     }
+}
+
+#[test]
+#[ignore = "13 partitions take 12 minutes of one core: run it on a GPU"]
+fn a_non_interactive_porep_comes_back_aggregated() {
+    let server = Server::start(&[]);
     let request = sample("--registered-proof StackedDrg2KiBV1_2_Feat_NonInteractivePoRep");
     let job = server.ended(&server.post(request));
     assert_eq!(job["progress"], json!({"partitions_done": 13, "partitions": 13}), "{job}");
