@@ -46,7 +46,7 @@ impl Miner {
             false => File::open(path).and_then(|mut opened| opened.read_to_end(&mut file)),
         };
         read.with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(c1::as_request(&file, &self.miner_id)?.into_owned())
+        c1::as_request(file, &self.miner_id)
     }
 }
 

@@ -1,7 +1,5 @@
 //! The `c1.json` that `lotus-bench` saves, as a request.
 
-use std::borrow::Cow;
-
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
@@ -23,9 +21,9 @@ struct Output {
 
 /// The request for a `c1.json`, which does not say whose sector it is. Any other file is returned
 /// as it is, for the service to judge.
-pub fn as_request<'a>(file: &'a [u8], miner_id: &str) -> Result<Cow<'a, [u8]>> {
-    let Ok(Saved { sector_number, output: Text(output) }) = fields::json("the file", file) else {
-        return Ok(file.into());
+pub fn as_request(file: Vec<u8>, miner_id: &str) -> Result<Vec<u8>> {
+    let Ok(Saved { sector_number, output: Text(output) }) = fields::json("the file", &file) else {
+        return Ok(file);
     };
     let Output { registered_proof } =
         fields::json("Phase1Out", &fields::base64("Phase1Out", &output)?)?;
@@ -33,5 +31,5 @@ pub fn as_request<'a>(file: &'a [u8], miner_id: &str) -> Result<Cow<'a, [u8]>> {
         "kind": "porep", "registered_proof": registered_proof, "miner_id": miner_id,
         "sector_number": sector_number, "vanilla_proof": output,
     });
-    Ok(serde_json::to_vec(&request)?.into())
+    Ok(serde_json::to_vec(&request)?)
 }
