@@ -59,7 +59,7 @@ impl Cuda {
                 buckets: self.work(4 * count)?,
             })
         };
-        let paired = C::NAME == "g1" && self.pairing.applies(pass);
+        let paired = self.pairing.in_group::<C>().applies(pass);
         let (mut sorted, mut sums) = (self.sort(pass, paired)?, None);
         if paired {
             let (entries, points) = self.add_pairs(&sorted, points)?;

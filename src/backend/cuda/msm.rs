@@ -87,7 +87,7 @@ impl Cuda {
         if n == 0 {
             return Ok(C::identity());
         }
-        let groups = plan(n, self.pairing.may_apply(n) && C::NAME == "g1");
+        let groups = plan(n, self.pairing.in_group::<C>().may_apply(n));
         // A window of `width` bits gives `width` points, which land at its place among these.
         let results = self.work(SCALAR_BITS as usize * size_of::<C>())?;
         let point_of = scalars.points.map_or(0, Buffer::address);

@@ -8,6 +8,7 @@ use super::{
     queue::{Grid, launch},
     sort::{Pass, Sorted},
 };
+use crate::backend::Curve;
 
 /// The entries that become one.
 pub const GROUP: usize = 8;
@@ -35,6 +36,11 @@ impl Pairing {
     /// Only HBM, whose bus has thousands of bits, keeps up with it.
     pub fn for_bus(bits: i32) -> Self {
         if bits >= 4096 { Self::WhenLarge } else { Self::Never }
+    }
+
+    /// `add_pairs` is written for G1 alone.
+    pub fn in_group<C: Curve>(self) -> Self {
+        if C::NAME == "g1" { self } else { Self::Never }
     }
 
     /// Whether an MSM of `n` points may have a pass that is paired.
