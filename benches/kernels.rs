@@ -1,4 +1,4 @@
-//! Times a dense G1 MSM and an NTT on one back end, with every operand already loaded.
+//! Times a dense MSM and an NTT on one back end, with every operand already loaded.
 //!
 //! `cargo bench --features cuda --bench kernels -- cuda 20 27` sweeps 2^20 to 2^27. The back end is
 //! `cpu` or `cuda`.
@@ -19,7 +19,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use backend::{Backend, Demand, PointSource, Stay, Transform, cpu::Cpu};
-use blstrs::{G1Projective, Scalar};
+use blstrs::{G1Projective, G2Projective, Scalar};
 use ff::Field;
 use group::Group;
 use rand::SeedableRng;
@@ -33,6 +33,10 @@ fn random_scalars(count: usize, seed: u64) -> Vec<Scalar> {
         scalars.fill_with(|| Scalar::random(&mut rng));
     });
     scalars
+}
+
+fn dot(a: &[Scalar], b: &[Scalar]) -> Scalar {
+    a.par_iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
 /// The median of three runs after a first, in milliseconds.
@@ -55,14 +59,10 @@ fn sweep(mut backend: impl Backend, from: u32, to: u32) -> Result<()> {
     backend.write_multiples::<G1Projective>(&logs, &mut file)?;
     for log_n in from..=to {
         let count = 1 << log_n;
-        let points = backend.load_points::<G1Projective>(
-            PointSource { file: &file, offset: 0, count },
-            Stay::Resident,
-        )?;
+        let points = backend
+            .load_points::<G1Projective>(PointSource::new(&file, 0, count), Stay::Resident)?;
         let mut vector = backend.vector(&scalars[..count]);
-        let log: Scalar =
-            logs[..count].par_iter().zip(&scalars).map(|(log, scalar)| log * scalar).sum();
-        let expected = G1Projective::generator() * log;
+        let expected = G1Projective::generator() * dot(&logs[..count], &scalars);
         let msm = time(|| {
             ensure!(
                 backend.msm::<G1Projective>(&points, &vector, 0)? == expected,
@@ -76,6 +76,28 @@ fn sweep(mut backend: impl Backend, from: u32, to: u32) -> Result<()> {
         let (forward, inverse) = (ntt(Transform::ToCoset)?, ntt(Transform::FromDomain)?);
         println!("2^{log_n}  msm {msm:9.2} ms  ntt {forward:8.3} ms  inverse ntt {inverse:8.3} ms");
     }
+    // A PoRep's query B has a quarter as many points as its domain.
+    let log_n = to.saturating_sub(2);
+    msm_in_g2(&backend, log_n, &logs[..1 << log_n], &scalars[..1 << log_n])
+}
+
+fn msm_in_g2(
+    backend: &impl Backend,
+    log_n: u32,
+    logs: &[Scalar],
+    scalars: &[Scalar],
+) -> Result<()> {
+    let (count, vector) = (1 << log_n, backend.vector(scalars));
+    let mut file = tempfile::tempfile()?;
+    backend.write_multiples::<G2Projective>(logs, &mut file)?;
+    let points =
+        backend.load_points::<G2Projective>(PointSource::new(&file, 0, count), Stay::Resident)?;
+    let expected = G2Projective::generator() * dot(logs, scalars);
+    let msm = time(|| {
+        ensure!(backend.msm::<G2Projective>(&points, &vector, 0)? == expected, "the MSM is wrong");
+        Ok(())
+    })?;
+    println!("2^{log_n}  msm in G2 {msm:9.2} ms");
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 // Threads take equal stretches of the entries, so any spread of scalars costs the same. The thread
 // in whose stretch a bucket starts writes that bucket. A thread that starts inside a bucket leaves
 // that part as a carry, and `merge_carries` treats the carries as a shorter list of the same kind.
+// In G2, a pair of lanes stands for each of these threads.
 #pragma once
 
 #include "curve.cuh"
@@ -11,34 +12,36 @@
 constexpr u32 CARRIES_PER_THREAD = 8;
 
 template <class F>
+using Bucket = Stored<Xyzz<F>>;
+
+template <class F>
 struct Carries {
-    Xyzz<F>* points;
+    Bucket<F>* points;
     u32* buckets;  // NONE where a thread carried nothing
     u32 count;
 };
 
 // `buckets` starts empty. There is a thread for each of `carries`.
 template <class F>
-DEVICE void accumulate(Xyzz<F>* buckets, Carries<F> carries, const Entry* entries,
-                       const u32* entry_count, u32 stretch, const Affine<F>* points) {
-    const u32 t = thread_index();
+DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,
+                       const u32* entry_count, const Stored<Affine<F>>* points,
+                       const Stored<Affine<F>>* group_sums) {
+    const u32 t = worker_index<F>();
     if (t >= carries.count) return;
+    const u32 stretch = shared_among(*entry_count, carries.count);
     const u32 start = t * stretch, end = min(start + stretch, *entry_count);
-    carries.buckets[t] = NONE;
+    u32 bucket = start < end ? entries[start].bucket : NONE;
+    const bool continues = start < end && start > 0 && entries[start - 1].bucket == bucket;
+    carries.buckets[t] = continues ? bucket : NONE;
     if (start >= end) return;
 
-    u32 bucket = entries[start].bucket;
-    Xyzz<F>* out = buckets + bucket;
-    if (start > 0 && entries[start - 1].bucket == bucket) {
-        carries.buckets[t] = bucket;
-        out = carries.points + t;
-    }
+    Bucket<F>* out = continues ? carries.points + t : buckets + bucket;
     Xyzz<F> sum = Xyzz<F>::infinity();
     for (u32 i = start; i < end; i++) {
         const Entry entry = entries[i];
-        Affine<F> point = points[entry.point & ~NEGATE];
+        Affine<F> point = (entry.point & SUMMED ? group_sums : points)[entry.point % SUMMED].get();
         if (entry.bucket != bucket) {
-            *out = sum;
+            out->set(sum);
             bucket = entry.bucket;
             out = buckets + bucket;
             sum = Xyzz<F>::infinity();
@@ -46,26 +49,26 @@ DEVICE void accumulate(Xyzz<F>* buckets, Carries<F> carries, const Entry* entrie
         if (entry.point & NEGATE) point.y = -point.y;
         sum.add(point);
     }
-    *out = sum;
+    out->set(sum);
 }
 
 // There is a thread for each of `next`. A lone thread carries nothing further.
 template <class F>
-DEVICE void merge_carries(Xyzz<F>* buckets, Carries<F> next, Carries<F> carries) {
-    const u32 t = thread_index();
+DEVICE void merge_carries(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) {
+    const u32 t = worker_index<F>();
     if (t >= next.count) return;
     const u32 start = t * CARRIES_PER_THREAD, end = min(start + CARRIES_PER_THREAD, carries.count);
     const u32 first = carries.buckets[start];
     const u32 continued = start > 0 && carries.buckets[start - 1] == first ? first : NONE;
     next.buckets[t] = continued;
-    if (continued != NONE) next.points[t] = Xyzz<F>::infinity();
+    if (continued != NONE) next.points[t].set(Xyzz<F>::infinity());
     for (u32 i = start; i < end; i++) {
         const u32 bucket = carries.buckets[i];
         if (bucket == NONE) continue;
-        Xyzz<F>* out = bucket == continued ? next.points + t : buckets + bucket;
-        Xyzz<F> sum = *out;
-        sum.add(carries.points[i]);
-        *out = sum;
+        Bucket<F>* out = bucket == continued ? next.points + t : buckets + bucket;
+        Xyzz<F> sum = out->get();
+        sum.add(carries.points[i].get());
+        out->set(sum);
     }
 }
 
@@ -75,40 +78,42 @@ DEVICE void merge_carries(Xyzz<F>* buckets, Carries<F> next, Carries<F> carries)
 // buckets with bit k in their number and bucket 0 the sum of all: 2 additions a bucket, `bits`
 // deep.
 template <class F>
-DEVICE void fold(Xyzz<F>* buckets, u32 windows, u32 bits, u32 log_half) {
-    const u32 t = thread_index(), regions = bits - log_half;
+DEVICE void fold(Bucket<F>* buckets, u32 windows, u32 bits, u32 log_half) {
+    const u32 t = worker_index<F>(), regions = bits - log_half;
     const u32 window = (t >> log_half) / regions, region = (t >> log_half) % regions;
     if (window >= windows) return;
-    Xyzz<F>* low = buckets + (window << bits) + (region == 0 ? 0 : 1 << (log_half + region)) +
-                   t % (1 << log_half);
-    Xyzz<F> sum = *low;
-    sum.add(low[1 << log_half]);
-    *low = sum;
+    Bucket<F>* low = buckets + (window << bits) + (region == 0 ? 0 : 1 << (log_half + region)) +
+                     t % (1 << log_half);
+    Xyzz<F> sum = low->get();
+    sum.add(low[1 << log_half].get());
+    low->set(sum);
 }
 
 // For each window: the sums for bits 0 to bits - 1, then the sum of all.
 template <class F>
-DEVICE void gather(Jacobian<F>* out, const Xyzz<F>* buckets, u32 windows, u32 bits) {
-    const u32 t = thread_index(), window = t / (bits + 1), bit = t % (bits + 1);
+DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 windows, u32 bits) {
+    const u32 t = worker_index<F>(), window = t / (bits + 1), bit = t % (bits + 1);
     if (window < windows)
-        out[t] = buckets[(window << bits) + (1 << bit) % (1 << bits)].to_jacobian();
+        out[t].set(buckets[(window << bits) + (1 << bit) % (1 << bits)].get().to_jacobian());
 }
 
-#define BUCKET_KERNELS(group, F, blocks)                                                          \
-    KERNEL(128, blocks)                                                                           \
-    accumulate_##group(Xyzz<F>* buckets, Carries<F> carries, const Entry* entries,                \
-                       const u32* entry_count, u32 stretch, const Affine<F>* points) {            \
-        accumulate(buckets, carries, entries, entry_count, stretch, points);                      \
-    }                                                                                             \
-    KERNEL(128) merge_carries_##group(Xyzz<F>* buckets, Carries<F> next, Carries<F> carries) {    \
-        merge_carries(buckets, next, carries);                                                    \
-    }                                                                                             \
-    KERNEL(128, blocks) fold_##group(Xyzz<F>* buckets, u32 windows, u32 bits, u32 log_half) {     \
-        fold(buckets, windows, bits, log_half);                                                   \
-    }                                                                                             \
-    KERNEL(128) gather_##group(Jacobian<F>* out, const Xyzz<F>* buckets, u32 windows, u32 bits) { \
-        gather(out, buckets, windows, bits);                                                      \
+#define BUCKET_KERNELS(group, F)                                                                 \
+    KERNEL(128, 3)                                                                               \
+    accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,             \
+                       const u32* entry_count, const Stored<Affine<F>>* points,                  \
+                       const Stored<Affine<F>>* group_sums) {                                    \
+        accumulate(buckets, carries, entries, entry_count, points, group_sums);                  \
+    }                                                                                            \
+    KERNEL(128) merge_carries_##group(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) { \
+        merge_carries(buckets, next, carries);                                                   \
+    }                                                                                            \
+    KERNEL(128, 3) fold_##group(Bucket<F>* buckets, u32 windows, u32 bits, u32 log_half) {       \
+        fold(buckets, windows, bits, log_half);                                                  \
+    }                                                                                            \
+    KERNEL(128)                                                                                  \
+    gather_##group(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 windows, u32 bits) {  \
+        gather(out, buckets, windows, bits);                                                     \
     }
 
-BUCKET_KERNELS(g1, Fp, 3)
-BUCKET_KERNELS(g2, Fp2, 2)
+BUCKET_KERNELS(g1, Fp)
+BUCKET_KERNELS(g2, Fp2)

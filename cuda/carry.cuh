@@ -33,4 +33,10 @@ __device__ __forceinline__ void madc_wide_cc(uint32_t& lo, uint32_t& hi, uint32_
                  : "r"(a), "r"(b));
 }
 
+// a * b + c. Left to itself, the compiler makes several instructions of it if it knows a sign.
+__device__ __forceinline__ int64_t mad_signed(int32_t a, int32_t b, int64_t c) {
+    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(c) : "r"(a), "r"(b));
+    return c;
+}
+
 #endif

@@ -9,6 +9,54 @@ constexpr u32 NONE = 0xffffffff;
 
 DEVICE u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
+DEVICE u32 shared_among(u32 count, u32 parts) { return (count + parts - 1) / parts; }
+
+// The index of a thread, or of the pair that works as one on elements of F.
+template <class F>
+DEVICE u32 worker_index() {
+    return thread_index() / F::LANES;
+}
+
+// A struct of coordinates as it lies in memory. Each lane reads and writes its own part of them.
+template <class T>
+struct Stored {
+    using F = typename T::Coordinate;
+    static constexpr u32 COUNT = sizeof(T) / sizeof(F);
+    Fp parts[COUNT][F::LANES];
+
+    DEVICE F coordinate(u32 i) const { return {parts[i][threadIdx.x % F::LANES]}; }
+
+    DEVICE T get() const {
+        T value;
+        UNROLL for (u32 i = 0; i < COUNT; i++) reinterpret_cast<F*>(&value)[i] = coordinate(i);
+        return value;
+    }
+
+    DEVICE void set(const T& value) {
+        UNROLL for (u32 i = 0; i < COUNT; i++) {
+            parts[i][threadIdx.x % F::LANES] = reinterpret_cast<const Fp*>(&value)[i];
+        }
+    }
+};
+
+// A list of field elements in 16-byte planes, STRIDE apart, so that neighbouring threads use
+// neighbouring addresses: different banks of shared memory, or one line of global memory.
+template <class F, u32 STRIDE>
+struct Planes {
+    static constexpr int COUNT = sizeof(F) / sizeof(uint4);
+    uint4 planes[COUNT][STRIDE];
+
+    DEVICE F get(u32 i) const {
+        F x;
+        UNROLL for (int p = 0; p < COUNT; p++) x.set_plane(p, planes[p][i]);
+        return x;
+    }
+
+    DEVICE void set(u32 i, const F& x) {
+        UNROLL for (int p = 0; p < COUNT; p++) planes[p][i] = x.plane(p);
+    }
+};
+
 // A bit set, with the number of set bits before each word.
 struct Mask {
     const u64* words;

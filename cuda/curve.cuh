@@ -7,6 +7,7 @@
 // As blst's affine points: all zeros is infinity. Neither curve has a point with y = 0.
 template <class F>
 struct Affine {
+    using Coordinate = F;
     F x, y;
 
     DEVICE bool is_infinity() const { return y.is_zero(); }
@@ -15,6 +16,7 @@ struct Affine {
 // As blst's projective points: (x / z^2, y / z^3), with z = 0 at infinity.
 template <class F>
 struct Jacobian {
+    using Coordinate = F;
     F x, y, z;
 };
 
@@ -22,6 +24,7 @@ struct Jacobian {
 // bucket. The formulas are the chord and tangent rules with denominators cleared.
 template <class F>
 struct Xyzz {
+    using Coordinate = F;
     F x, y, zz, zzz;
 
     static DEVICE Xyzz infinity() { return {}; }
@@ -48,6 +51,8 @@ struct Xyzz {
         *this = {times(x, b.zz), times(y, b.zzz), times(zz, b.zz), times(zzz, b.zzz)};
         chord(other_x - x, other_y - y);
     }
+
+    DEVICE Xyzz operator-() const { return {x, -y, zz, zzz}; }
 
     // With z = zz, z^2 = zz^2 and z^3 = zzz^2.
     DEVICE Jacobian<F> to_jacobian() const { return {times(x, zz), times(y, zzz), zz}; }
@@ -76,13 +81,31 @@ struct Xyzz {
     }
 };
 
-// b is 4 on G1 and 4 + 4u on G2.
-DEVICE bool on_curve(const Affine<Fp>& p) {
-    const Fp two = Fp::one() + Fp::one();
-    return p.y.squared() == p.x.squared() * p.x + two + two;
+// Calls `store(k, point k of `points` in affine form)` for each k below `count`, for one inversion.
+template <class F, u32 MOST, class Store>
+DEVICE void normalize(const Xyzz<F> (&points)[MOST], u32 count, Store store) {
+    F before[MOST], product = F::one();
+    ROLLED for (u32 k = 0; k < count; k++) {
+        before[k] = product;
+        if (!points[k].is_infinity()) product = times(product, points[k].zzz);
+    }
+    F over_product = inverse(product);
+    ROLLED for (u32 k = count; k-- > 0;) {
+        const Xyzz<F> point = points[k];
+        Affine<F> affine = {};
+        if (!point.is_infinity()) {
+            // 1 / zz = (zz / zzz)^2
+            const F over_zzz = times(over_product, before[k]);
+            over_product = times(over_product, point.zzz);
+            affine = {times(point.x, square(times(point.zz, over_zzz))), times(point.y, over_zzz)};
+        }
+        store(k, affine);
+    }
 }
 
-DEVICE bool on_curve(const Affine<Fp2>& p) {
-    const Fp two = Fp::one() + Fp::one(), four = two + two;
-    return p.y.squared() == p.x.squared() * p.x + Fp2{four, four};
+// b is 4 on G1 and 4 + 4u on G2: four in every lane.
+template <class F>
+DEVICE bool on_curve(const Affine<F>& p) {
+    const F two = {Fp::one() + Fp::one()};
+    return p.y.squared() == p.x.squared() * p.x + two + two;
 }

@@ -17,11 +17,17 @@ struct Windows {
 // (Booth's recoding): it lies in [-2^(width-1), 2^(width-1)] and needs no carry from other windows,
 // and windows that cover 255 bits sum to s. Digit d of a pass's window w goes to bucket
 // w 2^(width-1) + |d| - 1. Scalars whose entry in `points` is NONE are left out.
+//
+// Without `points`, the scalars are dense, and their Montgomery form is cut up as it is: the sum
+// comes out 2^256 times too large. A witness's are converted, because its small ones have few
+// digits.
 KERNEL(256)
 window_digits(u32* digits, const Fr* scalars, const u32* points, u32 n, Windows windows) {
     const u32 i = thread_index();
     if (i >= n) return;
-    Fr s = points && points[i] == NONE ? Fr::zero() : scalars[i].to_integer();
+    Fr s = {};
+    if (!points) s = scalars[i];
+    else if (points[i] != NONE) s = scalars[i].to_integer();
     const bool flipped = s.limb[7] >> 30;
     if (flipped) s = -s;
     for (u32 w = 0; w < windows.count; w++) {

@@ -109,6 +109,7 @@ struct MontgomerySum {
 template <class M>
 struct alignas(16) Field {
     static constexpr int N = M::N;
+    static constexpr u32 LANES = 1;  // the threads that hold one element
     u32 limb[N];
 
     static DEVICE Field zero() { return {}; }
@@ -116,6 +117,13 @@ struct alignas(16) Field {
     static DEVICE Field one() {
         Field r;
         UNROLL for (int j = 0; j < N; j++) r.limb[j] = M::one(j);
+        return r;
+    }
+
+    // `choice ? a : b` would select an address, and so move both out of registers.
+    static DEVICE Field select(bool choice, const Field& a, const Field& b) {
+        Field r = b;
+        UNROLL for (int j = 0; j < N; j++) r.limb[j] = choice ? +a.limb[j] : +r.limb[j];
         return r;
     }
 
@@ -136,6 +144,9 @@ struct alignas(16) Field {
         UNROLL for (int j = 0; j < N; j++) any |= limb[j];
         return any == 0;
     }
+
+    // Cheaper than `is_zero`, and wrong once in 2^32.
+    DEVICE bool may_be_zero() const { return limb[0] == 0; }
 
     DEVICE bool operator==(const Field& b) const {
         u32 any = 0;
@@ -191,8 +202,8 @@ struct alignas(16) Field {
             .reduced();
     }
 
-    // Row i is a_i (a_i + 2 * the limbs above i): (3 N^2 + N) / 2 multiply-adds. Needs 5p < 2^(32
-    // N).
+    // Row i is a_i (a_i + 2 * the limbs above i): (3 N^2 + N) / 2 multiply-adds.
+    // Needs 5p < 2^(32 N).
     DEVICE Field squared() const {
         static_assert(M::p(N - 1) < 0xffffffff / 5);
         u32 row[N];
@@ -203,6 +214,21 @@ struct alignas(16) Field {
                    sum.template add<true>(row, limb[i], i);
                })
             .reduced();
+    }
+
+    // The product with a plain integer below p's top limb: 2 N multiply-adds. Dividing the top
+    // limbs gives a quotient that is at most one too small.
+    DEVICE Field times_word(u32 word) const {
+        Field r;
+        u64 sum = 0, multiple = 0;
+        UNROLL for (int j = 0; j < N; j++) r.limb[j] = sum = u64(limb[j]) * word + (sum >> 32);
+        const u32 quotient = sum / (M::p(N - 1) + 1);
+        UNROLL for (int j = 0; j < N; j++) {
+            multiple = u64(M::p(j)) * quotient + (multiple >> 32);
+            r.limb[j] =
+                j == 0 ? sub_cc(r.limb[j], u32(multiple)) : subc_cc(r.limb[j], u32(multiple));
+        }
+        return r.reduced();
     }
 
     // The integer that this element stands for, in the same limbs.

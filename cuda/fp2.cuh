@@ -1,42 +1,73 @@
-// Fp[u] / (u^2 + 1), laid out as blst's `blst_fp2`.
+// Fp[u] / (u^2 + 1). An even lane holds an element's real part, and the next lane its imaginary
+// part, so that a point of G2 takes no more of a thread's registers than a point of G1. The two
+// lanes must take the same branches, so every test gives both the same answer.
 #pragma once
 
 #include "inverse.cuh"
+#include "warp.cuh"
 
 struct Fp2 {
-    Fp re, im;
+    static constexpr u32 LANES = 2;
+    Fp own;
 
     static DEVICE Fp2 zero() { return {}; }
-    static DEVICE Fp2 one() { return {Fp::one(), Fp::zero()}; }
-    DEVICE bool is_zero() const { return re.is_zero() && im.is_zero(); }
-    DEVICE bool operator==(const Fp2& b) const { return re == b.re && im == b.im; }
-    DEVICE Fp2 reduced() const { return {re.reduced(), im.reduced()}; }
-    DEVICE Fp2 to_integer() const { return {re.to_integer(), im.to_integer()}; }
-    DEVICE Fp2 from_integer() const { return {re.from_integer(), im.from_integer()}; }
-    DEVICE Fp2 operator+(const Fp2& b) const { return {re + b.re, im + b.im}; }
-    DEVICE Fp2 operator-(const Fp2& b) const { return {re - b.re, im - b.im}; }
-    DEVICE Fp2 operator-() const { return {-re, -im}; }
+    static DEVICE Fp2 one() { return {by_lane(Fp::one(), Fp::zero())}; }
+
+    DEVICE uint4 plane(int i) const { return own.plane(i); }
+    DEVICE void set_plane(int i, const uint4& words) { own.set_plane(i, words); }
+
+    // The part that the other lane holds.
+    DEVICE Fp other() const {
+        Fp part = own;
+        swap_with_neighbour(part.limb);
+        return part;
+    }
+
+    DEVICE bool is_zero() const { return in_both(own.is_zero()); }
+    DEVICE bool may_be_zero() const { return in_both(own.may_be_zero()); }
+    DEVICE bool operator==(const Fp2& b) const { return in_both(own == b.own); }
+    DEVICE Fp2 reduced() const { return {own.reduced()}; }
+    DEVICE Fp2 to_integer() const { return {own.to_integer()}; }
+    DEVICE Fp2 from_integer() const { return {own.from_integer()}; }
+    DEVICE Fp2 operator+(const Fp2& b) const { return {own + b.own}; }
+    DEVICE Fp2 operator-(const Fp2& b) const { return {own - b.own}; }
+    DEVICE Fp2 operator-() const { return {-own}; }
+    DEVICE Fp2 conjugate() const { return {by_lane(own, -own)}; }
     DEVICE Fp2 operator*(const Fp2& b) const { return product(*this, b); }
-    DEVICE Fp2 squared() const { return square(*this); }
+    DEVICE Fp2 loose_product(const Fp2& b) const { return product(*this, b); }
+
+    // (re + im) (re - im) + (2 re im) u
+    DEVICE Fp2 squared() const {
+        const Fp part = other();
+        return {times(part + by_lane(own, part), own - by_lane(part, Fp::zero()))};
+    }
 
     static DEVICE Fp2 dot(const Fp2& a, const Fp2& b, const Fp2& c, const Fp2& d) {
         return a * b + c * d;
     }
 
   private:
-    // Real calls: inlined, one G2 addition would outgrow the instruction cache.
-    __device__ __noinline__ static Fp2 product(Fp2 a, Fp2 b) {
-        return {Fp::dot(a.re, b.re, -a.im, b.im), Fp::dot(a.re, b.im, a.im, b.re)};
+    static DEVICE Fp by_lane(const Fp& real, const Fp& imaginary) {
+        return Fp::select(threadIdx.x % 2, imaginary, real);
     }
 
-    __device__ __noinline__ static Fp2 square(Fp2 a) {
-        return {(a.re + a.im) * (a.re - a.im), (a.re + a.re) * a.im};
+    static DEVICE bool in_both(bool holds) {
+        u32 there[] = {holds};
+        swap_with_neighbour(there);
+        return holds && there[0];
+    }
+
+    // a b.re + (a u) b.im. A real call, as `times` is.
+    __device__ __noinline__ static Fp2 product(Fp2 a, Fp2 b) {
+        const Fp turned = a.conjugate().other(), part = b.other();
+        return {Fp::dot(a.own, by_lane(b.own, part), turned, by_lane(part, b.own))};
     }
 };
 
 // 1 / (a + b u) = (a - b u) / (a^2 + b^2)
 DEVICE Fp2 inverse(const Fp2& x) {
-    return Fp2{x.re, -x.im} * Fp2{inverse(Fp::dot(x.re, x.re, x.im, x.im)), Fp::zero()};
+    const Fp2 squares = {square(x.own)};
+    return {times(x.conjugate().own, inverse(squares.own + squares.other()))};
 }
 
 DEVICE Fp2 times(const Fp2& a, const Fp2& b) { return a * b; }

@@ -35,12 +35,14 @@ DEVICE Signed modulus() {
     return Signed::from([](int i) { return BaseModulus::p(i); });
 }
 
-// (u a + v b + m p) / 2^30, which must be exact.
-DEVICE Signed combine(int32_t u, const Signed& a, int32_t v, const Signed& b, int32_t m) {
+// (u a + v b + m p) / 2^30, which must be exact. Without MODULO, m is zero.
+template <bool MODULO>
+DEVICE Signed combine(int32_t u, const Signed& a, int32_t v, const Signed& b, int32_t m = 0) {
     Signed r;
     int64_t sum = 0;
     UNROLL for (int j = 0; j < LIMB_COUNT; j++) {
-        sum += int64_t(u) * a.limb[j] + int64_t(v) * b.limb[j] + int64_t(m) * modulus().limb[j];
+        sum = mad_signed(u, a.limb[j], mad_signed(v, b.limb[j], sum));
+        if (MODULO) sum = mad_signed(m, modulus().limb[j], sum);
         if (j > 0) r.limb[j - 1] = sum & MASK;
         sum >>= BITS;
     }
@@ -52,7 +54,7 @@ DEVICE Signed combine(int32_t u, const Signed& a, int32_t v, const Signed& b, in
 DEVICE Signed combine_modulo(int32_t u, const Signed& a, int32_t v, const Signed& b) {
     const int32_t m = (a.is_negative() ? u : 0) + (b.is_negative() ? v : 0);
     const u32 low = u32(u) * a.limb[0] + u32(v) * b.limb[0];
-    return combine(u, a, v, b, m - int32_t((m - low * BaseModulus::NEG_INVERSE) & MASK));
+    return combine<true>(u, a, v, b, m - int32_t((m - low * BaseModulus::NEG_INVERSE) & MASK));
 }
 
 }  // namespace divsteps
@@ -69,27 +71,26 @@ __device__ __noinline__ inline Fp inverse(Fp x) {
         _Pragma("unroll 6") for (int step = 0; step < BITS; step++) {
             const bool odd = low_g & 1, swap = odd && twice_delta > 0;
             const u32 old_g = low_g, old_q = q, old_r = r;
-            if (odd) {
-                low_g += swap ? -low_f : low_f;
-                q += swap ? -u : u;
-                r += swap ? -v : v;
-            }
+            const u32 sign = swap ? -1 : odd;
+            low_g += sign * low_f;
+            q += sign * u;
+            r += sign * v;
             low_f = swap ? old_g : low_f;
             u = 2 * (swap ? old_q : u);
             v = 2 * (swap ? old_r : v);
             low_g >>= 1;
             twice_delta = 2 + (swap ? -twice_delta : twice_delta);
         }
-        const Signed next_f = combine(u, f, v, g, 0), next_d = combine_modulo(u, d, v, e);
-        g = combine(q, f, r, g, 0);
+        const Signed next_f = combine<false>(u, f, v, g), next_d = combine_modulo(u, d, v, e);
+        g = combine<false>(q, f, r, g);
         e = combine_modulo(q, d, r, e);
         f = next_f;
         d = next_d;
     }
 
     // f d + 2p is in (0, 4p).
-    const Signed positive =
-        combine(f.is_negative() ? -(1 << BITS) : 1 << BITS, d, 1 << BITS, modulus(), 1 << BITS);
+    const Signed positive = combine<true>(f.is_negative() ? -(1 << BITS) : 1 << BITS, d, 1 << BITS,
+                                          modulus(), 1 << BITS);
     Fp out;
     UNROLL for (int i = 0; i < Fp::N; i++) {
         const int j = 32 * i / BITS;

@@ -3,6 +3,7 @@
 #include "keys.cuh"
 #include "ntt.cuh"
 #include "pairs.cuh"
+#include "points.cuh"
 #include "probe.cuh"
 #include "r1cs.cuh"
 #include "vectors.cuh"

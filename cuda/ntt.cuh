@@ -1,11 +1,4 @@
-// In-place NTTs over Fr.
-//
-// Let T[0] = 1, T[2^m] be the primitive 2^(m+2)th root of unity, and T[j + k] = T[j] T[k] when j
-// and k share no bit. Node k of a binary tree is a remainder modulo X^(2h) - T[k]^2; its children
-// 2k and 2k + 1 are the remainders modulo X^h -+ T[k], so one butterfly (u, v) -> u +- T[k] v
-// splits it. Descending from node 0 (X^n - 1) or node 1 (X^n + 1) turns coefficients in natural
-// order into values in bit-reversed order, on the domain or on its coset, with no scaling pass.
-// Climbing with 1 / T[k] undoes that, times n.
+// In-place NTTs over Fr, as walks of the tree in twiddles.cuh.
 //
 // Near the root, a twiddle serves whole warps. It is then stored as a matrix, and the tensor cores
 // multiply by it.
@@ -13,20 +6,12 @@
 
 #include "common.cuh"
 #include "tensor.cuh"
+#include "twiddles.cuh"
 
-constexpr u32 NTT_WARPS = 8, LOG_TILE = 9, LOG_LOW_TWIDDLES = 18;
+constexpr u32 NTT_WARPS = 8, LOG_TILE = 9;
 
 using TwiddleMatrix = FactorShare[32];
-
-// T[k], from a table of T[k] for k < 2^18 and then of T[k 2^18].
-DEVICE Fr twiddle(const Fr* table, u32 k) {
-    constexpr u32 LOW = 1 << LOG_LOW_TWIDDLES;
-    const Fr low = table[k % LOW], high = table[LOW + k / LOW];
-    return k < LOW ? low : low * high;
-}
-
-// 1 / T[k] = -T[mirror(k)] for k > 0: the node at the same depth, counted from the other side.
-DEVICE u32 mirror(u32 k) { return k == 0 ? 0 : k ^ (0x7fffffffu >> __clz(k)); }
+using Tile = Planes<Fr, 1 << LOG_TILE>;
 
 // `times` multiplies by T[k] or, for the inverse, by T[mirror(k)].
 template <bool INVERSE, class Times>
@@ -42,26 +27,11 @@ DEVICE void butterfly(Fr& u, Fr& v, u32 k, Times times) {
     }
 }
 
-// Elements as two 16-byte planes, so that neighbouring threads use different banks.
-template <u32 SIZE>
-struct Planes {
-    uint4 planes[2][SIZE];
-
-    DEVICE Fr get(u32 i) const {
-        Fr x;
-        UNROLL for (int p = 0; p < 2; p++) x.set_plane(p, planes[p][i]);
-        return x;
-    }
-
-    DEVICE void set(u32 i, const Fr& x) {
-        UNROLL for (int p = 0; p < 2; p++) planes[p][i] = x.plane(p);
-    }
-};
-
 // `stages` levels of the tree, from depth `first_stage`. A block takes 2^stages rows of adjacent
 // columns, all under one node of that depth.
 struct NttPass {
-    Fr* data;
+    const Fr* from;
+    Fr* to;  // may be `from`
     const Fr* twiddles;
     const TwiddleMatrix* matrices;
     u32 log_n, first_stage, stages, root_node;
@@ -72,52 +42,69 @@ struct NttPass {
         return (root_node << first_stage) + (blockIdx.x >> (log_stride() - log_columns));
     }
 
-    DEVICE Fr& at(u32 log_columns, u32 row, u32 column) const {
+    DEVICE u32 at(u32 log_columns, u32 row, u32 column) const {
         const u32 first_column = blockIdx.x << log_columns, stride = 1 << log_stride();
-        return data[((first_column >> log_stride() << stages) + row) * stride +
-                    first_column % stride + column];
+        return ((first_column >> log_stride() << stages) + row) * stride + first_column % stride +
+               column;
     }
 
-    // Any number of stages, with a butterfly a level for each thread.
+    DEVICE u32 log_tile() const { return 32 - __clz(blockDim.x); }
+
+    // Where a level's butterfly for this thread has its first element, and with `second` its other.
+    DEVICE u32 slot(u32 level, bool second) const {
+        const u32 log_half = log_tile() - 1 - level, t = threadIdx.x;
+        return ((t >> log_half << 1 | second) << log_half) + t % (1 << log_half);
+    }
+
+    // The place in the vector of that element.
+    DEVICE u32 place(u32 level, bool second) const {
+        const u32 i = slot(level, second), log_columns = log_tile() - stages;
+        return at(log_columns, i >> log_columns, i % (1 << log_columns));
+    }
+
+    // Any number of stages, with a butterfly a level for each thread. `u` and `v` come as the first
+    // level's elements, and leave as the last one's.
     template <bool INVERSE>
-    DEVICE void by_products() const {
-        __shared__ Planes<1 << LOG_TILE> tile, factors;
-        const u32 log_tile = min(log_n, LOG_TILE), log_columns = log_tile - stages;
-        const u32 t = threadIdx.x, top = node(log_columns), last = stages - 1;
-        const auto element = [&](u32 i) -> Fr& {
-            return at(log_columns, i >> log_columns, i % (1 << log_columns));
-        };
-
-        u32 level = INVERSE ? last : 0, log_half, i;
-        const auto place = [&] {
-            log_half = log_tile - 1 - level;
-            i = (t >> log_half << (log_half + 1)) + t % (1 << log_half);
-        };
-        place();
-        Fr u = element(i), v = element(i + (1 << log_half));
-
+    DEVICE void levels(Fr& u, Fr& v, Tile& tile, Tile& factors) const {
+        const u32 t = threadIdx.x, top = node(log_tile() - stages), last = stages - 1;
         // The subtree's twiddles, in heap order.
-        for (u32 slot = t + 1; slot < 1u << stages; slot += blockDim.x) {
-            const u32 depth = 31 - __clz(slot), k = (top << depth) + slot - (1 << depth);
-            factors.set(slot, twiddle(twiddles, INVERSE ? mirror(k) : k));
+        for (u32 i = t + 1; i < 1u << stages; i += blockDim.x) {
+            const u32 depth = 31 - __clz(i), k = (top << depth) + i - (1 << depth);
+            factors.set(i, twiddle(twiddles, INVERSE ? mirror(k) : k));
         }
         __syncthreads();
 
-        for (;;) {
-            const u32 branch = t >> log_half;
+        for (u32 level = INVERSE ? last : 0;;) {
+            const u32 branch = t >> (log_tile() - 1 - level);
             const Fr factor = factors.get((1 << level) + branch);
             butterfly<INVERSE>(u, v, top | branch, [&](const Fr& x) { return x * factor; });
             if (level == (INVERSE ? 0 : last)) break;
-            tile.set(i, u);
-            tile.set(i + (1 << log_half), v);
+            tile.set(slot(level, false), u);
+            tile.set(slot(level, true), v);
             __syncthreads();
             level = INVERSE ? level - 1 : level + 1;
-            place();
-            u = tile.get(i);
-            v = tile.get(i + (1 << log_half));
+            u = tile.get(slot(level, false));
+            v = tile.get(slot(level, true));
         }
-        element(i) = u;
-        element(i + (1 << log_half)) = v;
+    }
+
+    // Descends, climbs, or does both as the middle of a derivative. In that, a descent has read
+    // values as if they were coefficients, so place p holds n times the coefficient of degree
+    // -reverse(p) modulo n. It is multiplied by that degree.
+    template <bool DESCEND, bool CLIMB>
+    DEVICE void by_products() const {
+        __shared__ Tile tile, factors;
+        const u32 first = DESCEND ? 0 : stages - 1, last = CLIMB ? 0 : stages - 1;
+        Fr u = from[place(first, false)], v = from[place(first, true)];
+        if (DESCEND) levels<false>(u, v, tile, factors);
+        if (DESCEND && CLIMB) {
+            u = u.times_word(-__brev(place(stages - 1, false)) >> (32 - log_n));
+            v = v.times_word(-__brev(place(stages - 1, true)) >> (32 - log_n));
+            __syncthreads();
+        }
+        if (CLIMB) levels<true>(u, v, tile, factors);
+        to[place(last, false)] = u;
+        to[place(last, true)] = v;
     }
 
     // Three levels under node `top`, on a column's eight elements.
@@ -146,11 +133,11 @@ struct NttPass {
             uint4 square[8][8][32];
         } shared;
         const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = node(5);
-        const auto element = [&](bool upper, u32 j) -> Fr& {
+        const auto element = [&](bool upper, u32 j) {
             return at(5, upper ? warp + 8 * j : 8 * warp + j, lane);
         };
         Fr x[8];
-        UNROLL for (int j = 0; j < 8; j++) x[j] = element(!INVERSE, j);
+        UNROLL for (int j = 0; j < 8; j++) x[j] = from[element(!INVERSE, j)];
         ROLLED for (bool upper = !INVERSE;; upper = !upper) {
             three_levels<INVERSE>(x, upper ? top : 8 * top + warp, shared.exchanges[warp]);
             if (upper == INVERSE) break;
@@ -162,12 +149,13 @@ struct NttPass {
             }
             __syncthreads();
         }
-        UNROLL for (int j = 0; j < 8; j++) element(INVERSE, j) = x[j];
+        UNROLL for (int j = 0; j < 8; j++) to[element(INVERSE, j)] = x[j];
     }
 };
 
-KERNEL(256, 4) ntt_forward(NttPass pass) { pass.by_products<false>(); }
-KERNEL(256, 4) ntt_inverse(NttPass pass) { pass.by_products<true>(); }
+KERNEL(256, 4) ntt_forward(NttPass pass) { pass.by_products<true, false>(); }
+KERNEL(256, 4) ntt_inverse(NttPass pass) { pass.by_products<false, true>(); }
+KERNEL(256, 4) ntt_derivative(NttPass pass) { pass.by_products<true, true>(); }
 KERNEL(256, 2) matrix_ntt_forward(NttPass pass) { pass.by_matrices<false>(); }
 KERNEL(256, 2) matrix_ntt_inverse(NttPass pass) { pass.by_matrices<true>(); }
 

@@ -6,6 +6,7 @@
 
 template <class F>
 struct Probe {
+    using Coordinate = F;
     F a, b, sum, difference, product, square, dot, inverse;
 
     DEVICE void run() {
@@ -18,10 +19,14 @@ struct Probe {
     }
 };
 
-KERNEL(128) probe_g1(Probe<Fp>* probes, u32 n) {
-    if (thread_index() < n) probes[thread_index()].run();
+template <class F>
+DEVICE void probe(Stored<Probe<F>>* probes, u32 n) {
+    const u32 i = worker_index<F>();
+    if (i >= n) return;
+    Probe<F> one = probes[i].get();
+    one.run();
+    probes[i].set(one);
 }
 
-KERNEL(128) probe_g2(Probe<Fp2>* probes, u32 n) {
-    if (thread_index() < n) probes[thread_index()].run();
-}
+KERNEL(128) probe_g1(Stored<Probe<Fp>>* probes, u32 n) { probe(probes, n); }
+KERNEL(128) probe_g2(Stored<Probe<Fp2>>* probes, u32 n) { probe(probes, n); }

@@ -1,5 +1,4 @@
 // The sparse product: one matrix of one template, times the witness, for every instance.
-// Row j of the circuit lands at the bit reversal of j, the order that the inverse NTT reads.
 #pragma once
 
 #include "common.cuh"
@@ -15,6 +14,16 @@ struct Instance {
     u32 first_row, first_variable, first_port;
 };
 
+// A vector with an element for each row of the domain.
+struct RowValues {
+    Fr* values;
+    u32 log_domain, bit_reversed;
+
+    DEVICE Fr& operator[](u32 row) const {
+        return values[bit_reversed ? __brev(row) >> (32 - log_domain) : row];
+    }
+};
+
 struct SparseProduct {
     const u32* starts;  // of each row's terms
     const Term* terms;
@@ -22,8 +31,8 @@ struct SparseProduct {
     const u32* ports;
     const Fr* coefficients;
     Witness witness;
-    Fr* out;
-    u32 instance_count, log_domain;
+    RowValues out;
+    u32 instance_count;
 
     // Sums every `step`th term of a row. Only a wide variable costs a multiplication.
     DEVICE Fr sum(const Instance& instance, u32 row, u32 offset, u32 step) const {
@@ -41,10 +50,6 @@ struct SparseProduct {
         }
         return total;
     }
-
-    DEVICE void store(const Instance& instance, u32 row, const Fr& value) const {
-        out[__brev(instance.first_row + row) >> (32 - log_domain)] = value;
-    }
 };
 
 // A thread for each of `rows` in each instance.
@@ -53,7 +58,7 @@ KERNEL(256) evaluate_short_rows(SparseProduct product, const u32* rows, u32 row_
     if (i / row_count >= product.instance_count) return;
     const Instance instance = product.instances[i / row_count];
     const u32 row = rows[i % row_count];
-    product.store(instance, row, product.sum(instance, row, 0, 1));
+    product.out[instance.first_row + row] = product.sum(instance, row, 0, 1);
 }
 
 // LANES threads for each of `rows` in each instance.
@@ -70,11 +75,11 @@ KERNEL(256) evaluate_long_rows(SparseProduct product, const u32* rows, u32 row_c
         __syncthreads();
         if (lane < half) total = total + partial[threadIdx.x + half];
     }
-    if (live && lane == 0) product.store(instance, row, total);
+    if (live && lane == 0) product.out[instance.first_row + row] = total;
 }
 
 // Zeroes the rows between the circuit's last and the end of the domain.
-KERNEL(256) pad_rows(Fr* out, u32 rows, u32 log_domain) {
+KERNEL(256) pad_rows(RowValues out, u32 rows) {
     const u32 row = rows + thread_index();
-    if (row >> log_domain == 0) out[__brev(row) >> (32 - log_domain)] = Fr::zero();
+    if (row >> out.log_domain == 0) out[row] = Fr::zero();
 }

@@ -1,8 +1,18 @@
-// PTX's warp-wide matrix instructions. Lane 4g + q is thread q of group g. All 32 lanes must call.
+// Instructions that span a warp's lanes.
 #ifndef PROOFD_WARP_CUH
 #define PROOFD_WARP_CUH
 
 #include <cstdint>
+
+// Swaps `words` between lanes 2k and 2k + 1, which must both call.
+template <int N>
+__device__ __forceinline__ void swap_with_neighbour(uint32_t (&words)[N]) {
+    const uint32_t pair = 3u << (threadIdx.x & 30);
+#pragma unroll
+    for (int i = 0; i < N; i++) words[i] = __shfl_xor_sync(pair, words[i], 1);
+}
+
+// All 32 lanes must call the matrix instructions. Lane 4g + q is thread q of group g.
 
 // Lane r names a row of 16 bytes in shared memory. out[m] becomes word q of row 8m + g.
 __device__ __forceinline__ void load_rows(uint32_t (&out)[4], const uint4* row) {

@@ -16,6 +16,9 @@ pub trait Curve: PrimeCurve<Scalar = Scalar, Affine: UncompressedEncoding> {
     /// The suffix of this group's kernels.
     #[cfg(feature = "cuda")]
     const NAME: &str;
+    /// The GPU's threads that hold one point.
+    #[cfg(feature = "cuda")]
+    const LANES: usize = Self::BYTES / G1Projective::BYTES;
     /// The size of an affine point, in memory and in a key file.
     const BYTES: usize = size_of::<Self::Affine>();
 
@@ -36,6 +39,13 @@ pub trait Curve: PrimeCurve<Scalar = Scalar, Affine: UncompressedEncoding> {
         encoding.as_mut().copy_from_slice(bytes);
         let point = Option::from(Self::Affine::from_uncompressed_unchecked(&encoding));
         point.filter(|_| bytes[0] & COMPRESSED == 0)
+    }
+
+    /// The points as a key file holds them.
+    fn encode(points: &[Self::Affine]) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(points.len() * Self::BYTES);
+        points.iter().for_each(|point| bytes.extend_from_slice(point.to_uncompressed().as_ref()));
+        bytes
     }
 
     /// For multiplying the generator `count` times: a window width, and a table whose entry

@@ -8,13 +8,13 @@ mod curve;
 pub mod suite;
 mod twiddles;
 
-use std::{fs::File, io::Write, ops::Range, sync::Arc};
+use std::{fs::File, io::Write, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use anyhow::Result;
-use blstrs::Scalar;
+use blstrs::{G1Projective, Scalar};
 
 pub use self::curve::Curve;
-use crate::r1cs::{Mask, Matrices, Witness};
+use crate::r1cs::{Mask, Matrices, Sparse, Witness};
 
 /// The most witnesses that share one pass over a key's points.
 pub const MAX_BATCH: usize = 11;
@@ -28,12 +28,34 @@ pub fn piece_bytes(size: usize) -> u64 {
 /// Consecutive points of a key file.
 #[derive(Clone, Copy)]
 pub struct PointSource<'a> {
-    pub file: &'a File,
-    pub offset: u64,
-    pub count: usize,
+    file: &'a File,
+    offset: u64,
+    /// Those of the `count` that come after these are at infinity.
+    stored: usize,
+    count: usize,
 }
 
-impl PointSource<'_> {
+impl<'a> PointSource<'a> {
+    pub fn new(file: &'a File, offset: u64, count: usize) -> Self {
+        Self { file, offset, stored: count, count }
+    }
+
+    /// Filled up to `count` with points at infinity.
+    pub fn padded(self, count: usize) -> Self {
+        Self { count, ..self }
+    }
+
+    /// The points' encoding, from byte `start` of it.
+    fn read<C: Curve>(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        const INFINITY: u8 = 0x40;
+        let in_file = (self.stored * C::BYTES).saturating_sub(start).min(out.len());
+        self.file.read_exact_at(&mut out[..in_file], self.offset + start as u64)?;
+        for (byte, at) in out[in_file..].iter_mut().zip(start + in_file..) {
+            *byte = if at % C::BYTES == 0 { INFINITY } else { 0 };
+        }
+        Ok(())
+    }
+
     fn bad_point<C: Curve>(&self, index: usize) -> anyhow::Error {
         let at = self.offset + (index * C::BYTES) as u64;
         anyhow::anyhow!("the point at byte {at} is not on the curve")
@@ -72,6 +94,20 @@ impl Transform {
     fn is_inverse(self) -> bool {
         !matches!(self, Self::ToCoset)
     }
+}
+
+/// The generator of the domain, or its inverse.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Root {
+    Forward,
+    Inverse,
+}
+
+/// Where a vector keeps the value of each row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Natural,
+    BitReversed,
 }
 
 /// What proving needs besides a key's resident points.
@@ -140,7 +176,12 @@ pub trait Backend: Send + Sync + 'static {
     fn load_witness(&self, witness: &Witness) -> Result<Self::Witness>;
 
     /// A z and B z, as values on the domain.
-    fn evaluate(&self, matrices: &Self::Matrices, z: &Self::Witness) -> Result<[Self::Vector; 2]>;
+    fn evaluate(
+        &self,
+        matrices: &Self::Matrices,
+        z: &Self::Witness,
+        order: Order,
+    ) -> Result<[Self::Vector; 2]>;
 
     fn ntt(&self, vector: &mut Self::Vector, transform: Transform) -> Result<()>;
 
@@ -153,6 +194,16 @@ pub trait Backend: Send + Sync + 'static {
     /// The sum of two vectors, each times its weight.
     fn combine(&self, x: (Self::Vector, Scalar), y: (Self::Vector, Scalar))
     -> Result<Self::Vector>;
+
+    /// From polynomials' values on the domain, in natural order, to those of n X (a b)'. One is
+    /// first taken from each of a's values that is in `shift`. Only the places that `shift` spans
+    /// are computed.
+    fn product_slopes(
+        &self,
+        a: Self::Vector,
+        b: Self::Vector,
+        shift: &Self::Mask,
+    ) -> Result<Self::Vector>;
 
     /// The sum of `points[i] * scalars[first + i]`.
     fn msm<C: Curve>(
@@ -172,6 +223,33 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Writes the group's generator times each scalar, encoded as in a key file.
     fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()>;
+
+    /// Replaces point i of a power of two of them with the sum of each point j times w^(i j), where
+    /// w is `root`.
+    fn ntt_points(&self, points: &mut Self::Points<G1Projective>, root: Root) -> Result<()>;
+
+    /// Multiplies each point by the scalar for its index.
+    fn scale_points(
+        &self,
+        points: &mut Self::Points<G1Projective>,
+        scalar: impl Fn(usize) -> Scalar + Sync,
+    ) -> Result<()>;
+
+    /// The matrix times the points. Its rows should be short, since each is one thread's work.
+    fn sum_points(
+        &self,
+        points: &Self::Points<G1Projective>,
+        matrix: &Sparse,
+        coefficients: &[Scalar],
+    ) -> Result<Vec<G1Projective>>;
+
+    /// Writes the first `count` points, encoded as in a key file.
+    fn write_points(
+        &self,
+        points: &Self::Points<G1Projective>,
+        count: usize,
+        out: &mut dyn Write,
+    ) -> Result<()>;
 
     /// Waits for any work that is still queued.
     #[cfg(test)]

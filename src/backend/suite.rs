@@ -4,13 +4,15 @@ use std::io::Write;
 
 use blstrs::{G1Projective, G2Projective, Scalar};
 use ff::{Field, PrimeField};
-use group::UncompressedEncoding;
+use group::{Group, UncompressedEncoding};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Backend, Curve, Demand, MAX_BATCH, PointSource, Selection, Stay, Transform};
+use super::{
+    Backend, Curve, Demand, MAX_BATCH, Order, PointSource, Root, Selection, Stay, Transform,
+};
 use crate::r1cs::{
-    Bits, Mask, record,
+    Bits, Mask, Sparse, Term, record,
     reference::{Synthesis, Toy, pack},
 };
 
@@ -20,6 +22,8 @@ macro_rules! backend_suite {
         crate::backend::suite::backend_suite!(@cases $open, [$(#[$attribute])?],
             backend::scalar_arithmetic_matches_blst,
             backend::ntts_match_horners_rule,
+            backend::slopes_match_the_product_rule,
+            backend::maps_of_points_match_their_logarithms,
             backend::msms_match_double_and_add,
             backend::large_msms_match_their_logarithms,
             backend::witness_msms_match_their_logarithms,
@@ -81,19 +85,13 @@ fn padded(mut scalars: Vec<Scalar>) -> Vec<Scalar> {
 }
 
 fn encoded<C: Curve>(points: &[C]) -> Vec<u8> {
-    C::normalize(points)
-        .iter()
-        .flat_map(|point| point.to_uncompressed().as_ref().to_vec())
-        .collect()
+    C::encode(&C::normalize(points))
 }
 
 fn load_bytes<B: Backend, C: Curve>(backend: &B, bytes: &[u8]) -> anyhow::Result<B::Points<C>> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&[&[0; 5], bytes].concat()).unwrap();
-    backend.load_points(
-        PointSource { file: &file, offset: 5, count: bytes.len() / C::BYTES },
-        Stay::Resident,
-    )
+    backend.load_points(PointSource::new(&file, 5, bytes.len() / C::BYTES), Stay::Resident)
 }
 
 /// Points with known logarithms, so that any sum of them can be checked with one multiplication.
@@ -137,7 +135,7 @@ pub fn scalar_arithmetic_matches_blst(backend: &impl Backend) {
 
 pub fn ntts_match_horners_rule(backend: &impl Backend) {
     let rng = &mut rng();
-    for log_n in [1, 2, 3, 6, 9, 10, 13, 15, 19] {
+    for log_n in [1, 2, 3, 6, 9, 10, 13, 14, 15, 19] {
         let n = 1 << log_n;
         let mut input = random_scalars(n, rng);
         input.iter_mut().zip(edge_scalars()).skip(2).for_each(|(value, edge)| *value = edge);
@@ -173,12 +171,101 @@ pub fn ntts_match_horners_rule(backend: &impl Backend) {
     }
 }
 
+/// The powers of the domain's generator.
+fn domain(n: usize) -> Vec<Scalar> {
+    let root = Scalar::ROOT_OF_UNITY.pow_vartime([1 << (Scalar::S - n.ilog2())]);
+    std::iter::successors(Some(Scalar::ONE), |x| Some(x * root)).take(n).collect()
+}
+
+pub fn slopes_match_the_product_rule(backend: &impl Backend) {
+    let rng = &mut rng();
+    for n in [2, 8, 1 << 9, 1 << 11, 1 << 14, 1 << 16] {
+        let powers = domain(n);
+        // A polynomial of a few terms at each point: its value, and X times its derivative.
+        let mut polynomial = || {
+            let degrees = [0, 1, n / 2, n - 1, rng.gen_range(0..n), rng.gen_range(0..n)];
+            let terms = degrees.map(|degree| (degree, Scalar::random(&mut *rng)));
+            let at = |i: usize| {
+                let values = terms.map(|(degree, weight)| weight * powers[i * degree % n]);
+                (
+                    values.iter().sum::<Scalar>(),
+                    dot(&degrees.map(|d| Scalar::from(d as u64)), &values),
+                )
+            };
+            (0..n).map(at).unzip::<_, _, Vec<_>, Vec<_>>()
+        };
+        let ((a, a_slopes), (b, b_slopes)) = (polynomial(), polynomial());
+        let (rows, mut shift, mut shifted) = (n - n / 5, Bits::default(), a.clone());
+        for value in &mut shifted[..rows] {
+            let bit = rng.gen_range(0..2);
+            shift.push(bit, 1);
+            *value += Scalar::from(bit);
+        }
+        let shift = backend.load_mask(&shift.into()).unwrap();
+        let slopes =
+            backend.product_slopes(backend.vector(&shifted), backend.vector(&b), &shift).unwrap();
+        let expected =
+            (0..rows).map(|i| (a_slopes[i] * b[i] + a[i] * b_slopes[i]) * Scalar::from(n as u64));
+        assert!(backend.values(&slopes).into_iter().take(rows).eq(expected), "{n} values");
+    }
+}
+
+pub fn maps_of_points_match_their_logarithms<B: Backend>(backend: &B) {
+    type G1 = G1Projective;
+    let points = |logs: &[Scalar]| logs.iter().map(|log| G1::generator() * log).collect::<Vec<_>>();
+    let load = |logs: &[Scalar]| load_bytes::<B, G1>(backend, &encoded(&points(logs))).unwrap();
+    let holds = |found: &B::Points<G1>, logs: &[Scalar]| {
+        let mut bytes = Vec::new();
+        backend.write_points(found, logs.len(), &mut bytes).unwrap();
+        bytes == encoded(&points(logs))
+    };
+    let rng = &mut rng();
+    let small = (2..70).map(Scalar::from).collect();
+    let scalars = [edge_scalars(), small, random_scalars(40, rng)].concat();
+    let mut logs = random_scalars(scalars.len(), rng);
+    logs[9] = Scalar::ZERO;
+
+    let mut scaled = load(&logs);
+    backend.scale_points(&mut scaled, |i| scalars[i]).unwrap();
+    assert!(holds(&scaled, &logs.iter().zip(&scalars).map(|(a, b)| a * b).collect::<Vec<_>>()));
+
+    // No term; a term and its opposite; a term twice; and every point.
+    let rows = [
+        vec![],
+        vec![(4, 2), (4, 3)],
+        vec![(5, 20); 2],
+        (0..scalars.len() as u32).zip(0..).collect(),
+    ];
+    let mut matrix = Sparse::default();
+    for row in &rows {
+        matrix.terms.extend(row.iter().map(|&(column, coefficient)| Term { column, coefficient }));
+        matrix.starts.push(matrix.terms.len() as u32);
+    }
+    let sums =
+        rows.map(|row| row.iter().map(|&(i, j)| logs[i as usize] * scalars[j as usize]).sum());
+    assert_eq!(backend.sum_points(&load(&logs), &matrix, &scalars).unwrap(), points(&sums));
+
+    for logs in
+        [&logs[..2], &logs[..4], &logs[..32], &logs[..64], &[logs[0]; 16], &[Scalar::ZERO; 8]]
+    {
+        let (n, powers) = (logs.len(), domain(logs.len()));
+        for (root, step) in [(Root::Forward, 1), (Root::Inverse, n - 1)] {
+            let mut transformed = load(logs);
+            backend.ntt_points(&mut transformed, root).unwrap();
+            let expected = (0..n).map(|i| dot((0..n).map(|j| &powers[i * j * step % n]), logs));
+            assert!(holds(&transformed, &expected.collect::<Vec<_>>()), "{n} points");
+        }
+    }
+}
+
 pub fn msms_match_double_and_add<B: Backend>(backend: &B) {
     fn cases<B: Backend, C: Curve>(backend: &B) {
         let rng = &mut rng();
         let distinct: Vec<C> = (0..77).map(|_| C::random(&mut *rng)).collect();
         let (p, q, zero, s) = (distinct[0], distinct[1], C::identity(), Scalar::random(&mut *rng));
         let edges = edge_scalars();
+        let over_radix = Scalar::from(blst::blst_fr { l: [1, 0, 0, 0] });
+        let edge_limbs = edges.iter().map(|edge| edge * over_radix).collect();
         let cases = [
             ("no points", vec![], vec![]),
             ("one point", vec![p], vec![s]),
@@ -189,7 +276,8 @@ pub fn msms_match_double_and_add<B: Backend>(backend: &B) {
             ("only infinity", vec![zero; 3], random_scalars(3, rng)),
             ("equal buckets", vec![p; 3], [1, 2, 3].map(Scalar::from).to_vec()),
             ("zero scalars", distinct[..9].to_vec(), vec![Scalar::ZERO; 9]),
-            ("edge scalars", distinct[..edges.len()].to_vec(), edges),
+            ("edge scalars", distinct[..edges.len()].to_vec(), edges.clone()),
+            ("edge limbs", distinct[..edges.len()].to_vec(), edge_limbs),
             ("all scalars alike", distinct.clone(), vec![s; 77]),
             ("all points and scalars alike", vec![p; 131], vec![s; 131]),
             ("alternating signs", [p, -p].repeat(40), vec![s; 80]),
@@ -236,7 +324,7 @@ pub fn witness_msms_match_their_logarithms<B: Backend>(backend: &B) {
                     u64::from(rng.gen_bool(0.5)).into()
                 }
             };
-            (0..len).map(value).collect::<Vec<_>>()
+            edge_scalars().into_iter().chain((0..len).map(value)).take(len).collect::<Vec<_>>()
         };
         let mut witnesses = vec![mixed(), vec![Scalar::ZERO; len], vec![Scalar::ONE; len]];
         witnesses.resize_with(MAX_BATCH, mixed);
@@ -304,11 +392,13 @@ pub fn the_sparse_product_matches_plain_synthesis(backend: &impl Backend) {
         (Synthesis::of(toy), record(Toy { blocks: 1, ..toy }, toy.blocks).unwrap());
     let n = matrices.domain();
     let witness = backend.load_witness(&synthesis.witness()).unwrap();
-    let vectors =
-        backend.evaluate(&backend.load_matrices(&matrices.into()).unwrap(), &witness).unwrap();
-    for (vector, rows) in vectors.iter().zip(&synthesis.rows) {
-        let expected =
-            (0..n).map(|i| rows.get(bit_reversed(i, n)).copied().unwrap_or(Scalar::ZERO));
-        assert!(backend.values(vector).into_iter().eq(expected));
+    let matrices = backend.load_matrices(&matrices.into()).unwrap();
+    for order in [Order::Natural, Order::BitReversed] {
+        let vectors = backend.evaluate(&matrices, &witness, order).unwrap();
+        for (vector, rows) in vectors.iter().zip(&synthesis.rows) {
+            let row = |i| if order == Order::Natural { i } else { bit_reversed(i, n) };
+            let expected = (0..n).map(|i| rows.get(row(i)).copied().unwrap_or(Scalar::ZERO));
+            assert!(backend.values(vector).into_iter().eq(expected));
+        }
     }
 }

@@ -1,7 +1,11 @@
-//! The NTT's twiddle factors T[k]. `cuda/ntt.cuh` derives the transform that both back ends use.
+//! The NTT's twiddle factors T[k]. `cuda/twiddles.cuh` derives the transform that both back ends use.
+
+use std::sync::LazyLock;
 
 use blstrs::Scalar;
 use ff::{Field, PrimeField};
+
+use super::Root;
 
 const LOW_BITS: u32 = 18;
 const HIGH_BITS: u32 = 12;
@@ -10,8 +14,15 @@ const HIGH_BITS: u32 = 12;
 pub struct Twiddles(pub Vec<Scalar>);
 
 impl Twiddles {
-    pub fn new(inverse: bool) -> Self {
-        let root = if inverse { Scalar::ROOT_OF_UNITY_INV } else { Scalar::ROOT_OF_UNITY };
+    pub fn of(root: Root) -> &'static Self {
+        static TABLES: [LazyLock<Twiddles>; 2] = [
+            LazyLock::new(|| Twiddles::new(Scalar::ROOT_OF_UNITY)),
+            LazyLock::new(|| Twiddles::new(Scalar::ROOT_OF_UNITY_INV)),
+        ];
+        &TABLES[root as usize]
+    }
+
+    fn new(root: Scalar) -> Self {
         let products = |bits: std::ops::Range<u32>| {
             let mut table = vec![Scalar::ONE];
             for bit in bits {

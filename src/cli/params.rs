@@ -3,11 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use clap::builder::BoolishValueParser;
 
-use super::hardware::{Hardware, WithBackends};
+use super::{
+    hardware::{Hardware, WithBackends},
+    prove::progress_bar,
+};
 use crate::{
     backend::Backend,
     filecoin::{Circuit, KeyFolder, Kind, SectorSize},
+    groth16::DERIVE_STEPS,
 };
 
 #[derive(clap::Args)]
@@ -30,6 +35,8 @@ impl ParamsDir {
 pub enum Command {
     /// Make development keys, in upstream's format. Their proofs are forgeable
     Generate(Generate),
+    /// Compute, from each key, a second file that makes its proofs faster. It takes minutes on a GPU
+    Derive(Derive),
 }
 
 #[derive(clap::Args)]
@@ -53,15 +60,39 @@ pub struct Generate {
     hardware: Hardware,
 }
 
+#[derive(clap::Args)]
+pub struct Derive {
+    /// The kinds to derive keys for; PoSt gains little
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "porep,snap")]
+    kind: Vec<Kind>,
+
+    #[arg(long, value_enum, ignore_case = true)]
+    sector_size: SectorSize,
+
+    #[command(flatten)]
+    params_dir: ParamsDir,
+
+    /// Accept keys that are not the network's, and generate missing ones
+    #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
+    dev_params: bool,
+
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
 impl Command {
     pub fn run(self) -> Result<()> {
-        let Self::Generate(args) = self;
-        // The default folder is where a node looks for the network's keys.
-        args.params_dir
-            .params_dir
-            .as_ref()
-            .context("development keys need a folder of their own: give --params-dir")?;
-        args.hardware.open((&args, args.params_dir.select(true)))
+        match self {
+            Self::Generate(args) => {
+                // The default folder is where a node looks for the network's keys.
+                let dir = args.params_dir.params_dir.as_ref();
+                dir.context("development keys need a folder of their own: give --params-dir")?;
+                args.hardware.open((&args, args.params_dir.select(true)))
+            }
+            Self::Derive(args) => {
+                args.hardware.open((&args, args.params_dir.select(args.dev_params)))
+            }
+        }
     }
 }
 
@@ -77,6 +108,23 @@ impl WithBackends for (&Generate, KeyFolder) {
                 keys.ensure_srs()?;
             }
             println!("{}", keys.params_path(circuit)?.display());
+        }
+        Ok(())
+    }
+}
+
+impl WithBackends for (&Derive, KeyFolder) {
+    fn run<B: Backend>(self, backends: Vec<B>, _: u64) -> Result<()> {
+        let (args, keys) = self;
+        let circuits = args.kind.iter().map(|&kind| Circuit { kind, size: args.sector_size });
+        // A missing key is reported before minutes go to another.
+        circuits.clone().try_for_each(|circuit| keys.inspect(circuit).map(drop))?;
+        for circuit in circuits {
+            let bar = progress_bar("transforms");
+            bar.set_length(DERIVE_STEPS);
+            keys.derive(circuit, &backends[0], || bar.inc(1))?;
+            bar.finish_and_clear();
+            println!("{}", keys.derived_path(circuit)?.display());
         }
         Ok(())
     }

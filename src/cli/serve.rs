@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, env = "PROOFD_LISTEN", default_value = "127.0.0.1:9830", value_name = "ADDR")]
     listen: String,
 
-    /// Where requests wait
+    /// Where requests wait, and recorded matrices are kept
     #[arg(long, env = "PROOFD_DATA_DIR", default_value = "proofd-data", value_name = "DIR")]
     data_dir: PathBuf,
 
@@ -58,7 +58,8 @@ struct Server<'a> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let keys = self.params_dir.select(self.dev_params);
+        let keys =
+            self.params_dir.select(self.dev_params).caching_in(self.data_dir.join("matrices"));
         info!("keys are in {}", keys.dir().display());
         if self.dev_params {
             warn!("--dev-params is on: the network accepts no proof made with a development key");

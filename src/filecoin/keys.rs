@@ -1,43 +1,57 @@
 //! A folder of keys under upstream's names: the network's, or development keys, never both.
 
 use std::{
-    collections::HashMap,
+    collections::HashSet,
+    fmt,
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::{FileExt, PermissionsExt},
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::OnceLock,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bellperson::groth16::aggregate::setup_fake_srs;
 use blstrs::Bls12;
-use clap::ValueEnum;
 use filecoin_proofs::{SECTOR_SIZE_64_GIB, get_porep_non_interactive_partitions};
 use parking_lot::Mutex;
 use rand::rngs::OsRng;
 use storage_proofs_core::parameter_cache::{
     self, PARAMETERS, SRS_PARAMETERS, parameter_cache_srs_key_path, parameter_id, verifying_key_id,
 };
+use tempfile::TempPath;
 use tracing::info;
 
-use super::{Circuit, Kind};
+use super::{Circuit, recordings::Recordings};
 use crate::{
     backend::Backend,
     groth16::{self, KeyFile, Plan},
-    r1cs::Matrices,
 };
 
 const HOW_TO_GET: &str =
     "put the network's keys in the folder, or use --dev-params to make forgeable ones for testing";
+
+/// A circuit's key as upstream's file has it, or with the H and L derived from that.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct KeyId {
+    pub circuit: Circuit,
+    pub derived: bool,
+}
+
+impl fmt::Display for KeyId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", self.circuit, if self.derived { " (derived)" } else { "" })
+    }
+}
 
 pub struct KeyFolder {
     dir: PathBuf,
     /// Whether keys other than the network's are accepted, and missing ones made.
     dev: bool,
     srs_checked: OnceLock<()>,
-    /// Kept past a key's eviction, and shared by the provers: recording takes seconds.
-    matrices: HashMap<Circuit, Mutex<Option<Arc<Matrices>>>>,
+    recordings: Recordings,
+    /// The circuits whose derived keys have failed where the public ones did not.
+    set_aside: Mutex<HashSet<Circuit>>,
 }
 
 /// Whether upstream's manifest lists these bytes under this file name.
@@ -70,14 +84,18 @@ impl KeyFolder {
                 std::env::set_var("FIL_PROOFS_VERIFY_PRODUCTION_PARAMS", "false");
             }
         }
-        let types = Kind::value_variants().iter().flat_map(|kind| kind.types());
-        let matrices = types.map(|found| (found.circuit, Mutex::default())).collect();
         Self {
             dir: parameter_cache::parameter_cache_dir(),
             dev,
             srs_checked: OnceLock::new(),
-            matrices,
+            recordings: Recordings::new(None),
+            set_aside: Mutex::default(),
         }
+    }
+
+    /// Keeps recorded matrices in a folder that no other process writes.
+    pub fn caching_in(self, dir: PathBuf) -> Self {
+        Self { recordings: Recordings::new(Some(dir)), ..self }
     }
 
     pub fn dir(&self) -> &Path {
@@ -123,10 +141,7 @@ impl KeyFolder {
     /// The circuit's key and matrices. A missing development key is made on `backend`.
     pub fn open(&self, circuit: Circuit, backend: &impl Backend) -> Result<Plan> {
         let found = self.inspect(circuit)?;
-        let matrices = match &mut *self.matrices[&circuit].lock() {
-            Some(matrices) => matrices.clone(),
-            unrecorded => unrecorded.insert(circuit.matrices()?.into()).clone(),
-        };
+        let matrices = self.recordings.get(circuit)?;
         if found.is_none() {
             self.write_new(&self.params_path(circuit)?, |out| {
                 info!("generating a forgeable {circuit} key on {}", backend.describe());
@@ -136,6 +151,33 @@ impl KeyFolder {
         let file =
             found.map_or_else(|| self.inspect(circuit)?.context("the new key has vanished"), Ok)?;
         Plan::new(file, matrices)
+    }
+
+    pub fn derived_path(&self, circuit: Circuit) -> Result<PathBuf> {
+        Ok(self.params_path(circuit)?.with_extension("derived"))
+    }
+
+    /// Whether there is a derived key to try.
+    pub fn has_derived(&self, circuit: Circuit) -> bool {
+        !self.set_aside.lock().contains(&circuit)
+            && self.derived_path(circuit).is_ok_and(|path| path.exists())
+    }
+
+    pub fn set_derived_aside(&self, circuit: Circuit) {
+        self.set_aside.lock().insert(circuit);
+    }
+
+    pub fn plan(&self, key: KeyId, backend: &impl Backend) -> Result<Plan> {
+        let plan = self.open(key.circuit, backend)?;
+        if key.derived { plan.with_derived(&self.derived_path(key.circuit)?) } else { Ok(plan) }
+    }
+
+    /// Writes the derived key unless there is one, calling `step` as [`Plan::derive`] does.
+    pub fn derive(&self, circuit: Circuit, backend: &impl Backend, step: impl Fn()) -> Result<()> {
+        let (plan, path) = (self.open(circuit, backend)?, self.derived_path(circuit)?);
+        self.write_new(&path, |out| plan.derive(backend, out, &path, step))?;
+        let checked = plan.with_derived(&path).map(drop);
+        checked.map_err(|error| anyhow!("{error:#}: delete it, and derive it again"))
     }
 
     /// Checks the inner-product key that aggregates a non-interactive PoRep, or makes a missing
@@ -193,20 +235,33 @@ impl KeyFolder {
     }
 
     /// Writes a file that appears only when it is whole, unless another writer has made it first.
+    /// Writers of one file take turns, and each starts over what an interrupted one left.
     fn write_new(&self, path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
         let attempt = || -> Result<()> {
             fs::create_dir_all(&self.dir)?;
-            let folder = File::open(&self.dir)?;
-            folder.lock()?;
-            if !path.exists() {
-                let mut builder = tempfile::Builder::new();
-                let mut file = builder
-                    .prefix(".partial-")
-                    .permissions(PermissionsExt::from_mode(0o644))
-                    .tempfile_in(&self.dir)?;
-                write(file.as_file_mut())?;
-                file.as_file().sync_all()?;
-                file.persist_noclobber(path)?;
+            let partial = path.with_added_extension("partial");
+            while !path.exists() {
+                let mut file = File::options()
+                    .read(true)
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .open(&partial)?;
+                file.lock()?;
+                // The writer before may have renamed or removed what this one waited on.
+                if fs::metadata(&partial).ok().map(|named| named.ino())
+                    != Some(file.metadata()?.ino())
+                {
+                    continue;
+                }
+                let partial = TempPath::try_from_path(&partial)?;
+                if !path.exists() {
+                    file.set_len(0)?;
+                    write(&mut file)?;
+                    file.sync_all()?;
+                    partial.persist_noclobber(path)?;
+                }
+                break;
             }
             Ok(())
         };

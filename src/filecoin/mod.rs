@@ -9,6 +9,7 @@ mod keys;
 mod merkle;
 mod porep;
 mod post;
+mod recordings;
 mod registry;
 mod request;
 pub mod sample;
@@ -19,7 +20,7 @@ mod tests;
 
 pub use circuit::Circuit;
 pub use invalid::Invalid;
-pub use keys::KeyFolder;
+pub use keys::{KeyFolder, KeyId};
 pub use registry::{Kind, ProofType, SectorSize};
 pub use request::{Priority, Request, RequestBody};
 pub use statement::Statement;

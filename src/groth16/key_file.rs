@@ -2,11 +2,7 @@
 //! each a big-endian 32-bit count and that many uncompressed points. A key from a ceremony may go on
 //! with the ceremony's transcript, which provers ignore.
 
-use std::{
-    fs::File,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use blstrs::{G1Projective, G2Projective};
@@ -23,16 +19,24 @@ const BETA_G2: usize = 2 * G1;
 const DELTA_G2: usize = 3 * G1 + 2 * G2;
 const FIXED_BYTES: usize = DELTA_G2 + G2;
 
-#[derive(Clone, Copy, Debug)]
+/// A list of points in a file.
+#[derive(Clone)]
 pub struct Section {
-    offset: u64,
+    pub path: Arc<Path>,
+    pub file: Arc<File>,
+    pub offset: u64,
     pub count: usize,
 }
 
+impl Section {
+    pub fn points<C: Curve>(&self, range: Range<usize>) -> PointSource<'_> {
+        PointSource::new(&self.file, self.offset + (range.start * C::BYTES) as u64, range.len())
+    }
+}
+
 /// A key file that holds all of its sections. Opening it reads only the verifying key.
+#[derive(Clone)]
 pub struct KeyFile {
-    pub path: PathBuf,
-    file: File,
     /// As a `.vk` file holds it.
     pub verifying_key: Vec<u8>,
     pub header: Header,
@@ -45,7 +49,7 @@ pub struct KeyFile {
 
 impl KeyFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path)?;
+        let file = Arc::new(File::open(path)?);
         let size = file.metadata()?.len();
         let mut end = FIXED_BYTES as u64;
         let mut section = |name: &str, point_bytes: usize| -> Result<Section> {
@@ -56,7 +60,7 @@ impl KeyFile {
             let count = u32::from_be_bytes(count) as usize;
             end = offset + (count * point_bytes) as u64;
             ensure!(end <= size, truncated());
-            Ok(Section { offset, count })
+            Ok(Section { path: path.into(), file: file.clone(), offset, count })
         };
         let inputs = section("the verifying key", G1)?;
         let (h, l, a) = (section("query H", G1)?, section("query L", G1)?, section("query A", G1)?);
@@ -70,32 +74,7 @@ impl KeyFile {
             beta: fixed_point(&verifying_key, BETA_G2)?,
             delta: fixed_point(&verifying_key, DELTA_G2)?,
         };
-        Ok(Self {
-            path: path.into(),
-            file,
-            verifying_key,
-            header,
-            inputs: inputs.count,
-            h,
-            l,
-            a,
-            b,
-        })
-    }
-
-    /// `count` points of a section, from its `first`.
-    pub(super) fn points<C: Curve>(
-        &self,
-        section: Section,
-        first: usize,
-        count: usize,
-    ) -> PointSource<'_> {
-        PointSource { file: &self.file, offset: section.offset + (first * C::BYTES) as u64, count }
-    }
-
-    /// The size of the points that proving reads.
-    pub fn point_bytes(&self) -> u64 {
-        ((self.h.count + self.l.count + self.a.count) * G1 + self.b.count * G2) as u64
+        Ok(Self { verifying_key, header, inputs: inputs.count, h, l, a, b })
     }
 }
 

@@ -1,5 +1,7 @@
 //! Groth16 over BLS12-381, with bellperson's keys and proofs, written once over a back end.
 
+mod derive;
+mod derived_file;
 mod key;
 mod key_file;
 mod prover;
@@ -7,7 +9,9 @@ mod query;
 mod setup;
 #[cfg(test)]
 pub mod suite;
+mod transposed;
 
+pub use derive::DERIVE_STEPS;
 pub use key::{Key, Plan};
 pub use key_file::KeyFile;
 pub use prover::{Blinding, Header, Sums};

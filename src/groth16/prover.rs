@@ -8,7 +8,7 @@ use rand::{CryptoRng, RngCore};
 use tracing::debug_span;
 
 use super::Key;
-use crate::backend::{Backend, Transform};
+use crate::backend::{Backend, Order, Transform};
 
 /// The points of the verifying key that a proof is built on.
 #[derive(Clone, Copy)]
@@ -55,15 +55,31 @@ impl<B: Backend> Key<B> {
         Ok(a.into_iter().zip(b).zip(l).map(|((a, b), l)| Sums { a, b, l }).collect())
     }
 
-    /// The query H times the coefficients of h = (a b - c) / (X^n - 1).
+    /// The part of C that is not linear in the witness. How C is split between this and the sums
+    /// depends on whether the key is derived, so a proof takes both from one kind of key.
+    pub fn quotient(&self, backend: &B, witness: &B::Witness) -> Result<G1Projective> {
+        let over_n = Scalar::from(self.domain as u64).invert().expect("the domain is not empty");
+        let polynomial = debug_span!("quotient").entered();
+        let (scalars, scale) = match &self.shift {
+            None => (self.coefficients(backend, witness, over_n)?, Scalar::ONE),
+            // `derive.rs` explains this.
+            Some(shift) => {
+                let [a, b] = backend.evaluate(&self.matrices, witness, Order::Natural)?;
+                (backend.product_slopes(a, b, shift)?, over_n.cube())
+            }
+        };
+        drop(polynomial);
+        Ok(debug_span!("msm", query = "H").in_scope(|| self.h.msm(backend, &scalars))? * scale)
+    }
+
+    /// The coefficients of h = (a b - c) / (X^n - 1).
     ///
     /// Write a b = low + X^n h, with both of degree below n. On the domain X^n = 1, so c = low + h,
     /// and c's values there are the products of a's and b's: the matrix C is never read. On the
     /// coset X^n = -1, so the products interpolate to t = low - h. Then h = (c - t) / 2, for six
     /// NTTs. Each inverse NTT leaves a factor of n, which the last step takes out.
-    pub fn quotient(&self, backend: &B, witness: &B::Witness) -> Result<G1Projective> {
-        let polynomial = debug_span!("quotient").entered();
-        let [mut a, mut b] = backend.evaluate(&self.matrices, witness)?;
+    fn coefficients(&self, backend: &B, witness: &B::Witness, over_n: Scalar) -> Result<B::Vector> {
+        let [mut a, mut b] = backend.evaluate(&self.matrices, witness, Order::BitReversed)?;
         let mut c = backend.product(&a, &b)?;
         backend.ntt(&mut c, Transform::FromDomain)?;
         for factor in [&mut a, &mut b] {
@@ -72,11 +88,8 @@ impl<B: Backend> Key<B> {
         }
         let mut t = backend.product_in_place(a, b)?;
         backend.ntt(&mut t, Transform::FromCoset)?;
-        let over_n = Scalar::from(self.domain as u64).invert().expect("the domain is not empty");
         let over_2n = over_n * <Scalar as ff::PrimeField>::TWO_INV;
-        let h = backend.combine((t, -over_2n * over_n.square()), (c, over_2n))?;
-        drop(polynomial);
-        debug_span!("msm", query = "H").in_scope(|| self.h.msm(backend, &h))
+        backend.combine((t, -over_2n * over_n.square()), (c, over_2n))
     }
 }
 

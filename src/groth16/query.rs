@@ -1,10 +1,10 @@
 //! One of a key's lists of points: as much as fits stays loaded, and the rest is streamed.
 
-use std::{ops::Range, sync::Arc, thread};
+use std::{ops::Range, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use super::key_file::{KeyFile, Section};
+use super::key_file::Section;
 use crate::{
     backend::{Backend, Curve, Selection, Stay},
     r1cs::Mask,
@@ -26,14 +26,13 @@ impl Piece {
     fn load<B: Backend, C: Curve>(
         &self,
         backend: &B,
-        file: &KeyFile,
-        section: Section,
+        section: &Section,
         stay: Stay,
     ) -> Result<B::Points<C>> {
-        let source = file.points::<C>(section, self.points.start, self.points.len());
+        let source = section.points::<C>(self.points.clone());
         backend
             .load_points(source, stay)
-            .with_context(|| format!("reading {}", file.path.display()))
+            .with_context(|| format!("reading {}", section.path.display()))
     }
 }
 
@@ -44,7 +43,6 @@ pub struct Room {
 }
 
 pub struct Query<B: Backend, C: Curve> {
-    file: Arc<KeyFile>,
     section: Section,
     used: B::Mask,
     resident: (Piece, B::Points<C>),
@@ -53,17 +51,11 @@ pub struct Query<B: Backend, C: Curve> {
 
 impl<B: Backend, C: Curve> Query<B, C> {
     /// Loads the points of the variables in `used` while there is room, and takes their size off it.
-    pub fn load(
-        backend: &B,
-        file: &Arc<KeyFile>,
-        section: Section,
-        used: &Mask,
-        room: &mut Room,
-    ) -> Result<Self> {
+    pub fn load(backend: &B, section: &Section, used: &Mask, room: &mut Room) -> Result<Self> {
         ensure!(
             section.count == used.count(),
             "{} is for another circuit: a query has {} points, not {}",
-            file.path.display(),
+            section.path.display(),
             section.count,
             used.count()
         );
@@ -74,10 +66,9 @@ impl<B: Backend, C: Curve> Query<B, C> {
                 .then(|| Piece::within::<C>(used, last.variables.end, room.piece))
         };
         let streamed = std::iter::successors(next(&resident), next).collect();
-        let points = resident.load(backend, file, section, Stay::Resident)?;
+        let points = resident.load(backend, section, Stay::Resident)?;
         Ok(Self {
-            file: file.clone(),
-            section,
+            section: section.clone(),
             used: backend.load_mask(used)?,
             resident: (resident, points),
             streamed,
@@ -95,10 +86,7 @@ impl<B: Backend, C: Curve> Query<B, C> {
             current = thread::scope(|scope| {
                 let reader = upcoming.map(|piece| {
                     scope.spawn(move || {
-                        anyhow::Ok((
-                            piece,
-                            piece.load(backend, &self.file, self.section, Stay::Streamed)?,
-                        ))
+                        anyhow::Ok((piece, piece.load(backend, &self.section, Stay::Streamed)?))
                     })
                 });
                 let (piece, points) = match &current {

@@ -34,17 +34,20 @@ fn accepts(key: &Parameters<Bls12>, toy: Toy, proof: &Proof<Bls12>) -> bool {
     verify_proof(&prepare_verifying_key(&key.vk), proof, inputs).unwrap()
 }
 
-/// With bellperson's key: resident, partly streamed, and all streamed.
+/// With bellperson's key and the one derived from it: resident, partly streamed, and all streamed.
 pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let rng = &mut rng();
     let theirs = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
     let file = NamedTempFile::new().unwrap();
     theirs.write(&file).unwrap();
-    let plan = Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
+    let public = || Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
+    let derived = NamedTempFile::new().unwrap();
+    public().derive(backend, derived.as_file(), derived.path(), || ()).unwrap();
+    let plans = [public(), public().with_derived(derived.path()).unwrap()];
     let witnesses = TOYS.map(|toy| backend.load_witness(&Synthesis::of(toy).witness()).unwrap());
 
-    for room in [plan.point_bytes(), plan.point_bytes() / 2, 0] {
-        let key = plan.load(backend, room).unwrap();
+    for (plan, halves) in plans.iter().flat_map(|plan| [2, 1, 0].map(|halves| (plan, halves))) {
+        let key = plan.load(backend, plan.point_bytes() * halves / 2).unwrap();
         let sums = key.sums(backend, &witnesses.each_ref()).unwrap();
         for ((toy, witness), sums) in TOYS.into_iter().zip(&witnesses).zip(sums) {
             let quotient = key.quotient(backend, witness).unwrap();

@@ -73,6 +73,8 @@ pub struct Service {
     pub spool: Spool,
     keys: Arc<KeyFolder>,
     gate: Gate,
+    /// Turns to hold a batch of witnesses. Admission has counted their bytes already.
+    batches: Gate,
     tasks: Arc<Tasks>,
     /// The second is for critical jobs, which would otherwise wait for the first to run dry.
     witness_pools: [ThreadPool; 2],
@@ -116,6 +118,8 @@ impl Service {
             spool,
             // A job for each prover, one being prepared, and one being verified.
             gate: Gate::new(limits.job_bytes, backends.len() + 2),
+            // A batch for each prover, one being uploaded, and one being made.
+            batches: Gate::new(0, backends.len() + 2),
             provers: backends
                 .into_iter()
                 .map(|backend| prover::spawn(backend, keys.clone(), tasks.clone()))

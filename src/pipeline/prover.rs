@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     backend::{Backend, Demand},
-    filecoin::{Circuit, KeyFolder},
+    filecoin::{KeyFolder, KeyId},
     groth16::Key,
     r1cs::Witness,
 };
@@ -61,7 +61,7 @@ impl<B: Backend> Staged<B> {
 struct Prover<B: Backend> {
     /// All of one circuit, and so of one size: a batch and one more at most.
     staged: Vec<Staged<B>>,
-    staged_circuit: Option<Circuit>,
+    staged_key: Option<KeyId>,
     residents: Residents<B>,
     backend: B,
     keys: Arc<KeyFolder>,
@@ -82,7 +82,7 @@ pub fn spawn<B: Backend>(
     let status = Arc::new(Mutex::new(status));
     let mut prover = Prover {
         staged: Vec::new(),
-        staged_circuit: None,
+        staged_key: None,
         residents: Residents::default(),
         backend,
         keys,
@@ -130,16 +130,16 @@ impl<B: Backend> Prover<B> {
         let slots = batch_limit(witness_bytes) + 1;
         let resident = self
             .residents
-            .loaded_at(work.circuit)
-            .is_some_and(|loaded| self.tasks.trusts(work.circuit, loaded));
-        if self.staged_circuit.replace(work.circuit) != Some(work.circuit) || !resident {
+            .loaded_at(work.key)
+            .is_some_and(|loaded| self.tasks.trusts(work.key, loaded));
+        if self.staged_key.replace(work.key) != Some(work.key) || !resident {
             self.staged.clear();
         }
         if !resident {
             self.residents.load(
                 &mut self.backend,
                 &self.keys,
-                work.circuit,
+                work.key,
                 slots as u64 * witness_bytes,
             )?;
         }
@@ -148,8 +148,7 @@ impl<B: Backend> Prover<B> {
         let proving = start.elapsed() - loading;
 
         let mut status = self.status.lock();
-        status.resident_keys =
-            self.residents.circuits().map(|circuit| circuit.to_string()).collect();
+        status.resident_keys = self.residents.ids().map(|id| id.to_string()).collect();
         status.peak_reserved_bytes =
             status.peak_reserved_bytes.max(self.residents.bytes(&self.backend, Demand::default()));
         status.uploaded_bytes = self.backend.uploaded_bytes();
@@ -164,14 +163,14 @@ impl<B: Backend> Prover<B> {
         step: impl FnOnce(&Key<B>, &B, &[&B::Witness]) -> Result<T>,
     ) -> Result<T> {
         let Self { staged, backend, .. } = self;
-        let key = self.residents.get(work.circuit).expect("the key is loaded");
+        let key = self.residents.get(work.key).expect("the key is loaded");
         ensure!(
             work.witnesses.iter().all(|z| z.variables() == key.variables),
             "a witness does not fit its circuit"
         );
 
         // Makes room for this task's witnesses and as many of the next task's as the slots allow.
-        let next = self.tasks.peek().filter(|next| next.circuit == work.circuit);
+        let next = self.tasks.peek().filter(|next| next.key == work.key);
         let mut ahead = next.map(|next| next.witnesses).unwrap_or_default();
         ahead.retain(|z| !work.witnesses.iter().any(|own| Arc::ptr_eq(own, z)));
         ahead.truncate(slots - work.witnesses.len());

@@ -8,7 +8,7 @@ use tracing::{debug_span, info};
 use super::Failure;
 use crate::{
     backend::{Backend, Demand},
-    filecoin::{Circuit, KeyFolder},
+    filecoin::{KeyFolder, KeyId},
     groth16::Key,
 };
 
@@ -22,7 +22,7 @@ struct Resident<B: Backend> {
     loaded: Instant,
 }
 
-pub struct Residents<B: Backend>(HashMap<Circuit, Resident<B>>);
+pub struct Residents<B: Backend>(HashMap<KeyId, Resident<B>>);
 
 impl<B: Backend> Default for Residents<B> {
     fn default() -> Self {
@@ -31,15 +31,15 @@ impl<B: Backend> Default for Residents<B> {
 }
 
 impl<B: Backend> Residents<B> {
-    pub fn get(&self, circuit: Circuit) -> Option<&Key<B>> {
-        self.0.get(&circuit).map(|resident| &resident.key)
+    pub fn get(&self, id: KeyId) -> Option<&Key<B>> {
+        self.0.get(&id).map(|resident| &resident.key)
     }
 
-    pub fn loaded_at(&self, circuit: Circuit) -> Option<Instant> {
-        self.0.get(&circuit).map(|resident| resident.loaded)
+    pub fn loaded_at(&self, id: KeyId) -> Option<Instant> {
+        self.0.get(&id).map(|resident| resident.loaded)
     }
 
-    pub fn circuits(&self) -> impl Iterator<Item = Circuit> {
+    pub fn ids(&self) -> impl Iterator<Item = KeyId> {
         self.0.keys().copied()
     }
 
@@ -59,12 +59,12 @@ impl<B: Backend> Residents<B> {
         &mut self,
         backend: &mut B,
         keys: &KeyFolder,
-        circuit: Circuit,
+        id: KeyId,
         witness_bytes: u64,
     ) -> Result<(), Failure> {
-        let _span = debug_span!("key_load", %circuit).entered();
-        self.0.remove(&circuit);
-        let plan = keys.open(circuit, backend).map_err(Failure::key)?;
+        let _span = debug_span!("key_load", circuit = %id).entered();
+        self.0.remove(&id);
+        let plan = keys.plan(id, backend).map_err(Failure::key)?;
         let mut demand = Demand { size: plan.size(), witness_bytes, streams: false };
         let mut resident_points = plan.point_bytes();
         let whole = plan.fixed_bytes() + plan.point_bytes();
@@ -74,7 +74,7 @@ impl<B: Backend> Residents<B> {
             let needed = backend.working_bytes(demand) + plan.fixed_bytes();
             let Some(room) = backend.capacity().checked_sub(needed) else {
                 let (what, memory) =
-                    (format!("a {circuit}"), format!("memory on {}", backend.describe()));
+                    (format!("a {}", id.circuit), format!("memory on {}", backend.describe()));
                 return Err(Failure::TooLarge {
                     what,
                     memory,
@@ -101,8 +101,8 @@ impl<B: Backend> Residents<B> {
         }
         let key = plan.load(backend, resident_points).map_err(Failure::key)?;
         let (resident, all) = (ByteSize(resident_points), ByteSize(plan.point_bytes()));
-        info!("loaded the {circuit} key on {}: {resident} of {all} resident", backend.describe());
-        self.0.insert(circuit, Resident { key, bytes, demand, loaded: Instant::now() });
+        info!("loaded the {id} key on {}: {resident} of {all} resident", backend.describe());
+        self.0.insert(id, Resident { key, bytes, demand, loaded: Instant::now() });
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::{ops::Range, pin::pin, sync::Arc, time::Instant};
 
 use blstrs::G1Projective;
-use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::future::{BoxFuture, FutureExt, try_join};
 use rand::rngs::OsRng;
 use tempfile::TempPath;
 use tokio::sync::watch;
@@ -11,13 +11,14 @@ use tracing::{Instrument, Span, debug_span, warn};
 
 use super::{
     Failure, Service, blocking,
+    gate::Permit,
     job::{Job, State, Timings, ms},
     rank::Rank,
     read_request,
     tasks::{Done, Step, Work},
 };
 use crate::{
-    filecoin::{Priority, Statement},
+    filecoin::{KeyId, Priority, Statement},
     groth16::{Blinding, Header, Sums},
 };
 
@@ -38,7 +39,8 @@ pub struct Run {
 type Pending<T> = BoxFuture<'static, Result<Done<T>, Failure>>;
 
 /// The tasks of some partitions, in the provers' queue.
-struct Batch {
+struct Batch<'a> {
+    _turn: Permit<'a>,
     sums: Pending<(Header, Vec<Sums>)>,
     quotients: Vec<Pending<G1Projective>>,
 }
@@ -63,7 +65,6 @@ impl Run {
             Ok(_) => self.verified_proof(parsed).await,
             Err(failure) => Err(failure.clone()),
         };
-        self.service.tasks.withdraw(self.rank);
         drop((permit, self.body));
         self.job.send_modify(|job| {
             job.timings.total_ms = ms(accepted.elapsed());
@@ -89,42 +90,71 @@ impl Run {
         let statement: Arc<dyn Statement> =
             self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
 
-        for attempt in 1..=ATTEMPTS {
-            let (proofs, statement) = (self.partition_proofs(&statement).await?, statement.clone());
-            let circuit = statement.circuit();
-            let verify = blocking(move || {
-                let proof = statement.finish(proofs).map_err(Failure::prover)?;
-                match statement.verify(&proof) {
-                    Ok(true) => return Ok(Some(proof)),
-                    Ok(false) => warn!(attempt, "the verifier rejected a proof"),
-                    // As for a point that is not in its group.
-                    Err(error) => warn!(attempt, "the verifier refused a proof: {error:#}"),
+        let (circuit, keys) = (statement.circuit(), &self.service.keys);
+        let mut derived_failure = None;
+        if keys.has_derived(circuit) {
+            match self.attempt(&statement, KeyId { circuit, derived: true }).await {
+                Err(failure @ (Failure::Key(_) | Failure::Prover(_) | Failure::Rejected)) => {
+                    derived_failure = Some(failure)
                 }
-                Ok(None)
-            });
-            if let Some(proof) =
-                self.stage(debug_span!("verify"), |t| &mut t.verify_ms, verify).await?
-            {
-                return Ok(proof);
+                outcome => return outcome,
             }
-            self.service.tasks.distrust(circuit);
+        }
+        for _ in 0..ATTEMPTS {
+            let outcome = self.attempt(&statement, KeyId { circuit, derived: false }).await;
+            if let (Ok(_), Some(failure)) = (&outcome, &derived_failure) {
+                warn!("the derived {circuit} key is set aside until the next start: {failure}");
+                keys.set_derived_aside(circuit);
+            }
+            if !matches!(outcome, Err(Failure::Rejected)) {
+                return outcome;
+            }
         }
         Err(Failure::Rejected)
     }
 
+    async fn attempt(
+        &self,
+        statement: &Arc<dyn Statement>,
+        key: KeyId,
+    ) -> Result<Vec<u8>, Failure> {
+        let proofs = self.partition_proofs(statement, key).await;
+        self.service.tasks.withdraw(self.rank);
+        let (proofs, statement, tasks) = (proofs?, statement.clone(), self.service.tasks.clone());
+        let verify = blocking(move || {
+            let proof = statement.finish(proofs).map_err(Failure::prover)?;
+            match statement.verify(&proof) {
+                Ok(true) => return Ok(proof),
+                Ok(false) => warn!("the verifier rejected a proof made with the {key} key"),
+                // As for a point that is not in its group.
+                Err(error) => {
+                    warn!("the verifier refused a proof made with the {key} key: {error:#}")
+                }
+            }
+            tasks.distrust(key);
+            Err(Failure::Rejected)
+        });
+        self.stage(debug_span!("verify"), |t| &mut t.verify_ms, verify).await
+    }
+
     /// Keeps one batch queued behind the one that the provers are on.
-    async fn partition_proofs(&self, statement: &Arc<dyn Statement>) -> Result<Vec<u8>, Failure> {
+    async fn partition_proofs(
+        &self,
+        statement: &Arc<dyn Statement>,
+        key: KeyId,
+    ) -> Result<Vec<u8>, Failure> {
         let partitions = statement.partitions();
         let batches = partitions.div_ceil(self.batch);
         let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
         self.job.send_modify(|job| job.progress.partitions_done = 0);
 
         // Every partition is checked before any reaches a prover.
-        let mut queued = self.queue(statement, 0..partitions, range(0)).await?;
+        let mut queued = self.queue(statement, key, 0..partitions, range(0)).await?;
         let mut proofs = Vec::new();
         for batch in 1..batches {
-            let next = self.queue(statement, range(batch), range(batch)).await?;
-            self.assemble(std::mem::replace(&mut queued, next), &mut proofs).await?;
+            // Together, since the next batch may wait for the turn that this one holds.
+            let next = self.queue(statement, key, range(batch), range(batch));
+            (queued, ()) = try_join(next, self.assemble(queued, &mut proofs)).await?;
         }
         self.assemble(queued, &mut proofs).await?;
         Ok(proofs)
@@ -133,11 +163,12 @@ impl Run {
     async fn queue(
         &self,
         statement: &Arc<dyn Statement>,
+        key: KeyId,
         check: Range<usize>,
         keep: Range<usize>,
-    ) -> Result<Batch, Failure> {
-        let (service, source, circuit) =
-            (self.service.clone(), statement.clone(), statement.circuit());
+    ) -> Result<Batch<'_>, Failure> {
+        let turn = self.service.batches.admit(self.rank.of_part(keep.start), 0).await?;
+        let (service, source) = (self.service.clone(), statement.clone());
         let pool = usize::from(self.rank.priority() == Priority::Critical);
         let span = debug_span!("witness", partitions = ?keep);
         let make = blocking(move || {
@@ -147,15 +178,15 @@ impl Run {
         let witnesses: Vec<_> = witnesses.into_iter().map(Arc::new).collect();
 
         let (tasks, work) =
-            (&self.service.tasks, |witnesses| Work { circuit, witnesses, span: Span::current() });
+            (&self.service.tasks, |witnesses| Work { key, witnesses, span: Span::current() });
         let sums = tasks.push(self.rank, work(witnesses.clone()), Step::Sums).boxed();
         let quotients = witnesses
             .into_iter()
             .map(|z| tasks.push(self.rank, work(vec![z]), Step::Quotient).boxed());
-        Ok(Batch { sums, quotients: quotients.collect() })
+        Ok(Batch { _turn: turn, sums, quotients: quotients.collect() })
     }
 
-    async fn assemble(&self, batch: Batch, proofs: &mut Vec<u8>) -> Result<(), Failure> {
+    async fn assemble(&self, batch: Batch<'_>, proofs: &mut Vec<u8>) -> Result<(), Failure> {
         let (header, sums) = self.record(batch.sums.await?);
         for (sums, quotient) in sums.into_iter().zip(batch.quotients) {
             let quotient = self.record(quotient.await?);

@@ -14,7 +14,7 @@ use tracing::Span;
 use super::{Failure, rank::Rank};
 use crate::{
     backend::MAX_BATCH,
-    filecoin::Circuit,
+    filecoin::KeyId,
     groth16::{Header, Sums},
     r1cs::Witness,
 };
@@ -43,7 +43,7 @@ pub enum Step {
 
 #[derive(Clone)]
 pub struct Work {
-    pub circuit: Circuit,
+    pub key: KeyId,
     pub witnesses: Vec<Arc<Witness>>,
     pub span: Span,
 }
@@ -58,8 +58,8 @@ struct Waiting {
 pub struct Tasks {
     waiting: Mutex<Waiting>,
     arrived: Condvar,
-    /// When a proof of each circuit last failed verification.
-    rejections: Mutex<HashMap<Circuit, Instant>>,
+    /// When a proof with each key last failed verification.
+    rejections: Mutex<HashMap<KeyId, Instant>>,
 }
 
 impl Tasks {
@@ -96,12 +96,12 @@ impl Tasks {
     }
 
     /// Has every prover read this key again before its next use, in case its copy is what is wrong.
-    pub fn distrust(&self, circuit: Circuit) {
-        self.rejections.lock().insert(circuit, Instant::now());
+    pub fn distrust(&self, key: KeyId) {
+        self.rejections.lock().insert(key, Instant::now());
     }
 
-    pub fn trusts(&self, circuit: Circuit, loaded: Instant) -> bool {
-        self.rejections.lock().get(&circuit).is_none_or(|&rejected| rejected < loaded)
+    pub fn trusts(&self, key: KeyId, loaded: Instant) -> bool {
+        self.rejections.lock().get(&key).is_none_or(|&rejected| rejected < loaded)
     }
 
     /// Drops a job's tasks, and with them its witnesses.

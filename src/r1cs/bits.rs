@@ -25,7 +25,6 @@ impl Bits {
         self.len
     }
 
-    #[cfg(feature = "cuda")]
     pub fn words(&self) -> &[u64] {
         &self.words
     }

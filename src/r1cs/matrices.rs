@@ -2,6 +2,7 @@
 
 use blstrs::Scalar;
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 use super::{Bits, Mask};
 
@@ -15,7 +16,7 @@ pub enum Side {
     C,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable, Deserialize, Serialize)]
 #[repr(C)]
 pub struct Term {
     /// An offset from the instance's first variable or, with [`PORT`], an index into its ports.
@@ -32,7 +33,7 @@ impl Term {
 }
 
 /// Rows in compressed sparse form.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Sparse {
     /// Where each row's terms start, then where the last ends.
     pub starts: Vec<u32>,
@@ -56,7 +57,7 @@ impl Sparse {
 }
 
 /// One place in the circuit where a template's rows stand.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Deserialize, Serialize)]
 #[repr(C)]
 pub struct Instance {
     pub first_row: u32,
@@ -65,6 +66,7 @@ pub struct Instance {
     pub first_port: u32,
 }
 
+#[derive(Deserialize, Serialize)]
 pub struct Template {
     pub sides: [Sparse; 3],
     /// How many variables an instance allocates. No two instances share one.
@@ -78,6 +80,8 @@ impl Template {
     }
 }
 
+/// `filecoin/recordings.rs` stores these fields, in this order.
+#[derive(Deserialize, Serialize)]
 pub struct Matrices {
     pub templates: Vec<Template>,
     pub ports: Vec<u32>,

@@ -11,8 +11,6 @@ pub mod reference;
 mod witness;
 
 pub use bits::{Bits, Mask};
-#[cfg(feature = "cuda")]
-pub use matrices::{Instance, Sparse};
-pub use matrices::{Matrices, Side};
+pub use matrices::{Instance, Matrices, Side, Sparse, Term};
 pub use recorder::record;
 pub use witness::{Assignment, Witness};

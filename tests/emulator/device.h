@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <numeric>
 
@@ -24,7 +25,10 @@ struct alignas(16) uint4 {
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
+// It only ends a fiber's turn, so it serves for any lanes that call it equally often.
+void __syncwarp();
 
+using std::max;
 using std::min;
 
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
@@ -48,9 +52,6 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 inline uint32_t __funnelshift_l(uint64_t low, uint64_t high, uint32_t by) {
     return (high << 32 | low) << by >> 32;
 }
-
-// Every thread of a warp passes the same barriers, so one for the block serves for a warp.
-inline void __syncwarp() { __syncthreads(); }
 
 // The `value` of each of this warp's lanes. It stays valid until the next call but one.
 template <class T>
@@ -93,8 +94,17 @@ __forceinline__ void mad_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64_
     madc_wide_cc(lo, hi, a, b);
 }
 
+inline int64_t mad_signed(int32_t a, int32_t b, int64_t c) { return int64_t(a) * b + c; }
+
 // In place of cuda/warp.cuh.
 #define PROOFD_WARP_CUH
+
+template <int N>
+void swap_with_neighbour(uint32_t (&words)[N]) {
+    std::array<uint32_t, N> own;
+    std::copy_n(words, N, own.begin());
+    std::copy_n(from_lanes(own)[threadIdx.x % 32 ^ 1].begin(), N, words);
+}
 
 inline void load_rows(uint32_t (&out)[4], const uint4* row) {
     const uint4* const* rows = from_lanes(row);

@@ -72,12 +72,21 @@ std::map<std::string, Kernel> kernels = {
     BOTH(multiples),
     BOTH(probe),
     ONE(place_groups),
-    ONE(add_pairs),
+    BOTH(add_pairs),
+    ONE(ntt_derivative),
+    ONE(multiply_add),
+    ONE(decrement),
+    ONE(encode_g1),
+    ONE(scale_points),
+    ONE(split_points),
+    ONE(quarter_points),
+    ONE(bit_reverse_points),
+    ONE(sum_points),
 };
 
 struct Fiber {
     jmp_buf resume;
-    bool started, in_kernel;
+    bool started, in_kernel, at_barrier;
 };
 
 std::mutex device;
@@ -90,7 +99,7 @@ void fiber_main() {
     for (;;) {
         running();
         fibers[threadIdx.x].in_kernel = false;
-        __syncthreads();
+        __syncwarp();
     }
 }
 
@@ -109,12 +118,15 @@ __noinline__ void take_turn() {
 
 void run_block() {
     for (uint32_t t = 0; t < blockDim.x; t++) fibers[t].in_kernel = true;
-    for (bool any = true; any;) {
-        any = false;
+    for (bool any_left = true; any_left;) {
+        bool any_free = any_left = false;
         for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) {
-            if (fibers[threadIdx.x].in_kernel) take_turn();
-            any |= fibers[threadIdx.x].in_kernel;
+            const Fiber& fiber = fibers[threadIdx.x];
+            if (fiber.in_kernel && !fiber.at_barrier) take_turn();
+            any_left |= fiber.in_kernel;
+            any_free |= fiber.in_kernel && !fiber.at_barrier;
         }
+        for (uint32_t t = 0; t < blockDim.x && !any_free; t++) fibers[t].at_barrier = false;
     }
 }
 
@@ -128,8 +140,13 @@ int handle(void** out) { return give<void*>(out, &device); }
 
 }  // namespace
 
-__noinline__ void __syncthreads() {
+__noinline__ void __syncwarp() {
     if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+void __syncthreads() {
+    fibers[threadIdx.x].at_barrier = true;
+    __syncwarp();
 }
 
 #define NOTHING(name) \

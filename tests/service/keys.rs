@@ -1,6 +1,10 @@
 //! Key folders: upstream's files, and missing, foreign or damaged ones.
 
-use std::{fs, os::unix::fs::FileExt, path::PathBuf};
+use std::{
+    fs,
+    os::unix::fs::{FileExt, MetadataExt},
+    path::PathBuf,
+};
 
 use bellperson::groth16::generate_random_parameters;
 use blstrs::Bls12;
@@ -97,4 +101,87 @@ fn a_truncated_aggregation_key_is_named() {
         "key_unavailable",
         ".srs is unusable: it is truncated",
     );
+}
+
+fn resident_keys(server: &Server) -> String {
+    server.get("/status").body["provers"][0]["resident_keys"].to_string()
+}
+
+#[test]
+fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
+    let ((dir, path), request) = (generated(), sample("--kind window_post"));
+    let derive = || {
+        let mut command = proofd();
+        command
+            .args(["params", "derive", "--kind=window_post", "--sector-size=2KiB", "--params-dir"])
+            .arg(dir.path());
+        command
+    };
+    assert!(complaint(&mut derive()).contains("is not the network's"));
+    let running = Server::with_keys(dir.path(), &["--dev-params"]);
+    running.prove(&request);
+    let derived = path.with_extension("derived");
+    assert_eq!(stdout(derive().arg("--dev-params")).trim(), derived.to_str().unwrap());
+    assert!(!resident_keys(&running).contains("derived"));
+    assert_eq!(running.prove(&request).len(), 192);
+    assert!(resident_keys(&running).contains("derived"));
+
+    let whole = fs::read(&derived).unwrap();
+    assert!(whole.starts_with(b"proofd derived key\n\0\0\0\x01"));
+    let fresh = Server::with_keys(dir.path(), &["--dev-params"]);
+    fresh.prove(&request);
+    assert_eq!(resident_keys(&fresh), r#"["2KiB WindowPoSt (derived)"]"#);
+
+    let (last, flipped) = (whole.len() - 96, |at: usize| {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 1;
+        bytes
+    });
+    let damages = [
+        (Vec::new(), Some("it is truncated")),
+        (whole[..last].to_vec(), Some("it is truncated")),
+        (flipped(22), Some("its format, 0,")),
+        (flipped(100), Some("it is damaged, or derived from another key")),
+        // A point off the curve, and a wrong one on it.
+        (flipped(last + 9), None),
+        ([&whole[..last], &whole[last - 96..last]].concat(), None),
+    ];
+    for (bytes, cause) in damages {
+        fs::write(&derived, bytes).unwrap();
+        let server = Server::with_keys(dir.path(), &["--dev-params"]);
+        assert_eq!(server.prove(&request).len(), 192);
+        if let Some(cause) = cause {
+            assert!(complaint(derive().arg("--dev-params")).contains(cause), "{cause}");
+            // Set aside, it is not tried again.
+            fs::write(&derived, &whole).unwrap();
+            server.prove(&request);
+            assert!(!resident_keys(&server).contains("derived"));
+        }
+    }
+}
+
+#[test]
+fn recorded_matrices_are_the_same_every_time_and_replaced_when_damaged() {
+    let request = sample("--kind window_post");
+    let only_file = |server: &Server| {
+        let mut files = fs::read_dir(server.data.path().join("matrices")).unwrap();
+        files.next().unwrap().unwrap().path()
+    };
+    let first = Server::start(&[]);
+    first.prove(&request);
+    let (path, mut damaged) = (only_file(&first), fs::read(only_file(&first)).unwrap());
+    let whole = damaged.clone();
+    assert!(whole.starts_with(b"proofd matrices 1\n"));
+    damaged[whole.len() / 2] ^= 1;
+
+    for bytes in [&whole[..], &damaged, &whole[..30], b"proofd matrices 2\n"] {
+        let server = Server::start(&[]);
+        let copy = server.data.path().join("matrices").join(path.file_name().unwrap());
+        fs::create_dir(copy.parent().unwrap()).unwrap();
+        fs::write(&copy, bytes).unwrap();
+        let inode = fs::metadata(&copy).unwrap().ino();
+        server.prove(&request);
+        assert!(fs::read(&copy).unwrap() == whole);
+        assert_eq!(fs::metadata(&copy).unwrap().ino() == inode, bytes == whole);
+    }
 }

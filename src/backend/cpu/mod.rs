@@ -3,16 +3,20 @@
 mod msm;
 mod ntt;
 
-use std::{io::Write, mem, os::unix::fs::FileExt, sync::Arc};
+use std::{io::Write, mem, sync::Arc};
 
 use anyhow::Result;
-use blstrs::Scalar;
+use blstrs::{G1Affine, G1Projective, Scalar};
 use ff::Field;
 use group::prime::PrimeCurveAffine;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
-use super::{Backend, Curve, Demand, PointSource, Selection, Stay, Transform, twiddles::Twiddles};
-use crate::r1cs::{Bits, Mask, Matrices, Side, Witness};
+pub use self::ntt::slopes;
+use super::{
+    Backend, Curve, Demand, Order, PointSource, Root, Selection, Stay, Transform,
+    twiddles::Twiddles,
+};
+use crate::r1cs::{Bits, Mask, Matrices, Side, Sparse, Term, Witness};
 
 /// The variables or points that one task handles.
 const STRETCH: usize = 1 << 14;
@@ -20,8 +24,6 @@ const STRETCH: usize = 1 << 14;
 pub struct Cpu {
     pool: ThreadPool,
     capacity: u64,
-    forward: Twiddles,
-    inverse: Twiddles,
 }
 
 /// A witness with its wide values in one array.
@@ -37,8 +39,6 @@ impl Cpu {
         Ok(Self {
             pool: ThreadPoolBuilder::new().thread_name(|i| format!("cpu-prover-{i}")).build()?,
             capacity,
-            forward: Twiddles::new(false),
-            inverse: Twiddles::new(true),
         })
     }
 }
@@ -94,6 +94,18 @@ impl FlatWitness {
     }
 }
 
+/// Most coefficients of a circuit need no multiplication.
+fn multiple(point: &G1Affine, scalar: Scalar) -> G1Projective {
+    match scalar {
+        _ if scalar == Scalar::ONE => point.into(),
+        _ if scalar == -Scalar::ONE => (-point).into(),
+        _ if scalar == Scalar::ZERO || *point == G1Affine::identity() => {
+            G1Affine::identity().into()
+        }
+        _ => point * scalar,
+    }
+}
+
 impl Backend for Cpu {
     type Matrices = Arc<Matrices>;
     type Mask = Mask;
@@ -136,7 +148,7 @@ impl Backend for Cpu {
         let read = |(stretch, points): (usize, &mut [C::Affine])| -> Result<()> {
             let first = stretch * STRETCH;
             let mut bytes = vec![0; points.len() * C::BYTES];
-            source.file.read_exact_at(&mut bytes, source.offset + (first * C::BYTES) as u64)?;
+            source.read::<C>(first * C::BYTES, &mut bytes)?;
             for (i, (point, bytes)) in points.iter_mut().zip(bytes.chunks(C::BYTES)).enumerate() {
                 *point = C::decode(bytes).ok_or_else(|| source.bad_point::<C>(first + i))?;
             }
@@ -151,20 +163,25 @@ impl Backend for Cpu {
         Ok(FlatWitness { ones: ones.clone(), wide: wide.clone(), values: values.concat() })
     }
 
-    fn evaluate(&self, matrices: &Self::Matrices, z: &FlatWitness) -> Result<[Vec<Scalar>; 2]> {
-        let shift = usize::BITS - matrices.domain().ilog2();
+    fn evaluate(
+        &self,
+        matrices: &Self::Matrices,
+        z: &FlatWitness,
+        order: Order,
+    ) -> Result<[Vec<Scalar>; 2]> {
         Ok(self.pool.install(|| {
-            [Side::A, Side::B].map(|side| {
-                let rows = z.rows(matrices, side);
-                (0..rows.len()).into_par_iter().map(|i| rows[i.reverse_bits() >> shift]).collect()
+            [Side::A, Side::B].map(|side| match order {
+                Order::Natural => z.rows(matrices, side),
+                Order::BitReversed => ntt::bit_reversed(&z.rows(matrices, side)),
             })
         }))
     }
 
     fn ntt(&self, vector: &mut Vec<Scalar>, transform: Transform) -> Result<()> {
+        let node = transform.root_node();
         self.pool.install(|| match transform.is_inverse() {
-            true => ntt::transform::<true>(vector, transform.root_node(), &self.inverse),
-            false => ntt::transform::<false>(vector, transform.root_node(), &self.forward),
+            true => ntt::transform::<true, _>(vector, node, Twiddles::of(Root::Inverse)),
+            false => ntt::transform::<false, _>(vector, node, Twiddles::of(Root::Forward)),
         });
         Ok(())
     }
@@ -189,6 +206,25 @@ impl Backend for Cpu {
         Ok(x)
     }
 
+    fn product_slopes(
+        &self,
+        mut a: Vec<Scalar>,
+        mut b: Vec<Scalar>,
+        shift: &Mask,
+    ) -> Result<Vec<Scalar>> {
+        let shift = shift.bits();
+        Ok(self.pool.install(|| {
+            let rows = a[..shift.len()].par_iter_mut().enumerate();
+            rows.filter(|&(row, _)| shift.get(row)).for_each(|(_, a)| *a -= Scalar::ONE);
+            let mut sum = a.clone();
+            slopes(&mut sum);
+            sum.par_iter_mut().zip(&b).for_each(|(slope, b)| *slope *= b);
+            slopes(&mut b);
+            (&mut sum, a, b).into_par_iter().for_each(|(sum, a, slope)| *sum += a * slope);
+            sum
+        }))
+    }
+
     fn msm<C: Curve>(
         &self,
         points: &Vec<C::Affine>,
@@ -209,6 +245,49 @@ impl Backend for Cpu {
 
     fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()> {
         Ok(msm::write_multiples::<C>(scalars, out)?)
+    }
+
+    fn ntt_points(&self, points: &mut Vec<G1Affine>, root: Root) -> Result<()> {
+        let mut sums: Vec<G1Projective> = points.iter().map(Into::into).collect();
+        self.pool.install(|| {
+            ntt::transform::<false, _>(&mut sums, 0, Twiddles::of(root));
+            *points = G1Projective::normalize(&ntt::bit_reversed(&sums));
+        });
+        Ok(())
+    }
+
+    fn scale_points(
+        &self,
+        points: &mut Vec<G1Affine>,
+        scalar: impl Fn(usize) -> Scalar + Sync,
+    ) -> Result<()> {
+        let scale = |(i, point): (usize, &mut G1Affine)| *point = multiple(point, scalar(i)).into();
+        self.pool.install(|| points.par_iter_mut().enumerate().for_each(scale));
+        Ok(())
+    }
+
+    fn sum_points(
+        &self,
+        points: &Vec<G1Affine>,
+        matrix: &Sparse,
+        coefficients: &[Scalar],
+    ) -> Result<Vec<G1Projective>> {
+        let addend = |term: &Term| {
+            multiple(&points[term.column as usize], coefficients[term.coefficient as usize])
+        };
+        let sums =
+            (0..matrix.rows()).into_par_iter().map(|row| matrix.row(row).iter().map(addend).sum());
+        Ok(self.pool.install(|| sums.collect()))
+    }
+
+    fn write_points(
+        &self,
+        points: &Vec<G1Affine>,
+        count: usize,
+        out: &mut dyn Write,
+    ) -> Result<()> {
+        let mut stretches = points[..count].chunks(STRETCH);
+        Ok(stretches.try_for_each(|points| out.write_all(&G1Projective::encode(points)))?)
     }
 
     #[cfg(test)]

@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 
 use blstrs::Scalar;
-use group::UncompressedEncoding;
 use rayon::prelude::*;
 
 use crate::backend::Curve;
@@ -46,11 +45,7 @@ pub fn write_multiples<C: Curve>(scalars: &[Scalar], out: &mut dyn Write) -> io:
     };
     for scalars in scalars.chunks(1 << 18) {
         let encoded = scalars.par_chunks(1 << 10).map(|scalars| {
-            let mut bytes = Vec::with_capacity(scalars.len() * C::BYTES);
-            for point in C::normalize(&scalars.iter().map(multiple).collect::<Vec<_>>()) {
-                bytes.extend_from_slice(point.to_uncompressed().as_ref());
-            }
-            bytes
+            C::encode(&C::normalize(&scalars.iter().map(multiple).collect::<Vec<_>>()))
         });
         encoded.collect::<Vec<_>>().iter().try_for_each(|bytes| out.write_all(bytes))?;
     }

@@ -12,15 +12,15 @@ use crate::backend::Curve;
 
 const CARRIES_PER_THREAD: usize = 8;
 const MIN_STRETCH: usize = 16;
-const MAX_STRETCH: usize = 256;
-/// Enough threads for several waves on the largest GPU, so that the last wave's idle time is small.
-const THREADS: usize = 1 << 19;
+/// The blocks of 128 threads that a multiprocessor runs at once, and how many such waves there are.
+const BLOCKS: usize = 3;
+const WAVES: usize = 2;
+const MAX_THREADS: usize = 1 << 18;
 
-/// What the buckets and carries of a pass take, in the group with the largest buckets.
-pub fn working_bytes(digits: usize, buckets: usize) -> usize {
-    const BUCKET: usize = 384;
-    let threads = (digits / MIN_STRETCH).min(THREADS).max(digits / MAX_STRETCH) + 1;
-    (BUCKET + 4) * (buckets + threads + threads / 4)
+/// What the buckets and carries of a pass take.
+pub fn working_bytes<C: Curve>(digits: usize, buckets: usize) -> usize {
+    let threads = (digits / MIN_STRETCH).min(MAX_THREADS) + 1;
+    (2 * C::BYTES + 4) * (buckets + threads + threads / 4)
 }
 
 struct CarryList {
@@ -53,25 +53,23 @@ impl Cuda {
     ) -> Result<()> {
         let bucket_bytes = 2 * C::BYTES;
         let kernel = |name: &str| format!("{name}_{}", C::NAME);
+        let workers = |count: usize| Grid::of(C::LANES * count, 128);
         let carry_list = |count: usize| {
             anyhow::Ok(CarryList {
                 points: self.work(bucket_bytes * count)?,
                 buckets: self.work(4 * count)?,
             })
         };
-        let paired = self.pairing.in_group::<C>().applies(pass);
-        let (mut sorted, mut sums) = (self.sort(pass, paired)?, None);
-        if paired {
-            let (entries, points) = self.add_pairs(&sorted, points)?;
-            (sorted, sums) = (entries, Some(points));
-        }
-        let points = sums.as_ref().unwrap_or(points);
+        let mut sorted = self.sort(pass, self.pairing.applies(pass))?;
+        let groups = sorted.groups.take();
+        let group_sums = groups.map(|groups| self.add_pairs::<C>(groups, points));
+        let group_sums = group_sums.transpose()?;
         let buckets = self.work(bucket_bytes * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
 
-        let stretch = sorted.capacity().div_ceil(THREADS).clamp(MIN_STRETCH, MAX_STRETCH);
-        let mut carries = carry_list(sorted.capacity().div_ceil(stretch))?;
-        let grid = Grid::of(carries.count(), 128);
+        let threads = (WAVES * BLOCKS * 128 * self.multiprocessors).min(MAX_THREADS) / C::LANES;
+        let mut carries = carry_list(sorted.capacity().div_ceil(MIN_STRETCH).min(threads))?;
+        let grid = workers(carries.count());
         // SAFETY: entries name buckets and points that exist, and each thread has a carry.
         unsafe {
             launch!(
@@ -82,13 +80,13 @@ impl Cuda {
                 carries.view(),
                 sorted.entries.address(),
                 sorted.count(),
-                stretch as u32,
-                points.address()
+                points.address(),
+                group_sums.as_ref().map_or(0, Buffer::address)
             )?;
         }
         while carries.count() > 1 {
             let next = carry_list(carries.count().div_ceil(CARRIES_PER_THREAD))?;
-            let grid = Grid::of(next.count(), 128);
+            let grid = workers(next.count());
             // SAFETY: each thread has a carry in `next`.
             unsafe {
                 launch!(
@@ -105,7 +103,7 @@ impl Cuda {
 
         let Pass { windows, bits, .. } = *pass;
         for log_half in (0..bits).rev() {
-            let grid = Grid::of(((windows * (bits - log_half)) as usize) << log_half, 128);
+            let grid = workers(((windows * (bits - log_half)) as usize) << log_half);
             // SAFETY: a step stays inside each window's buckets.
             unsafe {
                 launch!(
@@ -119,7 +117,7 @@ impl Cuda {
                 )?
             };
         }
-        let grid = Grid::of((windows * (bits + 1)) as usize, 128);
+        let grid = workers((windows * (bits + 1)) as usize);
         // SAFETY: the caller has room for that many points at `out`.
         unsafe {
             launch!(self.queue, &kernel("gather"), grid, out, buckets.address(), windows, bits)

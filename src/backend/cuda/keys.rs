@@ -1,6 +1,6 @@
 //! A key's points on the GPU: decoding a file's, and computing a development key's.
 
-use std::{io::Write, os::unix::fs::FileExt};
+use std::io::Write;
 
 use anyhow::Result;
 use blstrs::Scalar;
@@ -22,13 +22,12 @@ impl Cuda {
             Stay::Resident => Buffer::new(source.count * C::BYTES)?,
             Stay::Streamed => self.reserved()?.streamed_piece(source.count * C::BYTES)?,
         };
-        self.uploader.fill(&points, |offset, out| {
-            Ok(source.file.read_exact_at(out, source.offset + offset as u64)?)
-        })?;
+        self.uploader.fill(&points, |start, out| source.read::<C>(start, out))?;
 
         let (queue, first_bad) = (&self.uploader.queue, self.first_bad.lock());
         queue.fill(&first_bad, 0xff)?;
-        let (kernel, grid) = (format!("decode_{}", C::NAME), Grid::of(source.count, 128));
+        let (kernel, grid) =
+            (format!("decode_{}", C::NAME), Grid::of(C::LANES * source.count, 128));
         // SAFETY: the buffer holds that many points.
         unsafe {
             launch!(
@@ -60,7 +59,7 @@ impl Cuda {
         let kernel = format!("multiples_{}", C::NAME);
         for scalars in scalars.chunks(MULTIPLES_PER_LAUNCH) {
             let input = self.uploader.copy(scalar_bytes(scalars))?;
-            let grid = Grid::of(scalars.len().div_ceil(MULTIPLES_PER_THREAD), 128);
+            let grid = Grid::of(C::LANES * scalars.len().div_ceil(MULTIPLES_PER_THREAD), 128);
             // SAFETY: `points` has room for the largest chunk, and the table covers 255 bits.
             unsafe {
                 launch!(

@@ -35,6 +35,14 @@ pub struct Witness {
     pub values: u64,
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RowValues {
+    pub values: u64,
+    pub log_domain: u32,
+    pub bit_reversed: u32,
+}
+
 #[repr(C)]
 pub struct SparseProduct {
     pub starts: u64,
@@ -43,14 +51,14 @@ pub struct SparseProduct {
     pub ports: u64,
     pub coefficients: u64,
     pub witness: Witness,
-    pub out: u64,
+    pub out: RowValues,
     pub instance_count: u32,
-    pub log_domain: u32,
 }
 
 #[repr(C)]
 pub struct NttPass {
-    pub data: u64,
+    pub from: u64,
+    pub to: u64,
     pub twiddles: u64,
     pub matrices: u64,
     pub log_n: u32,
@@ -89,6 +97,9 @@ pub struct Level {
     pub entries: u64,
     pub count: u64,
     pub cursors: u64,
+    pub out: u64,
+    pub splits: u64,
+    pub rest: u64,
     pub n: u32,
     pub shift: u32,
     pub bits: u32,
@@ -107,8 +118,7 @@ pub struct Pairs {
     pub entry_count: u64,
     pub points: u64,
     pub sums: u64,
-    pub sum_entries: u64,
-    pub sum_count: u64,
+    pub claimed: u64,
     pub scratch: u64,
-    pub most_groups: u32,
+    pub scratch_rows: u32,
 }

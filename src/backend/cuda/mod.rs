@@ -10,6 +10,7 @@ mod memory;
 mod msm;
 mod ntt;
 mod pairs;
+mod points;
 mod queue;
 mod r1cs;
 mod sort;
@@ -20,7 +21,7 @@ mod upload;
 use std::{io::Write, sync::Arc};
 
 use anyhow::{Context as _, Result, ensure};
-use blstrs::Scalar;
+use blstrs::{G1Projective, G2Projective, Scalar};
 use bytesize::ByteSize;
 use cust::{
     CudaFlags,
@@ -38,9 +39,10 @@ use self::{
     upload::Uploader,
 };
 use super::{
-    Backend, Curve, Demand, MAX_BATCH, PointSource, Selection, Stay, Transform, twiddles::Twiddles,
+    Backend, Curve, Demand, MAX_BATCH, Order, PointSource, Root, Selection, Stay, Transform,
+    twiddles::Twiddles,
 };
-use crate::r1cs::{Mask, Matrices, Side, Witness};
+use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
 
 static KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 
@@ -59,10 +61,12 @@ struct Reserved {
 }
 
 impl Reserved {
-    /// Three vectors, or one beside an MSM. A witness's MSM has a list of points in its place.
+    /// Three vectors, or one beside an MSM in G1, or a witness's list of points beside one in G2.
     fn work_bytes(demand: Demand, pairing: Pairing) -> usize {
         let vector = (32 * demand.size).max(ALIGN);
-        vector + (2 * vector).max(msm::working_bytes(demand.size, pairing))
+        let g1 = vector + msm::working_bytes::<G1Projective>(demand.size, pairing);
+        let g2 = vector / 8 + msm::working_bytes::<G2Projective>(demand.size, pairing);
+        g1.max(g2).max(3 * vector)
     }
 
     fn streamed_piece(&self, bytes: usize) -> Result<Buffer> {
@@ -120,7 +124,7 @@ impl Cuda {
             pairing: Pairing::for_bus(device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?),
             capacity: usable - SLACK_BYTES,
             reserved: None,
-            twiddles: uploader.copy(layout::scalar_bytes(&Twiddles::new(false).0))?,
+            twiddles: uploader.copy(layout::scalar_bytes(&Twiddles::of(Root::Forward).0))?,
             first_bad: Mutex::new(Buffer::new(4)?),
             queue: Queue::new(module, 0)?,
             uploader,
@@ -142,21 +146,12 @@ impl Cuda {
         self.reserved()?.work.take(bytes)
     }
 
-    fn multiply(&self, out: &Buffer, a: &Buffer, b: &Buffer) -> Result<()> {
-        assert!(out.bytes() == a.bytes() && a.bytes() == b.bytes());
-        let n = a.bytes() / 32;
+    /// Runs a kernel of the form `(out, a, b, n)` on the first `n` elements.
+    fn element_wise(&self, kernel: &str, [out, a, b]: [&Buffer; 3], n: usize) -> Result<()> {
+        assert!([out, a, b].iter().all(|vector| 32 * n <= vector.bytes()));
+        let [out, a, b] = [out, a, b].map(Buffer::address);
         // SAFETY: each buffer holds `n` scalars.
-        unsafe {
-            launch!(
-                self.queue,
-                "multiply",
-                Grid::of(n, 256),
-                out.address(),
-                a.address(),
-                b.address(),
-                n as u32
-            )
-        }
+        unsafe { launch!(self.queue, kernel, Grid::of(n, 256), out, a, b, n as u32) }
     }
 }
 
@@ -218,9 +213,14 @@ impl Backend for Cuda {
         self.bound()?.upload_witness(witness)
     }
 
-    fn evaluate(&self, matrices: &GpuMatrices, z: &GpuWitness) -> Result<[Buffer; 2]> {
-        self.bound()?;
-        Ok([self.sparse_product(matrices, Side::A, z)?, self.sparse_product(matrices, Side::B, z)?])
+    fn evaluate(
+        &self,
+        matrices: &GpuMatrices,
+        z: &GpuWitness,
+        order: Order,
+    ) -> Result<[Buffer; 2]> {
+        let product = |side: Side| self.bound()?.sparse_product(matrices, side, z, order);
+        Ok([product(Side::A)?, product(Side::B)?])
     }
 
     fn ntt(&self, vector: &mut Buffer, transform: Transform) -> Result<()> {
@@ -229,12 +229,12 @@ impl Backend for Cuda {
 
     fn product(&self, a: &Buffer, b: &Buffer) -> Result<Buffer> {
         let out = self.work(a.bytes())?;
-        self.bound()?.multiply(&out, a, b)?;
+        self.bound()?.element_wise("multiply", [&out, a, b], a.bytes() / 32)?;
         Ok(out)
     }
 
     fn product_in_place(&self, a: Buffer, b: Buffer) -> Result<Buffer> {
-        self.bound()?.multiply(&a, &a, &b)?;
+        self.bound()?.element_wise("multiply", [&a, &a, &b], a.bytes() / 32)?;
         Ok(a)
     }
 
@@ -261,6 +261,28 @@ impl Backend for Cuda {
         Ok(x)
     }
 
+    fn product_slopes(&self, a: Buffer, b: Buffer, shift: &GpuMask) -> Result<Buffer> {
+        let (sum, rows) = (self.bound()?.work(a.bytes())?, shift.len);
+        assert!(32 * rows <= a.bytes());
+        // SAFETY: the vector and the mask both cover `rows`.
+        unsafe {
+            launch!(
+                self.queue,
+                "decrement",
+                Grid::of(rows, 256),
+                a.address(),
+                shift.view,
+                rows as u32
+            )?
+        };
+        self.slopes(&a, &sum)?;
+        self.element_wise("multiply", [&sum, &sum, &b], rows)?;
+        self.slopes(&b, &b)?;
+        // In a's place, so that the MSM finds the rest of the memory in one piece.
+        self.element_wise("multiply_add", [&a, &b, &sum], rows)?;
+        Ok(a)
+    }
+
     fn msm<C: Curve>(&self, points: &Buffer, scalars: &Buffer, first: usize) -> Result<C> {
         let count = points.bytes() / C::BYTES;
         assert!(32 * (first + count) <= scalars.bytes());
@@ -281,9 +303,34 @@ impl Backend for Cuda {
         self.bound()?.multiples::<C>(scalars, out)
     }
 
+    fn ntt_points(&self, points: &mut Buffer, root: Root) -> Result<()> {
+        self.bound()?.transform_points(points, root)
+    }
+
+    fn scale_points(
+        &self,
+        points: &mut Buffer,
+        scalar: impl Fn(usize) -> Scalar + Sync,
+    ) -> Result<()> {
+        self.bound()?.scale(points, scalar)
+    }
+
+    fn sum_points(
+        &self,
+        points: &Buffer,
+        matrix: &Sparse,
+        coefficients: &[Scalar],
+    ) -> Result<Vec<G1Projective>> {
+        self.bound()?.sparse_sums(points, matrix, coefficients)
+    }
+
+    fn write_points(&self, points: &Buffer, count: usize, out: &mut dyn Write) -> Result<()> {
+        self.bound()?.encode(points, count, out)
+    }
+
     #[cfg(test)]
     fn finish(&self) -> Result<()> {
-        self.queue.finish()
+        self.queue.spin()
     }
 
     #[cfg(test)]

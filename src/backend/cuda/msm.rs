@@ -2,6 +2,8 @@
 //! to the result on the host.
 
 use anyhow::Result;
+use blst::blst_fr;
+use blstrs::Scalar;
 
 use super::{
     Cuda, buckets,
@@ -36,12 +38,12 @@ fn pass_buckets(n: usize) -> usize {
 }
 
 /// The working memory of any MSM over at most `n` points.
-pub fn working_bytes(n: usize, pairing: Pairing) -> usize {
+pub fn working_bytes<C: Curve>(n: usize, pairing: Pairing) -> usize {
     const SMALL_BUFFERS: usize = 32 << 20;
     let (digits, buckets) =
-        (pass_digits(n), buckets::working_bytes(pass_digits(n), pass_buckets(n)));
+        (pass_digits(n), buckets::working_bytes::<C>(pass_digits(n), pass_buckets(n)));
     let sorted_and_summed = match pairing.may_apply(n) {
-        true => pairs::working_bytes(digits, buckets),
+        true => pairs::working_bytes::<C>(digits, pass_buckets(n), buckets),
         false => 16 * digits + buckets,
     };
     4 * group_digits(n) + sorted_and_summed + SMALL_BUFFERS
@@ -49,8 +51,8 @@ pub fn working_bytes(n: usize, pairing: Pairing) -> usize {
 
 /// The windows of each group. Widths differ by at most one, so no window is nearly empty.
 fn plan(n: usize, paired: bool) -> Vec<Windows> {
-    // In multiplications. A bucket costs two additions of 14, their traffic, and any padding.
-    let (point, bucket) = if paired { (7, 64) } else { (10, 36) };
+    // In multiplications. A bucket costs two additions of 14, and their traffic.
+    let (point, bucket) = (if paired { 8 } else { 10 }, 40);
     let cost = |windows: u32| {
         let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
         point * n * windows as usize + bucket * (((windows + wider) as usize) << (narrow - 1))
@@ -87,7 +89,7 @@ impl Cuda {
         if n == 0 {
             return Ok(C::identity());
         }
-        let groups = plan(n, self.pairing.in_group::<C>().may_apply(n));
+        let groups = plan(n, self.pairing.may_apply(n));
         // A window of `width` bits gives `width` points, which land at its place among these.
         let results = self.work(SCALAR_BITS as usize * size_of::<C>())?;
         let point_of = scalars.points.map_or(0, Buffer::address);
@@ -133,7 +135,13 @@ impl Cuda {
                 sums[first] += all;
             }
         }
-        Ok(sums.iter().rfold(C::identity(), |total, sum| total.double() + sum))
+        let sum = sums.iter().rfold(C::identity(), |total, sum| total.double() + sum);
+        // `window_digits` says why. In Montgomery form, these limbs are 2^-256.
+        Ok(if scalars.points.is_none() {
+            sum * Scalar::from(blst_fr { l: [1, 0, 0, 0] })
+        } else {
+            sum
+        })
     }
 
     /// For each witness, the sum of the points whose variables are boolean ones.

@@ -1,4 +1,4 @@
-//! Shrinks a large G1 pass to an eighth by batched affine additions.
+//! Shrinks a large pass to an eighth by batched affine additions.
 
 use anyhow::Result;
 
@@ -6,7 +6,7 @@ use super::{
     Cuda, layout,
     memory::Buffer,
     queue::{Grid, launch},
-    sort::{Pass, Sorted},
+    sort::{self, Groups, Pass},
 };
 use crate::backend::Curve;
 
@@ -15,14 +15,14 @@ pub const GROUP: usize = 8;
 
 const THREADS: usize = 128;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 3;
-/// What a thread keeps for each of the groups that it is working on, and all threads at most.
-const GROUP_SCRATCH_BYTES: usize = 10 * 48;
-const SCRATCH_BYTES: usize = 2 << 30;
+/// The scratch is rows of one element of Fp for each thread of a block.
+const ROW_BYTES: usize = 48 * THREADS;
+const SCRATCH_BYTES: usize = 2560 << 20;
 /// With fewer, a thread has too few additions to share an inversion among.
 const MIN_DIGITS: usize = 1 << 23;
 const MIN_POINTS: usize = 1 << 20;
-/// With fewer, padding costs more than pairing saves.
-const MIN_DIGITS_PER_BUCKET: usize = 48;
+/// With fewer, too many entries are left over from the groups.
+const MIN_DIGITS_PER_BUCKET: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pairing {
@@ -38,9 +38,13 @@ impl Pairing {
         if bits >= 4096 { Self::WhenLarge } else { Self::Never }
     }
 
-    /// `add_pairs` is written for G1 alone.
-    pub fn in_group<C: Curve>(self) -> Self {
-        if C::NAME == "g1" { self } else { Self::Never }
+    fn scratch_bytes(self) -> usize {
+        // So little that a small pass takes several turns.
+        #[cfg(test)]
+        if self == Self::Always {
+            return 1 << 20;
+        }
+        SCRATCH_BYTES
     }
 
     /// Whether an MSM of `n` points may have a pass that is paired.
@@ -58,35 +62,35 @@ impl Pairing {
     }
 }
 
-/// What a paired pass takes besides its digits: two lists of entries, the groups' sums with their
-/// entries, and first the scratch, then the buckets.
-pub fn working_bytes(digits: usize, bucket_bytes: usize) -> usize {
-    let padded = digits + digits.div_ceil(MIN_DIGITS_PER_BUCKET) * (GROUP - 1);
-    16 * padded + (96 + 8) * padded.div_ceil(GROUP) + SCRATCH_BYTES.max(bucket_bytes)
+/// What a paired pass takes besides its digits: two whole lists of entries while it sorts, the split
+/// and its second list, the groups' sums, and first the scratch, then the buckets.
+pub fn working_bytes<C: Curve>(digits: usize, buckets: usize, bucket_bytes: usize) -> usize {
+    let split = 16 * buckets + 8 * sort::rest_capacity(digits, buckets);
+    16 * digits + split + C::BYTES * digits / GROUP + SCRATCH_BYTES.max(bucket_bytes)
 }
 
 impl Cuda {
-    /// An entry for each group of `padded`, and the points that those entries name.
-    pub(super) fn add_pairs(&self, padded: &Sorted, points: &Buffer) -> Result<(Sorted, Buffer)> {
-        let groups = padded.capacity() / GROUP;
-        let threads = self.multiprocessors * BLOCKS_PER_MULTIPROCESSOR * THREADS;
-        let most_groups =
-            groups.div_ceil(threads).min(SCRATCH_BYTES / (threads * GROUP_SCRATCH_BYTES));
-        let sorted = Sorted { entries: self.work(8 * groups)?, ends: self.work(4)? };
-        let sums = self.work(96 * groups)?;
-        let scratch = self.work(threads * most_groups * GROUP_SCRATCH_BYTES)?;
+    /// The sum of each group.
+    pub(super) fn add_pairs<C: Curve>(&self, groups: Groups, points: &Buffer) -> Result<Buffer> {
+        let blocks = self.multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
+        let rows = self.pairing.scratch_bytes() / ROW_BYTES / blocks;
+        let sums = self.work(C::BYTES * (groups.entries.bytes() / 8 / GROUP))?;
+        let scratch = self.work(blocks * rows * ROW_BYTES)?;
+        let claimed = self.work(4)?;
+        self.queue.fill(&claimed, 0)?;
         let pairs = layout::Pairs {
-            entries: padded.entries.address(),
-            entry_count: padded.count(),
+            entries: groups.entries.address(),
+            entry_count: groups.count,
             points: points.address(),
             sums: sums.address(),
-            sum_entries: sorted.entries.address(),
-            sum_count: sorted.count(),
+            claimed: claimed.address(),
             scratch: scratch.address(),
-            most_groups: most_groups as u32,
+            scratch_rows: rows as u32,
         };
-        // SAFETY: there is room for every group, and scratch for `most_groups` a thread.
-        unsafe { launch!(self.queue, "add_pairs", Grid::of(threads, THREADS), pairs)? };
-        Ok((sorted, sums))
+        let (kernel, grid) =
+            (format!("add_pairs_{}", C::NAME), Grid::of(blocks * THREADS, THREADS));
+        // SAFETY: there is room for every group, and the kernel keeps to its rows.
+        unsafe { launch!(self.queue, &kernel, grid, pairs)? };
+        Ok(sums)
     }
 }

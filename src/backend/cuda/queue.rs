@@ -86,6 +86,14 @@ impl Queue {
         self.stream.synchronize().context("a kernel failed")
     }
 
+    /// The same without sleeping, so that the time of a thread's waking is not measured.
+    #[cfg(test)]
+    pub fn spin(&self) -> Result<()> {
+        let event = Event::new(EventFlags::DISABLE_TIMING)?;
+        event.record(&self.stream)?;
+        event.synchronize().context("a kernel failed")
+    }
+
     pub fn fill(&self, buffer: &Buffer, byte: u8) -> Result<()> {
         // SAFETY: the range is the buffer.
         check(unsafe {

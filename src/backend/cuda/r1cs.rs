@@ -9,7 +9,10 @@ use super::{
     memory::Buffer,
     queue::{Grid, launch},
 };
-use crate::r1cs::{Instance, Mask, Matrices, Side, Sparse, Witness};
+use crate::{
+    backend::Order,
+    r1cs::{Instance, Mask, Matrices, Side, Sparse, Witness},
+};
 
 /// A row with more terms than this is shared among `LANES` threads.
 const SHORT_ROW: usize = 12;
@@ -36,6 +39,7 @@ pub struct GpuMatrices {
 pub struct GpuMask {
     _buffer: Buffer,
     pub view: layout::Mask,
+    pub len: usize,
 }
 
 pub struct GpuWitness {
@@ -88,7 +92,7 @@ impl Cuda {
         self.uploader.join(&buffer, &[words, ranks])?;
         let view =
             layout::Mask { words: buffer.address(), ranks: buffer.address() + words.len() as u64 };
-        Ok(GpuMask { _buffer: buffer, view })
+        Ok(GpuMask { _buffer: buffer, view, len: mask.bits().len() })
     }
 
     pub(super) fn upload_witness(&self, witness: &Witness) -> Result<GpuWitness> {
@@ -111,9 +115,15 @@ impl Cuda {
         matrices: &GpuMatrices,
         side: Side,
         z: &GpuWitness,
+        order: Order,
     ) -> Result<Buffer> {
         let out = self.work(32 * matrices.domain)?;
-        let (base, log_domain) = (matrices.buffer.address(), matrices.domain.ilog2());
+        let base = matrices.buffer.address();
+        let values = layout::RowValues {
+            values: out.address(),
+            log_domain: matrices.domain.ilog2(),
+            bit_reversed: (order == Order::BitReversed).into(),
+        };
         for rows in &matrices.sides[side as usize] {
             let product = layout::SparseProduct {
                 starts: base + rows.starts,
@@ -122,9 +132,8 @@ impl Cuda {
                 ports: base + matrices.ports,
                 coefficients: base,
                 witness: z.view,
-                out: out.address(),
+                out: values,
                 instance_count: rows.instance_count as u32,
-                log_domain,
             };
             let kernels = [("evaluate_short_rows", 1), ("evaluate_long_rows", LANES)];
             for ((kernel, lanes), (list, count)) in kernels.into_iter().zip(rows.by_length) {
@@ -136,9 +145,7 @@ impl Cuda {
         }
         let grid = Grid::of(matrices.domain - matrices.rows, 256);
         // SAFETY: `out` holds the domain.
-        unsafe {
-            launch!(self.queue, "pad_rows", grid, out.address(), matrices.rows as u32, log_domain)?
-        };
+        unsafe { launch!(self.queue, "pad_rows", grid, values, matrices.rows as u32)? };
         Ok(out)
     }
 }

@@ -1,5 +1,7 @@
 //! Sorts a pass's digits by bucket.
 
+use std::mem;
+
 use anyhow::Result;
 
 use super::{
@@ -39,7 +41,16 @@ impl Pass {
 pub struct Sorted {
     pub entries: Buffer,
     /// Its last word is the number of entries. Between levels, it has where each prefix's end.
-    pub ends: Buffer,
+    ends: Buffer,
+    /// If the buckets are split, `entries` is the second list, and this has the first.
+    pub groups: Option<Groups>,
+}
+
+pub struct Groups {
+    pub entries: Buffer,
+    /// The address of the number of entries.
+    pub count: u64,
+    _splits: Buffer,
 }
 
 impl Sorted {
@@ -54,26 +65,40 @@ impl Sorted {
     }
 }
 
+/// The most entries in the second list of a split.
+pub fn rest_capacity(digits: usize, buckets: usize) -> usize {
+    digits.min(digits / GROUP + (GROUP - 1) * buckets)
+}
+
 impl Cuda {
-    /// With `padded`, each bucket's entries are filled up to whole groups.
-    pub(super) fn sort(&self, pass: &Pass, padded: bool) -> Result<Sorted> {
-        let capacity =
-            pass.digit_count() + if padded { (GROUP - 1) * pass.bucket_count() } else { 0 };
+    /// With `split`, each bucket's whole groups go to a list of their own.
+    pub(super) fn sort(&self, pass: &Pass, split: bool) -> Result<Sorted> {
         let bucket_bits = pass.bucket_count().next_power_of_two().ilog2();
         let (mut shift, mut parent) = (bucket_bits, None::<Sorted>);
         for levels_left in (1..=bucket_bits.div_ceil(MAX_LEVEL_BITS)).rev() {
             let (parents, bits) = (1 << (bucket_bits - shift), shift.div_ceil(levels_left));
             shift -= bits;
-            let pads = padded && shift == 0;
-            let words = (parents << bits) + usize::from(pads);
-            let next = Sorted { entries: self.work(8 * capacity)?, ends: self.work(4 * words)? };
+            let (splits, prefixes) = (split && shift == 0, parents << bits);
+            let mut next = Sorted {
+                entries: self.work(8 * pass.digit_count())?,
+                ends: self.work(4 * (prefixes + if splits { 2 } else { 0 }))?,
+                groups: None,
+            };
             let mut level = layout::Level {
                 cursors: next.ends.address(),
+                out: next.entries.address(),
                 n: pass.n as u32,
                 shift,
                 bits,
                 ..Default::default()
             };
+            if splits {
+                let rest = self.work(8 * rest_capacity(pass.digit_count(), pass.bucket_count()))?;
+                let (entries, splits) =
+                    (mem::replace(&mut next.entries, rest), self.work(8 * prefixes)?);
+                (level.splits, level.rest) = (splits.address(), next.entries.address());
+                next.groups = Some(Groups { entries, count: next.count() - 4, _splits: splits });
+            }
             let (blocks, parent_ends) = match &parent {
                 None => {
                     (level.digits, level.points) = (pass.digits, pass.point_of);
@@ -84,24 +109,19 @@ impl Cuda {
                     ((pass.digit_count().div_ceil(TILE), 1), parent.ends.address())
                 }
             };
-            let tiles = Grid { blocks, block: THREADS };
+            let (tiles, parents) =
+                (Grid { blocks, block: THREADS }, Grid::of(parents * THREADS, THREADS));
             self.queue.fill(&next.ends, 0)?;
             // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
             unsafe {
                 launch!(self.queue, "count_prefixes", tiles, level)?;
-                let parents = Grid::of(parents * THREADS, THREADS);
-                match pads {
-                    true => launch!(
-                        self.queue,
-                        "place_groups",
-                        parents,
-                        level,
-                        next.count(),
-                        next.entries.address()
-                    )?,
-                    false => launch!(self.queue, "place_prefixes", parents, level, parent_ends)?,
+                match &next.groups {
+                    Some(groups) => {
+                        launch!(self.queue, "place_groups", parents, level, groups.count)?
+                    }
+                    None => launch!(self.queue, "place_prefixes", parents, level, parent_ends)?,
                 }
-                launch!(self.queue, "move_entries", tiles, level, next.entries.address())?;
+                launch!(self.queue, "move_entries", tiles, level)?;
             }
             parent = Some(next);
         }

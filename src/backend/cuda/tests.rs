@@ -45,7 +45,14 @@ fn probe<F: Field>(kernel: &str, _like: F, edges: Vec<F>) {
     let buffer = gpu.uploader.copy(bytes).unwrap();
     // SAFETY: the buffer holds that many probes.
     unsafe {
-        launch!(gpu.queue, kernel, Grid::of(count, 128), buffer.address(), count as u32).unwrap()
+        launch!(
+            gpu.queue,
+            kernel,
+            Grid::of(count * size_of::<F>() / 48, 128),
+            buffer.address(),
+            count as u32
+        )
+        .unwrap()
     };
     gpu.queue.download(&buffer, bytes).unwrap();
     for (found, (a, b)) in probes.into_iter().zip(pairs()) {

@@ -12,7 +12,7 @@ use super::{memory::Buffer, queue::Queue};
 
 const HALF_BYTES: usize = 32 << 20;
 const TASK_BYTES: usize = 1 << 20;
-const THREADS: usize = 8;
+const THREADS: usize = 16;
 
 struct Half {
     bytes: LockedBuffer<u8>,

@@ -1,0 +1,133 @@
+//! Linear maps of a list of G1 points. They run once for a key, so they allocate as they go.
+
+use std::io::Write;
+
+use anyhow::Result;
+use blstrs::{G1Projective, Scalar};
+use bytemuck::cast_slice;
+use group::Group;
+
+use super::{
+    Cuda,
+    layout::{point_bytes_mut, scalar_bytes},
+    memory::Buffer,
+    queue::{Grid, launch},
+};
+use crate::{
+    backend::{Curve, Root},
+    r1cs::Sparse,
+};
+
+const POINT: usize = G1Projective::BYTES;
+/// The points whose scalars, or encodings, are on the GPU at a time.
+const PIECE: usize = if cfg!(test) { 100 } else { 1 << 22 };
+
+impl Cuda {
+    pub(super) fn transform_points(&self, points: &Buffer, root: Root) -> Result<()> {
+        let (n, points) = (points.bytes() / POINT, points.address());
+        assert!(n.is_power_of_two() && n > 1);
+        let (queue, log_n, inverse) = (&self.queue, n.ilog2(), u32::from(root == Root::Inverse));
+        // SAFETY: each kernel stays within the `n` points.
+        unsafe {
+            if log_n % 2 == 1 {
+                launch!(queue, "split_points", Grid::of(n / 2, 128), points, n as u32 / 2)?;
+            }
+            for quarter in (0..log_n / 2).rev().map(|level| 1u32 << (2 * level)) {
+                let (grid, twiddles) = (Grid::of(n / 4, 128), self.twiddles.address());
+                launch!(
+                    queue,
+                    "quarter_points",
+                    grid,
+                    points,
+                    n as u32,
+                    quarter,
+                    twiddles,
+                    inverse
+                )?;
+            }
+            launch!(queue, "bit_reverse_points", Grid::of(n, 256), points, log_n)?;
+        }
+        queue.finish()
+    }
+
+    pub(super) fn scale(
+        &self,
+        points: &Buffer,
+        scalar: impl Fn(usize) -> Scalar + Sync,
+    ) -> Result<()> {
+        let n = points.bytes() / POINT;
+        for first in (0..n).step_by(PIECE) {
+            let count = PIECE.min(n - first);
+            let scalars = Buffer::new(32 * count)?;
+            self.uploader.fill(&scalars, |start, out| {
+                for (bytes, index) in out.chunks_mut(32).zip(first + start / 32..) {
+                    bytes.copy_from_slice(scalar_bytes(&[scalar(index)]));
+                }
+                Ok(())
+            })?;
+            let (grid, piece) = (Grid::of(count, 128), points.address() + (first * POINT) as u64);
+            // SAFETY: there are `count` points from `piece` on, and as many scalars.
+            unsafe {
+                launch!(self.queue, "scale_points", grid, piece, scalars.address(), count as u32)?
+            };
+            self.queue.finish()?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn sparse_sums(
+        &self,
+        points: &Buffer,
+        matrix: &Sparse,
+        coefficients: &[Scalar],
+    ) -> Result<Vec<G1Projective>> {
+        let limits = (points.bytes() / POINT, coefficients.len());
+        assert!(matrix.terms.iter().all(
+            |term| (term.column as usize) < limits.0 && (term.coefficient as usize) < limits.1
+        ));
+        let starts = self.uploader.copy(cast_slice(&matrix.starts))?;
+        let terms = self.uploader.copy(cast_slice(&matrix.terms))?;
+        let coefficients = self.uploader.copy(scalar_bytes(coefficients))?;
+        let mut sums = vec![G1Projective::identity(); matrix.rows()];
+        let out = Buffer::new(size_of_val(&sums[..]))?;
+        // SAFETY: `out` has a point for each row, and the terms are checked above.
+        unsafe {
+            launch!(
+                self.queue,
+                "sum_points",
+                Grid::of(sums.len(), 128),
+                out.address(),
+                starts.address(),
+                terms.address(),
+                sums.len() as u32,
+                coefficients.address(),
+                points.address()
+            )?;
+        }
+        self.queue.download(&out, point_bytes_mut(&mut sums))?;
+        Ok(sums)
+    }
+
+    pub(super) fn encode(&self, points: &Buffer, count: usize, out: &mut dyn Write) -> Result<()> {
+        assert!(count * POINT <= points.bytes());
+        let mut bytes = vec![0; count.min(PIECE) * POINT];
+        let encoded = Buffer::new(bytes.len())?;
+        for first in (0..count).step_by(PIECE) {
+            let (n, piece) = (PIECE.min(count - first), points.address() + (first * POINT) as u64);
+            // SAFETY: both lists have `n` points.
+            unsafe {
+                launch!(
+                    self.queue,
+                    "encode_g1",
+                    Grid::of(n, 128),
+                    encoded.address(),
+                    piece,
+                    n as u32
+                )?
+            };
+            self.queue.download(&encoded, &mut bytes[..n * POINT])?;
+            out.write_all(&bytes[..n * POINT])?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! Circuits' matrices, kept in memory and on disk, because recording them takes up to a minute.
+//!
+//! A file holds `HEADER`, whose number is the format's version; the BLAKE2b-512 digest of the rest;
+//! and the matrices in bincode. One that differs in any of these is recorded again.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, ensure};
+use blake2b_simd::{OUTBYTES, blake2b};
+use clap::ValueEnum;
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use super::{Circuit, Kind};
+use crate::r1cs::Matrices;
+
+const HEADER: &[u8] = b"proofd matrices 1\n";
+
+pub struct Recordings {
+    /// A folder that no other process writes.
+    dir: Option<PathBuf>,
+    loaded: HashMap<Circuit, Mutex<Option<Arc<Matrices>>>>,
+}
+
+fn decode(bytes: &[u8]) -> Result<Matrices> {
+    let rest = bytes.strip_prefix(HEADER).context("it is not in this release's format")?;
+    let (digest, body) = rest.split_at_checked(OUTBYTES).context("it is truncated")?;
+    ensure!(blake2b(body) == *digest, "it is damaged");
+    Ok(bincode::deserialize(body)?)
+}
+
+fn store(path: &Path, matrices: &Matrices) -> Result<()> {
+    let (body, partial) = (bincode::serialize(matrices)?, path.with_extension("partial"));
+    fs::create_dir_all(path.parent().expect("the file is in a folder"))?;
+    fs::write(&partial, [HEADER, blake2b(&body).as_bytes(), &body].concat())?;
+    Ok(fs::rename(partial, path)?)
+}
+
+impl Recordings {
+    pub fn new(dir: Option<PathBuf>) -> Self {
+        let types = Kind::value_variants().iter().flat_map(|kind| kind.types());
+        Self { dir, loaded: types.map(|found| (found.circuit, Mutex::default())).collect() }
+    }
+
+    pub fn get(&self, circuit: Circuit) -> Result<Arc<Matrices>> {
+        Ok(match &mut *self.loaded[&circuit].lock() {
+            Some(matrices) => matrices.clone(),
+            unloaded => unloaded.insert(self.read_or_record(circuit)?.into()).clone(),
+        })
+    }
+
+    fn read_or_record(&self, circuit: Circuit) -> Result<Matrices> {
+        let Some(dir) = &self.dir else { return circuit.matrices() };
+        let path = dir.join(format!("{}.matrices", circuit.identifier()?));
+        match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            read => match read.map_err(Into::into).and_then(|bytes| decode(&bytes)) {
+                Ok(matrices) => return Ok(matrices),
+                Err(error) => warn!("replacing {}, since {error:#}", path.display()),
+            },
+        }
+        info!("recording the {circuit} matrices");
+        let matrices = circuit.matrices()?;
+        if let Err(error) = store(&path, &matrices) {
+            warn!("cannot write {}: {error:#}", path.display());
+        }
+        Ok(matrices)
+    }
+}
