@@ -21,12 +21,13 @@ use std::{
 };
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use opentelemetry::trace::TraceContextExt;
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
 use tempfile::TempPath;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tracing::{Instrument, Span, debug_span, info, warn};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use utoipa::ToSchema;
@@ -49,6 +50,11 @@ const RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A request's body, its decoded vanilla proofs and their parsed form, in bodies.
 const PARSE_FACTOR: u64 = 3;
+
+/// How many large bodies are checked at once, so that a burst of them takes little memory. A
+/// WinningPoSt's is small, and never waits behind them.
+const LARGE_CHECKS: usize = 3;
+const LARGE_BODY_BYTES: u64 = 1 << 20;
 
 pub struct Limits {
     /// The host memory that jobs share.
@@ -75,6 +81,9 @@ pub struct Service {
     gate: Gate,
     /// Turns to hold a batch of witnesses. Admission has counted their bytes already.
     batches: Gate,
+    /// Turns to make one. Batches that shared the cores would all be ready as late as the last.
+    makers: Gate,
+    large_checks: Semaphore,
     tasks: Arc<Tasks>,
     /// The second is for critical jobs, which would otherwise wait for the first to run dry.
     witness_pools: [ThreadPool; 2],
@@ -118,8 +127,10 @@ impl Service {
             spool,
             // A job for each prover, one being prepared, and one being verified.
             gate: Gate::new(limits.job_bytes, backends.len() + 2),
-            // A batch for each prover, one being uploaded, and one being made.
-            batches: Gate::new(0, backends.len() + 2),
+            // A batch for each prover, and the next.
+            batches: Gate::new(0, backends.len() + 1),
+            makers: Gate::new(0, backends.len()),
+            large_checks: Semaphore::new(LARGE_CHECKS),
             provers: backends
                 .into_iter()
                 .map(|backend| prover::spawn(backend, keys.clone(), tasks.clone()))
@@ -136,6 +147,10 @@ impl Service {
     /// Checks a stored request and queues it. The job's span is the current one.
     pub async fn submit(self: &Arc<Self>, body: TempPath, body_bytes: u64) -> Result<Job, Failure> {
         let (service, path) = (self.clone(), body.to_path_buf());
+        let turn = OptionFuture::from(
+            (body_bytes > LARGE_BODY_BYTES).then(|| self.large_checks.acquire()),
+        )
+        .await;
         let parsing = self.gate.borrow(PARSE_FACTOR * body_bytes).await?;
         let check = blocking(move || {
             let Request { priority, deadline, statement } = read_request(&path)?;
@@ -147,7 +162,7 @@ impl Service {
             Ok((Rank::new(priority, deadline), statement, witness_bytes))
         });
         let (rank, statement, witness_bytes) = check.instrument(debug_span!("check")).await?;
-        drop(parsing);
+        drop((parsing, turn));
 
         let (circuit, partitions) = (statement.circuit(), statement.partitions());
         let batch = tasks::batch_limit(witness_bytes);

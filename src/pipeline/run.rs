@@ -167,7 +167,9 @@ impl Run {
         check: Range<usize>,
         keep: Range<usize>,
     ) -> Result<Batch<'_>, Failure> {
-        let turn = self.service.batches.admit(self.rank.of_part(keep.start), 0).await?;
+        let rank = self.rank.of_part(keep.start);
+        let turn = self.service.batches.admit(rank, 0).await?;
+        let making = self.service.makers.admit(rank, 0).await?;
         let (service, source) = (self.service.clone(), statement.clone());
         let pool = usize::from(self.rank.priority() == Priority::Critical);
         let span = debug_span!("witness", partitions = ?keep);
@@ -175,6 +177,7 @@ impl Run {
             Ok(service.witness_pools[pool].install(|| source.witnesses(check, keep))?)
         });
         let witnesses = self.stage(span, |t| &mut t.witness_ms, make).await?;
+        drop(making);
         let witnesses: Vec<_> = witnesses.into_iter().map(Arc::new).collect();
 
         let (tasks, work) =
