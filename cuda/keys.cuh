@@ -19,7 +19,10 @@ DEVICE Fp2 bytes_reversed(const Fp2& a) { return {bytes_reversed(a.other())}; }
 // The encoding of infinity's x.
 template <class F>
 DEVICE F infinity_bytes() {
-    return {Fp{{threadIdx.x % F::LANES == 0 ? INFINITY_FLAG : 0}}};
+    // Not a nested initialiser: nvcc 13.0 leaves the other limbs of such a one undefined.
+    Fp part = Fp::zero();
+    part.limb[0] = threadIdx.x % F::LANES == 0 ? INFINITY_FLAG : 0;
+    return {part};
 }
 
 template <class F>
