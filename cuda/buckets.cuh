@@ -72,29 +72,29 @@ DEVICE void merge_carries(Bucket<F>* buckets, Carries<F> next, Carries<F> carrie
     }
 }
 
-// One of the `bits` steps, with `log_half` falling to 0, that reduce each window's 2^bits buckets.
+// One of the `bits` steps, with `log_half` falling to 0, that reduce each row's 2^bits buckets.
 // A step adds the upper half of the buckets onto the lower and leaves the upper half, whose sum
 // belongs to bit `log_half`, to be halved in its turn. In the end bucket 2^k holds the sum of the
 // buckets with bit k in their number and bucket 0 the sum of all: 2 additions a bucket, `bits`
 // deep.
 template <class F>
-DEVICE void fold(Bucket<F>* buckets, u32 windows, u32 bits, u32 log_half) {
+DEVICE void fold(Bucket<F>* buckets, u32 rows, u32 bits, u32 log_half) {
     const u32 t = worker_index<F>(), regions = bits - log_half;
-    const u32 window = (t >> log_half) / regions, region = (t >> log_half) % regions;
-    if (window >= windows) return;
-    Bucket<F>* low = buckets + (window << bits) + (region == 0 ? 0 : 1 << (log_half + region)) +
+    const u32 row = (t >> log_half) / regions, region = (t >> log_half) % regions;
+    if (row >= rows) return;
+    Bucket<F>* low = buckets + (row << bits) + (region == 0 ? 0 : 1 << (log_half + region)) +
                      t % (1 << log_half);
     Xyzz<F> sum = low->get();
     sum.add(low[1 << log_half].get());
     low->set(sum);
 }
 
-// For each window: the sums for bits 0 to bits - 1, then the sum of all.
+// For each row: the sums for bits 0 to bits - 1, then the sum of all.
 template <class F>
-DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 windows, u32 bits) {
-    const u32 t = worker_index<F>(), window = t / (bits + 1), bit = t % (bits + 1);
-    if (window < windows)
-        out[t].set(buckets[(window << bits) + (1 << bit) % (1 << bits)].get().to_jacobian());
+DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits) {
+    const u32 t = worker_index<F>(), row = t / (bits + 1), bit = t % (bits + 1);
+    if (row < rows)
+        out[t].set(buckets[(row << bits) + (1 << bit) % (1 << bits)].get().to_jacobian());
 }
 
 #define BUCKET_KERNELS(group, F)                                                                 \
@@ -107,12 +107,12 @@ DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 windo
     KERNEL(128) merge_carries_##group(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) { \
         merge_carries(buckets, next, carries);                                                   \
     }                                                                                            \
-    KERNEL(128, 3) fold_##group(Bucket<F>* buckets, u32 windows, u32 bits, u32 log_half) {       \
-        fold(buckets, windows, bits, log_half);                                                  \
+    KERNEL(128, 3) fold_##group(Bucket<F>* buckets, u32 rows, u32 bits, u32 log_half) {          \
+        fold(buckets, rows, bits, log_half);                                                     \
     }                                                                                            \
     KERNEL(128)                                                                                  \
-    gather_##group(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 windows, u32 bits) {  \
-        gather(out, buckets, windows, bits);                                                     \
+    gather_##group(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits) {     \
+        gather(out, buckets, rows, bits);                                                        \
     }
 
 BUCKET_KERNELS(g1, Fp)

@@ -12,22 +12,29 @@ struct Windows {
     u32 first_bit, width, count, per_pass;
 };
 
+// The scalars of one of `sets` MSMs that share their passes, and so their `stride` digits a window.
+struct ScalarSet {
+    const Fr* scalars;
+    const u32* points;
+    u32 count, stride, index, sets;
+};
+
 // Signed windows. A scalar s of 2^254 or more becomes r - s with its sign flipped, so it is below
 // 2^254. A window's digit is its bits, plus the bit below it, less 2^width if its top bit is set
 // (Booth's recoding): it lies in [-2^(width-1), 2^(width-1)] and needs no carry from other windows,
 // and windows that cover 255 bits sum to s. Digit d of a pass's window w goes to bucket
-// w 2^(width-1) + |d| - 1. Scalars whose entry in `points` is NONE are left out.
+// (w sets + index) 2^(width-1) + |d| - 1. Scalars whose entry in `points` is NONE are left out.
 //
 // Without `points`, the scalars are dense, and their Montgomery form is cut up as it is: the sum
 // comes out 2^256 times too large. A witness's are converted, because its small ones have few
 // digits.
 KERNEL(256)
-window_digits(u32* digits, const Fr* scalars, const u32* points, u32 n, Windows windows) {
+window_digits(u32* digits, ScalarSet set, Windows windows) {
     const u32 i = thread_index();
-    if (i >= n) return;
+    if (i >= set.count) return;
     Fr s = {};
-    if (!points) s = scalars[i];
-    else if (points[i] != NONE) s = scalars[i].to_integer();
+    if (!set.points) s = set.scalars[i];
+    else if (set.points[i] != NONE) s = set.scalars[i].to_integer();
     const bool flipped = s.limb[7] >> 30;
     if (flipped) s = -s;
     for (u32 w = 0; w < windows.count; w++) {
@@ -41,8 +48,9 @@ window_digits(u32* digits, const Fr* scalars, const u32* points, u32 n, Windows 
         const u32 bits = u32(pair >> from % 32) % (2 << windows.width);
         const bool negative = bits >> windows.width;
         const u32 size = negative ? (1 << windows.width) - (bits + 1) / 2 : (bits + 1) / 2;
-        const u32 bucket = (w % windows.per_pass << (windows.width - 1)) + size - 1;
-        digits[w * n + i] = size == 0 ? NONE : bucket | (negative != flipped ? NEGATE : 0);
+        const u32 row = w % windows.per_pass * set.sets + set.index;
+        const u32 bucket = (row << (windows.width - 1)) + size - 1;
+        digits[w * set.stride + i] = size == 0 ? NONE : bucket | (negative != flipped ? NEGATE : 0);
     }
 }
 

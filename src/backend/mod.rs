@@ -142,7 +142,7 @@ pub struct Selection<'a, M> {
     pub variables: Range<usize>,
 }
 
-/// One thread computes. Another may call `load_points` or `load_witness` meanwhile.
+/// One thread computes. Others may call the `load_` methods meanwhile.
 pub trait Backend: Send + Sync + 'static {
     type Matrices: Send + Sync;
     type Mask: Send + Sync;

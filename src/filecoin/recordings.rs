@@ -1,6 +1,6 @@
 //! Circuits' matrices, kept in memory and on disk, because recording them takes up to a minute.
 //!
-//! A file holds `HEADER`, whose number is the format's version; the BLAKE2b-512 digest of the rest;
+//! A file holds `HEADER`, whose number is the format's version; the BLAKE2bp digest of the rest;
 //! and the matrices in bincode. One that differs in any of these is recorded again.
 
 use std::{
@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use blake2b_simd::{OUTBYTES, blake2b};
+use blake2b_simd::{OUTBYTES, blake2bp::blake2bp};
 use clap::ValueEnum;
 use parking_lot::Mutex;
 use tracing::{info, warn};
@@ -30,14 +30,14 @@ pub struct Recordings {
 fn decode(bytes: &[u8]) -> Result<Matrices> {
     let rest = bytes.strip_prefix(HEADER).context("it is not in this release's format")?;
     let (digest, body) = rest.split_at_checked(OUTBYTES).context("it is truncated")?;
-    ensure!(blake2b(body) == *digest, "it is damaged");
+    ensure!(blake2bp(body) == *digest, "it is damaged");
     Ok(bincode::deserialize(body)?)
 }
 
 fn store(path: &Path, matrices: &Matrices) -> Result<()> {
     let (body, partial) = (bincode::serialize(matrices)?, path.with_extension("partial"));
     fs::create_dir_all(path.parent().expect("the file is in a folder"))?;
-    fs::write(&partial, [HEADER, blake2b(&body).as_bytes(), &body].concat())?;
+    fs::write(&partial, [HEADER, blake2bp(&body).as_bytes(), &body].concat())?;
     Ok(fs::rename(partial, path)?)
 }
 

@@ -1,6 +1,10 @@
 //! A proving key and its circuit's matrices, loaded on a back end.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::Path,
+    sync::Arc,
+    thread::{self, ScopedJoinHandle},
+};
 
 use anyhow::{Context, Result, ensure};
 use blstrs::{G1Projective, G2Projective};
@@ -34,6 +38,10 @@ pub struct Key<B: Backend> {
     pub(super) l: Query<B, G1Projective>,
     pub(super) a: Query<B, G1Projective>,
     pub(super) b: Query<B, G2Projective>,
+}
+
+fn joined<T>(task: ScopedJoinHandle<T>) -> T {
+    task.join().expect("a thread that loads the key panicked")
 }
 
 impl Plan {
@@ -82,17 +90,22 @@ impl Plan {
         let Self { file, matrices, shift } = self;
         let variables = matrices.variables;
         let last = |count: usize, len: usize| Mask::from(Bits::span(len - count..len, len));
-        // H comes first: every partition reads it, while a whole batch shares a pass over the rest.
-        Ok(Key {
-            header: file.header,
-            variables,
-            domain: matrices.domain(),
-            matrices: backend.load_matrices(matrices)?,
-            shift: shift.as_ref().map(|shift| backend.load_mask(shift)).transpose()?,
-            h: Query::load(backend, &file.h, &last(file.h.count, file.h.count), &mut room)?,
-            b: Query::load(backend, &file.b, &matrices.used(Side::B), &mut room)?,
-            a: Query::load(backend, &file.a, &matrices.used(Side::A), &mut room)?,
-            l: Query::load(backend, &file.l, &last(file.l.count, variables), &mut room)?,
+        thread::scope(|scope| {
+            // These take the CPU seconds, which pass while H is read.
+            let [a, b] = [Side::A, Side::B].map(|side| scope.spawn(move || matrices.used(side)));
+            let loaded = scope.spawn(|| backend.load_matrices(matrices));
+            // H comes first: every partition reads it, while a batch shares a pass over the rest.
+            Ok(Key {
+                header: file.header,
+                variables,
+                domain: matrices.domain(),
+                shift: shift.as_ref().map(|shift| backend.load_mask(shift)).transpose()?,
+                h: Query::load(backend, &file.h, &last(file.h.count, file.h.count), &mut room)?,
+                b: Query::load(backend, &file.b, &joined(b), &mut room)?,
+                a: Query::load(backend, &file.a, &joined(a), &mut room)?,
+                l: Query::load(backend, &file.l, &last(file.l.count, variables), &mut room)?,
+                matrices: joined(loaded)?,
+            })
         })
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, sample};
+use crate::support::{Server, sample, stalled_keys};
 
 /// Run with `UPDATE_OPENAPI=1` to rewrite the file.
 #[test]
@@ -67,10 +67,7 @@ fn other_mistakes_are_problems_too() {
 
 #[test]
 fn a_full_queue_gives_429_and_an_urgent_job_overtakes() {
-    // Holding the key folder's lock stalls the prover until the queue is as the test wants it.
-    let keys = tempfile::TempDir::new().unwrap();
-    let stall = fs::File::open(keys.path()).unwrap();
-    stall.lock().unwrap();
+    let (keys, stall) = stalled_keys();
     let server = Server::with_keys(keys.path(), &["--dev-params", "--max-queued=2", "--devices=0"]);
     let mut request = sample("--kind window_post --sectors 8");
     let mut post = |priority: &str| {

@@ -1,4 +1,5 @@
 use std::{
+    fs::File,
     io::{BufRead, BufReader},
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
@@ -6,7 +7,9 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use filecoin_proofs_api::RegisteredPoStProof;
 use serde_json::Value;
+use storage_proofs_core::parameter_cache::parameter_id;
 use tempfile::TempDir;
 use ureq::{Agent, Body, http::Response};
 
@@ -141,4 +144,14 @@ impl Drop for Server {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
+}
+
+/// A key folder whose 2 KiB WindowPoSt key cannot be generated, and so stalls a prover, while the
+/// returned file is open.
+pub fn stalled_keys() -> (TempDir, File) {
+    let identifier = RegisteredPoStProof::StackedDrgWindow2KiBV1_2.circuit_identifier().unwrap();
+    let keys = TempDir::new().unwrap();
+    let stall = File::create(keys.path().join(parameter_id(&identifier) + ".partial")).unwrap();
+    stall.lock().unwrap();
+    (keys, stall)
 }

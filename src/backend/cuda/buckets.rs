@@ -43,7 +43,7 @@ impl CarryList {
 }
 
 impl Cuda {
-    /// Writes `bits + 1` Jacobian points for each window to `out`: the sum of the buckets that have
+    /// Writes `bits + 1` Jacobian points for each row to `out`: the sum of the buckets that have
     /// each bit in their number, then the sum of all.
     pub(super) fn sum_buckets<C: Curve>(
         &self,
@@ -101,26 +101,16 @@ impl Cuda {
             carries = next;
         }
 
-        let Pass { windows, bits, .. } = *pass;
+        let (rows, bits) = (pass.rows(), pass.bits);
         for log_half in (0..bits).rev() {
-            let grid = workers(((windows * (bits - log_half)) as usize) << log_half);
-            // SAFETY: a step stays inside each window's buckets.
+            let grid = workers(((rows * (bits - log_half)) as usize) << log_half);
+            // SAFETY: a step stays inside each row's buckets.
             unsafe {
-                launch!(
-                    self.queue,
-                    &kernel("fold"),
-                    grid,
-                    buckets.address(),
-                    windows,
-                    bits,
-                    log_half
-                )?
+                launch!(self.queue, &kernel("fold"), grid, buckets.address(), rows, bits, log_half)?
             };
         }
-        let grid = workers((windows * (bits + 1)) as usize);
+        let grid = workers((rows * (bits + 1)) as usize);
         // SAFETY: the caller has room for that many points at `out`.
-        unsafe {
-            launch!(self.queue, &kernel("gather"), grid, out, buckets.address(), windows, bits)
-        }
+        unsafe { launch!(self.queue, &kernel("gather"), grid, out, buckets.address(), rows, bits) }
     }
 }

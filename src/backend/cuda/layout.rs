@@ -77,6 +77,16 @@ pub struct Windows {
 }
 
 #[repr(C)]
+pub struct ScalarSet {
+    pub scalars: u64,
+    pub points: u64,
+    pub count: u32,
+    pub stride: u32,
+    pub index: u32,
+    pub sets: u32,
+}
+
+#[repr(C)]
 pub struct Selection {
     pub used: Mask,
     pub first: u32,

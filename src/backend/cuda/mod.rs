@@ -17,6 +17,7 @@ mod sort;
 #[cfg(test)]
 mod tests;
 mod upload;
+mod witness_msm;
 
 use std::{io::Write, sync::Arc};
 
@@ -287,7 +288,7 @@ impl Backend for Cuda {
         let count = points.bytes() / C::BYTES;
         assert!(32 * (first + count) <= scalars.bytes());
         let address = scalars.address() + 32 * first as u64;
-        self.bound()?.pippenger(points, msm::Scalars { address, count, points: None })
+        Ok(self.bound()?.pippenger(points, &[msm::Scalars { address, count }], None)?[0])
     }
 
     fn witness_msm<C: Curve>(

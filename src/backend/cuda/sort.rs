@@ -23,7 +23,8 @@ pub struct Pass {
     /// The address of each digit's point number, or zero for the digit's own index.
     pub point_of: u64,
     pub windows: u32,
-    /// A window has 2^bits buckets.
+    /// A window has a row of 2^bits buckets for each of this many MSMs.
+    pub sets: u32,
     pub bits: u32,
 }
 
@@ -32,8 +33,12 @@ impl Pass {
         self.n * self.windows as usize
     }
 
+    pub fn rows(&self) -> u32 {
+        self.windows * self.sets
+    }
+
     pub fn bucket_count(&self) -> usize {
-        (self.windows as usize) << self.bits
+        (self.rows() as usize) << self.bits
     }
 }
 
