@@ -1,7 +1,7 @@
 //! proofd: an HTTP service that makes Filecoin's Groth16 proofs on NVIDIA GPUs.
 //!
-//! Each module uses only those that follow it here: `cli`, `http`, `pipeline`, `filecoin`,
-//! `groth16`, `backend`, `r1cs`.
+//! Each module uses only those that follow it here: `cli`, `http`, `pipeline`, `store`,
+//! `filecoin`, `groth16`, `backend`, `r1cs`.
 
 mod backend;
 mod cli;
@@ -10,6 +10,7 @@ mod groth16;
 mod http;
 mod pipeline;
 mod r1cs;
+mod store;
 
 use std::process::ExitCode;
 

@@ -14,12 +14,15 @@ use serde::Serialize;
 
 use super::{
     child::ChildService,
-    client::Client,
+    client::{Client, Token},
     hardware::Hardware,
     prove::{Miner, progress_bar},
     sample::Choice,
 };
-use crate::pipeline::{ProverStatus, Status, Timings};
+use crate::{
+    pipeline::{ProverStatus, Status},
+    store::Timings,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,6 +51,9 @@ pub struct Args {
     /// Measure a running service, in place of one started with --dev-params
     #[arg(long, env = "PROOFD_URL")]
     url: Option<String>,
+
+    #[command(flatten)]
+    token: Token,
 
     /// The started service's keys [default: a temporary folder]
     #[arg(long, env = "PROOFD_PARAMS_DIR", value_name = "DIR")]
@@ -91,14 +97,13 @@ impl Args {
                 .map(|seed| self.choice.sample(seed)?.request())
                 .collect::<Result<_>>()?,
         };
-        let (url, _service) = match self.url.clone() {
-            Some(url) => (url, None),
+        let (client, _service) = match &self.url {
+            Some(url) => (self.token.client(url), None),
             None => {
                 let service = ChildService::start(&self.hardware, self.params_dir.as_deref())?;
-                (service.url.clone(), Some(service))
+                (service.client(), Some(service))
             }
         };
-        let client = Client::new(&url);
         let start = Instant::now();
         client.prove(&requests[0], |_| ())?;
         let report = Report {

@@ -8,11 +8,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
+use uuid::Uuid;
 
-use super::{hardware::Hardware, serve::LISTENING};
+use super::{client::Client, hardware::Hardware, serve::LISTENING};
 
 pub struct ChildService {
-    pub url: String,
+    url: String,
+    token: String,
     process: Child,
     _scratch: TempDir,
 }
@@ -21,20 +23,26 @@ impl ChildService {
     /// It runs with `--dev-params`. Without `params_dir`, its keys go when it does.
     pub fn start(hardware: &Hardware, params_dir: Option<&Path>) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("proofd-").tempdir()?;
+        let token = Uuid::new_v4().to_string();
         let process = Command::new(std::env::current_exe()?)
             .args(["serve", "--listen=127.0.0.1:0", "--dev-params", "--data-dir"])
             .arg(scratch.path().join("data"))
             .arg("--params-dir")
             .arg(params_dir.unwrap_or(&scratch.path().join("params")))
             .args(hardware.flags())
+            .env("PROOFD_TOKEN", &token)
             .stdout(Stdio::piped())
             .spawn()?;
-        let mut service = Self { url: String::new(), process, _scratch: scratch };
+        let mut service = Self { url: String::new(), token, process, _scratch: scratch };
         let mut line = String::new();
         BufReader::new(service.process.stdout.take().expect("it is piped")).read_line(&mut line)?;
         service.url =
             line.trim().strip_prefix(LISTENING).context("the service did not start")?.into();
         Ok(service)
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(&self.url, Some(&self.token))
     }
 }
 

@@ -2,23 +2,58 @@
 
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
-use ureq::{Agent, Body, http::Response};
+use ureq::{
+    Agent, Body, RequestBuilder,
+    http::{Response, header::AUTHORIZATION},
+};
 
 use crate::{
-    http::{Job, JobStatus, Problem},
+    http::{Job, Problem},
     pipeline::Status,
+    store::JobStatus,
 };
+
+#[derive(clap::Args)]
+pub struct Token {
+    /// The service's bearer token; of several, the first
+    #[arg(
+        long,
+        env = "PROOFD_TOKEN",
+        value_delimiter = ',',
+        hide_env_values = true,
+        hide_default_value = true
+    )]
+    token: Vec<String>,
+}
+
+impl Token {
+    pub fn client(&self, url: &str) -> Client {
+        Client::new(url, self.token.first().map(String::as_str))
+    }
+}
 
 pub struct Client {
     agent: Agent,
-    url: String,
+    pub url: String,
+    authorization: Option<String>,
 }
 
 impl Client {
-    pub fn new(url: &str) -> Self {
+    pub fn new(url: &str, token: Option<&str>) -> Self {
         let agent = Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
         let scheme = if url.contains("://") { "" } else { "http://" };
-        Self { agent, url: format!("{scheme}{}", url.trim_end_matches('/')) }
+        let authorization = token.map(|token| format!("Bearer {}", token.trim()));
+        Self { agent, url: format!("{scheme}{}", url.trim_end_matches('/')), authorization }
+    }
+
+    fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
+        self.authorization
+            .iter()
+            .fold(request, |request, value| request.header(AUTHORIZATION, value))
+    }
+
+    fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.answer(self.authorized(self.agent.get(format!("{}{path}", self.url))).call())
     }
 
     fn answer<T: DeserializeOwned>(
@@ -37,24 +72,23 @@ impl Client {
     }
 
     pub fn status(&self) -> Result<Status> {
-        self.answer(self.agent.get(format!("{}/status", self.url)).call())
+        self.get("/status")
     }
 
     /// Submits a request and follows its job until it has succeeded.
     pub fn prove(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job> {
         let post = self.agent.post(format!("{}/proofs", self.url)).content_type("application/json");
-        let mut job: Job = self.answer(post.send(request))?;
+        let mut job: Job = self.answer(self.authorized(post).send(request))?;
         loop {
             watch(&job);
             if let Some(problem) = &job.error {
                 bail!("job {} failed: {} ({})", job.id, problem.detail, problem.code);
             }
-            if job.status == JobStatus::Succeeded {
-                return Ok(job);
+            match job.status {
+                JobStatus::Succeeded => return Ok(job),
+                JobStatus::Cancelled => bail!("job {} was cancelled", job.id),
+                _ => job = self.get(&format!("/proofs/{}?wait=0.5", job.id))?,
             }
-            job = self.answer(
-                self.agent.get(format!("{}/proofs/{}?wait=0.5", self.url, job.id)).call(),
-            )?;
         }
     }
 }

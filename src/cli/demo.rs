@@ -16,10 +16,11 @@ impl Args {
         let service = ChildService::start(&self.hardware, None)?;
         let circuit = Circuit { kind: Kind::WinningPost, size: SectorSize::KiB2 };
         let request = Sample::new(ProofType::current(circuit), rand::random()).request()?;
+        let client = service.client();
         eprintln!(
             "Posting a {circuit} to {}/proofs; the service first makes a development key for it.",
-            service.url
+            client.url
         );
-        prove::print_proof(&service.url, &request)
+        prove::print_proof(&client, &request)
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::client::Client;
+use super::client::{Client, Token};
 use crate::filecoin::c1;
 
 #[derive(clap::Args)]
@@ -23,11 +23,14 @@ pub struct Args {
     /// The service
     #[arg(long, env = "PROOFD_URL", default_value = "http://127.0.0.1:9830")]
     url: String,
+
+    #[command(flatten)]
+    token: Token,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        print_proof(&self.url, &self.miner.read_request(&self.file)?)
+        print_proof(&self.token.client(&self.url), &self.miner.read_request(&self.file)?)
     }
 }
 
@@ -57,9 +60,9 @@ pub fn progress_bar(unit: &'static str) -> ProgressBar {
     ProgressBar::no_length().with_style(style).with_message(unit)
 }
 
-pub fn print_proof(url: &str, request: &[u8]) -> Result<()> {
+pub fn print_proof(client: &Client, request: &[u8]) -> Result<()> {
     let bar = progress_bar("partitions");
-    let job = Client::new(url).prove(request, |job| {
+    let job = client.prove(request, |job| {
         bar.set_length(job.progress.partitions as u64);
         bar.set_position(job.progress.partitions_done as u64);
     });

@@ -25,6 +25,8 @@ pub fn start() -> Result<()> {
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .with_target(false)
+        // Reporting that the log cannot be written, as on a full disk, would panic.
+        .log_internal_errors(false)
         .with_span_events(if stage_times { FmtSpan::CLOSE } else { FmtSpan::NONE });
     let spans =
         tracing_opentelemetry::layer().with_tracer(SdkTracerProvider::default().tracer("proofd"));

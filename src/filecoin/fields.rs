@@ -109,13 +109,18 @@ pub fn number(name: &str, value: &Value) -> Result<u64, Invalid> {
     text(value).parse().map_err(|_| malformed(name, "is not a whole number from 0 to 2^64 - 1"))
 }
 
-/// The prover id of a miner's number or ID address: the address's varint payload, padded.
-pub fn prover_id(miner: &Value) -> Result<[u8; 32], Invalid> {
+/// A miner's number, from itself or from an ID address.
+pub fn miner_id(miner: &Value) -> Result<u64, Invalid> {
     let text = text(miner).to_ascii_lowercase();
     let digits = text.strip_prefix("f0").or(text.strip_prefix("t0")).unwrap_or(&text);
-    let id = digits
+    digits
         .parse()
-        .map_err(|_| malformed("miner_id", "is not a number or an ID address such as f01000"))?;
+        .map_err(|_| malformed("miner_id", "is not a number or an ID address such as f01000"))
+}
+
+/// The prover id of a miner: its address's varint payload, padded.
+pub fn prover_id(miner: &Value) -> Result<[u8; 32], Invalid> {
+    let id = miner_id(miner)?;
     let mut prover_id = [0; 32];
     let mut buffer = unsigned_varint::encode::u64_buffer();
     let payload = unsigned_varint::encode::u64(id, &mut buffer);

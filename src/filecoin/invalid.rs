@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-#[derive(Clone, Debug, thiserror::Error)]
+use serde::{Deserialize, Serialize};
+
+/// Failed jobs are stored with these names.
+#[derive(Clone, Debug, thiserror::Error, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Invalid {
     /// It cannot be read.
     #[error("{0}")]

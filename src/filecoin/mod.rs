@@ -19,6 +19,7 @@ mod statement;
 mod tests;
 
 pub use circuit::Circuit;
+pub use fields::miner_id;
 pub use invalid::Invalid;
 pub use keys::{KeyFolder, KeyId};
 pub use registry::{Kind, ProofType, SectorSize};

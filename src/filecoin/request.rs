@@ -90,6 +90,7 @@ pub struct RequestBody<'a> {
 
 /// A request that has passed every check short of hashing its Merkle paths.
 pub struct Request {
+    pub miner_id: u64,
     pub priority: Priority,
     pub deadline: Option<Timestamp>,
     pub statement: Box<dyn Statement>,
@@ -103,7 +104,8 @@ impl Request {
             Kind::WindowPost => Priority::High,
             Kind::WinningPost => Priority::Critical,
         });
-        Ok(Self { priority, deadline: body.deadline, statement: body.statement()? })
+        let (statement, miner_id) = (body.statement()?, fields::miner_id(&body.miner_id)?);
+        Ok(Self { miner_id, priority, deadline: body.deadline, statement })
     }
 }
 

@@ -1,24 +1,35 @@
 //! The HTTP API, and the OpenAPI document that is derived from its handlers.
 
+mod auth;
+mod job;
 mod problem;
 mod proofs;
 mod upload;
 
 use std::sync::Arc;
 
-use axum::{Json, Router, extract::State, http::StatusCode, response::IntoResponse, routing::get};
+use axum::{
+    Extension, Json, Router, extract::State, http::StatusCode, middleware, response::IntoResponse,
+    routing::get,
+};
 use tower::ServiceBuilder;
-use tower_http::{catch_panic::CatchPanicLayer, trace::TraceLayer};
-use utoipa::OpenApi;
+use tower_http::{
+    catch_panic::CatchPanicLayer, decompression::RequestDecompressionLayer, trace::TraceLayer,
+};
+use utoipa::{
+    OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::{
-    problem::Problem,
-    proofs::{Job, JobStatus},
+pub use self::{auth::Tokens, job::Job, problem::Problem, upload::Uploads};
+use crate::{
+    pipeline::{Service, Status},
+    store::Failure,
 };
-use crate::pipeline::{Service, Status};
 
 #[derive(OpenApi)]
+#[openapi(security((), ("token" = [])))]
 struct Api;
 
 /// The queue, the memory budget and the provers
@@ -33,13 +44,32 @@ async fn health() -> &'static str {
     "ok\n"
 }
 
-pub fn router(service: Arc<Service>) -> Router {
-    let (router, document) = OpenApiRouter::with_openapi(Api::openapi())
-        .routes(routes!(proofs::submit))
-        .routes(routes!(proofs::read))
+/// Whether the service takes jobs
+#[utoipa::path(
+    get,
+    path = "/readyz",
+    responses(
+        (status = 200, description = "It does", body = str),
+        (status = 503, description = "It is stopping", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Problem> {
+    if service.is_draining() { Err(Failure::Draining.into()) } else { Ok("ok\n") }
+}
+
+pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Uploads) -> Router {
+    let (router, mut document) = OpenApiRouter::with_openapi(Api::openapi())
+        .routes(routes!(proofs::submit, proofs::list))
+        .routes(routes!(proofs::read, proofs::cancel))
+        .routes(routes!(proofs::events))
         .routes(routes!(status))
+        .route_layer(middleware::from_fn_with_state(tokens, auth::require))
+        // Probes have no token.
         .routes(routes!(health))
+        .routes(routes!(ready))
         .split_for_parts();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
     let panicked = |_| {
         Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the handler panicked")
             .into_response()
@@ -59,7 +89,9 @@ pub fn router(service: Arc<Service>) -> Router {
         .layer(
             ServiceBuilder::new()
                 .layer(TraceLayer::new_for_http())
-                .layer(CatchPanicLayer::custom(panicked)),
+                .layer(CatchPanicLayer::custom(panicked))
+                .layer(Extension(Arc::new(uploads)))
+                .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true)),
         )
         .with_state(service)
 }

@@ -2,15 +2,16 @@
 
 use axum::{
     Json,
-    http::{HeaderValue, StatusCode, header},
+    http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{filecoin::Invalid, pipeline::Failure};
+use crate::{filecoin::Invalid, store::Failure};
 
-const RETRY_AFTER_SECONDS: u32 = 10;
+/// For a 503, whose cause gives no hint of how long it lasts.
+const RETRY_AFTER_SECONDS: u64 = 10;
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Problem {
@@ -25,6 +26,8 @@ pub struct Problem {
     /// With `bad_sectors`: every sector whose vanilla proof is invalid.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sectors: Vec<u64>,
+    #[serde(skip)]
+    retry_after_seconds: Option<u64>,
 }
 
 impl Problem {
@@ -36,6 +39,8 @@ impl Problem {
             code: code.into(),
             detail: detail.to_string(),
             sectors: Vec::new(),
+            retry_after_seconds: (status == StatusCode::SERVICE_UNAVAILABLE)
+                .then_some(RETRY_AFTER_SECONDS),
         }
     }
 
@@ -58,14 +63,20 @@ impl From<Failure> for Problem {
             }
             Failure::TooLarge { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "job_too_large"),
             Failure::Key(_) => (StatusCode::UNPROCESSABLE_ENTITY, "key_unavailable"),
-            Failure::QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Failure::KeyReused => (StatusCode::CONFLICT, "idempotency_key_reused"),
+            Failure::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Failure::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Failure::Storage(_) => (StatusCode::SERVICE_UNAVAILABLE, "storage_unavailable"),
             Failure::Prover(_) => (StatusCode::INTERNAL_SERVER_ERROR, "prover_failed"),
             Failure::Rejected => (StatusCode::INTERNAL_SERVER_ERROR, "proof_rejected"),
         };
         let mut problem = Self::new(status, code, &failure);
-        if let Failure::Invalid(Invalid::BadSectors { sectors, .. }) = failure {
-            problem.sectors = sectors;
+        match failure {
+            Failure::Invalid(Invalid::BadSectors { sectors, .. }) => problem.sectors = sectors,
+            Failure::QueueFull { retry_after_seconds, .. } => {
+                problem.retry_after_seconds = Some(retry_after_seconds)
+            }
+            _ => {}
         }
         problem
     }
@@ -74,14 +85,8 @@ impl From<Failure> for Problem {
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let mut response =
-            (status, [(header::CONTENT_TYPE, "application/problem+json")], Json(self))
-                .into_response();
-        if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-            response
-                .headers_mut()
-                .insert(header::RETRY_AFTER, HeaderValue::from(RETRY_AFTER_SECONDS));
-        }
-        response
+        let retry_after = self.retry_after_seconds.map(|seconds| [(header::RETRY_AFTER, seconds)]);
+        (status, retry_after, [(header::CONTENT_TYPE, "application/problem+json")], Json(self))
+            .into_response()
     }
 }

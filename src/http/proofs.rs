@@ -1,65 +1,43 @@
-//! `POST /proofs` and `GET /proofs/{id}`.
+//! The routes under `/proofs`.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Json,
+    Extension, Json,
     body::Body,
     extract::{
         Path, Query, State,
         rejection::{PathRejection, QueryRejection},
     },
-    http::{StatusCode, header},
-    response::IntoResponse,
+    http::{HeaderMap, StatusCode, header},
+    response::{
+        IntoResponse,
+        sse::{Event, KeepAlive, Sse},
+    },
 };
-use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::stream;
 use serde::{Deserialize, Serialize};
 use tracing::{Instrument, debug_span, field, info_span};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{Problem, upload};
+use super::{Job, Problem, Uploads};
 use crate::{
-    filecoin::{Kind, Priority, RequestBody},
-    pipeline::{self, Progress, Service, Timings},
+    filecoin::{self, Kind, RequestBody},
+    pipeline::Service,
+    store::{Failure, Filter, JobStatus},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum JobStatus {
-    Queued,
-    Running,
-    Succeeded,
-    Failed,
+const MAX_PAGE: u16 = 1000;
+
+type Id = Result<Path<Uuid>, PathRejection>;
+
+fn no_such_job() -> Problem {
+    Problem::new(StatusCode::NOT_FOUND, "job_not_found", "no job has this id")
 }
 
-#[derive(Debug, Deserialize, Serialize, ToSchema)]
-pub struct Job {
-    pub id: Uuid,
-    pub kind: Kind,
-    pub priority: Priority,
-    pub status: JobStatus,
-    /// Base64 of the bytes that upstream's matching call returns, once its verifier has accepted them.
-    pub proof: Option<String>,
-    pub error: Option<Problem>,
-    pub progress: Progress,
-    pub timings: Timings,
-    pub trace_id: String,
-}
-
-impl From<pipeline::Job> for Job {
-    fn from(job: pipeline::Job) -> Self {
-        let pipeline::Job { id, kind, priority, state, progress, timings, trace_id } = job;
-        let (status, proof, error) = match state {
-            pipeline::State::Queued => (JobStatus::Queued, None, None),
-            pipeline::State::Running => (JobStatus::Running, None, None),
-            pipeline::State::Succeeded(proof) => {
-                (JobStatus::Succeeded, Some(BASE64_STANDARD.encode(proof)), None)
-            }
-            pipeline::State::Failed(failure) => (JobStatus::Failed, None, Some(failure.into())),
-        };
-        Self { id, kind, priority, status, proof, error, progress, timings, trace_id }
-    }
+fn parsed(id: Id) -> Result<Uuid, Problem> {
+    id.map(|Path(id)| id).map_err(|_| no_such_job())
 }
 
 /// Submit a job
@@ -70,27 +48,31 @@ impl From<pipeline::Job> for Job {
     post,
     path = "/proofs",
     request_body = RequestBody,
+    params(("Idempotency-Key" = Option<String>, Header, min_length = 1, max_length = 255, description = "With the same body, it gives the same job")),
     responses(
-        (status = 202, description = "Queued", body = Job, headers(("Location" = String, description = "The job's path"))),
+        (status = 202, description = "The job, which is on the disk", body = Job, headers(("Location" = String, description = "The job's path"))),
         (status = 400, description = "Malformed", body = Problem, content_type = "application/problem+json"),
-        (status = 408, description = "The upload stalled", body = Problem, content_type = "application/problem+json"),
-        (status = 413, description = "The body is over 2 GiB", body = Problem, content_type = "application/problem+json"),
+        (status = 408, description = "The upload stalled, or took too long", body = Problem, content_type = "application/problem+json"),
+        (status = 409, description = "The Idempotency-Key came before with another body", body = Problem, content_type = "application/problem+json"),
+        (status = 413, description = "The body is over the limit", body = Problem, content_type = "application/problem+json"),
+        (status = 415, description = "The Content-Encoding is not gzip or zstd", body = Problem, content_type = "application/problem+json"),
         (status = 422, description = "Inconsistent, too large for this machine, or without a usable key", body = Problem, content_type = "application/problem+json"),
         (status = 429, description = "The queue is full", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
-        (status = 503, description = "The body cannot be stored", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
+        (status = 503, description = "The service is stopping, or cannot store the job", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
     )
 )]
 pub async fn submit(
     State(service): State<Arc<Service>>,
+    Extension(uploads): Extension<Arc<Uploads>>,
+    headers: HeaderMap,
     body: Body,
 ) -> Result<impl IntoResponse, Problem> {
     let span = info_span!("job", id = field::Empty);
-    let (body, size) = upload::receive(&service.spool, body)
-        .instrument(debug_span!(parent: &span, "receive"))
-        .await?;
-    // A task of its own keeps the memory permit for the check even if the caller hangs up.
-    let submitted = tokio::spawn(async move { service.submit(body, size).await }.instrument(span));
-    let job = submitted.await.map_err(|error| pipeline::Failure::Prover(error.to_string()))??;
+    let receive = uploads.receive(&service.store.spool, &headers, body);
+    let upload = receive.instrument(debug_span!(parent: &span, "receive")).await?;
+    // A task of its own, so that a job which is stored also runs if the caller hangs up.
+    let submitted = tokio::spawn(async move { service.submit(upload).await }.instrument(span));
+    let job = submitted.await.map_err(Failure::prover)??;
     Ok((
         StatusCode::ACCEPTED,
         [(header::LOCATION, format!("/proofs/{}", job.id))],
@@ -119,13 +101,109 @@ pub struct Wait {
 )]
 pub async fn read(
     State(service): State<Arc<Service>>,
-    id: Result<Path<Uuid>, PathRejection>,
+    id: Id,
     query: Result<Query<Wait>, QueryRejection>,
 ) -> Result<Json<Job>, Problem> {
     let wait =
         query.ok().and_then(|query| Duration::try_from_secs_f64(query.wait.unwrap_or(0.0)).ok());
     let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
-    let missing = || Problem::new(StatusCode::NOT_FOUND, "job_not_found", "no job has this id");
-    let Path(id) = id.map_err(|_| missing())?;
-    Ok(Json(service.job(id, wait).await.ok_or_else(missing)?.into()))
+    Ok(Json(service.job(parsed(id)?, wait).await?.ok_or_else(no_such_job)?.into()))
+}
+
+/// Cancel a job
+///
+/// A job that has already ended stays as it is.
+#[utoipa::path(
+    delete,
+    path = "/proofs/{id}",
+    params(("id" = Uuid, Path)),
+    responses(
+        (status = 200, description = "The job, which has ended", body = Job),
+        (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "The service is stopping, or cannot store the job's end", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+pub async fn cancel(State(service): State<Arc<Service>>, id: Id) -> Result<Json<Job>, Problem> {
+    Ok(Json(service.cancel(parsed(id)?).await?.ok_or_else(no_such_job)?.into()))
+}
+
+/// Follow a job
+///
+/// Each server-sent event's data is the job: first as it is, then as it changes, until it has ended.
+#[utoipa::path(
+    get,
+    path = "/proofs/{id}/events",
+    params(("id" = Uuid, Path)),
+    responses(
+        (status = 200, description = "The events", body = str, content_type = "text/event-stream"),
+        (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+pub async fn events(
+    State(service): State<Arc<Service>>,
+    id: Id,
+) -> Result<impl IntoResponse, Problem> {
+    let mut changes = service.follow(parsed(id)?).await?.ok_or_else(no_such_job)?;
+    let first = changes.borrow_and_update().clone();
+    let events = stream::unfold((Some(first), changes), |(first, mut changes)| async {
+        let job = match first {
+            Some(job) => job,
+            None => {
+                changes.changed().await.ok()?;
+                changes.borrow_and_update().clone()
+            }
+        };
+        Some((Event::default().json_data(Job::from(job)), (None, changes)))
+    });
+    Ok(Sse::new(events).keep_alive(KeepAlive::default()))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Listing {
+    #[param(inline)]
+    status: Option<JobStatus>,
+    #[param(inline)]
+    kind: Option<Kind>,
+    /// A number, or an ID address such as `f01000`.
+    miner_id: Option<String>,
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<u16>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<i64>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Page {
+    /// From the newest.
+    jobs: Vec<Job>,
+    /// Null on the last page.
+    next_cursor: Option<i64>,
+}
+
+/// List jobs
+#[utoipa::path(
+    get,
+    path = "/proofs",
+    params(Listing),
+    responses(
+        (status = 200, description = "A page of jobs", body = Page),
+        (status = 400, description = "A parameter cannot be read", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+pub async fn list(
+    State(service): State<Arc<Service>>,
+    query: Result<Query<Listing>, QueryRejection>,
+) -> Result<Json<Page>, Problem> {
+    let Query(Listing { status, kind, miner_id, limit, cursor }) =
+        query.map_err(|error| Problem::malformed(error.body_text()))?;
+    let miner_id =
+        miner_id.map(|text| filecoin::miner_id(&text.into())).transpose().map_err(Failure::from)?;
+    let limit = limit.unwrap_or(100);
+    if !(1..=MAX_PAGE).contains(&limit) {
+        return Err(Problem::malformed(format!("limit is not from 1 to {MAX_PAGE}")));
+    }
+    let (jobs, next_cursor) =
+        service.list(Filter { status, kind, miner_id, cursor, limit }).await?;
+    Ok(Json(Page { jobs: jobs.into_iter().map(Job::from).collect(), next_cursor }))
 }

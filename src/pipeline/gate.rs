@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use tokio::sync::watch;
 
-use super::{Failure, rank::Rank};
+use super::rank::Rank;
+use crate::store::Failure;
 
 #[derive(Default)]
 struct State {

@@ -1,13 +1,13 @@
 //! Admission, scheduling and provers: from a stored request to a verified proof.
 
-mod failure;
 mod gate;
-mod job;
+mod intake;
+mod jobs;
 mod prover;
+mod proving;
 mod rank;
 mod residents;
 mod run;
-mod spool;
 mod tasks;
 
 use std::{
@@ -15,51 +15,44 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use anyhow::Result;
-use futures_util::future::OptionFuture;
-use opentelemetry::trace::TraceContextExt;
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
-use tempfile::TempPath;
-use tokio::sync::{Semaphore, watch};
-use tracing::{Instrument, Span, debug_span, info, warn};
-use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tokio::sync::Semaphore;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::Span;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
+use self::{gate::Gate, jobs::Live, tasks::Tasks};
 pub use self::{
-    failure::Failure,
-    job::{Job, Progress, State, Timings},
+    intake::{LARGE_BODY_BYTES, Upload},
     prover::ProverStatus,
-    spool::Spool,
 };
-use self::{gate::Gate, rank::Rank, run::Run, tasks::Tasks};
 use crate::{
     backend::Backend,
-    filecoin::{KeyFolder, Kind, Request},
+    filecoin::{KeyFolder, Request},
+    store::{Failure, Job, Store},
 };
-
-/// How long a job can be read after it ends.
-const RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A request's body, its decoded vanilla proofs and their parsed form, in bodies.
 const PARSE_FACTOR: u64 = 3;
 
-/// How many large bodies are checked at once, so that a burst of them takes little memory. A
-/// WinningPoSt's is small, and never waits behind them.
+/// How many large bodies are checked at once, so that a burst of them takes little memory.
 const LARGE_CHECKS: usize = 3;
-const LARGE_BODY_BYTES: u64 = 1 << 20;
 
 pub struct Limits {
     /// The host memory that jobs share.
     pub job_bytes: u64,
     pub max_queued: usize,
+    /// How long a job can be read after it ends.
+    pub retention: Duration,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
@@ -76,7 +69,7 @@ pub struct Status {
 }
 
 pub struct Service {
-    pub spool: Spool,
+    pub store: Store,
     keys: Arc<KeyFolder>,
     gate: Gate,
     /// Turns to hold a batch of witnesses. Admission has counted their bytes already.
@@ -88,7 +81,12 @@ pub struct Service {
     /// The second is for critical jobs, which would otherwise wait for the first to run dry.
     witness_pools: [ThreadPool; 2],
     provers: Vec<Arc<Mutex<ProverStatus>>>,
-    jobs: Mutex<HashMap<Uuid, watch::Receiver<Job>>>,
+    /// The jobs that have not ended. The store has the others.
+    live: Mutex<HashMap<Uuid, Live>>,
+    runs: TaskTracker,
+    draining: CancellationToken,
+    /// The provers' time on the last job that succeeded.
+    last_prove_ms: AtomicU64,
     queued: AtomicUsize,
     max_queued: usize,
 }
@@ -99,6 +97,12 @@ async fn blocking<T: Send + 'static>(
 ) -> Result<T, Failure> {
     let span = Span::current();
     tokio::task::spawn_blocking(move || span.in_scope(work)).await.map_err(Failure::prover)?
+}
+
+/// The host memory that a job needs while it runs: its request, and two batches of witnesses.
+fn job_bytes(job: &Job) -> u64 {
+    let witnesses = job.progress.partitions.min(2 * tasks::batch_limit(job.witness_bytes));
+    PARSE_FACTOR * job.body_bytes + witnesses as u64 * job.witness_bytes
 }
 
 fn read_request(path: &Path) -> Result<Request, Failure> {
@@ -112,19 +116,19 @@ fn peak_host_bytes() -> Option<u64> {
 }
 
 impl Service {
-    /// Starts a prover on each back end.
+    /// Starts a prover on each back end, and queues the `unfinished` jobs. It needs a runtime.
     pub fn start<B: Backend>(
         backends: Vec<B>,
         keys: KeyFolder,
-        spool: Spool,
+        (store, unfinished): (Store, Vec<Job>),
         limits: Limits,
     ) -> Result<Arc<Self>> {
         let (keys, tasks) = (Arc::new(keys), Arc::new(Tasks::default()));
         let pool = |name: &'static str| {
             ThreadPoolBuilder::new().thread_name(move |i| format!("{name}-{i}")).build()
         };
-        Ok(Arc::new(Self {
-            spool,
+        let service = Arc::new(Self {
+            store,
             // A job for each prover, one being prepared, and one being verified.
             gate: Gate::new(limits.job_bytes, backends.len() + 2),
             // A batch for each prover, and the next.
@@ -138,91 +142,27 @@ impl Service {
             keys,
             tasks,
             witness_pools: [pool("witness")?, pool("urgent-witness")?],
-            jobs: Mutex::default(),
+            live: Mutex::default(),
+            runs: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            last_prove_ms: AtomicU64::new(0),
             queued: AtomicUsize::new(0),
             max_queued: limits.max_queued,
-        }))
-    }
-
-    /// Checks a stored request and queues it. The job's span is the current one.
-    pub async fn submit(self: &Arc<Self>, body: TempPath, body_bytes: u64) -> Result<Job, Failure> {
-        let (service, path) = (self.clone(), body.to_path_buf());
-        let turn = OptionFuture::from(
-            (body_bytes > LARGE_BODY_BYTES).then(|| self.large_checks.acquire()),
-        )
-        .await;
-        let parsing = self.gate.borrow(PARSE_FACTOR * body_bytes).await?;
-        let check = blocking(move || {
-            let Request { priority, deadline, statement } = read_request(&path)?;
-            let witness_bytes = statement.witness_bytes()?;
-            service.keys.inspect(statement.circuit()).map_err(Failure::key)?;
-            if statement.aggregates() {
-                service.keys.ensure_srs().map_err(Failure::key)?;
-            }
-            Ok((Rank::new(priority, deadline), statement, witness_bytes))
         });
-        let (rank, statement, witness_bytes) = check.instrument(debug_span!("check")).await?;
-        drop((parsing, turn));
-
-        let (circuit, partitions) = (statement.circuit(), statement.partitions());
-        let batch = tasks::batch_limit(witness_bytes);
-        let bytes = PARSE_FACTOR * body_bytes + partitions.min(2 * batch) as u64 * witness_bytes;
-        self.gate.check(bytes)?;
-        self.enter_queue(circuit.kind)?;
-        let job = Job {
-            id: Uuid::new_v4(),
-            kind: circuit.kind,
-            priority: rank.priority(),
-            state: State::Queued,
-            progress: Progress { partitions_done: 0, partitions },
-            timings: Timings::default(),
-            trace_id: Span::current().context().span().span_context().trace_id().to_string(),
-        };
-        Span::current().record("id", job.id.to_string());
-        info!(partitions, "accepted a {circuit}");
-        let (sender, receiver) = watch::channel(job.clone());
-        self.jobs.lock().insert(job.id, receiver.clone());
-
-        let run = Run { service: self.clone(), job: sender, rank, body, bytes, batch };
-        let (service, span, id) = (self.clone(), Span::current(), job.id);
-        tokio::spawn(async move {
-            run.finish(statement).instrument(span.clone()).await;
-            match &*receiver.borrow() {
-                Job { state: State::Failed(failure), .. } => {
-                    warn!(parent: &span, error = ?failure.to_string(), "failed")
-                }
-                Job { timings, .. } => {
-                    info!(parent: &span, total_ms = timings.total_ms, "succeeded")
-                }
-            }
-            drop(span);
-            tokio::time::sleep(RETENTION).await;
-            service.jobs.lock().remove(&id);
-        });
-        Ok(job)
+        service.resume(unfinished);
+        tokio::spawn(service.clone().forget_old_jobs(limits.retention));
+        Ok(service)
     }
 
-    /// The last tenth of the queue is kept for PoSt.
-    fn enter_queue(&self, kind: Kind) -> Result<(), Failure> {
-        let limit = match kind {
-            Kind::Porep | Kind::Snap => self.max_queued - self.max_queued / 10,
-            Kind::WindowPost | Kind::WinningPost => self.max_queued,
-        };
-        let entered = self
-            .queued
-            .fetch_update(Relaxed, Relaxed, |queued| (queued < limit).then_some(queued + 1));
-        entered.map(drop).map_err(Failure::QueueFull)
+    /// Refuses new jobs, starts no waiting one, and returns when the running ones have ended.
+    pub async fn drain(&self) {
+        self.draining.cancel();
+        self.runs.close();
+        self.runs.wait().await;
     }
 
-    fn leave_queue(&self) {
-        self.queued.fetch_sub(1, Relaxed);
-    }
-
-    /// The job, as soon as it has ended or `wait` is up.
-    pub async fn job(&self, id: Uuid, wait: Duration) -> Option<Job> {
-        let mut job = self.jobs.lock().get(&id)?.clone();
-        let _ = tokio::time::timeout(wait, job.wait_for(Job::has_ended)).await;
-        Some(job.borrow().clone())
+    pub fn is_draining(&self) -> bool {
+        self.draining.is_cancelled()
     }
 
     pub fn status(&self) -> Status {

@@ -14,8 +14,6 @@ use tracing::{debug_span, error};
 use utoipa::ToSchema;
 
 use super::{
-    Failure,
-    job::ms,
     residents::Residents,
     tasks::{Done, Step, Tasks, Work, batch_limit},
 };
@@ -24,6 +22,7 @@ use crate::{
     filecoin::{KeyFolder, KeyId},
     groth16::Key,
     r1cs::Witness,
+    store::{Failure, ms},
 };
 
 /// A prover, as of its last task.

@@ -5,11 +5,11 @@ use std::{collections::HashMap, time::Instant};
 use bytesize::ByteSize;
 use tracing::{debug_span, info};
 
-use super::Failure;
 use crate::{
     backend::{Backend, Demand},
     filecoin::{KeyFolder, KeyId},
     groth16::Key,
+    store::Failure,
 };
 
 /// What a key that does not fit leaves free, so that a WinningPoSt's loads without evicting it.

@@ -1,211 +1,107 @@
-//! The way of an accepted job: admission, witnesses, the provers, verification.
+//! The life of an accepted job: it waits, runs, and ends exactly once.
 
-use std::{ops::Range, pin::pin, sync::Arc, time::Instant};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use blstrs::G1Projective;
-use futures_util::future::{BoxFuture, FutureExt, try_join};
-use rand::rngs::OsRng;
-use tempfile::TempPath;
+use futures_util::FutureExt;
 use tokio::sync::watch;
-use tracing::{Instrument, Span, debug_span, warn};
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, debug_span, info, warn};
 
-use super::{
-    Failure, Service, blocking,
-    gate::Permit,
-    job::{Job, State, Timings, ms},
-    rank::Rank,
-    read_request,
-    tasks::{Done, Step, Work},
-};
+use super::{Service, intake::Place, job_bytes, rank::Rank};
 use crate::{
-    filecoin::{KeyId, Priority, Statement},
-    groth16::{Blinding, Header, Sums},
+    filecoin::Statement,
+    store::{Failure, Job, State},
 };
 
-/// A proof that fails verification is made once more, with its key read afresh.
-const ATTEMPTS: usize = 2;
+/// A job that brings the service down would otherwise do so after every restart.
+const MAX_STARTS: u32 = 10;
 
 pub struct Run {
     pub service: Arc<Service>,
     pub job: watch::Sender<Job>,
     pub rank: Rank,
-    pub body: TempPath,
-    /// The host memory that it needs while it runs.
-    pub bytes: u64,
-    /// How many partitions share a pass over the key.
-    pub batch: usize,
-}
-
-type Pending<T> = BoxFuture<'static, Result<Done<T>, Failure>>;
-
-/// The tasks of some partitions, in the provers' queue.
-struct Batch<'a> {
-    _turn: Permit<'a>,
-    sums: Pending<(Header, Vec<Sums>)>,
-    quotients: Vec<Pending<G1Projective>>,
+    pub cancel: CancellationToken,
 }
 
 impl Run {
-    /// `parsed` is kept only if the job can start at once: a waiting job holds no memory.
-    pub async fn finish(self, parsed: Box<dyn Statement>) {
-        let accepted = Instant::now();
-        let admission = async {
-            let mut admitted = pin!(self.service.gate.admit(self.rank, self.bytes));
-            if let Some(permit) = (&mut admitted).now_or_never() {
-                return (permit, Some(parsed));
-            }
-            drop(parsed);
-            (admitted.await, None)
-        };
-        let (permit, parsed) =
-            self.stage(debug_span!("queue"), |t| &mut t.queued_ms, admission).await;
-        self.service.leave_queue();
-        self.job.send_modify(|job| job.state = State::Running);
-        let outcome = match &permit {
-            Ok(_) => self.verified_proof(parsed).await,
-            Err(failure) => Err(failure.clone()),
-        };
-        drop((permit, self.body));
-        self.job.send_modify(|job| {
-            job.timings.total_ms = ms(accepted.elapsed());
-            job.state = outcome.map_or_else(State::Failed, State::Succeeded);
-        });
-    }
-
-    async fn stage<T>(
-        &self,
-        span: Span,
-        timing: fn(&mut Timings) -> &mut u64,
-        work: impl Future<Output = T>,
-    ) -> T {
-        let start = Instant::now();
-        let value = work.instrument(span).await;
-        self.job.send_modify(|job| *timing(&mut job.timings) += ms(start.elapsed()));
-        value
-    }
-
-    async fn verified_proof(&self, parsed: Option<Box<dyn Statement>>) -> Result<Vec<u8>, Failure> {
-        let path = self.body.to_path_buf();
-        let parse = blocking(move || parsed.map_or_else(|| Ok(read_request(&path)?.statement), Ok));
-        let statement: Arc<dyn Statement> =
-            self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
-
-        let (circuit, keys) = (statement.circuit(), &self.service.keys);
-        let mut derived_failure = None;
-        if keys.has_derived(circuit) {
-            match self.attempt(&statement, KeyId { circuit, derived: true }).await {
-                Err(failure @ (Failure::Key(_) | Failure::Prover(_) | Failure::Rejected)) => {
-                    derived_failure = Some(failure)
-                }
-                outcome => return outcome,
-            }
-        }
-        for _ in 0..ATTEMPTS {
-            let outcome = self.attempt(&statement, KeyId { circuit, derived: false }).await;
-            if let (Ok(_), Some(failure)) = (&outcome, &derived_failure) {
-                warn!("the derived {circuit} key is set aside until the next start: {failure}");
-                keys.set_derived_aside(circuit);
-            }
-            if !matches!(outcome, Err(Failure::Rejected)) {
-                return outcome;
-            }
-        }
-        Err(Failure::Rejected)
-    }
-
-    async fn attempt(
-        &self,
-        statement: &Arc<dyn Statement>,
-        key: KeyId,
-    ) -> Result<Vec<u8>, Failure> {
-        let proofs = self.partition_proofs(statement, key).await;
+    pub async fn finish(self, place: Place, parsed: Option<Box<dyn Statement>>) {
+        let outcome = self.cancel.run_until_cancelled(self.outcome(place, parsed)).await;
         self.service.tasks.withdraw(self.rank);
-        let (proofs, statement, tasks) = (proofs?, statement.clone(), self.service.tasks.clone());
-        let verify = blocking(move || {
-            let proof = statement.finish(proofs).map_err(Failure::prover)?;
-            match statement.verify(&proof) {
-                Ok(true) => return Ok(proof),
-                Ok(false) => warn!("the verifier rejected a proof made with the {key} key"),
-                // As for a point that is not in its group.
-                Err(error) => {
-                    warn!("the verifier refused a proof made with the {key} key: {error:#}")
-                }
-            }
-            tasks.distrust(key);
-            Err(Failure::Rejected)
-        });
-        self.stage(debug_span!("verify"), |t| &mut t.verify_ms, verify).await
+        match outcome {
+            // It stays queued in the store, for the next start.
+            Some(Err(Failure::Draining)) => {}
+            Some(Ok(proof)) => self.end(State::Succeeded(proof)).await,
+            Some(Err(failure)) => self.end(State::Failed(failure)).await,
+            None => self.end(State::Cancelled).await,
+        }
     }
 
-    /// Keeps one batch queued behind the one that the provers are on.
-    async fn partition_proofs(
+    /// `parsed` is kept only if the job can start at once: a waiting job holds no memory.
+    async fn outcome(
         &self,
-        statement: &Arc<dyn Statement>,
-        key: KeyId,
+        place: Place,
+        mut parsed: Option<Box<dyn Statement>>,
     ) -> Result<Vec<u8>, Failure> {
-        let partitions = statement.partitions();
-        let batches = partitions.div_ceil(self.batch);
-        let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
-        self.job.send_modify(|job| job.progress.partitions_done = 0);
-
-        // Every partition is checked before any reaches a prover.
-        let mut queued = self.queue(statement, key, 0..partitions, range(0)).await?;
-        let mut proofs = Vec::new();
-        for batch in 1..batches {
-            // Together, since the next batch may wait for the turn that this one holds.
-            let next = self.queue(statement, key, range(batch), range(batch));
-            (queued, ()) = try_join(next, self.assemble(queued, &mut proofs)).await?;
+        let Self { service, job, rank, .. } = self;
+        let (id, bytes) = {
+            let job = job.borrow();
+            (job.id, job_bytes(&job))
+        };
+        let admission = async {
+            let mut admitted = pin!(service.gate.admit(*rank, bytes));
+            if let Some(permit) = (&mut admitted).now_or_never() {
+                return permit;
+            }
+            parsed = None;
+            admitted.await
+        };
+        let admission = service.draining.run_until_cancelled(admission);
+        let _permit =
+            admission.instrument(debug_span!("queue")).await.ok_or(Failure::Draining)??;
+        drop(place);
+        job.send_modify(|job| (job.state, job.timings.queued_ms) = (State::Running, job.age_ms()));
+        let mark = service.stored(move |store| store.mark_running(id).map_err(Failure::storage));
+        match mark.await {
+            Ok(starts) if starts > MAX_STARTS => {
+                return Err(Failure::Prover(format!(
+                    "the service stopped {MAX_STARTS} times while it ran this job"
+                )));
+            }
+            Ok(_) => {}
+            // The proof is still worth making: the disk may have room by its end.
+            Err(failure) => warn!("its start is not stored: {failure}"),
         }
-        self.assemble(queued, &mut proofs).await?;
-        Ok(proofs)
+        self.verified_proof(parsed).await
     }
 
-    async fn queue(
-        &self,
-        statement: &Arc<dyn Statement>,
-        key: KeyId,
-        check: Range<usize>,
-        keep: Range<usize>,
-    ) -> Result<Batch<'_>, Failure> {
-        let rank = self.rank.of_part(keep.start);
-        let turn = self.service.batches.admit(rank, 0).await?;
-        let making = self.service.makers.admit(rank, 0).await?;
-        let (service, source) = (self.service.clone(), statement.clone());
-        let pool = usize::from(self.rank.priority() == Priority::Critical);
-        let span = debug_span!("witness", partitions = ?keep);
-        let make = blocking(move || {
-            Ok(service.witness_pools[pool].install(|| source.witnesses(check, keep))?)
-        });
-        let witnesses = self.stage(span, |t| &mut t.witness_ms, make).await?;
-        drop(making);
-        let witnesses: Vec<_> = witnesses.into_iter().map(Arc::new).collect();
-
-        let (tasks, work) =
-            (&self.service.tasks, |witnesses| Work { key, witnesses, span: Span::current() });
-        let sums = tasks.push(self.rank, work(witnesses.clone()), Step::Sums).boxed();
-        let quotients = witnesses
-            .into_iter()
-            .map(|z| tasks.push(self.rank, work(vec![z]), Step::Quotient).boxed());
-        Ok(Batch { _turn: turn, sums, quotients: quotients.collect() })
-    }
-
-    async fn assemble(&self, batch: Batch<'_>, proofs: &mut Vec<u8>) -> Result<(), Failure> {
-        let (header, sums) = self.record(batch.sums.await?);
-        for (sums, quotient) in sums.into_iter().zip(batch.quotients) {
-            let quotient = self.record(quotient.await?);
-            let proof = debug_span!("assemble")
-                .in_scope(|| header.assemble(&sums, quotient, Blinding::random(OsRng)));
-            proof.write(&mut *proofs).map_err(Failure::prover)?;
-            self.job.send_modify(|job| job.progress.partitions_done += 1);
+    /// Nobody sees an end before it is stored, since after a crash the job could end otherwise.
+    async fn end(&self, state: State) {
+        const PAUSE: Duration = Duration::from_secs(1);
+        let mut job = self.job.borrow().clone();
+        (job.state, job.timings.total_ms) = (state, job.age_ms());
+        for attempt in 0u64.. {
+            let ended = job.clone();
+            let stored =
+                self.service.stored(move |store| store.end(&ended).map_err(Failure::storage));
+            let Err(failure) = stored.await else { break };
+            if attempt % 60 == 0 {
+                warn!("its end waits to be stored: {failure}");
+            }
+            tokio::time::sleep(PAUSE).await;
         }
-        Ok(())
-    }
-
-    fn record<T>(&self, done: Done<T>) -> T {
-        self.job.send_modify(|job| {
-            job.timings.key_ms += ms(done.loading);
-            job.timings.prove_ms += ms(done.proving);
-        });
-        done.value
+        match &job.state {
+            State::Failed(failure) => warn!(error = ?failure.to_string(), "failed"),
+            State::Cancelled => info!("cancelled"),
+            _ => {
+                self.service.last_prove_ms.store(job.timings.prove_ms, Relaxed);
+                info!(total_ms = job.timings.total_ms, "succeeded");
+            }
+        }
+        self.service.live.lock().remove(&job.id);
+        self.job.send_replace(job);
     }
 }

@@ -11,12 +11,13 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 use tracing::Span;
 
-use super::{Failure, rank::Rank};
+use super::rank::Rank;
 use crate::{
     backend::MAX_BATCH,
     filecoin::KeyId,
     groth16::{Header, Sums},
     r1cs::Witness,
+    store::Failure,
 };
 
 /// How many witnesses of this size share a pass over the key. All are on the prover at once.

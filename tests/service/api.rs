@@ -41,7 +41,7 @@ fn a_job_reports_its_progress_timings_and_trace() {
     assert_eq!(job["progress"], json!({"partitions_done": 2, "partitions": 2}));
     assert!(job["timings"]["total_ms"].as_u64() >= job["timings"]["prove_ms"].as_u64());
     assert_ne!(u128::from_str_radix(job["trace_id"].as_str().unwrap(), 16).unwrap(), 0);
-    assert_eq!(fs::read_dir(server.data.path().join("spool")).unwrap().count(), 0);
+    assert_eq!(server.spooled(), 0);
 }
 
 #[test]

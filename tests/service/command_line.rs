@@ -80,6 +80,6 @@ fn the_service_refuses_a_missing_gpu_and_a_busy_folder_and_stops_on_sigterm() {
             .contains("no GPU")
     );
 
-    stdout(Command::new("sh").arg("-c").arg(format!("kill -TERM {}", server.process.id())));
+    server.signal("TERM");
     assert!(server.process.wait().unwrap().success());
 }

@@ -1,8 +1,11 @@
 //! The real program, over HTTP and on the command line. `PROOFD_BACKEND` picks its back end.
 
+mod access;
 mod api;
 mod bad_input;
 mod command_line;
+mod durability;
+mod jobs;
 mod keys;
 mod proofs;
 mod sealed;

@@ -3,7 +3,9 @@ use std::{
     io::{BufRead, BufReader},
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
+    thread,
+    time::{Duration, Instant},
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -11,7 +13,10 @@ use filecoin_proofs_api::RegisteredPoStProof;
 use serde_json::Value;
 use storage_proofs_core::parameter_cache::parameter_id;
 use tempfile::TempDir;
-use ureq::{Agent, Body, http::Response};
+use ureq::{
+    Agent, Body,
+    http::{Request, Response},
+};
 
 /// Development keys that the tests share, and that upstream's code in this process reads too.
 pub static PARAMS: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -27,6 +32,21 @@ pub static PARAMS: LazyLock<PathBuf> = LazyLock::new(|| {
 
 pub fn proofd() -> Command {
     Command::new(env!("CARGO_BIN_EXE_proofd"))
+}
+
+pub fn serve(params: &Path, flags: &[&str]) -> Command {
+    let mut command = proofd();
+    command.arg("serve").arg("--params-dir").arg(params).args(flags);
+    command
+}
+
+#[track_caller]
+pub fn until(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(300), "it never came to hold");
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 pub fn stdout(command: &mut Command) -> String {
@@ -60,6 +80,19 @@ pub struct Answer {
     pub body: Value,
 }
 
+impl Answer {
+    #[track_caller]
+    pub fn location(&self) -> &str {
+        assert_eq!(self.status, 202, "{}", self.body);
+        self.headers["location"].to_str().unwrap()
+    }
+
+    /// A problem's status and code.
+    pub fn refusal(&self) -> (u16, &str) {
+        (self.status, self.body["code"].as_str().unwrap_or_default())
+    }
+}
+
 impl From<Response<Body>> for Answer {
     fn from(response: Response<Body>) -> Self {
         let (parts, mut body) = response.into_parts();
@@ -71,7 +104,7 @@ impl From<Response<Body>> for Answer {
 pub struct Server {
     pub url: String,
     pub process: Child,
-    pub data: TempDir,
+    pub data: Arc<TempDir>,
     agent: Agent,
 }
 
@@ -82,31 +115,74 @@ impl Server {
     }
 
     pub fn with_keys(params: &Path, flags: &[&str]) -> Self {
-        Self::of(proofd().arg("serve").arg("--params-dir").arg(params).args(flags))
+        Self::of(&mut serve(params, flags))
     }
 
     pub fn of(command: &mut Command) -> Self {
-        let data = TempDir::new().unwrap();
+        Self::in_folder(command, TempDir::new().unwrap().into())
+    }
+
+    /// Kills this service, if it still runs, and starts another on its data folder.
+    pub fn restarted(self, params: &Path) -> Self {
+        let data = self.data.clone();
+        drop(self);
+        Self::in_folder(&mut serve(params, &["--dev-params"]), data)
+    }
+
+    fn in_folder(command: &mut Command, data: Arc<TempDir>) -> Self {
         command.args(["--listen=127.0.0.1:0", "--data-dir"]).arg(data.path());
-        let mut process =
-            command.env("PROOFD_LOG", "error").stdout(Stdio::piped()).spawn().unwrap();
+        if command.get_envs().all(|(name, _)| name != "PROOFD_LOG") {
+            command.env("PROOFD_LOG", "error");
+        }
+        let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let agent = Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
         Self { url: line.strip_prefix("listening on ").unwrap().into(), process, data, agent }
     }
 
+    pub fn call(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> Response<Body> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        match method {
+            "POST" => self.agent.run(request.body(body).unwrap()).unwrap(),
+            _ => self.agent.run(request.body(()).unwrap()).unwrap(),
+        }
+    }
+
     pub fn get(&self, path: &str) -> Answer {
-        self.agent.get(format!("{}{path}", self.url)).call().unwrap().into()
+        self.call("GET", path, &[], &[]).into()
     }
 
     pub fn post(&self, body: impl ToString) -> Answer {
-        self.agent.post(format!("{}/proofs", self.url)).send(body.to_string()).unwrap().into()
+        self.post_with(&[], body.to_string())
+    }
+
+    pub fn post_with(&self, headers: &[(&str, &str)], body: impl AsRef<[u8]>) -> Answer {
+        self.call("POST", "/proofs", headers, body.as_ref()).into()
+    }
+
+    pub fn signal(&self, name: &str) {
+        stdout(Command::new("sh").arg("-c").arg(format!("kill -{name} {}", self.process.id())));
+    }
+
+    pub fn spooled(&self) -> usize {
+        std::fs::read_dir(self.data.path().join("spool")).unwrap().count()
+    }
+
+    pub fn await_running(&self, accepted: &Answer) {
+        until(|| self.get(accepted.location()).body["status"] == "running");
     }
 
     /// The job that a 202 announced, once it has ended.
     pub fn ended(&self, accepted: &Answer) -> Value {
-        assert_eq!(accepted.status, 202, "{}", accepted.body);
-        self.get(&format!("{}?wait=1500", accepted.headers["location"].to_str().unwrap())).body
+        self.get(&format!("{}?wait=1500", accepted.location())).body
     }
 
     pub fn prove(&self, body: impl ToString) -> Vec<u8> {

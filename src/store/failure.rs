@@ -1,21 +1,28 @@
 //! Why a request is refused, or a job fails.
 
 use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
 
 use crate::filecoin::Invalid;
 
-#[derive(Clone, Debug, thiserror::Error)]
+/// Failed jobs are stored with these names.
+#[derive(Clone, Debug, thiserror::Error, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Failure {
     #[error(transparent)]
     Invalid(#[from] Invalid),
     #[error("{what} needs {} ({needed} bytes) of {memory}, and {} ({available} bytes) is available", ByteSize(*needed), ByteSize(*available))]
     TooLarge { what: String, memory: String, needed: u64, available: u64 },
-    #[error("{0} jobs are waiting, which is the limit for this kind")]
-    QueueFull(usize),
+    #[error("{waiting} jobs are waiting, which is the limit for this kind")]
+    QueueFull { waiting: usize, retry_after_seconds: u64 },
+    #[error("the service is stopping")]
+    Draining,
+    #[error("this Idempotency-Key came before with another body")]
+    KeyReused,
     /// A key is missing, damaged, or not the network's.
     #[error("{0}")]
     Key(String),
-    #[error("the request cannot be stored: {0}")]
+    #[error("the data folder cannot be used: {0}")]
     Storage(String),
     #[error("proving failed: {0}")]
     Prover(String),
@@ -24,15 +31,15 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub(super) fn key(error: anyhow::Error) -> Self {
+    pub fn key(error: anyhow::Error) -> Self {
         Self::Key(format!("{error:#}"))
     }
 
-    pub(super) fn prover(error: impl Into<anyhow::Error>) -> Self {
+    pub fn prover(error: impl Into<anyhow::Error>) -> Self {
         Self::Prover(format!("{:#}", error.into()))
     }
 
-    pub fn storage(error: std::io::Error) -> Self {
-        Self::Storage(error.to_string())
+    pub fn storage(error: impl Into<anyhow::Error>) -> Self {
+        Self::Storage(format!("{:#}", error.into()))
     }
 }

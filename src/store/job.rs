@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -18,7 +19,7 @@ pub struct Progress {
 /// Milliseconds in each stage so far. The stages of different jobs overlap.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]
 pub struct Timings {
-    /// Waiting for admission.
+    /// From acceptance to admission.
     pub queued_ms: u64,
     /// Reading the stored request again, after a wait.
     pub parse_ms: u64,
@@ -34,32 +35,65 @@ pub struct Timings {
     pub total_ms: u64,
 }
 
-pub(super) fn ms(duration: Duration) -> u64 {
+pub fn ms(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum JobStatus {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum State {
     Queued,
     Running,
     /// With a proof that upstream's verifier has accepted.
-    Succeeded(Vec<u8>),
+    Succeeded(#[serde(with = "hex")] Vec<u8>),
     Failed(Failure),
+    Cancelled,
 }
 
-#[derive(Clone, Debug)]
+/// The database holds this as JSON, so a new field needs a default.
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Job {
     pub id: Uuid,
     pub kind: Kind,
+    pub miner_id: u64,
     pub priority: Priority,
+    pub deadline: Option<Timestamp>,
+    pub accepted_at: Timestamp,
     pub state: State,
     pub progress: Progress,
     pub timings: Timings,
     pub trace_id: String,
+    /// What admission goes by: the size of the request, and of a partition's witness.
+    pub body_bytes: u64,
+    pub witness_bytes: u64,
 }
 
 impl Job {
+    pub fn status(&self) -> JobStatus {
+        match self.state {
+            State::Queued => JobStatus::Queued,
+            State::Running => JobStatus::Running,
+            State::Succeeded(_) => JobStatus::Succeeded,
+            State::Failed(_) => JobStatus::Failed,
+            State::Cancelled => JobStatus::Cancelled,
+        }
+    }
+
     pub fn has_ended(&self) -> bool {
-        matches!(self.state, State::Succeeded(_) | State::Failed(_))
+        !matches!(self.state, State::Queued | State::Running)
+    }
+
+    pub fn age_ms(&self) -> u64 {
+        Timestamp::now().duration_since(self.accepted_at).try_into().map_or(0, ms)
     }
 }

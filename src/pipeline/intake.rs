@@ -1,0 +1,120 @@
+//! From an uploaded request to a stored job, or to the reason for refusing it.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use futures_util::future::OptionFuture;
+use jiff::Timestamp;
+use opentelemetry::trace::TraceContextExt;
+use tempfile::TempPath;
+use tracing::{Instrument, Span, debug_span, info};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use uuid::Uuid;
+
+use super::{PARSE_FACTOR, Service, blocking, job_bytes, read_request};
+use crate::{
+    filecoin::{Kind, Request, Statement},
+    store::{Failure, Fingerprint, Job, Progress, State, Timings},
+};
+
+/// Larger bodies take turns. A WinningPoSt's is smaller, so it never waits behind them.
+pub const LARGE_BODY_BYTES: u64 = 1 << 20;
+
+/// A request's body, in the spool.
+pub struct Upload {
+    pub path: TempPath,
+    pub bytes: u64,
+    pub fingerprint: Fingerprint,
+}
+
+/// A place among the jobs that wait, which is given up on drop.
+pub struct Place(Arc<Service>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.queued.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Service {
+    /// Checks a request, stores it and queues it. The job's span is the current one.
+    pub async fn submit(self: &Arc<Self>, upload: Upload) -> Result<Job, Failure> {
+        let fingerprint = upload.fingerprint.clone();
+        if let Some(earlier) = self.stored(move |store| store.repeated(&fingerprint)).await? {
+            return Ok(self.current(earlier));
+        }
+        if self.is_draining() {
+            return Err(Failure::Draining);
+        }
+        let large = upload.bytes > LARGE_BODY_BYTES;
+        let _turn = OptionFuture::from(large.then(|| self.large_checks.acquire())).await;
+        let parsing = self.gate.borrow(PARSE_FACTOR * upload.bytes).await?;
+        let (job, statement) = self.check(&upload).await?;
+        self.gate.check(job_bytes(&job))?;
+        let place = self.enter_queue(job.kind)?;
+
+        let new = job.clone();
+        let insert = self.stored(move |store| store.insert(&new, upload.path, &upload.fingerprint));
+        if let Some(earlier) = insert.instrument(debug_span!("store")).await? {
+            return Ok(self.current(earlier));
+        }
+        drop(parsing);
+        Span::current().record("id", job.id.to_string());
+        info!(partitions = job.progress.partitions, "accepted a {}", statement.circuit());
+        self.launch(job.clone(), place, Some(statement));
+        Ok(job)
+    }
+
+    async fn check(&self, upload: &Upload) -> Result<(Job, Box<dyn Statement>), Failure> {
+        let (keys, path, body_bytes) = (self.keys.clone(), upload.path.to_path_buf(), upload.bytes);
+        let trace_id = Span::current().context().span().span_context().trace_id().to_string();
+        let check = blocking(move || {
+            let Request { miner_id, priority, deadline, statement } = read_request(&path)?;
+            let witness_bytes = statement.witness_bytes()?;
+            keys.inspect(statement.circuit()).map_err(Failure::key)?;
+            if statement.aggregates() {
+                keys.ensure_srs().map_err(Failure::key)?;
+            }
+            let job = Job {
+                id: Uuid::new_v4(),
+                kind: statement.circuit().kind,
+                miner_id,
+                priority,
+                deadline,
+                accepted_at: Timestamp::now(),
+                state: State::Queued,
+                progress: Progress { partitions_done: 0, partitions: statement.partitions() },
+                timings: Timings::default(),
+                trace_id,
+                body_bytes,
+                witness_bytes,
+            };
+            Ok((job, statement))
+        });
+        check.instrument(debug_span!("check")).await
+    }
+
+    /// The last tenth of the queue is kept for PoSt.
+    fn enter_queue(self: &Arc<Self>, kind: Kind) -> Result<Place, Failure> {
+        let limit = match kind {
+            Kind::Porep | Kind::Snap => self.max_queued - self.max_queued / 10,
+            Kind::WindowPost | Kind::WinningPost => self.max_queued,
+        };
+        let entered = self.queued.fetch_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1));
+        entered.map(|_| Place(self.clone())).map_err(|waiting| {
+            // A place comes free once the provers have ended this many jobs.
+            let ms = (waiting + 1 - limit) as u64 * self.last_prove_ms.load(Relaxed);
+            let retry_after_seconds = ms.div_ceil(1000 * self.provers.len() as u64).max(1);
+            Failure::QueueFull { waiting, retry_after_seconds }
+        })
+    }
+
+    /// An accepted job has its place whatever the limit is now.
+    pub(super) fn resume(self: &Arc<Self>, unfinished: Vec<Job>) {
+        for job in unfinished {
+            let _span = tracing::info_span!("job", id = job.id.to_string()).entered();
+            info!("resumed a {}", job.kind);
+            self.queued.fetch_add(1, Relaxed);
+            self.launch(job, Place(self.clone()), None);
+        }
+    }
+}

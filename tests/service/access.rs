@@ -1,0 +1,116 @@
+//! Tokens, compressed bodies, and the limits on uploads.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use flate2::{Compression, write::GzEncoder};
+use tempfile::TempDir;
+
+use crate::support::{
+    Answer, PARAMS, Server, complaint, decode, proofd, sample, serve, stdout, until,
+};
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn a_token_guards_all_but_the_probes_and_stays_out_of_the_log() {
+    let scratch = TempDir::new().unwrap();
+    let (log, file) = (scratch.path().join("log"), scratch.path().join("request.json"));
+    let mut command = serve(&PARAMS, &["--dev-params"]);
+    command
+        .env("PROOFD_TOKEN", "old-secret, new-secret\r")
+        .env("PROOFD_LOG", "proofd=trace,tower_http=trace");
+    let server = Server::of(command.stderr(fs::File::create(&log).unwrap()));
+    let job = "/proofs/00000000-0000-0000-0000-000000000000";
+    let routes = [
+        ("POST", "/proofs"),
+        ("GET", "/proofs"),
+        ("GET", job),
+        ("DELETE", job),
+        ("GET", &format!("{job}/events")),
+        ("GET", "/status"),
+    ];
+    for (method, path) in routes {
+        for credentials in ["", "Bearer", "Bearer old-secre", "Basic old-secret"] {
+            let answer =
+                Answer::from(server.call(method, path, &[("Authorization", credentials)], &[]));
+            assert_eq!(answer.refusal(), (401, "unauthorized"), "{method} {path}");
+            assert_eq!(answer.headers["www-authenticate"], "Bearer");
+        }
+        for credentials in ["Bearer old-secret", "bearer  new-secret"] {
+            assert_ne!(
+                server.call(method, path, &[("Authorization", credentials)], &[]).status(),
+                401
+            );
+        }
+    }
+    for path in ["/healthz", "/readyz", "/openapi.json"] {
+        assert_eq!(server.call("GET", path, &[], &[]).status(), 200);
+    }
+
+    fs::write(&file, sample("--kind window_post").to_string()).unwrap();
+    let mut prove = proofd();
+    prove.args(["prove", "--url", &server.url]).arg(&file);
+    assert!(complaint(&mut prove).contains("unauthorized"));
+    assert_eq!(decode(&stdout(prove.env("PROOFD_TOKEN", "new-secret")).trim().into()).len(), 192);
+    let log = fs::read_to_string(log).unwrap();
+    assert!(log.contains("/proofs") && !log.contains("secret"));
+    assert!(
+        !stdout(proofd().args(["serve", "--help"]).env("PROOFD_TOKEN", "secret"))
+            .contains("secret")
+    );
+}
+
+#[test]
+fn the_network_is_not_served_without_a_token_unless_asked() {
+    let data = TempDir::new().unwrap();
+    let refusal =
+        |flags: &[&str]| complaint(serve(&PARAMS, flags).arg("--data-dir").arg(data.path()));
+    assert!(refusal(&["--listen=0.0.0.0:0"]).contains("--allow-unauthenticated"));
+    assert!(refusal(&["--listen=127.0.0.1:0", "--token="]).contains("a token is empty"));
+}
+
+#[test]
+fn compressed_bodies_prove_and_are_limited_after_decompression() {
+    let server = Server::start(&["--max-body-size=1MiB"]);
+    let (body, large) = (sample("--kind window_post").to_string(), vec![b' '; 2 << 20]);
+    let zstd = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
+    for (name, compress) in [("gzip", gzip as fn(&[u8]) -> Vec<u8>), ("zstd", zstd)] {
+        let post = |bytes: &[u8]| server.post_with(&[("Content-Encoding", name)], bytes);
+        let compressed = compress(body.as_bytes());
+        assert_eq!(server.ended(&post(&compressed))["status"], "succeeded");
+        assert_eq!(post(&compress(&large)).refusal(), (413, "body_too_large"));
+        assert_eq!(post(&compressed[..compressed.len() / 2]).refusal(), (400, "malformed_request"));
+    }
+    assert_eq!(
+        server.post_with(&[("Content-Encoding", "br")], "{}").refusal(),
+        (415, "unsupported_encoding")
+    );
+    assert_eq!(server.spooled(), 0);
+}
+
+#[test]
+fn slow_uploads_take_turns_time_out_and_hold_up_no_small_one() {
+    let server = Server::start(&["--max-uploads=1", "--upload-timeout=2s"]);
+    let uploads = [(); 2].map(|()| {
+        let mut stream = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
+        stream.write_all(b"POST /proofs HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: 9000000\r\n\r\n{").unwrap();
+        stream
+    });
+    until(|| server.spooled() > 0);
+    assert_eq!(server.post("{}").refusal(), (400, "malformed_request"));
+    assert!(server.spooled() <= 1);
+    for mut stream in uploads {
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        assert!(answer.starts_with("HTTP/1.1 408") && answer.contains("within 2s"), "{answer}");
+    }
+    assert_eq!(server.spooled(), 0);
+}
