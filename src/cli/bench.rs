@@ -152,12 +152,8 @@ impl Args {
         latencies.sort_by(f64::total_cmp);
         let percentile = |percent: usize| latencies[(percent * proofs).div_ceil(100) - 1];
         let mut stage_ms = BTreeMap::<String, u64>::new();
-        for timings in timings {
-            for (stage, ms) in
-                serde_json::from_value::<BTreeMap<String, u64>>(serde_json::to_value(timings)?)?
-            {
-                *stage_ms.entry(stage.trim_end_matches("_ms").into()).or_default() += ms;
-            }
+        for (stage, ms) in timings.into_iter().flat_map(Timings::by_stage) {
+            *stage_ms.entry(stage.into()).or_default() += ms;
         }
         let total = |status: &Status, of: fn(&ProverStatus) -> u64| {
             status.provers.iter().map(of).sum::<u64>()

@@ -28,6 +28,17 @@ struct Cli {
     #[arg(long, global = true, env = "PROOFD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 
+    /// The form of the log on standard error
+    #[arg(
+        long,
+        global = true,
+        env = "PROOFD_LOG_FORMAT",
+        value_enum,
+        default_value = "text",
+        value_name = "FORMAT"
+    )]
+    log_format: telemetry::LogFormat,
+
     #[command(subcommand)]
     command: Command,
 }
@@ -51,7 +62,7 @@ enum Command {
 
 pub fn run() -> Result<()> {
     let cli: Cli = settings::parse()?;
-    telemetry::start()?;
+    let _telemetry = telemetry::start(cli.log_format)?;
     match cli.command {
         Command::Serve(args) => args.run(),
         Command::Demo(args) => args.run(),

@@ -9,7 +9,11 @@ mod upload;
 use std::sync::Arc;
 
 use axum::{
-    Extension, Json, Router, extract::State, http::StatusCode, middleware, response::IntoResponse,
+    Extension, Json, Router,
+    extract::State,
+    http::{StatusCode, header},
+    middleware,
+    response::IntoResponse,
     routing::get,
 };
 use tower::ServiceBuilder;
@@ -38,6 +42,14 @@ async fn status(State(service): State<Arc<Service>>) -> Json<Status> {
     Json(service.status())
 }
 
+/// Figures for Prometheus
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "In the OpenMetrics text format", body = str, content_type = "application/openmetrics-text")))]
+async fn metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
+    const FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let text = service.metrics.encode(&service.status()).expect("a string takes any text");
+    ([(header::CONTENT_TYPE, FORMAT)], text)
+}
+
 /// Whether the service is up
 #[utoipa::path(get, path = "/healthz", responses((status = 200, description = "It is", body = str)))]
 async fn health() -> &'static str {
@@ -63,6 +75,7 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Uploads) -> Router
         .routes(routes!(proofs::read, proofs::cancel))
         .routes(routes!(proofs::events))
         .routes(routes!(status))
+        .routes(routes!(metrics))
         .route_layer(middleware::from_fn_with_state(tokens, auth::require))
         // Probes have no token.
         .routes(routes!(health))

@@ -16,15 +16,18 @@ use axum::{
     },
 };
 use futures_util::stream;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry_http::HeaderExtractor;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
 use serde::{Deserialize, Serialize};
-use tracing::{Instrument, debug_span, field, info_span};
+use tracing::{Instrument, debug_span};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
 use super::{Job, Problem, Uploads};
 use crate::{
     filecoin::{self, Kind, RequestBody},
-    pipeline::Service,
+    pipeline::{Service, job_span},
     store::{Failure, Filter, JobStatus},
 };
 
@@ -67,7 +70,7 @@ pub async fn submit(
     headers: HeaderMap,
     body: Body,
 ) -> Result<impl IntoResponse, Problem> {
-    let span = info_span!("job", id = field::Empty);
+    let span = job_span(TraceContextPropagator::new().extract(&HeaderExtractor(&headers)));
     let receive = uploads.receive(&service.store.spool, &headers, body);
     let upload = receive.instrument(debug_span!(parent: &span, "receive")).await?;
     // A task of its own, so that a job which is stored also runs if the caller hangs up.

@@ -4,13 +4,11 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use opentelemetry::trace::TraceContextExt;
 use tempfile::TempPath;
 use tracing::{Instrument, Span, debug_span, info};
-use tracing_opentelemetry::OpenTelemetrySpanExt;
 use uuid::Uuid;
 
-use super::{PARSE_FACTOR, Service, blocking, job_bytes, read_request};
+use super::{PARSE_FACTOR, Service, blocking, job_bytes, read_request, trace};
 use crate::{
     filecoin::{Kind, Request, Statement},
     store::{Failure, Fingerprint, Job, Progress, State, Timings},
@@ -66,7 +64,7 @@ impl Service {
 
     async fn check(&self, upload: &Upload) -> Result<(Job, Box<dyn Statement>), Failure> {
         let (keys, path, body_bytes) = (self.keys.clone(), upload.path.to_path_buf(), upload.bytes);
-        let trace_id = Span::current().context().span().span_context().trace_id().to_string();
+        let (trace_id, span_id) = trace::ids(&Span::current());
         let check = blocking(move || {
             let Request { miner_id, priority, deadline, statement } = read_request(&path)?;
             let witness_bytes = statement.witness_bytes()?;
@@ -85,6 +83,7 @@ impl Service {
                 progress: Progress { partitions_done: 0, partitions: statement.partitions() },
                 timings: Timings::default(),
                 trace_id,
+                span_id,
                 body_bytes,
                 witness_bytes,
             };
@@ -111,7 +110,7 @@ impl Service {
     /// An accepted job has its place whatever the limit is now.
     pub(super) fn resume(self: &Arc<Self>, unfinished: Vec<Job>) {
         for job in unfinished {
-            let _span = tracing::info_span!("job", id = job.id.to_string()).entered();
+            let _span = trace::resumed_span(&job).entered();
             info!("resumed a {}", job.kind);
             self.queued.fetch_add(1, Relaxed);
             self.launch(job, Place(self.clone()), None);

@@ -3,12 +3,14 @@
 mod gate;
 mod intake;
 mod jobs;
+mod metrics;
 mod prover;
 mod proving;
 mod rank;
 mod residents;
 mod run;
 mod tasks;
+mod trace;
 
 use std::{
     collections::HashMap,
@@ -30,10 +32,11 @@ use tracing::Span;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use self::{gate::Gate, jobs::Live, tasks::Tasks};
+use self::{gate::Gate, jobs::Live, metrics::Metrics, tasks::Tasks};
 pub use self::{
     intake::{LARGE_BODY_BYTES, Upload},
     prover::ProverStatus,
+    trace::job_span,
 };
 use crate::{
     backend::Backend,
@@ -83,6 +86,7 @@ pub struct Service {
     provers: Vec<Arc<Mutex<ProverStatus>>>,
     /// The jobs that have not ended. The store has the others.
     live: Mutex<HashMap<Uuid, Live>>,
+    pub metrics: Metrics,
     runs: TaskTracker,
     draining: CancellationToken,
     /// The provers' time on the last job that succeeded.
@@ -143,6 +147,7 @@ impl Service {
             tasks,
             witness_pools: [pool("witness")?, pool("urgent-witness")?],
             live: Mutex::default(),
+            metrics: Metrics::default(),
             runs: TaskTracker::new(),
             draining: CancellationToken::new(),
             last_prove_ms: AtomicU64::new(0),

@@ -9,7 +9,7 @@ use std::{
 use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, debug_span, info, warn};
+use tracing::{Instrument, Span, debug_span, info, warn};
 
 use super::{Service, intake::Place, job_bytes, rank::Rank};
 use crate::{
@@ -94,13 +94,17 @@ impl Run {
             tokio::time::sleep(PAUSE).await;
         }
         match &job.state {
-            State::Failed(failure) => warn!(error = ?failure.to_string(), "failed"),
+            State::Failed(failure) => {
+                Span::current().record("otel.status_code", "ERROR");
+                warn!(error = ?failure.to_string(), "failed");
+            }
             State::Cancelled => info!("cancelled"),
             _ => {
                 self.service.last_prove_ms.store(job.timings.prove_ms, Relaxed);
                 info!(total_ms = job.timings.total_ms, "succeeded");
             }
         }
+        self.service.metrics.count(&job);
         self.service.live.lock().remove(&job.id);
         self.job.send_replace(job);
     }

@@ -35,6 +35,21 @@ pub struct Timings {
     pub total_ms: u64,
 }
 
+impl Timings {
+    pub fn by_stage(self) -> [(&'static str, u64); 7] {
+        let Self { queued_ms, parse_ms, witness_ms, key_ms, prove_ms, verify_ms, total_ms } = self;
+        [
+            ("queued", queued_ms),
+            ("parse", parse_ms),
+            ("witness", witness_ms),
+            ("key", key_ms),
+            ("prove", prove_ms),
+            ("verify", verify_ms),
+            ("total", total_ms),
+        ]
+    }
+}
+
 pub fn ms(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
@@ -73,6 +88,7 @@ pub struct Job {
     pub progress: Progress,
     pub timings: Timings,
     pub trace_id: String,
+    pub span_id: String,
     /// What admission goes by: the size of the request, and of a partition's witness.
     pub body_bytes: u64,
     pub witness_bytes: u64,

@@ -55,8 +55,9 @@ pub struct Store {
 }
 
 /// A variant's name in JSON.
-fn name(variant: impl Serialize) -> Option<String> {
-    serde_json::to_value(variant).ok()?.as_str().map(Into::into)
+pub fn name(variant: impl Serialize) -> String {
+    let name = serde_json::to_value(variant).and_then(serde_json::from_value);
+    name.expect("the variant has no fields")
 }
 
 /// The jobs that a query's end selects, with their numbers.
@@ -174,8 +175,8 @@ impl Store {
              AND (?4 IS NULL OR miner_id = ?4) ORDER BY number DESC LIMIT ?5 + 1",
             params![
                 cursor.unwrap_or(i64::MAX),
-                name(status),
-                name(kind),
+                status.map(name),
+                kind.map(name),
                 miner_id.map(|id| id.to_string()),
                 limit
             ],

@@ -173,7 +173,7 @@ fn the_first_format_opens_and_a_later_one_is_refused() {
             "state": state, "progress": {"partitions_done": 0, "partitions": 1},
             "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 0, "key_ms": 0,
                         "prove_ms": 0, "verify_ms": 0, "total_ms": 0},
-            "trace_id": "0af7651916cd43dd8448eb211c80319c",
+            "trace_id": "0af7651916cd43dd8448eb211c80319c", "span_id": "b7ad6b7169203331",
             "body_bytes": request.len(), "witness_bytes": 1 << 20,
         });
         let insert = "INSERT INTO jobs (job, status, ended_at, body_digest) VALUES (?, '', ?, x'')";

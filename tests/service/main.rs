@@ -10,3 +10,4 @@ mod keys;
 mod proofs;
 mod sealed;
 mod support;
+mod telemetry;

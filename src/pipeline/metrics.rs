@@ -1,0 +1,86 @@
+//! The service's figures, for Prometheus.
+
+use prometheus_client::{
+    encoding::text::{encode_eof, encode_registry},
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::ConstGauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use super::Status;
+use crate::store::{Job, JobStatus, name};
+
+type Labels = Vec<(&'static str, String)>;
+
+pub struct Metrics {
+    registry: Registry,
+    ended: Family<Labels, Counter>,
+    stages: Family<Labels, Histogram, fn() -> Histogram>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let (mut registry, ended) = (Registry::with_prefix("proofd"), Family::default());
+        // From 4 ms to over an hour.
+        let histogram: fn() -> Histogram =
+            || Histogram::new(exponential_buckets(1.0 / 256.0, 2.0, 21));
+        let stages = Family::new_with_constructor(histogram);
+        registry.register("jobs_ended", "Jobs that have ended", ended.clone());
+        registry.register(
+            "stage_seconds",
+            "The timings of the jobs that succeeded",
+            stages.clone(),
+        );
+        Self { registry, ended, stages }
+    }
+}
+
+impl Metrics {
+    pub fn count(&self, job: &Job) {
+        let labels =
+            |label: &'static str, value: String| vec![("kind", name(job.kind)), (label, value)];
+        self.ended.get_or_create(&labels("status", name(job.status()))).inc();
+        if job.status() != JobStatus::Succeeded {
+            return;
+        }
+        for (stage, ms) in job.timings.by_stage() {
+            self.stages.get_or_create(&labels("stage", stage.into())).observe(ms as f64 / 1e3);
+        }
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn encode(&self, status: &Status) -> Result<String, std::fmt::Error> {
+        let mut now = Registry::with_prefix("proofd");
+        let gauges = [
+            ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
+            ("job_budget_bytes", "The host memory that jobs share", status.job_budget_bytes),
+            ("job_used_bytes", "How much of that is taken", status.job_used_bytes),
+        ];
+        for (name, help, value) in gauges {
+            now.register(name, help, ConstGauge::new(value));
+        }
+        let (busy, uploaded) =
+            (Family::<Labels, Counter<f64>>::default(), Family::<Labels, Counter>::default());
+        for (index, prover) in status.provers.iter().enumerate() {
+            let labels = vec![("prover", index.to_string())];
+            busy.get_or_create(&labels).inc_by(prover.busy_ms as f64 / 1e3);
+            uploaded.get_or_create(&labels).inc_by(prover.uploaded_bytes);
+        }
+        now.register("prover_busy_seconds", "Time spent proving", busy);
+        now.register(
+            "prover_uploaded_bytes",
+            "Copied from the host to the prover's device",
+            uploaded,
+        );
+
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry)?;
+        encode_registry(&mut text, &now)?;
+        encode_eof(&mut text)?;
+        Ok(text)
+    }
+}

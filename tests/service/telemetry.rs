@@ -1,0 +1,106 @@
+//! Spans over OTLP, metrics and JSON logs.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::TcpListener,
+    sync::mpsc::{self, Receiver},
+    thread,
+};
+
+use axum::{Router, body::Bytes, routing::post};
+use opentelemetry_proto::tonic::{
+    collector::trace::v1::ExportTraceServiceRequest, trace::v1::Span,
+};
+use prost::Message;
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use crate::support::{PARAMS, Server, sample, serve};
+
+const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
+const CALLER: &str = "b7ad6b7169203331";
+
+fn exporting_to(collector: &TcpListener) -> Server {
+    let endpoint = format!("http://{}", collector.local_addr().unwrap());
+    let mut command = serve(&PARAMS, &["--dev-params"]);
+    Server::of(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint).env("NO_PROXY", "*"))
+}
+
+fn collect(listener: TcpListener) -> Receiver<Span> {
+    let (sender, spans) = mpsc::channel();
+    let receive = move |body: Bytes| async move {
+        let resources = ExportTraceServiceRequest::decode(body).unwrap().resource_spans;
+        let scopes = resources.into_iter().flat_map(|resource| resource.scope_spans);
+        scopes.flat_map(|scope| scope.spans).for_each(|span| sender.send(span).unwrap());
+    };
+    listener.set_nonblocking(true).unwrap();
+    thread::spawn(|| {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+            axum::serve(listener, Router::new().route("/v1/traces", post(receive))).await
+        })
+    });
+    spans
+}
+
+#[test]
+fn a_jobs_spans_form_one_tree_under_the_callers() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (mut server, spans) = (exporting_to(&listener), collect(listener));
+    let parent = format!("00-{TRACE}-{CALLER}-01");
+    let accepted =
+        server.post_with(&[("traceparent", &parent)], sample("--kind window_post").to_string());
+    assert_eq!(server.ended(&accepted)["trace_id"], TRACE);
+    server.signal("TERM");
+    server.process.wait().unwrap();
+
+    let spans: Vec<Span> = spans.try_iter().collect();
+    assert!(spans.iter().all(|span| hex::encode(&span.trace_id) == TRACE));
+    let edges = spans.iter().map(|span| {
+        let parent = spans.iter().find(|parent| parent.span_id == span.parent_span_id);
+        let parent = parent.map_or(hex::encode(&span.parent_span_id), |parent| parent.name.clone());
+        format!("{parent} > {}", span.name)
+    });
+    let tree = [
+        (CALLER, "job"),
+        ("job", "receive check store queue parse witness sums partition assemble verify"),
+        ("sums", "key_load upload msm"),
+        ("partition", "upload quotient msm"),
+    ];
+    let expected = tree
+        .iter()
+        .flat_map(|(parent, names)| names.split(' ').map(move |name| format!("{parent} > {name}")));
+    assert_eq!(edges.collect::<BTreeSet<_>>(), expected.collect());
+}
+
+#[test]
+fn a_collector_that_never_answers_holds_up_neither_jobs_nor_the_stop() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut server = exporting_to(&silent);
+    assert_eq!(server.prove(sample("--kind window_post")).len(), 192);
+    server.signal("TERM");
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
+fn metrics_count_jobs_and_json_logs_name_their_traces() {
+    let log = NamedTempFile::new().unwrap();
+    let mut command = serve(&PARAMS, &["--dev-params", "--log-format=json"]);
+    let server = Server::of(command.env("PROOFD_LOG", "info").stderr(log.reopen().unwrap()));
+    let job = server.ended(&server.post(sample("--kind window_post")));
+
+    let metrics = server.call("GET", "/metrics", &[], &[]).body_mut().read_to_string().unwrap();
+    let lines = [
+        r#"proofd_jobs_ended_total{kind="window_post",status="succeeded"} 1"#,
+        r#"proofd_stage_seconds_count{kind="window_post",stage="prove"} 1"#,
+        "proofd_jobs_queued 0",
+        "# EOF",
+    ];
+    assert!(lines.iter().all(|line| metrics.lines().any(|found| found == *line)), "{metrics}");
+
+    let lines: Vec<Value> =
+        fs::read_to_string(log).unwrap().lines().map(|line| line.parse().unwrap()).collect();
+    let end = lines.iter().find(|line| line["message"] == "succeeded").unwrap();
+    assert_eq!((&end["span"]["id"], &end["span"]["trace_id"]), (&job["id"], &job["trace_id"]));
+}
