@@ -8,7 +8,7 @@ mod curve;
 pub mod suite;
 mod twiddles;
 
-use std::{fs::File, io::Write, ops::Range, os::unix::fs::FileExt, sync::Arc};
+use std::{fs::File, io::Write, ops::Range, os::unix::fs::FileExt, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use blstrs::{G1Projective, Scalar};
@@ -150,6 +150,8 @@ pub trait Backend: Send + Sync + 'static {
     type Witness: Send + Sync;
     /// A power of two of scalars. At most three exist at a time, and one during `msm`.
     type Vector;
+    /// A moment on the device's own clock.
+    type Mark;
 
     fn describe(&self) -> String;
 
@@ -162,6 +164,22 @@ pub trait Backend: Send + Sync + 'static {
     fn uploaded_bytes(&self) -> u64 {
         0
     }
+
+    /// How much of a device's memory is in use, by any process. `None` if it is the host's.
+    fn used_bytes(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Whether an error came from the device, and so may have left the process unable to use it.
+    fn is_fault(_: &anyhow::Error) -> bool {
+        false
+    }
+
+    /// The moment at which the work queued so far ends.
+    fn mark(&self) -> Result<Self::Mark>;
+
+    /// Waits for `end`.
+    fn between(&self, start: &Self::Mark, end: &Self::Mark) -> Result<Duration>;
 
     /// Sets the working memory aside, so that proving allocates none. No witness may be loaded.
     fn reserve(&mut self, demand: Demand) -> Result<()>;

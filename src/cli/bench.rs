@@ -5,16 +5,18 @@ use std::{
     path::PathBuf,
     sync::atomic::{AtomicUsize, Ordering},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use parking_lot::Mutex;
 use serde::Serialize;
+use uuid::Uuid;
 
 use super::{
     child::ChildService,
-    client::{Client, Token},
+    client::{Client, Credentials},
     hardware::Hardware,
     prove::{Miner, progress_bar},
     sample::Choice,
@@ -53,7 +55,7 @@ pub struct Args {
     url: Option<String>,
 
     #[command(flatten)]
-    token: Token,
+    credentials: Credentials,
 
     /// The started service's keys [default: a temporary folder]
     #[arg(long, env = "PROOFD_PARAMS_DIR", value_name = "DIR")]
@@ -80,6 +82,8 @@ struct Run {
     latency_p50_seconds: f64,
     latency_p95_seconds: f64,
     latency_max_seconds: f64,
+    /// Of reading the latest job, every 5 ms meanwhile.
+    get_p99_ms: f64,
     /// Both peaks are since the service started.
     peak_host_bytes: Option<u64>,
     peak_prover_bytes: u64,
@@ -87,6 +91,27 @@ struct Run {
     busy_share: f64,
     uploaded_bytes_per_proof: u64,
     mean_stage_ms: BTreeMap<String, u64>,
+}
+
+fn percentile(values: &mut [f64], percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get((percent * values.len()).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)
+}
+
+/// The seconds that each read of the `latest` job takes, until the run is `done`.
+fn time_reads(
+    client: &Client,
+    latest: &Mutex<Option<Uuid>>,
+    done: impl Fn() -> bool,
+) -> Result<Vec<f64>> {
+    let mut seconds = Vec::new();
+    while !done() {
+        thread::sleep(Duration::from_millis(5));
+        let (Some(id), start) = (*latest.lock(), Instant::now()) else { continue };
+        client.job(id, 0.0)?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    Ok(seconds)
 }
 
 impl Args {
@@ -98,7 +123,7 @@ impl Args {
                 .collect::<Result<_>>()?,
         };
         let (client, _service) = match &self.url {
-            Some(url) => (self.token.client(url), None),
+            Some(url) => (self.credentials.client(url)?, None),
             None => {
                 let service = ChildService::start(&self.hardware, self.params_dir.as_deref())?;
                 (service.client(), Some(service))
@@ -126,31 +151,32 @@ impl Args {
         let (proofs, taken, bar) =
             (self.count as usize, AtomicUsize::new(0), progress_bar("proofs"));
         bar.set_length(proofs as u64);
+        let latest = Mutex::new(None);
         let keep_posting = || -> Result<Vec<(f64, Timings)>> {
             let turns = std::iter::repeat_with(|| taken.fetch_add(1, Ordering::Relaxed) + 1);
             let prove = |turn: usize| {
                 let start = Instant::now();
-                let job = client.prove(&requests[turn % requests.len()], |_| ())?;
+                let job = client
+                    .prove(&requests[turn % requests.len()], |job| *latest.lock() = Some(job.id))?;
                 bar.inc(1);
                 Ok((start.elapsed().as_secs_f64(), job.timings))
             };
             turns.take_while(|&turn| turn <= proofs).map(prove).collect()
         };
         let (before, start) = (client.status()?, Instant::now());
-        let results = thread::scope(|scope| {
+        let (results, reads) = thread::scope(|scope| {
             let posters: Vec<_> = (0..concurrency).map(|_| scope.spawn(keep_posting)).collect();
-            posters
-                .into_iter()
-                .map(|poster| poster.join().expect("a poster panicked"))
-                .collect::<Result<Vec<_>>>()
+            let reads =
+                time_reads(client, &latest, || posters.iter().all(|poster| poster.is_finished()));
+            let results =
+                posters.into_iter().map(|poster| poster.join().expect("a poster panicked"));
+            (results.collect::<Result<Vec<_>>>(), reads)
         });
         let (seconds, after) = (start.elapsed().as_secs_f64(), client.status()?);
         bar.finish_and_clear();
 
         let (mut latencies, timings): (Vec<f64>, Vec<Timings>) =
             results?.into_iter().flatten().unzip();
-        latencies.sort_by(f64::total_cmp);
-        let percentile = |percent: usize| latencies[(percent * proofs).div_ceil(100) - 1];
         let mut stage_ms = BTreeMap::<String, u64>::new();
         for (stage, ms) in timings.into_iter().flat_map(Timings::by_stage) {
             *stage_ms.entry(stage.into()).or_default() += ms;
@@ -163,9 +189,10 @@ impl Args {
             concurrency,
             proofs,
             seconds_per_proof: seconds / proofs as f64,
-            latency_p50_seconds: percentile(50),
-            latency_p95_seconds: percentile(95),
-            latency_max_seconds: percentile(100),
+            latency_p50_seconds: percentile(&mut latencies, 50),
+            latency_p95_seconds: percentile(&mut latencies, 95),
+            latency_max_seconds: percentile(&mut latencies, 100),
+            get_p99_ms: 1e3 * percentile(&mut reads?, 99),
             peak_host_bytes: after.peak_host_bytes,
             peak_prover_bytes: after
                 .provers
@@ -203,6 +230,7 @@ impl Report {
         row("latency p50 (s)", &|run| format!("{:.2}", run.latency_p50_seconds));
         row("latency p95 (s)", &|run| format!("{:.2}", run.latency_p95_seconds));
         row("latency max (s)", &|run| format!("{:.2}", run.latency_max_seconds));
+        row("GET p99 (ms)", &|run| format!("{:.1}", run.get_p99_ms));
         row("peak host memory", &|run| {
             run.peak_host_bytes.map_or("unknown".into(), |bytes| ByteSize(bytes).to_string())
         });

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
+use ureq::tls::RootCerts;
 use uuid::Uuid;
 
 use super::{client::Client, hardware::Hardware, serve::LISTENING};
@@ -42,7 +43,7 @@ impl ChildService {
     }
 
     pub fn client(&self) -> Client {
-        Client::new(&self.url, Some(&self.token))
+        Client::new(&self.url, Some(&self.token), RootCerts::WebPki)
     }
 }
 

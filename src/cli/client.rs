@@ -1,11 +1,18 @@
 //! A client of the HTTP API.
 
-use anyhow::{Context, Result, bail};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use ureq::{
     Agent, Body, RequestBuilder,
     http::{Response, header::AUTHORIZATION},
+    tls::{PemItem, RootCerts, TlsConfig, parse_pem},
 };
+use uuid::Uuid;
 
 use crate::{
     http::{Job, Problem},
@@ -14,7 +21,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Token {
+pub struct Credentials {
     /// The service's bearer token; of several, the first
     #[arg(
         long,
@@ -24,11 +31,49 @@ pub struct Token {
         hide_default_value = true
     )]
     token: Vec<String>,
+
+    /// For an https URL: the certificates to trust, in PEM [default: Mozilla's roots]
+    #[arg(long, env = "PROOFD_CA_CERT", value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
 }
 
-impl Token {
-    pub fn client(&self, url: &str) -> Client {
-        Client::new(url, self.token.first().map(String::as_str))
+/// Without the byte-order mark that some editors add.
+pub fn read_pem(path: &Path) -> Result<Vec<u8>> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+}
+
+fn read_roots(path: &Path) -> Result<RootCerts> {
+    let pem = read_pem(path)?;
+    let certificates = parse_pem(&pem).filter_map(|item| match item {
+        Ok(PemItem::Certificate(certificate)) => Some(certificate),
+        _ => None,
+    });
+    let certificates: Vec<_> = certificates.collect();
+    ensure!(!certificates.is_empty(), "{} holds no certificate in PEM", path.display());
+    Ok(certificates.into())
+}
+
+impl Credentials {
+    pub fn client(&self, url: &str) -> Result<Client> {
+        let roots = self.ca_cert.as_deref().map_or(Ok(RootCerts::WebPki), read_roots)?;
+        Ok(Client::new(url, self.token.first().map(String::as_str), roots))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Remote {
+    /// The service
+    #[arg(long, env = "PROOFD_URL", default_value = "http://127.0.0.1:9830")]
+    url: String,
+
+    #[command(flatten)]
+    credentials: Credentials,
+}
+
+impl Remote {
+    pub fn client(&self) -> Result<Client> {
+        self.credentials.client(&self.url)
     }
 }
 
@@ -39,8 +84,10 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(url: &str, token: Option<&str>) -> Self {
-        let agent = Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+    pub fn new(url: &str, token: Option<&str>, roots: RootCerts) -> Self {
+        let config =
+            Agent::config_builder().tls_config(TlsConfig::builder().root_certs(roots).build());
+        let agent = config.http_status_as_error(false).proxy(None).build().into();
         let scheme = if url.contains("://") { "" } else { "http://" };
         let authorization = token.map(|token| format!("Bearer {}", token.trim()));
         Self { agent, url: format!("{scheme}{}", url.trim_end_matches('/')), authorization }
@@ -52,33 +99,43 @@ impl Client {
             .fold(request, |request, value| request.header(AUTHORIZATION, value))
     }
 
-    fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    fn get(&self, path: &str) -> Result<Vec<u8>> {
         self.answer(self.authorized(self.agent.get(format!("{}{path}", self.url))).call())
     }
 
-    fn answer<T: DeserializeOwned>(
-        &self,
-        response: Result<Response<Body>, ureq::Error>,
-    ) -> Result<T> {
+    fn json<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
+        serde_json::from_slice(body)
+            .with_context(|| format!("{} does not answer as proofd does", self.url))
+    }
+
+    fn answer(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>> {
         let mut response =
             response.with_context(|| format!("cannot reach proofd at {}", self.url))?;
         let (status, body) = (response.status(), response.body_mut().read_to_vec()?);
-        let strange = || format!("{} answered {status}, but not as proofd does", self.url);
         if !status.is_success() {
-            let problem: Problem = serde_json::from_slice(&body).with_context(strange)?;
+            let problem: Problem = self.json(&body).context(status)?;
             bail!("{} ({})", problem.detail, problem.code);
         }
-        serde_json::from_slice(&body).with_context(strange)
+        Ok(body)
     }
 
     pub fn status(&self) -> Result<Status> {
-        self.get("/status")
+        self.json(&self.get("/status")?)
+    }
+
+    pub fn timeline(&self) -> Result<String> {
+        Ok(String::from_utf8(self.get("/timeline")?)?)
+    }
+
+    /// The job, once it has ended or after `wait` seconds.
+    pub fn job(&self, id: Uuid, wait: f64) -> Result<Job> {
+        self.json(&self.get(&format!("/proofs/{id}?wait={wait}"))?)
     }
 
     /// Submits a request and follows its job until it has succeeded.
     pub fn prove(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job> {
         let post = self.agent.post(format!("{}/proofs", self.url)).content_type("application/json");
-        let mut job: Job = self.answer(self.authorized(post).send(request))?;
+        let mut job: Job = self.json(&self.answer(self.authorized(post).send(request))?)?;
         loop {
             watch(&job);
             if let Some(problem) = &job.error {
@@ -87,7 +144,7 @@ impl Client {
             match job.status {
                 JobStatus::Succeeded => return Ok(job),
                 JobStatus::Cancelled => bail!("job {} was cancelled", job.id),
-                _ => job = self.get(&format!("/proofs/{}?wait=0.5", job.id))?,
+                _ => job = self.job(job.id, 0.5)?,
             }
         }
     }

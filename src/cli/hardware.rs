@@ -6,9 +6,7 @@ use clap::ValueEnum;
 use sysinfo::{Process, ProcessesToUpdate, System};
 use tracing::warn;
 
-#[cfg(feature = "cuda")]
-use crate::backend::cuda::Cuda;
-use crate::backend::{Backend, cpu::Cpu};
+use crate::worker::{Device, WithBackend};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Choice {
@@ -38,9 +36,11 @@ pub struct Hardware {
     gpu_memory_limit: Option<ByteSize>,
 }
 
-/// What to do with back ends of whichever type is picked.
-pub trait WithBackends {
-    fn run<B: Backend>(self, backends: Vec<B>, job_bytes: u64) -> Result<()>;
+pub struct Shares {
+    /// One for each prover.
+    pub devices: Vec<Device>,
+    /// The host memory that jobs share.
+    pub job_bytes: u64,
 }
 
 impl Hardware {
@@ -58,38 +58,43 @@ impl Hardware {
 
     /// An eighth of the memory is left for the program itself and for recording matrices. Jobs get
     /// the rest, except that on the CPU the provers' keys and vectors take five eighths.
-    pub fn open(&self, user: impl WithBackends) -> Result<()> {
+    pub fn share(&self) -> Result<Shares> {
         let eighth = self.memory()? / 8;
         if self.backend != Choice::Cpu {
             match self.gpus() {
-                Ok(gpus) => return user.run(gpus?, 7 * eighth),
+                Ok(gpus) => return Ok(Shares { devices: gpus?, job_bytes: 7 * eighth }),
                 Err(why) if self.backend == Choice::Cuda => {
                     return Err(why).context("no GPU can be used");
                 }
                 Err(why) => warn!("proving on the CPU, since {why:#}"),
             }
         }
-        let provers = self.devices.len().max(1) as u64;
-        user.run(
-            (0..provers).map(|_| Cpu::new(5 * eighth / provers)).collect::<Result<_>>()?,
-            2 * eighth,
-        )
+        let provers = self.devices.len().max(1);
+        let cpu = Device::Cpu { capacity: 5 * eighth / provers as u64 };
+        Ok(Shares { devices: vec![cpu; provers], job_bytes: 2 * eighth })
     }
 
-    /// The outer error is that there is no GPU; the inner, that one is there and does not open.
+    /// Opens the first device in this process.
+    pub fn open(&self, user: impl WithBackend) -> Result<()> {
+        self.share()?.devices[0].open(false, user)
+    }
+
+    /// The outer error is that there is no GPU; the inner, that one which is asked for is not there.
     #[cfg(feature = "cuda")]
-    fn gpus(&self) -> Result<Result<Vec<Cuda>>> {
-        let all = 0..Cuda::count()?;
-        let devices = if self.devices.is_empty() { all.collect() } else { self.devices.clone() };
-        let open = |&device: &u32| {
-            let sharers = devices.iter().filter(|&&other| other == device).count();
-            Cuda::open(device, self.gpu_memory_limit.map(|limit| limit.0), sharers as u64)
+    fn gpus(&self) -> Result<Result<Vec<Device>>> {
+        let count = crate::backend::cuda::Cuda::count()?;
+        let numbers =
+            if self.devices.is_empty() { (0..count).collect() } else { self.devices.clone() };
+        let gpu = |&number: &u32| {
+            anyhow::ensure!(number < count, "there is no GPU {number}: the driver sees {count}");
+            let sharers = numbers.iter().filter(|&&other| other == number).count() as u64;
+            Ok(Device::Gpu { number, limit: self.gpu_memory_limit.map(|limit| limit.0), sharers })
         };
-        Ok(devices.iter().map(open).collect())
+        Ok(numbers.iter().map(gpu).collect())
     }
 
     #[cfg(not(feature = "cuda"))]
-    fn gpus(&self) -> Result<Result<Vec<Cpu>>> {
+    fn gpus(&self) -> Result<Result<Vec<Device>>> {
         anyhow::bail!("this program was built without `--features cuda`")
     }
 

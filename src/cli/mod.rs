@@ -5,12 +5,14 @@ mod child;
 mod client;
 mod demo;
 mod hardware;
+mod listen;
 mod params;
 mod prove;
 mod sample;
 mod serve;
 mod settings;
 mod telemetry;
+mod timeline;
 
 use std::path::PathBuf;
 
@@ -58,17 +60,28 @@ enum Command {
     Sample(sample::Args),
     /// Measure throughput, latency and memory through the HTTP API
     Bench(bench::Args),
+    /// Draw a waterfall of jobs, and report what each GPU waited for
+    Timeline(timeline::Args),
+    /// Prove for the service that started this process
+    #[command(hide = true)]
+    Worker,
 }
 
 pub fn run() -> Result<()> {
     let cli: Cli = settings::parse()?;
     let _telemetry = telemetry::start(cli.log_format)?;
+    #[expect(deprecated, reason = "the post-quantum provider takes minutes to build")]
+    rustls::crypto::ring::default_provider().install_default().expect("it is the first");
     match cli.command {
-        Command::Serve(args) => args.run(),
+        Command::Serve(args) => args.run(cli.log_format),
         Command::Demo(args) => args.run(),
         Command::Prove(args) => args.run(),
         Command::Params(command) => command.run(),
         Command::Sample(args) => args.run(),
         Command::Bench(args) => args.run(),
+        Command::Timeline(args) => args.run(),
+        // SAFETY: the service turns its workers' exporters off, so no thread has started.
+        #[allow(unsafe_code)]
+        Command::Worker => unsafe { crate::worker::serve() },
     }
 }

@@ -5,14 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 
-use super::{
-    hardware::{Hardware, WithBackends},
-    prove::progress_bar,
-};
+use super::{hardware::Hardware, prove::progress_bar};
 use crate::{
     backend::Backend,
     filecoin::{Circuit, KeyFolder, Kind, SectorSize},
     groth16::DERIVE_STEPS,
+    worker::WithBackend,
 };
 
 #[derive(clap::Args)]
@@ -96,13 +94,13 @@ impl Command {
     }
 }
 
-impl WithBackends for (&Generate, KeyFolder) {
-    fn run<B: Backend>(self, backends: Vec<B>, _: u64) -> Result<()> {
+impl WithBackend for (&Generate, KeyFolder) {
+    fn run<B: Backend>(self, backend: B) -> Result<()> {
         let (args, keys) = self;
         for &kind in &args.kind {
             let circuit = Circuit { kind, size: args.sector_size };
             if keys.inspect(circuit)?.is_none() {
-                keys.open(circuit, &backends[0])?;
+                keys.open(circuit, &backend)?;
             }
             if kind == Kind::Porep {
                 keys.ensure_srs()?;
@@ -113,8 +111,8 @@ impl WithBackends for (&Generate, KeyFolder) {
     }
 }
 
-impl WithBackends for (&Derive, KeyFolder) {
-    fn run<B: Backend>(self, backends: Vec<B>, _: u64) -> Result<()> {
+impl WithBackend for (&Derive, KeyFolder) {
+    fn run<B: Backend>(self, backend: B) -> Result<()> {
         let (args, keys) = self;
         let circuits = args.kind.iter().map(|&kind| Circuit { kind, size: args.sector_size });
         // A missing key is reported before minutes go to another.
@@ -122,7 +120,7 @@ impl WithBackends for (&Derive, KeyFolder) {
         for circuit in circuits {
             let bar = progress_bar("transforms");
             bar.set_length(DERIVE_STEPS);
-            keys.derive(circuit, &backends[0], || bar.inc(1))?;
+            keys.derive(circuit, &backend, || bar.inc(1))?;
             bar.finish_and_clear();
             println!("{}", keys.derived_path(circuit)?.display());
         }

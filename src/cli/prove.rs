@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::client::{Client, Token};
+use super::client::{Client, Remote};
 use crate::filecoin::c1;
 
 #[derive(clap::Args)]
@@ -20,17 +20,13 @@ pub struct Args {
     #[command(flatten)]
     miner: Miner,
 
-    /// The service
-    #[arg(long, env = "PROOFD_URL", default_value = "http://127.0.0.1:9830")]
-    url: String,
-
     #[command(flatten)]
-    token: Token,
+    remote: Remote,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        print_proof(&self.token.client(&self.url), &self.miner.read_request(&self.file)?)
+        print_proof(&self.remote.client()?, &self.miner.read_request(&self.file)?)
     }
 }
 

@@ -4,27 +4,29 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use clap::builder::BoolishValueParser;
+use clap::{ValueEnum, builder::BoolishValueParser};
 use jiff::SignedDuration;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    net::TcpListener,
     signal::unix::{SignalKind, signal},
     sync::Semaphore,
-    time::{sleep, timeout},
+    time::sleep,
 };
-use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
-    hardware::{Hardware, WithBackends},
+    hardware::{Hardware, Shares},
+    listen::Access,
     params::ParamsDir,
+    telemetry::LogFormat,
 };
 use crate::{
-    backend::Backend,
-    filecoin::KeyFolder,
-    http::{self, Tokens, Uploads},
+    filecoin::{Circuit, KeyFolder, Kind, SectorSize},
+    http::{self, TraceUrl, Uploads},
     pipeline::{Limits, Service},
-    store::{Job, Store},
+    store::Store,
+    timeline,
+    worker::{Device, Launch, Setup},
 };
 
 /// The one line on standard output, followed by the URL.
@@ -32,10 +34,6 @@ pub const LISTENING: &str = "listening on ";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The address to listen on; port 0 picks a free one
-    #[arg(long, env = "PROOFD_LISTEN", default_value = "127.0.0.1:9830", value_name = "ADDR")]
-    listen: String,
-
     /// Where jobs, their results and recorded matrices are kept
     #[arg(long, env = "PROOFD_DATA_DIR", default_value = "proofd-data", value_name = "DIR")]
     data_dir: PathBuf,
@@ -59,20 +57,29 @@ pub struct Args {
     #[arg(long, env = "PROOFD_DRAIN_TIMEOUT", default_value = "25s", value_name = "TIME", value_parser = duration)]
     drain_timeout: Duration,
 
-    /// The bearer tokens that clients may use
-    #[arg(
-        long,
-        env = "PROOFD_TOKEN",
-        value_delimiter = ',',
-        value_name = "TOKEN,...",
-        hide_env_values = true,
-        hide_default_value = true
-    )]
-    token: Vec<String>,
+    /// Keys to load before the service is ready, and to keep, such as winning_post:32GiB
+    #[arg(long, env = "PROOFD_PRELOAD", value_delimiter = ',', value_name = "KIND:SIZE,...", value_parser = circuit)]
+    preload: Vec<Circuit>,
 
-    /// Listen beyond loopback with no token
-    #[arg(long, env = "PROOFD_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new())]
-    allow_unauthenticated: bool,
+    /// How long any other key stays loaded with no job for it
+    #[arg(long, env = "PROOFD_KEY_IDLE_TIMEOUT", default_value = "1h", value_name = "TIME", value_parser = duration)]
+    key_idle_timeout: Duration,
+
+    /// How long a worker may take over one task before it is restarted [default: 2m on GPUs, 12h on the CPU]
+    #[arg(long, env = "PROOFD_TASK_TIMEOUT", value_name = "TIME", value_parser = duration)]
+    task_timeout: Option<Duration>,
+
+    /// Print a TIMELINE line on standard error as each stage of a job starts and ends
+    #[arg(long, env = "PROOFD_TIMELINE", value_parser = BoolishValueParser::new())]
+    timeline: bool,
+
+    /// Where the status page links traces to, such as http://localhost:16686/trace/{trace_id}
+    #[arg(long, env = "PROOFD_TRACE_URL", value_name = "URL")]
+    trace_url: Option<String>,
+
+    /// For tests: the provers, counted from 0, that give wrong points
+    #[arg(long, hide = true, value_delimiter = ',')]
+    wrong_points: Vec<usize>,
 
     /// The largest body, after decompression. A 64 GiB non-interactive PoRep is about 0.9 GB
     #[arg(long, env = "PROOFD_MAX_BODY_SIZE", default_value = "2GiB", value_name = "SIZE")]
@@ -87,102 +94,120 @@ pub struct Args {
     max_uploads: u16,
 
     #[command(flatten)]
+    access: Access,
+
+    #[command(flatten)]
     hardware: Hardware,
 }
 
-fn duration(text: &str) -> Result<Duration> {
+pub fn duration(text: &str) -> Result<Duration> {
     let parsed = text.trim().parse::<SignedDuration>().and_then(Duration::try_from);
     parsed.context("it is not a time in hours, minutes or seconds, such as 48h or 90s")
 }
 
-struct Server<'a> {
-    args: &'a Args,
-    keys: KeyFolder,
-    listener: std::net::TcpListener,
-    store: (Store, Vec<Job>),
+fn circuit(text: &str) -> Result<Circuit> {
+    let parsed = text.split_once(':').and_then(|(kind, size)| {
+        let kind = Kind::from_str(&kind.trim().replace('-', "_"), true).ok()?;
+        Some(Circuit { kind, size: SectorSize::from_str(&size.replace(' ', ""), true).ok()? })
+    });
+    parsed.context("it is not porep, snap, window_post or winning_post, a colon, and a sector size such as 32GiB")
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
-        let keys =
-            self.params_dir.select(self.dev_params).caching_in(self.data_dir.join("matrices"));
+    pub fn run(self, log_format: LogFormat) -> Result<()> {
+        let keys = self.params_dir.select(self.dev_params).caching_in(&self.data_dir);
         info!("keys are in {}", keys.dir().display());
         if self.dev_params {
             warn!("--dev-params is on: the network accepts no proof made with a development key");
         }
-        let (store, listener) = (Store::open(&self.data_dir)?, self.bind()?);
-        self.hardware.open(Server { args: &self, keys, listener, store })
-    }
-
-    fn bind(&self) -> Result<std::net::TcpListener> {
-        let listen = &self.listen;
-        let sendable =
-            |token: &str| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(self.task_timeout != Some(Duration::ZERO), "--task-timeout must be more than zero");
         ensure!(
-            self.token.iter().all(|token| sendable(token.trim())),
-            "a token is empty, or holds a space or a character outside ASCII"
+            self.trace_url.as_ref().is_none_or(|url| url.contains("{trace_id}")),
+            "--trace-url needs {{trace_id}} where the id goes"
         );
-        let listener = std::net::TcpListener::bind(listen)
-            .with_context(|| format!("cannot listen on {listen}"))?;
-        if self.token.is_empty() && !listener.local_addr()?.ip().to_canonical().is_loopback() {
-            ensure!(
-                self.allow_unauthenticated,
-                "{listen} is open to the network: set PROOFD_TOKEN, or give --allow-unauthenticated"
-            );
-            warn!("{listen} is open to the network, and anyone may use it");
+        // Each upload takes a socket and a file.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        if self.timeline {
+            timeline::echo();
         }
-        listener.set_nonblocking(true)?;
-        Ok(listener)
-    }
-}
-
-impl WithBackends for Server<'_> {
-    fn run<B: Backend>(self, backends: Vec<B>, job_bytes: u64) -> Result<()> {
-        for backend in &backends {
-            info!(
-                "proving on {}, with {} for keys and work",
-                backend.describe(),
-                ByteSize(backend.capacity())
-            );
-        }
-        info!("jobs share {} of host memory", ByteSize(job_bytes));
-        let Self { args, keys, listener, store } = self;
-        let limits =
-            Limits { job_bytes, max_queued: args.max_queued as usize, retention: args.retention };
-        let uploads = Uploads {
-            max_bytes: args.max_body_size.0,
-            max_time: args.upload_timeout,
-            turns: Semaphore::new(args.max_uploads.into()),
-        };
-
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(4).enable_all().build()?;
-        let served = runtime.block_on(async {
-            let service = Service::start(backends, keys, store, limits)?;
-            let router = http::router(service.clone(), Tokens::new(&args.token), uploads);
-            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-            let mut signalled = async || tokio::select! {
-                _ = terminate.recv() => "SIGTERM",
-                _ = interrupt.recv() => "SIGINT",
-            };
-            println!("{LISTENING}http://{}", listener.local_addr()?);
-            let stop = CancellationToken::new();
-            let server = axum::serve(TcpListener::from_std(listener)?, router);
-            let server = tokio::spawn(server.with_graceful_shutdown(stop.clone().cancelled_owned()).into_future());
-
-            let name = signalled().await;
-            info!("stopping on {name}, once the running jobs have ended");
-            tokio::select! {
-                () = service.drain() => {}
-                () = sleep(args.drain_timeout) => warn!("the running jobs are left for the next start"),
-                name = signalled() => info!("stopping at once on a further {name}"),
-            }
-            // Time for the answers about jobs that have just ended.
-            stop.cancel();
-            let _ = timeout(Duration::from_secs(1), server).await;
-            Ok(())
-        });
+        let served = runtime.block_on(self.serve(keys, log_format));
         runtime.shutdown_background();
         served
+    }
+
+    fn launches(
+        &self,
+        devices: Vec<Device>,
+        keys: &KeyFolder,
+        log_format: LogFormat,
+    ) -> Vec<Launch> {
+        let log_format = log_format.to_possible_value().expect("no format is hidden");
+        let launch = |(index, device): (usize, Device)| Launch {
+            arguments: vec!["worker".into(), format!("--log-format={}", log_format.get_name())],
+            setup: Setup {
+                device,
+                params_dir: keys.dir().into(),
+                dev_params: self.dev_params,
+                data_dir: self.data_dir.clone().into(),
+                wrong_points: self.wrong_points.contains(&index),
+            },
+        };
+        devices.into_iter().enumerate().map(launch).collect()
+    }
+
+    async fn serve(&self, keys: KeyFolder, log_format: LogFormat) -> Result<()> {
+        // First, because as PID 1 a process ignores the signals that it does not handle.
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let (store, listener) = (Store::open(&self.data_dir)?, self.access.bind().await?);
+        for &circuit in &self.preload {
+            keys.inspect(circuit).context("cannot preload")?;
+        }
+        let Shares { devices, job_bytes } = self.hardware.share()?;
+        info!("jobs share {} of host memory", ByteSize(job_bytes));
+        let on_cpu = matches!(devices[0], Device::Cpu { .. });
+        let limits = Limits {
+            job_bytes,
+            max_queued: self.max_queued as usize,
+            retention: self.retention,
+            task_timeout: self.task_timeout.unwrap_or(Duration::from_mins(if on_cpu {
+                12 * 60
+            } else {
+                2
+            })),
+            preload: self.preload.clone(),
+            key_idle_timeout: self.key_idle_timeout,
+        };
+        let uploads = Uploads {
+            max_bytes: self.max_body_size.0,
+            max_time: self.upload_timeout,
+            turns: Semaphore::new(self.max_uploads.into()),
+        };
+        let service =
+            Service::start(self.launches(devices, &keys, log_format), keys, store, limits)?;
+        let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
+        let router = http::router(service.clone(), self.access.tokens(), uploads, traces);
+        println!("{LISTENING}{}", listener.url);
+        let (handle, server) = listener.serve(router)?;
+
+        let mut signalled = async || {
+            tokio::select! {
+                _ = terminate.recv() => "SIGTERM",
+                _ = interrupt.recv() => "SIGINT",
+            }
+        };
+        let name = signalled().await;
+        info!("stopping on {name}, once the running jobs have ended");
+        tokio::select! {
+            () = service.drain() => {}
+            () = sleep(self.drain_timeout) => warn!("the running jobs are left for the next start"),
+            name = signalled() => info!("stopping at once on a further {name}"),
+        }
+        // Time for the answers about jobs that have just ended.
+        handle.graceful_shutdown(Some(Duration::from_secs(1)));
+        Ok(server.await??)
     }
 }

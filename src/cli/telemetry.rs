@@ -19,6 +19,8 @@ use tracing_subscriber::{
     prelude::*,
 };
 
+use crate::timeline::Recorder;
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
     Text,
@@ -79,10 +81,11 @@ pub fn start(format: LogFormat) -> Result<Telemetry> {
     };
     let provider = provider()?;
     let spans = tracing_opentelemetry::layer().with_tracer(provider.tracer("proofd"));
+    opentelemetry::global::set_tracer_provider(provider.clone());
     let own = Targets::new().with_target("proofd", Level::DEBUG);
     tracing_subscriber::registry()
         .with(log.with_filter(filter))
-        .with(spans.with_filter(own))
+        .with(spans.and_then(Recorder).with_filter(own))
         .try_init()?;
     Ok(Telemetry(provider))
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use filecoin_proofs::{DefaultPieceHasher, parameters};
+use serde::{Deserialize, Serialize};
 use storage_proofs_core::{
     compound_proof::CompoundProof, merkle::MerkleTreeTrait, parameter_cache::CacheableParameters,
 };
@@ -30,7 +31,7 @@ pub trait Tree: MerkleTreeTrait<Hasher = TreeRHasher> + 'static {}
 impl<T: MerkleTreeTrait<Hasher = TreeRHasher> + 'static> Tree for T {}
 
 /// Every version of a kind shares one circuit, and so one key, for each sector size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct Circuit {
     pub kind: Kind,
     pub size: SectorSize,

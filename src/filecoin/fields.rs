@@ -7,8 +7,11 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 use cid::Cid;
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, Error},
+};
+use serde_json::{Value, value::RawValue};
 
 use super::{Invalid, merkle::Node};
 
@@ -42,6 +45,14 @@ pub fn json<'a, T: Deserialize<'a>>(name: &str, bytes: &'a [u8]) -> Result<T, In
             _ => malformed(name, format_args!("is not JSON: {error}")),
         }
     })
+}
+
+/// For a `Value` that should be a number or text. An array would take sixteen times its bytes.
+pub fn flat<'de, D: Deserializer<'de>, T: DeserializeOwned>(source: D) -> Result<T, D::Error> {
+    match <&RawValue>::deserialize(source)?.get() {
+        nested if nested.starts_with(['[', '{']) => Err(Error::custom("expected a number or text")),
+        text => serde_json::from_str(text).map_err(Error::custom),
+    }
 }
 
 /// Parses upstream's binary form of a vanilla proof. The error completes a sentence about it.

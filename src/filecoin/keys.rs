@@ -16,13 +16,18 @@ use blstrs::Bls12;
 use filecoin_proofs::{SECTOR_SIZE_64_GIB, get_porep_non_interactive_partitions};
 use parking_lot::Mutex;
 use rand::rngs::OsRng;
+use serde::{Deserialize, Serialize};
 use storage_proofs_core::parameter_cache::{
     self, PARAMETERS, SRS_PARAMETERS, parameter_cache_srs_key_path, parameter_id, verifying_key_id,
 };
 use tempfile::TempPath;
 use tracing::info;
 
-use super::{Circuit, recordings::Recordings};
+use super::{
+    Circuit,
+    digests::{Digests, digest},
+    recordings::Recordings,
+};
 use crate::{
     backend::Backend,
     groth16::{self, KeyFile, Plan},
@@ -32,7 +37,7 @@ const HOW_TO_GET: &str =
     "put the network's keys in the folder, or use --dev-params to make forgeable ones for testing";
 
 /// A circuit's key as upstream's file has it, or with the H and L derived from that.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct KeyId {
     pub circuit: Circuit,
     pub derived: bool,
@@ -50,16 +55,16 @@ pub struct KeyFolder {
     dev: bool,
     srs_checked: OnceLock<()>,
     recordings: Recordings,
+    digests: Option<Digests>,
     /// The circuits whose derived keys have failed where the public ones did not.
     set_aside: Mutex<HashSet<Circuit>>,
 }
 
 /// Whether upstream's manifest lists these bytes under this file name.
-fn is_the_networks(name: &str, mut bytes: impl io::Read) -> Result<bool> {
-    let mut state = blake2b_simd::State::new();
-    io::copy(&mut bytes, &mut state)?;
+fn is_the_networks(name: &str, bytes: impl io::Read) -> Result<bool> {
+    let found = digest(bytes)?;
     let listed = PARAMETERS.get(name).or(SRS_PARAMETERS.get(name));
-    Ok(listed.is_some_and(|entry| state.finalize().to_hex()[..32] == entry.digest))
+    Ok(listed.is_some_and(|entry| entry.digest == found))
 }
 
 /// The most proofs that one non-interactive PoRep aggregates.
@@ -89,13 +94,15 @@ impl KeyFolder {
             dev,
             srs_checked: OnceLock::new(),
             recordings: Recordings::new(None),
+            digests: None,
             set_aside: Mutex::default(),
         }
     }
 
-    /// Keeps recorded matrices in a folder that no other process writes.
-    pub fn caching_in(self, dir: PathBuf) -> Self {
-        Self { recordings: Recordings::new(Some(dir)), ..self }
+    /// Keeps recorded matrices and the keys' digests under a service's data folder.
+    pub fn caching_in(self, dir: &Path) -> Self {
+        let digests = Some(Digests::new(dir.join("digests")));
+        Self { recordings: Recordings::new(Some(dir.join("matrices"))), digests, ..self }
     }
 
     pub fn dir(&self) -> &Path {
@@ -136,6 +143,18 @@ impl KeyFolder {
             verifying_key.display()
         );
         Ok(Some(file))
+    }
+
+    /// Holds the whole of a network's key against upstream's manifest. The first call for a file
+    /// takes about a second a GiB.
+    pub fn audit(&self, circuit: Circuit) -> Result<()> {
+        let listed = PARAMETERS.get(&parameter_id(&circuit.identifier()?));
+        match (listed, &self.digests) {
+            (Some(listed), Some(digests)) if !self.dev => {
+                digests.check(&self.params_path(circuit)?, &listed.digest)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The circuit's key and matrices. A missing development key is made on `backend`.

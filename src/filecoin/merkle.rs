@@ -12,6 +12,7 @@ use storage_proofs_core::merkle::base_path_length;
 use super::{
     SectorSize,
     circuit::{Tree, with_tree},
+    lists::list,
 };
 
 /// A field element, stored as 32 little-endian bytes.
@@ -95,6 +96,7 @@ impl Shape {
 /// A node's siblings, and its place among them.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Level {
+    #[serde(deserialize_with = "list")]
     pub hashes: Vec<Node>,
     pub index: usize,
 }
@@ -133,6 +135,7 @@ struct Stored {
 
 #[derive(Deserialize, Serialize)]
 struct Tier {
+    #[serde(deserialize_with = "list")]
     path: Vec<Level>,
 }
 

@@ -2,10 +2,14 @@
 
 pub mod c1;
 mod circuit;
+mod digests;
 mod fields;
+#[cfg(test)]
+mod fuzz;
 mod gadgets;
 mod invalid;
 mod keys;
+mod lists;
 mod merkle;
 mod porep;
 mod post;

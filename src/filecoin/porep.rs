@@ -21,6 +21,7 @@ use super::{
         sha256::{self, Word},
     },
     invalid::Fault,
+    lists::{List, list},
     merkle::{Hash, Node, Path, Shape},
 };
 use crate::r1cs::Assignment;
@@ -41,7 +42,7 @@ pub struct Input {
 }
 
 /// One entry, named after the sector size, that holds each partition's challenges.
-pub type Partitions = std::collections::BTreeMap<String, Vec<Vec<Challenge>>>;
+pub type Partitions = std::collections::BTreeMap<String, List<List<Challenge>>>;
 
 #[derive(Deserialize, Serialize)]
 pub struct Challenge {
@@ -58,7 +59,9 @@ pub struct Challenge {
 #[derive(Deserialize, Serialize)]
 pub struct Columns {
     pub c_x: ColumnPath,
+    #[serde(deserialize_with = "list")]
     pub drg_parents: Vec<ColumnPath>,
+    #[serde(deserialize_with = "list")]
     pub exp_parents: Vec<ColumnPath>,
 }
 
@@ -72,6 +75,7 @@ pub struct ColumnPath {
 #[derive(Deserialize, Serialize)]
 pub struct Column {
     pub index: u32,
+    #[serde(deserialize_with = "list")]
     pub rows: Vec<Node>,
     #[serde(default)]
     pub _h: (),
@@ -199,7 +203,9 @@ impl Porep {
         let setup =
             parameters::setup_params(&proof_type.seal().as_v1_config()).map_err(inconsistent)?;
         let public_inputs = with_tree!(size, public_inputs(&input)).map_err(inconsistent)?;
-        let partitions = input.vanilla_proofs.pop_first().unwrap_or_default().1;
+        let partitions =
+            input.vanilla_proofs.pop_first().into_iter().flat_map(|(_, List(all))| all);
+        let partitions: Vec<_> = partitions.map(|List(challenges)| challenges).collect();
         let challenges = setup.challenges.num_challenges_per_partition();
         Fault::unless(
             partitions.len() == public_inputs.len()

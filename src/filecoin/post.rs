@@ -16,6 +16,7 @@ use super::{
     fields,
     gadgets::{merkle::open, poseidon},
     invalid::Fault,
+    lists::list,
     merkle::{Hash, Node, Path, Shape},
 };
 use crate::r1cs::Assignment;
@@ -26,11 +27,13 @@ pub struct Vanilla {
     pub sector: u64,
     pub comm_r: Node,
     /// Always one.
+    #[serde(deserialize_with = "list")]
     pub openings: Vec<Opening>,
 }
 
 #[derive(Deserialize, Serialize)]
 pub struct Opening {
+    #[serde(deserialize_with = "list")]
     pub paths: Vec<Path>,
     pub comm_c: Node,
     pub comm_r_last: Node,
@@ -143,7 +146,7 @@ impl Post {
         };
         if post.sectors.iter().any(|sector| sector.proof.is_err()) {
             // This fails, and names the sectors that only hashing exposes too.
-            (&post as &dyn Statement).witnesses(0..post.partitions(), 0..0)?;
+            let _ = (&post as &dyn Statement).witnesses(0..post.partitions(), 0..0)?;
         }
         Ok(post)
     }

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use blake2b_simd::{OUTBYTES, blake2bp::blake2bp};
 use clap::ValueEnum;
 use parking_lot::Mutex;
+use tempfile::NamedTempFile;
 use tracing::{info, warn};
 
 use super::{Circuit, Kind};
@@ -22,7 +23,6 @@ use crate::r1cs::Matrices;
 const HEADER: &[u8] = b"proofd matrices 1\n";
 
 pub struct Recordings {
-    /// A folder that no other process writes.
     dir: Option<PathBuf>,
     loaded: HashMap<Circuit, Mutex<Option<Arc<Matrices>>>>,
 }
@@ -35,10 +35,12 @@ fn decode(bytes: &[u8]) -> Result<Matrices> {
 }
 
 fn store(path: &Path, matrices: &Matrices) -> Result<()> {
-    let (body, partial) = (bincode::serialize(matrices)?, path.with_extension("partial"));
-    fs::create_dir_all(path.parent().expect("the file is in a folder"))?;
+    let (body, dir) = (bincode::serialize(matrices)?, path.parent().expect("it is in a folder"));
+    fs::create_dir_all(dir)?;
+    // Several workers may record one circuit at once.
+    let partial = NamedTempFile::new_in(dir)?;
     fs::write(&partial, [HEADER, blake2bp(&body).as_bytes(), &body].concat())?;
-    Ok(fs::rename(partial, path)?)
+    Ok(partial.into_temp_path().persist(path)?)
 }
 
 impl Recordings {

@@ -31,7 +31,7 @@ impl fmt::Display for Kind {
 }
 
 /// In the chain's order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, ValueEnum)]
 pub enum SectorSize {
     #[value(name = "2KiB")]
     KiB2,

@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 use super::{
     Invalid, Kind, ProofType, Statement,
     fields::{self, SEALED, UNSEALED, required},
+    lists::List,
     porep::Porep,
     post::Post,
     snap::{Commitments, Snap},
@@ -46,13 +47,15 @@ pub struct RequestBody<'a> {
     pub kind: Kind,
     /// The type's name in `filecoin-proofs-api`, or the chain's number for it.
     #[schema(value_type = NumberOrText, example = "StackedDrg32GiBV1_1")]
+    #[serde(deserialize_with = "fields::flat")]
     pub registered_proof: Value,
     /// A number, or an ID address such as `f01000`.
     #[schema(value_type = NumberOrText, example = 1000)]
+    #[serde(deserialize_with = "fields::flat")]
     pub miner_id: Value,
     /// Needed for `porep`.
     #[schema(value_type = Option<u64>)]
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "fields::flat", skip_serializing_if = "Option::is_none")]
     pub sector_number: Option<Value>,
     /// For `porep`: base64 of the JSON of `SealCommitPhase1Output`.
     #[schema(value_type = Option<String>)]
@@ -62,13 +65,13 @@ pub struct RequestBody<'a> {
     /// or for each partition of a `snap` in order.
     #[schema(value_type = Option<Vec<String>>)]
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
-    pub vanilla_proofs: Option<Vec<Text<'a>>>,
+    pub vanilla_proofs: Option<List<Text<'a>>>,
     /// For a PoSt: 32 bytes in hex. The top two bits are cleared, as on the chain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub randomness: Option<String>,
     /// For `window_post`: prove this one partition, from its sectors alone.
     #[schema(value_type = Option<u32>)]
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "fields::flat", skip_serializing_if = "Option::is_none")]
     pub partition_index: Option<Value>,
     /// For `snap`: hex or a CID.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -159,7 +162,7 @@ impl RequestBody<'_> {
     }
 
     fn vanilla_proofs(&self) -> Result<Vec<Vec<u8>>, Invalid> {
-        let texts = required("vanilla_proofs", self.vanilla_proofs.as_ref())?;
+        let List(texts) = required("vanilla_proofs", self.vanilla_proofs.as_ref())?;
         if texts.is_empty() {
             return Err(Invalid::Malformed("vanilla_proofs is empty".into()));
         }

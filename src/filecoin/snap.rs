@@ -20,6 +20,7 @@ use super::{
         poseidon, sha256,
     },
     invalid::Fault,
+    lists::list,
     merkle::{Hash, Node, Path, Shape},
 };
 use crate::r1cs::Assignment;
@@ -42,7 +43,9 @@ impl Commitments {
 #[derive(Deserialize, Serialize)]
 pub struct Partition {
     pub comm_c: Node,
+    #[serde(deserialize_with = "list")]
     pub apex_leaves: Vec<Node>,
+    #[serde(deserialize_with = "list")]
     pub challenges: Vec<Challenge>,
 }
 

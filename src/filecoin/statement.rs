@@ -1,12 +1,12 @@
 //! What every proof kind provides, and the witnesses that follow from it.
 
-use std::ops::Range;
+use std::{io, ops::Range};
 
 use anyhow::Result;
-use rayon::prelude::*;
+use rayon::{iter::Either, prelude::*};
 
 use super::{Circuit, Invalid, invalid::Fault};
-use crate::r1cs::{Assignment, Witness};
+use crate::r1cs::{Assignment, Draft, Witness};
 
 /// A claim and its vanilla proof. Each partition's witness is a head and then equal blocks, one for
 /// each challenge or sector, with the variables of upstream's circuit in upstream's order.
@@ -50,34 +50,47 @@ impl dyn Statement + '_ {
     }
 
     /// The witnesses of the partitions in `keep`, if there is no fault in those of `check`, which
-    /// include them.
+    /// include them. The inner error is that the system has no room for one.
     pub fn witnesses(
         &self,
         check: Range<usize>,
         keep: Range<usize>,
-    ) -> Result<Vec<Witness>, Invalid> {
-        let partitions = check.into_par_iter().map(|partition| {
-            let kept = keep.contains(&partition);
-            let pieces = (0..=self.blocks()).into_par_iter().map(|piece| {
-                let mut z = Assignment::default();
-                match piece.checked_sub(1) {
-                    None => z = self.head(partition)?,
-                    Some(block) => self.block(partition, block, &mut z)?,
-                }
-                Ok(kept.then_some(z))
-            });
-            let (pieces, faults): (Vec<Option<Assignment>>, Vec<Fault>) =
-                pieces.partition_map(either);
-            (kept.then(|| pieces.into_iter().flatten().collect()), faults)
-        });
-        let (witnesses, faults): (Vec<Option<Witness>>, Vec<Vec<Fault>>) = partitions.unzip();
+    ) -> Result<io::Result<Vec<Witness>>, Invalid> {
+        let partitions = check.into_par_iter().map(|k| self.witness(k, keep.contains(&k)));
+        let (witnesses, faults): (Vec<_>, Vec<Vec<Fault>>) = partitions.partition_map(either);
         match Invalid::from_faults(faults.concat()) {
             Some(invalid) => Err(invalid),
             None => Ok(witnesses.into_iter().flatten().collect()),
         }
     }
+
+    fn witness(
+        &self,
+        partition: usize,
+        kept: bool,
+    ) -> Result<Option<io::Result<Witness>>, Vec<Fault>> {
+        let (draft, mut faults) = match self.head(partition) {
+            Ok(head) => (kept.then(|| Draft::new(head, self.blocks())), Vec::new()),
+            Err(fault) => (None, vec![fault]),
+        };
+        let blocks =
+            (0..self.blocks()).into_par_iter().map_init(Assignment::default, |z, block| {
+                z.clear();
+                self.block(partition, block, z)?;
+                #[allow(unsafe_code)]
+                // SAFETY: each block comes once.
+                Ok(draft.iter().flatten().next().map(|draft| unsafe { draft.place(block, z) }))
+            });
+        let (placed, more): (Vec<_>, Vec<Fault>) = blocks.partition_map(either);
+        faults.extend(more);
+        if !faults.is_empty() {
+            return Err(faults);
+        }
+        Ok(draft
+            .map(|draft| draft?.finish(placed.into_iter().flatten().collect::<Result<_, _>>()?)))
+    }
 }
 
-fn either<T, E>(result: Result<T, E>) -> rayon::iter::Either<T, E> {
-    result.map_or_else(rayon::iter::Either::Right, rayon::iter::Either::Left)
+fn either<T, E>(result: Result<T, E>) -> Either<T, E> {
+    result.map_or_else(Either::Right, Either::Left)
 }

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     backend::{Backend, cpu::Cpu},
-    r1cs::{Assignment, Matrices, Side, Witness, record, reference::Synthesis},
+    r1cs::{Matrices, Side, Witness, record, reference::Synthesis},
 };
 
 fn current(kind: Kind, size: SectorSize) -> Sample {
@@ -68,24 +68,18 @@ fn assert_rows(matrices: &Matrices, witness: &Witness, synthesis: &Synthesis) {
 }
 
 fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) {
-    let witness = statement.witnesses(0..statement.partitions(), k..k + 1).unwrap().remove(0);
-    assert_same(&witness.unpacked(), &synthesis.variables(), "variable");
-    assert!(witness.bytes() <= statement.witness_bytes().unwrap());
+    let witness =
+        statement.witnesses(0..statement.partitions(), k..k + 1).unwrap().unwrap().remove(0);
+    assert_same(&witness.scalars(), &synthesis.variables(), "variable");
+    assert!(witness.shape.bytes() <= statement.witness_bytes().unwrap());
     assert_rows(&statement.circuit().matrices().unwrap(), &witness, synthesis);
 }
 
 /// For a circuit too large for a test, which upstream has synthesised with its first blocks alone.
 fn assert_first_blocks(statement: &dyn Statement, k: usize, blocks: usize, synthesis: &Synthesis) {
-    let block = |index| {
-        let mut z = Assignment::default();
-        statement.block(k, index, &mut z).unwrap();
-        z
-    };
-    let ours = [statement.head(k).unwrap()]
-        .into_iter()
-        .chain((0..blocks).map(block))
-        .collect::<Witness>()
-        .unpacked();
+    let mut z = statement.head(k).unwrap();
+    (0..blocks).for_each(|index| statement.block(k, index, &mut z).unwrap());
+    let ours = Witness::from(z).scalars();
     assert_same(
         &ours[ours.len() - synthesis.private().len()..],
         synthesis.private(),

@@ -7,6 +7,7 @@ mod key_file;
 mod prover;
 mod query;
 mod setup;
+mod stopwatch;
 #[cfg(test)]
 pub mod suite;
 mod transposed;
@@ -16,3 +17,4 @@ pub use key::{Key, Plan};
 pub use key_file::KeyFile;
 pub use prover::{Blinding, Header, Sums};
 pub use setup::generate;
+pub use stopwatch::{Lap, Stage, Stopwatch};

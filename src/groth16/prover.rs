@@ -5,13 +5,13 @@ use bellperson::groth16::Proof;
 use blstrs::{Bls12, G1Projective, G2Projective, Scalar};
 use ff::Field;
 use rand::{CryptoRng, RngCore};
-use tracing::debug_span;
+use serde::{Deserialize, Serialize};
 
-use super::Key;
+use super::{Key, Stage, Stopwatch};
 use crate::backend::{Backend, Order, Transform};
 
 /// The points of the verifying key that a proof is built on.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 pub struct Header {
     pub(super) alpha: G1Projective,
     pub(super) beta: G2Projective,
@@ -19,10 +19,11 @@ pub struct Header {
 }
 
 /// The parts of a proof that are linear in the witness.
+#[derive(PartialEq, Deserialize, Serialize)]
 pub struct Sums {
     a: G1Projective,
     b: G2Projective,
-    l: G1Projective,
+    pub l: G1Projective,
 }
 
 /// What makes a proof reveal nothing of its witness. `scale` is not zero.
@@ -45,31 +46,28 @@ impl Blinding {
 
 impl<B: Backend> Key<B> {
     /// The queries A, B and L times each witness of a batch.
-    pub fn sums(&self, backend: &B, witnesses: &[&B::Witness]) -> Result<Vec<Sums>> {
-        let a =
-            debug_span!("msm", query = "A").in_scope(|| self.a.witness_msm(backend, witnesses))?;
-        let b =
-            debug_span!("msm", query = "B").in_scope(|| self.b.witness_msm(backend, witnesses))?;
-        let l =
-            debug_span!("msm", query = "L").in_scope(|| self.l.witness_msm(backend, witnesses))?;
+    pub fn sums(&self, watch: &mut Stopwatch<B>, witnesses: &[&B::Witness]) -> Result<Vec<Sums>> {
+        let a = watch.time(Stage::Msm('A'), |backend| self.a.witness_msm(backend, witnesses))?;
+        let b = watch.time(Stage::Msm('B'), |backend| self.b.witness_msm(backend, witnesses))?;
+        let l = watch.time(Stage::Msm('L'), |backend| self.l.witness_msm(backend, witnesses))?;
         Ok(a.into_iter().zip(b).zip(l).map(|((a, b), l)| Sums { a, b, l }).collect())
     }
 
     /// The part of C that is not linear in the witness. How C is split between this and the sums
     /// depends on whether the key is derived, so a proof takes both from one kind of key.
-    pub fn quotient(&self, backend: &B, witness: &B::Witness) -> Result<G1Projective> {
+    pub fn quotient(&self, watch: &mut Stopwatch<B>, witness: &B::Witness) -> Result<G1Projective> {
         let over_n = Scalar::from(self.domain as u64).invert().expect("the domain is not empty");
-        let polynomial = debug_span!("quotient").entered();
-        let (scalars, scale) = match &self.shift {
-            None => (self.coefficients(backend, witness, over_n)?, Scalar::ONE),
-            // `derive.rs` explains this.
-            Some(shift) => {
-                let [a, b] = backend.evaluate(&self.matrices, witness, Order::Natural)?;
-                (backend.product_slopes(a, b, shift)?, over_n.cube())
-            }
-        };
-        drop(polynomial);
-        Ok(debug_span!("msm", query = "H").in_scope(|| self.h.msm(backend, &scalars))? * scale)
+        let order = if self.shift.is_some() { Order::Natural } else { Order::BitReversed };
+        let [a, b] = watch
+            .time(Stage::Evaluate, |backend| backend.evaluate(&self.matrices, witness, order))?;
+        let (scalars, scale) = watch.time(Stage::Ntt, |backend| {
+            Ok(match &self.shift {
+                None => (Self::coefficients(backend, [a, b], over_n)?, Scalar::ONE),
+                // `derive.rs` explains this.
+                Some(shift) => (backend.product_slopes(a, b, shift)?, over_n.cube()),
+            })
+        })?;
+        Ok(watch.time(Stage::Msm('H'), |backend| self.h.msm(backend, &scalars))? * scale)
     }
 
     /// The coefficients of h = (a b - c) / (X^n - 1).
@@ -78,8 +76,11 @@ impl<B: Backend> Key<B> {
     /// and c's values there are the products of a's and b's: the matrix C is never read. On the
     /// coset X^n = -1, so the products interpolate to t = low - h. Then h = (c - t) / 2, for six
     /// NTTs. Each inverse NTT leaves a factor of n, which the last step takes out.
-    fn coefficients(&self, backend: &B, witness: &B::Witness, over_n: Scalar) -> Result<B::Vector> {
-        let [mut a, mut b] = backend.evaluate(&self.matrices, witness, Order::BitReversed)?;
+    fn coefficients(
+        backend: &B,
+        [mut a, mut b]: [B::Vector; 2],
+        over_n: Scalar,
+    ) -> Result<B::Vector> {
         let mut c = backend.product(&a, &b)?;
         backend.ntt(&mut c, Transform::FromDomain)?;
         for factor in [&mut a, &mut b] {

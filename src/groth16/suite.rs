@@ -8,7 +8,7 @@ use blstrs::{Bls12, Scalar};
 use ff::Field;
 use tempfile::NamedTempFile;
 
-use super::{Blinding, KeyFile, Plan, generate};
+use super::{Blinding, KeyFile, Plan, Stopwatch, generate};
 use crate::{
     backend::{Backend, suite::rng},
     r1cs::{
@@ -48,9 +48,10 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
 
     for (plan, halves) in plans.iter().flat_map(|plan| [2, 1, 0].map(|halves| (plan, halves))) {
         let key = plan.load(backend, plan.point_bytes() * halves / 2).unwrap();
-        let sums = key.sums(backend, &witnesses.each_ref()).unwrap();
+        let watch = &mut Stopwatch::start(backend).unwrap();
+        let sums = key.sums(watch, &witnesses.each_ref()).unwrap();
         for ((toy, witness), sums) in TOYS.into_iter().zip(&witnesses).zip(sums) {
-            let quotient = key.quotient(backend, witness).unwrap();
+            let quotient = key.quotient(watch, witness).unwrap();
             let random = Blinding::random(&mut *rng);
             let expected = create_proof(toy, &theirs, Scalar::ZERO, random.shift).unwrap();
             let unscaled =

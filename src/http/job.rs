@@ -13,6 +13,12 @@ use crate::{
 };
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
+#[schema(example = json!({
+    "id": "6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f", "kind": "porep", "miner_id": 1000, "priority": "normal",
+    "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "proof": null, "error": null,
+    "progress": {"partitions_done": 4, "partitions": 10}, "trace_id": "0af7651916cd43dd8448eb211c80319c",
+    "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 480, "key_ms": 0, "prove_ms": 2760, "verify_ms": 0, "total_ms": 0},
+}))]
 pub struct Job {
     pub id: Uuid,
     pub kind: Kind,

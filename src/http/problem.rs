@@ -14,12 +14,15 @@ use crate::{filecoin::Invalid, store::Failure};
 const RETRY_AFTER_SECONDS: u64 = 10;
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
+#[schema(example = json!({
+    "title": "Unprocessable Entity", "status": 422, "code": "bad_sectors", "sectors": [7],
+    "detail": "the vanilla proofs of sectors [7] are invalid (sector 7: a Merkle path does not lead to comm_r_last)",
+}))]
 pub struct Problem {
     /// The status's reason phrase.
     pub title: String,
     pub status: u16,
     /// Stable, for programs to match on.
-    #[schema(example = "invalid_input")]
     pub code: String,
     /// Names the field, sector or file.
     pub detail: String,

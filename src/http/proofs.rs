@@ -50,7 +50,12 @@ fn parsed(id: Id) -> Result<Uuid, Problem> {
 #[utoipa::path(
     post,
     path = "/proofs",
-    request_body = RequestBody,
+    request_body(content = RequestBody, description = "`proofd sample` prints whole ones", examples(
+        ("porep" = (value = json!({"kind": "porep", "registered_proof": "StackedDrg32GiBV1_1", "miner_id": 1000, "sector_number": 1, "vanilla_proof": "eyJyZWdpc3RlcmVk"}))),
+        ("snap" = (value = json!({"kind": "snap", "registered_proof": "StackedDrg32GiBV1", "miner_id": "f01000", "comm_r_old": "11".repeat(32), "comm_r_new": "22".repeat(32), "comm_d_new": "33".repeat(32), "vanilla_proofs": ["ZWFjaCBwYXJ0aXRpb24="]}))),
+        ("window_post" = (value = json!({"kind": "window_post", "registered_proof": 13, "miner_id": 1000, "randomness": "ab".repeat(32), "deadline": "2030-01-01T00:30:00Z", "vanilla_proofs": ["ZWFjaCBzZWN0b3I="]}))),
+        ("winning_post" = (value = json!({"kind": "winning_post", "registered_proof": "StackedDrgWinning32GiBV1", "miner_id": 1000, "randomness": "ab".repeat(32), "vanilla_proofs": ["b25lIHNlY3Rvcg=="]}))),
+    )),
     params(("Idempotency-Key" = Option<String>, Header, min_length = 1, max_length = 255, description = "With the same body, it gives the same job")),
     responses(
         (status = 202, description = "The job, which is on the disk", body = Job, headers(("Location" = String, description = "The job's path"))),
@@ -70,11 +75,12 @@ pub async fn submit(
     headers: HeaderMap,
     body: Body,
 ) -> Result<impl IntoResponse, Problem> {
-    let span = job_span(TraceContextPropagator::new().extract(&HeaderExtractor(&headers)));
-    let receive = uploads.receive(&service.store.spool, &headers, body);
+    let id = Uuid::new_v4();
+    let span = job_span(TraceContextPropagator::new().extract(&HeaderExtractor(&headers)), id);
+    let receive = uploads.receive(&service, &headers, body);
     let upload = receive.instrument(debug_span!(parent: &span, "receive")).await?;
     // A task of its own, so that a job which is stored also runs if the caller hangs up.
-    let submitted = tokio::spawn(async move { service.submit(upload).await }.instrument(span));
+    let submitted = tokio::spawn(async move { service.submit(id, upload).await }.instrument(span));
     let job = submitted.await.map_err(Failure::prover)??;
     Ok((
         StatusCode::ACCEPTED,
@@ -87,7 +93,7 @@ pub async fn submit(
 #[into_params(parameter_in = Query)]
 pub struct Wait {
     /// Answer when the job ends, or after this many seconds.
-    #[param(minimum = 0)]
+    #[param(minimum = 0, maximum = 1e9)]
     wait: Option<f64>,
 }
 
@@ -176,6 +182,7 @@ pub struct Listing {
     #[param(inline)]
     kind: Option<Kind>,
     /// A number, or an ID address such as `f01000`.
+    #[param(pattern = "^([ft]0)?[0-9]{1,19}$")]
     miner_id: Option<String>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
     limit: Option<u16>,

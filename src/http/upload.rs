@@ -1,6 +1,11 @@
 //! Streams a request's body to the spool, within limits of size, time and number.
 
-use std::time::Duration;
+use std::{
+    fs::File,
+    io::{self, BufReader, Read, Write},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::{
     body::Body,
@@ -8,22 +13,28 @@ use axum::{
 };
 use blake2b_simd::blake2bp;
 use bytesize::ByteSize;
+use flate2::read::MultiGzDecoder;
 use futures_util::future::OptionFuture;
 use http_body_util::BodyExt;
+use tempfile::{NamedTempFile, TempPath};
 use tokio::{
     io::{AsyncWriteExt, BufWriter},
     sync::Semaphore,
+    task::spawn_blocking,
     time::timeout,
 };
 
 use super::Problem;
 use crate::{
-    pipeline::{LARGE_BODY_BYTES, Upload},
-    store::{Failure, Fingerprint, Spool},
+    pipeline::{LARGE_BODY_BYTES, Service, Upload},
+    store::{Failure, Fingerprint},
 };
 
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 const MAX_KEY_BYTES: usize = 255;
+const BUFFER_BYTES: usize = 256 << 10;
+/// The most that zstd's decoder takes, by default, for a frame's window.
+const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
 pub struct Uploads {
     /// After decompression.
@@ -33,8 +44,18 @@ pub struct Uploads {
     pub turns: Semaphore,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Encoding {
+    Gzip,
+    Zstd,
+}
+
 fn too_slow(detail: String) -> Problem {
     Problem::new(StatusCode::REQUEST_TIMEOUT, "upload_stalled", detail)
+}
+
+fn damaged(error: impl std::fmt::Display) -> Problem {
+    Problem::malformed(format!("the body ends early or is damaged: {error}"))
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>, Problem> {
@@ -46,31 +67,65 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>, Problem> {
     }
 }
 
+fn encoding(headers: &HeaderMap) -> Result<Option<Encoding>, Problem> {
+    let name =
+        headers.get(header::CONTENT_ENCODING).map(|name| name.as_bytes().to_ascii_lowercase());
+    match name.as_deref() {
+        None | Some(b"identity") => Ok(None),
+        Some(b"gzip" | b"x-gzip") => Ok(Some(Encoding::Gzip)),
+        Some(b"zstd") => Ok(Some(Encoding::Zstd)),
+        Some(_) => Err(Problem::new(
+            StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            "unsupported_encoding",
+            "Content-Encoding must be gzip or zstd, or be left out",
+        )),
+    }
+}
+
+/// Puts a body on the disk itself, and hashes it if it has a key.
+fn settle(path: TempPath, key: Option<Vec<u8>>) -> io::Result<Upload> {
+    let file = File::open(&path)?;
+    file.sync_all()?;
+    let fingerprint = key.map(|idempotency_key| {
+        let mut digest = blake2bp::State::new();
+        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, &file), &mut digest)?;
+        io::Result::Ok(Fingerprint {
+            idempotency_key,
+            body_digest: digest.finalize().as_bytes().to_vec(),
+        })
+    });
+    Ok(Upload { path, bytes: file.metadata()?.len(), fingerprint: fingerprint.transpose()? })
+}
+
 impl Uploads {
     pub async fn receive(
-        &self,
-        spool: &Spool,
+        self: Arc<Self>,
+        service: &Service,
         headers: &HeaderMap,
         body: Body,
     ) -> Result<Upload, Problem> {
-        // The layer that decompresses has removed any encoding that it knows.
-        if headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-            let detail = "Content-Encoding must be gzip or zstd, or be left out";
-            return Err(Problem::new(
-                StatusCode::UNSUPPORTED_MEDIA_TYPE,
-                "unsupported_encoding",
-                detail,
-            ));
-        }
-        let key = idempotency_key(headers)?;
+        let (encoding, key) = (encoding(headers)?, idempotency_key(headers)?);
         let stated = headers
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse().ok());
         self.check_size(stated.unwrap_or(0))?;
-        let large = stated.is_none_or(|bytes| bytes > LARGE_BODY_BYTES);
+        let large = encoding.is_some() || stated.is_none_or(|bytes| bytes > LARGE_BODY_BYTES);
         let _turn = OptionFuture::from(large.then(|| self.turns.acquire())).await;
+        let create = || service.store.spool.create().map_err(Failure::storage);
         let late = |_| too_slow(format!("the body did not arrive within {:?}", self.max_time));
-        timeout(self.max_time, self.write(spool, body, key)).await.map_err(late)?
+        let mut path =
+            timeout(self.max_time, self.write(create()?, body)).await.map_err(late)??;
+
+        // Only now, so that a slow sender holds no window.
+        if let Some(encoding) = encoding {
+            let window =
+                if encoding == Encoding::Zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
+            let (_window, limits, out) = (service.borrow(window).await?, self.clone(), create()?);
+            let decode = spawn_blocking(move || limits.decompress(encoding, path, out));
+            path = decode.await.map_err(Failure::storage)??;
+        }
+        let settled = spawn_blocking(|| settle(path, key)).await.map_err(Failure::storage)?;
+        Ok(settled.map_err(Failure::storage)?)
     }
 
     fn check_size(&self, bytes: u64) -> Result<(), Problem> {
@@ -81,29 +136,39 @@ impl Uploads {
         Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", detail))
     }
 
-    async fn write(
-        &self,
-        spool: &Spool,
-        mut body: Body,
-        idempotency_key: Option<Vec<u8>>,
-    ) -> Result<Upload, Problem> {
-        let (file, path) = spool.create().map_err(Failure::storage)?.into_parts();
-        let mut file = BufWriter::with_capacity(1 << 20, tokio::fs::File::from_std(file));
-        let (mut bytes, mut digest) = (0, blake2bp::State::new());
+    async fn write(&self, out: NamedTempFile, mut body: Body) -> Result<TempPath, Problem> {
+        let (file, path) = out.into_parts();
+        let (mut file, mut bytes) =
+            (BufWriter::with_capacity(BUFFER_BYTES, tokio::fs::File::from_std(file)), 0);
         let silent = |_| too_slow(format!("no part of the body arrived for {MAX_SILENCE:?}"));
         while let Some(frame) = timeout(MAX_SILENCE, body.frame()).await.map_err(silent)? {
-            let frame = frame.map_err(|error| {
-                Problem::malformed(format!("the body ends early or is damaged: {error}"))
-            })?;
-            if let Some(data) = frame.data_ref() {
+            if let Some(data) = frame.map_err(damaged)?.data_ref() {
                 bytes += data.len() as u64;
                 self.check_size(bytes)?;
-                digest.update(data);
                 file.write_all(data).await.map_err(Failure::storage)?;
             }
         }
         file.flush().await.map_err(Failure::storage)?;
-        let body_digest = digest.finalize().as_bytes().to_vec();
-        Ok(Upload { path, bytes, fingerprint: Fingerprint { idempotency_key, body_digest } })
+        Ok(path)
+    }
+
+    fn decompress(
+        &self,
+        encoding: Encoding,
+        path: TempPath,
+        mut out: NamedTempFile,
+    ) -> Result<TempPath, Problem> {
+        let file = File::open(&path).map_err(Failure::storage)?;
+        let mut decoder: Box<dyn Read> = match encoding {
+            Encoding::Gzip => Box::new(MultiGzDecoder::new(file)),
+            Encoding::Zstd => Box::new(zstd::Decoder::new(file).map_err(damaged)?),
+        };
+        let (mut buffer, mut bytes) = (vec![0; BUFFER_BYTES], 0);
+        while let count @ 1.. = decoder.read(&mut buffer).map_err(damaged)? {
+            bytes += count as u64;
+            self.check_size(bytes)?;
+            out.write_all(&buffer[..count]).map_err(Failure::storage)?;
+        }
+        Ok(out.into_temp_path())
     }
 }

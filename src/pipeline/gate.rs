@@ -1,36 +1,49 @@
 //! Admission: host memory is a permit, taken before it is allocated and returned on drop.
 
-use std::collections::BTreeSet;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
-use tokio::sync::watch;
-
-use super::rank::Rank;
+use super::rank::{Class, Rank};
 use crate::store::Failure;
+
+struct Claim {
+    ticket: u64,
+    rank: Rank,
+    bytes: u64,
+    is_job: bool,
+}
 
 #[derive(Default)]
 struct State {
-    used: u64,
-    waiting: BTreeSet<Rank>,
-    running: BTreeSet<Rank>,
+    waiting: Vec<(Claim, oneshot::Sender<()>)>,
+    held: Vec<Claim>,
+    tickets: u64,
+    peak: u64,
+}
+
+impl State {
+    /// By this class and those before it.
+    fn used(&self, class: Class) -> u64 {
+        self.held.iter().filter(|held| held.rank.class() <= class).map(|held| held.bytes).sum()
+    }
 }
 
 pub struct Gate {
     budget: u64,
-    /// More jobs than this at once would hold memory and finish no sooner. Jobs of a lower priority
-    /// do not count against one that overtakes them.
+    /// More jobs than this at once would hold memory and finish no sooner. Jobs of a lower level do
+    /// not count against one that overtakes them.
     most_running: usize,
-    state: watch::Sender<State>,
+    state: Mutex<State>,
 }
 
 pub struct Permit<'a> {
     gate: &'a Gate,
-    rank: Rank,
-    bytes: u64,
+    ticket: u64,
 }
 
 impl Gate {
     pub fn new(budget: u64, most_running: usize) -> Self {
-        Self { budget, most_running, state: watch::Sender::default() }
+        Self { budget, most_running, state: Mutex::default() }
     }
 
     pub fn budget(&self) -> u64 {
@@ -38,7 +51,11 @@ impl Gate {
     }
 
     pub fn used(&self) -> u64 {
-        self.state.borrow().used
+        self.state.lock().used(Class::Winning)
+    }
+
+    pub fn peak(&self) -> u64 {
+        self.state.lock().peak
     }
 
     /// Refuses what could never be admitted.
@@ -54,48 +71,81 @@ impl Gate {
         }
     }
 
-    /// Memory for a moment's work, ahead of every job.
-    pub async fn borrow(&self, bytes: u64) -> Result<Permit<'_>, Failure> {
-        self.acquire(Rank::first(), bytes, false).await
+    /// Memory for a moment's work, ahead of the jobs.
+    pub async fn borrow(&self, class: Class, bytes: u64) -> Result<Permit<'_>, Failure> {
+        self.acquire(Rank::first(class), bytes, false).await
     }
 
     /// A job's memory, all at once, so that no job waits while it holds some.
-    pub async fn admit(&self, rank: Rank, bytes: u64) -> Result<Permit<'_>, Failure> {
-        self.acquire(rank, bytes, true).await
+    pub async fn admit(&self, rank: &Rank, bytes: u64) -> Result<Permit<'_>, Failure> {
+        self.acquire(rank.clone(), bytes, true).await
     }
 
     async fn acquire(&self, rank: Rank, bytes: u64, is_job: bool) -> Result<Permit<'_>, Failure> {
         self.check(bytes)?;
-        // If this future is dropped, the empty permit takes it out of the line.
-        let mut permit = Permit { gate: self, rank, bytes: 0 };
-        self.state.send_modify(|state| _ = state.waiting.insert(rank));
-        let mut changes = self.state.subscribe();
-        let enter = |state: &mut State| {
-            let peers = state.running.iter().filter(|other| other.priority() >= rank.priority());
-            let has_room =
-                state.used + bytes <= self.budget && (!is_job || peers.count() < self.most_running);
-            let enters = has_room && state.waiting.first() == Some(&rank);
-            if enters {
-                state.waiting.remove(&rank);
-                state.running.extend(is_job.then_some(rank));
-                state.used += bytes;
-            }
-            enters
-        };
-        while !self.state.send_if_modified(enter) {
-            changes.changed().await.expect("the gate outlives its waiters");
-        }
-        permit.bytes = bytes;
+        let (grant, granted) = oneshot::channel();
+        let ticket = self.change(|state| {
+            state.tickets += 1;
+            state.waiting.push((Claim { ticket: state.tickets, rank, bytes, is_job }, grant));
+            state.tickets
+        });
+        // If this future is dropped, the permit takes it out of the line.
+        let permit = Permit { gate: self, ticket };
+        granted.await.expect("a claim leaves only with its permit");
         Ok(permit)
+    }
+
+    /// For when a rank has risen.
+    pub fn reconsider(&self) {
+        self.change(|_| ());
+    }
+
+    /// What a class and those before it may hold together. One claim alone may be larger.
+    fn share(&self, class: Class) -> u64 {
+        match class {
+            Class::Sealing => self.budget / 2,
+            Class::Window => self.budget - self.budget / 16,
+            Class::Winning => self.budget,
+        }
+    }
+
+    /// Changes the state, then grants in order of rank. A claim that waits for memory holds up all
+    /// behind it that could take that memory, so that small claims cannot starve a large one.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let state = &mut *self.state.lock();
+        let value = change(state);
+        state.waiting.sort_by_cached_key(|(claim, _)| claim.rank.order());
+        let (mut index, mut held_up) = (0, None);
+        while let Some((Claim { rank, bytes, is_job, .. }, _)) = state.waiting.get(index) {
+            let peers =
+                state.held.iter().filter(|held| held.is_job && held.rank.level() >= rank.level());
+            if Some(rank.class()) <= held_up || (*is_job && peers.count() >= self.most_running) {
+                index += 1;
+                continue;
+            }
+            let overflows = |&class: &Class| {
+                let used = state.used(class);
+                class >= rank.class() && used > 0 && used + bytes > self.share(class)
+            };
+            match [Class::Winning, Class::Window, Class::Sealing].into_iter().find(overflows) {
+                Some(class) => held_up = Some(class),
+                None => {
+                    let (claim, grant) = state.waiting.remove(index);
+                    state.held.push(claim);
+                    state.peak = state.peak.max(state.used(Class::Winning));
+                    let _ = grant.send(());
+                }
+            }
+        }
+        value
     }
 }
 
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        self.gate.state.send_modify(|state| {
-            state.used -= self.bytes;
-            state.waiting.remove(&self.rank);
-            state.running.remove(&self.rank);
+        self.gate.change(|state| {
+            state.waiting.retain(|(claim, _)| claim.ticket != self.ticket);
+            state.held.retain(|claim| claim.ticket != self.ticket);
         });
     }
 }
@@ -106,45 +156,62 @@ mod tests {
 
     use futures_util::FutureExt;
 
-    use super::*;
-    use crate::filecoin::Priority::{self, Critical, Normal};
+    use super::{Class::*, *};
+    use crate::filecoin::Priority::{self, Critical, High, Low, Normal};
 
-    fn rank(priority: Priority) -> Rank {
-        Rank::new(priority, None)
+    fn ask(
+        gate: &Gate,
+        class: Class,
+        priority: Priority,
+        bytes: u64,
+    ) -> impl Future<Output = Permit<'_>> {
+        gate.acquire(Rank::new(class, priority, None), bytes, true).map(Result::unwrap)
     }
 
     #[test]
     fn memory_goes_to_the_highest_priority_and_returns_on_drop() {
         let gate = Gate::new(100, 8);
-        let first = gate.admit(rank(Normal), 70).now_or_never().unwrap().unwrap();
+        let first = ask(&gate, Window, Normal, 70).now_or_never().unwrap();
         let (mut normal, mut critical) =
-            (pin!(gate.admit(rank(Normal), 60)), pin!(gate.admit(rank(Critical), 60)));
+            (pin!(ask(&gate, Window, Normal, 60)), pin!(ask(&gate, Window, Critical, 60)));
         assert!((&mut normal).now_or_never().is_none() && (&mut critical).now_or_never().is_none());
+        assert!(ask(&gate, Window, Low, 1).now_or_never().is_none());
         drop(first);
         assert!((&mut normal).now_or_never().is_none());
-        let second = critical.now_or_never().unwrap().unwrap();
+        let second = critical.now_or_never().unwrap();
         assert_eq!(gate.used(), 60);
         drop(second);
-        drop(normal.now_or_never().unwrap().unwrap());
-        assert_eq!(gate.used(), 0);
+        drop(normal.now_or_never().unwrap());
+        assert_eq!((gate.used(), gate.peak()), (0, 70));
     }
 
     #[test]
     fn only_peers_count_against_the_running_limit_and_a_waiter_may_leave() {
         let gate = Gate::new(100, 1);
-        let running = gate.admit(rank(Normal), 1).now_or_never().unwrap();
-        assert!(gate.admit(rank(Normal), 1).now_or_never().is_none());
-        assert!(gate.admit(rank(Critical), 1).now_or_never().is_some());
-        assert!(gate.borrow(1).now_or_never().is_some());
+        let running = ask(&gate, Sealing, Normal, 1).now_or_never();
+        assert!(ask(&gate, Sealing, Normal, 1).now_or_never().is_none());
+        assert!(ask(&gate, Sealing, Critical, 1).now_or_never().is_some());
+        assert!(gate.borrow(Window, 1).now_or_never().is_some());
         drop(running);
-        assert!(gate.admit(rank(Normal), 1).now_or_never().is_some());
+        assert!(ask(&gate, Sealing, Normal, 1).now_or_never().is_some());
+    }
+
+    #[test]
+    fn each_class_leaves_memory_for_those_after_it() {
+        let gate = Gate::new(160, 8);
+        assert!(ask(&gate, Sealing, Normal, 160).now_or_never().is_some());
+        let _sealing = ask(&gate, Sealing, Normal, 50).now_or_never().unwrap();
+        let mut more = pin!(ask(&gate, Sealing, Critical, 50));
+        assert!((&mut more).now_or_never().is_none());
+        let _window = ask(&gate, Window, High, 100).now_or_never().unwrap();
+        assert!(ask(&gate, Window, High, 1).now_or_never().is_none());
+        assert!(ask(&gate, Winning, Critical, 10).now_or_never().is_some());
     }
 
     #[test]
     fn what_can_never_fit_is_refused_at_once() {
         let gate = Gate::new(100, 1);
-        let refusal =
-            gate.admit(rank(Normal), 101).now_or_never().unwrap().err().unwrap().to_string();
+        let refusal = gate.borrow(Window, 101).now_or_never().unwrap().err().unwrap().to_string();
         assert!(refusal.contains("101 bytes") && refusal.contains("100 bytes"), "{refusal}");
     }
 }

@@ -8,7 +8,9 @@ use tempfile::TempPath;
 use tracing::{Instrument, Span, debug_span, info};
 use uuid::Uuid;
 
-use super::{PARSE_FACTOR, Service, blocking, job_bytes, read_request, trace};
+use super::{
+    PARSE_FACTOR, Service, blocking, gate::Permit, job_bytes, rank::Class, read_request, trace,
+};
 use crate::{
     filecoin::{Kind, Request, Statement},
     store::{Failure, Fingerprint, Job, Progress, State, Timings},
@@ -17,11 +19,12 @@ use crate::{
 /// Larger bodies take turns. A WinningPoSt's is smaller, so it never waits behind them.
 pub const LARGE_BODY_BYTES: u64 = 1 << 20;
 
-/// A request's body, in the spool.
+/// A request's body, synced to the spool.
 pub struct Upload {
     pub path: TempPath,
     pub bytes: u64,
-    pub fingerprint: Fingerprint,
+    /// If it has an Idempotency-Key.
+    pub fingerprint: Option<Fingerprint>,
 }
 
 /// A place among the jobs that wait, which is given up on drop.
@@ -35,9 +38,10 @@ impl Drop for Place {
 
 impl Service {
     /// Checks a request, stores it and queues it. The job's span is the current one.
-    pub async fn submit(self: &Arc<Self>, upload: Upload) -> Result<Job, Failure> {
-        let fingerprint = upload.fingerprint.clone();
-        if let Some(earlier) = self.stored(move |store| store.repeated(&fingerprint)).await? {
+    pub async fn submit(self: &Arc<Self>, id: Uuid, upload: Upload) -> Result<Job, Failure> {
+        if let Some(fingerprint) = upload.fingerprint.clone()
+            && let Some(earlier) = self.stored(move |store| store.repeated(&fingerprint)).await?
+        {
             return Ok(self.current(earlier));
         }
         if self.is_draining() {
@@ -45,25 +49,28 @@ impl Service {
         }
         let large = upload.bytes > LARGE_BODY_BYTES;
         let _turn = OptionFuture::from(large.then(|| self.large_checks.acquire())).await;
-        let parsing = self.gate.borrow(PARSE_FACTOR * upload.bytes).await?;
-        let (job, statement) = self.check(&upload).await?;
+        let class = if large { Class::Window } else { Class::Winning };
+        let parsing = self.gate.borrow(class, PARSE_FACTOR * upload.bytes).await?;
+        let (job, statement) = self.check(id, &upload).await?;
         self.gate.check(job_bytes(&job))?;
         let place = self.enter_queue(job.kind)?;
 
-        let new = job.clone();
-        let insert = self.stored(move |store| store.insert(&new, upload.path, &upload.fingerprint));
-        if let Some(earlier) = insert.instrument(debug_span!("store")).await? {
-            return Ok(self.current(earlier));
+        let (run, new) = (self.enrol(job.clone()), job.clone());
+        let insert =
+            self.stored(move |store| store.insert(&new, upload.path, upload.fingerprint.as_ref()));
+        if let Some(earlier) = insert.instrument(debug_span!("store")).await.transpose() {
+            self.live.lock().remove(&id);
+            return Ok(self.current(earlier?));
         }
         drop(parsing);
-        Span::current().record("id", job.id.to_string());
         info!(partitions = job.progress.partitions, "accepted a {}", statement.circuit());
-        self.launch(job.clone(), place, Some(statement));
+        run.start(place, Some(statement));
         Ok(job)
     }
 
-    async fn check(&self, upload: &Upload) -> Result<(Job, Box<dyn Statement>), Failure> {
-        let (keys, path, body_bytes) = (self.keys.clone(), upload.path.to_path_buf(), upload.bytes);
+    async fn check(&self, id: Uuid, upload: &Upload) -> Result<(Job, Box<dyn Statement>), Failure> {
+        let (keys, path, body_bytes) =
+            (self.shared.keys.clone(), upload.path.to_path_buf(), upload.bytes);
         let (trace_id, span_id) = trace::ids(&Span::current());
         let check = blocking(move || {
             let Request { miner_id, priority, deadline, statement } = read_request(&path)?;
@@ -73,7 +80,7 @@ impl Service {
                 keys.ensure_srs().map_err(Failure::key)?;
             }
             let job = Job {
-                id: Uuid::new_v4(),
+                id,
                 kind: statement.circuit().kind,
                 miner_id,
                 priority,
@@ -92,6 +99,11 @@ impl Service {
         check.instrument(debug_span!("check")).await
     }
 
+    /// Memory for work on a body whose kind is not known yet. It is at most half of the budget.
+    pub async fn borrow(&self, bytes: u64) -> Result<Permit<'_>, Failure> {
+        self.gate.borrow(Class::Window, bytes.min(self.gate.budget() / 2)).await
+    }
+
     /// The last tenth of the queue is kept for PoSt.
     fn enter_queue(self: &Arc<Self>, kind: Kind) -> Result<Place, Failure> {
         let limit = match kind {
@@ -102,7 +114,7 @@ impl Service {
         entered.map(|_| Place(self.clone())).map_err(|waiting| {
             // A place comes free once the provers have ended this many jobs.
             let ms = (waiting + 1 - limit) as u64 * self.last_prove_ms.load(Relaxed);
-            let retry_after_seconds = ms.div_ceil(1000 * self.provers.len() as u64).max(1);
+            let retry_after_seconds = ms.div_ceil(1000 * self.posts.len() as u64).max(1);
             Failure::QueueFull { waiting, retry_after_seconds }
         })
     }
@@ -113,7 +125,7 @@ impl Service {
             let _span = trace::resumed_span(&job).entered();
             info!("resumed a {}", job.kind);
             self.queued.fetch_add(1, Relaxed);
-            self.launch(job, Place(self.clone()), None);
+            self.enrol(job).start(Place(self.clone()), None);
         }
     }
 }

@@ -5,19 +5,17 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, warn};
+use tracing::warn;
 use uuid::Uuid;
 
-use super::{Service, blocking, intake::Place, rank::Rank, run::Run};
-use crate::{
-    filecoin::Statement,
-    store::{Failure, Filter, Job, Store},
-};
+use super::{Service, blocking, rank::Rank, run::Run};
+use crate::store::{Failure, Filter, Job, Store};
 
 /// A job that has not ended.
 pub struct Live {
     job: watch::Sender<Job>,
     cancel: CancellationToken,
+    rank: Rank,
 }
 
 impl Service {
@@ -30,18 +28,28 @@ impl Service {
         blocking(move || call(&service.store)).await
     }
 
-    /// Runs a stored job, in the current span.
-    pub(super) fn launch(
-        self: &Arc<Self>,
-        job: Job,
-        place: Place,
-        parsed: Option<Box<dyn Statement>>,
-    ) {
-        let (id, rank) = (job.id, Rank::new(job.priority, job.deadline));
+    /// Makes a job live, before anyone can learn its id from the store.
+    pub(super) fn enrol(self: &Arc<Self>, job: Job) -> Run {
+        let (id, rank) = (job.id, Rank::new(job.kind.into(), job.priority, job.deadline));
         let (job, cancel) = (watch::Sender::new(job), CancellationToken::new());
-        self.live.lock().insert(id, Live { job: job.clone(), cancel: cancel.clone() });
-        let run = Run { service: self.clone(), job, rank, cancel };
-        self.runs.spawn(run.finish(place, parsed).in_current_span());
+        let live = Live { job: job.clone(), cancel: cancel.clone(), rank: rank.clone() };
+        self.live.lock().insert(id, live);
+        Run { service: self.clone(), job, rank, cancel }
+    }
+
+    /// Counts a success in favour of the oldest job, unless that is the one that succeeded.
+    pub(super) fn age_oldest(&self, succeeded: &Rank) {
+        let oldest = self
+            .live
+            .lock()
+            .values()
+            .map(|live| &live.rank)
+            .min_by_key(|rank| rank.arrival())
+            .cloned();
+        if let Some(oldest) = oldest.filter(|oldest| oldest.arrival() < succeeded.arrival()) {
+            oldest.overtake();
+            [&self.gate, &self.batches, &self.makers].iter().for_each(|gate| gate.reconsider());
+        }
     }
 
     /// The store has no progress, so a live job's state is the newer.
@@ -57,7 +65,7 @@ impl Service {
         if let Some(live) = self.live.lock().get(&id) {
             return Ok(Some(live.job.subscribe()));
         }
-        let job = self.stored(move |store| store.get(id).map_err(Failure::storage)).await?;
+        let job = self.stored(move |store| store.get(id)).await?;
         Ok(job.map(|job| watch::channel(job).1))
     }
 
@@ -85,8 +93,7 @@ impl Service {
         self: &Arc<Self>,
         filter: Filter,
     ) -> Result<(Vec<Job>, Option<i64>), Failure> {
-        let (jobs, next) =
-            self.stored(move |store| store.list(&filter).map_err(Failure::storage)).await?;
+        let (jobs, next) = self.stored(move |store| store.list(&filter)).await?;
         Ok((jobs.into_iter().map(|job| self.current(job)).collect(), next))
     }
 
@@ -94,8 +101,7 @@ impl Service {
         let period = retention.clamp(Duration::from_millis(100), Duration::from_secs(60));
         loop {
             let oldest = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
-            let forget = self
-                .stored(move |store| store.forget_ended_before(oldest).map_err(Failure::storage));
+            let forget = self.stored(move |store| store.forget_ended_before(oldest));
             if let Err(failure) = forget.await {
                 warn!("old jobs stay for now: {failure}");
             }

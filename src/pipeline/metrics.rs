@@ -5,13 +5,13 @@ use prometheus_client::{
     metrics::{
         counter::Counter,
         family::Family,
-        gauge::ConstGauge,
+        gauge::{ConstGauge, Gauge},
         histogram::{Histogram, exponential_buckets},
     },
     registry::Registry,
 };
 
-use super::Status;
+use super::{ProverState, Status};
 use crate::store::{Job, JobStatus, name};
 
 type Labels = Vec<(&'static str, String)>;
@@ -59,23 +59,32 @@ impl Metrics {
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
             ("job_budget_bytes", "The host memory that jobs share", status.job_budget_bytes),
             ("job_used_bytes", "How much of that is taken", status.job_used_bytes),
+            (
+                "host_bytes",
+                "The host memory in use, workers included",
+                status.host_bytes.unwrap_or(0),
+            ),
         ];
         for (name, help, value) in gauges {
             now.register(name, help, ConstGauge::new(value));
         }
-        let (busy, uploaded) =
-            (Family::<Labels, Counter<f64>>::default(), Family::<Labels, Counter>::default());
+        let (busy, uploaded, restarts) = (
+            Family::<Labels, Counter<f64>>::default(),
+            Family::<Labels, Counter>::default(),
+            Family::<Labels, Counter>::default(),
+        );
+        let ready = Family::<Labels, Gauge>::default();
         for (index, prover) in status.provers.iter().enumerate() {
             let labels = vec![("prover", index.to_string())];
             busy.get_or_create(&labels).inc_by(prover.busy_ms as f64 / 1e3);
             uploaded.get_or_create(&labels).inc_by(prover.uploaded_bytes);
+            restarts.get_or_create(&labels).inc_by(prover.restarts);
+            ready.get_or_create(&labels).set((prover.state == ProverState::Ready).into());
         }
         now.register("prover_busy_seconds", "Time spent proving", busy);
-        now.register(
-            "prover_uploaded_bytes",
-            "Copied from the host to the prover's device",
-            uploaded,
-        );
+        now.register("prover_uploaded_bytes", "Copied from the host to its device", uploaded);
+        now.register("prover_restarts", "Workers that it has lost", restarts);
+        now.register("prover_ready", "Whether it is in service, with its keys preloaded", ready);
 
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)?;

@@ -1,14 +1,18 @@
 //! Admission, scheduling and provers: from a stored request to a verified proof.
 
+mod attempts;
 mod gate;
+mod health;
 mod intake;
 mod jobs;
 mod metrics;
+mod preload;
 mod prover;
 mod proving;
 mod rank;
-mod residents;
 mod run;
+mod status;
+mod supervisor;
 mod tasks;
 mod trace;
 
@@ -17,7 +21,7 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize},
     },
     time::Duration,
 };
@@ -25,23 +29,28 @@ use std::{
 use anyhow::Result;
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Span;
-use utoipa::ToSchema;
 use uuid::Uuid;
 
-use self::{gate::Gate, jobs::Live, metrics::Metrics, tasks::Tasks};
+use self::{
+    gate::Gate,
+    jobs::Live,
+    metrics::Metrics,
+    supervisor::{Post, Shared},
+    tasks::Tasks,
+};
 pub use self::{
+    health::{ProverState, ProverStatus},
     intake::{LARGE_BODY_BYTES, Upload},
-    prover::ProverStatus,
+    status::Status,
     trace::job_span,
 };
 use crate::{
-    backend::Backend,
-    filecoin::{KeyFolder, Request},
+    filecoin::{Circuit, KeyFolder, Request},
     store::{Failure, Job, Store},
+    worker::Launch,
 };
 
 /// A request's body, its decoded vanilla proofs and their parsed form, in bodies.
@@ -56,34 +65,27 @@ pub struct Limits {
     pub max_queued: usize,
     /// How long a job can be read after it ends.
     pub retention: Duration,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
-pub struct Status {
-    /// Jobs that wait for admission.
-    pub queued: usize,
-    /// The host memory that jobs share.
-    pub job_budget_bytes: u64,
-    /// How much of it is taken.
-    pub job_used_bytes: u64,
-    /// The most memory that the process has had resident, where the system reports it.
-    pub peak_host_bytes: Option<u64>,
-    pub provers: Vec<ProverStatus>,
+    /// How long a worker may take over a task before it counts as hung.
+    pub task_timeout: Duration,
+    /// The circuits whose keys stay loaded. Any other's goes after `key_idle_timeout`.
+    pub preload: Vec<Circuit>,
+    pub key_idle_timeout: Duration,
 }
 
 pub struct Service {
     pub store: Store,
-    keys: Arc<KeyFolder>,
+    shared: Arc<Shared>,
     gate: Gate,
     /// Turns to hold a batch of witnesses. Admission has counted their bytes already.
     batches: Gate,
     /// Turns to make one. Batches that shared the cores would all be ready as late as the last.
     makers: Gate,
     large_checks: Semaphore,
-    tasks: Arc<Tasks>,
     /// The second is for critical jobs, which would otherwise wait for the first to run dry.
     witness_pools: [ThreadPool; 2],
-    provers: Vec<Arc<Mutex<ProverStatus>>>,
+    posts: Vec<Arc<Post>>,
+    /// Spreads the retries of rejected proofs over the provers.
+    retries: AtomicUsize,
     /// The jobs that have not ended. The store has the others.
     live: Mutex<HashMap<Uuid, Live>>,
     pub metrics: Metrics,
@@ -113,38 +115,36 @@ fn read_request(path: &Path) -> Result<Request, Failure> {
     Ok(Request::parse(&std::fs::read(path).map_err(Failure::storage)?)?)
 }
 
-fn peak_host_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
-    Some(kib.trim().parse::<u64>().ok()? << 10)
-}
-
 impl Service {
-    /// Starts a prover on each back end, and queues the `unfinished` jobs. It needs a runtime.
-    pub fn start<B: Backend>(
-        backends: Vec<B>,
+    /// Starts a prover for each launch, and queues the `unfinished` jobs. It needs a runtime.
+    pub fn start(
+        launches: Vec<Launch>,
         keys: KeyFolder,
         (store, unfinished): (Store, Vec<Job>),
         limits: Limits,
     ) -> Result<Arc<Self>> {
-        let (keys, tasks) = (Arc::new(keys), Arc::new(Tasks::default()));
+        let provers = launches.len();
+        let shared = Arc::new(Shared {
+            tasks: Tasks::new(provers),
+            keys: keys.into(),
+            preloads: limits.preload.into_iter().map(Into::into).collect(),
+            task_timeout: limits.task_timeout,
+            key_idle_timeout: limits.key_idle_timeout,
+        });
         let pool = |name: &'static str| {
             ThreadPoolBuilder::new().thread_name(move |i| format!("{name}-{i}")).build()
         };
         let service = Arc::new(Self {
             store,
             // A job for each prover, one being prepared, and one being verified.
-            gate: Gate::new(limits.job_bytes, backends.len() + 2),
+            gate: Gate::new(limits.job_bytes, provers + 2),
             // A batch for each prover, and the next.
-            batches: Gate::new(0, backends.len() + 1),
-            makers: Gate::new(0, backends.len()),
+            batches: Gate::new(u64::MAX, provers + 1),
+            makers: Gate::new(0, provers),
             large_checks: Semaphore::new(LARGE_CHECKS),
-            provers: backends
-                .into_iter()
-                .map(|backend| prover::spawn(backend, keys.clone(), tasks.clone()))
-                .collect::<Result<_>>()?,
-            keys,
-            tasks,
+            posts: supervisor::start(launches, &shared)?,
+            shared,
+            retries: AtomicUsize::new(0),
             witness_pools: [pool("witness")?, pool("urgent-witness")?],
             live: Mutex::default(),
             metrics: Metrics::default(),
@@ -168,15 +168,5 @@ impl Service {
 
     pub fn is_draining(&self) -> bool {
         self.draining.is_cancelled()
-    }
-
-    pub fn status(&self) -> Status {
-        Status {
-            queued: self.queued.load(Relaxed),
-            job_budget_bytes: self.gate.budget(),
-            job_used_bytes: self.gate.used(),
-            peak_host_bytes: peak_host_bytes(),
-            provers: self.provers.iter().map(|prover| prover.lock().clone()).collect(),
-        }
     }
 }

@@ -1,200 +1,177 @@
-//! A thread that runs tasks on one back end, and loads the next task's witnesses meanwhile.
+//! One worker at its work: it runs tasks, and holds the keys that they and `--preload` need.
 
 use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Weak},
+    collections::HashMap,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use tracing::{debug_span, error};
-use utoipa::ToSchema;
+use tracing::{debug_span, error, info};
 
 use super::{
-    residents::Residents,
-    tasks::{Done, Step, Tasks, Work, batch_limit},
+    health::ProverState,
+    preload::Preload,
+    supervisor::Post,
+    tasks::{Done, Task, Work, batch_limit},
+    trace,
 };
 use crate::{
-    backend::{Backend, Demand},
-    filecoin::{KeyFolder, KeyId},
-    groth16::Key,
-    r1cs::Witness,
+    filecoin::KeyId,
+    groth16::Lap,
     store::{Failure, ms},
+    worker::{Answer, Call, Step, Trouble, Worker},
 };
 
-/// A prover, as of its last task.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
-pub struct ProverStatus {
-    pub name: String,
-    /// The circuits whose keys it holds.
-    pub resident_keys: Vec<String>,
-    /// What it may use of its device's memory.
-    pub capacity_bytes: u64,
-    /// The most that it has set aside for keys and work.
-    pub peak_reserved_bytes: u64,
-    /// Copied from the host to its device, since the start.
-    pub uploaded_bytes: u64,
-    /// Spent proving, since the start.
-    pub busy_ms: u64,
+/// A load may generate a key, or read tens of GiB from a slow disk.
+const LOAD_TIMEOUTS: u32 = 15;
+const PRELOAD_RETRY: Duration = Duration::from_secs(10);
+
+struct Resident {
+    loaded: Instant,
+    used: Instant,
 }
 
-/// A witness on the back end. The weak pointer names it without keeping the host's copy alive.
-struct Staged<B: Backend> {
-    original: Weak<Witness>,
-    loaded: B::Witness,
+pub struct Prover<'a> {
+    post: &'a Post,
+    pub worker: Worker,
+    keys: HashMap<KeyId, Resident>,
+    /// Which of the preloads to look at next, and not before when.
+    preloading: (usize, Instant),
 }
 
-impl<B: Backend> Staged<B> {
-    fn load(backend: &B, witness: &Arc<Witness>) -> Result<Self> {
-        Ok(Self { original: Arc::downgrade(witness), loaded: backend.load_witness(witness)? })
+/// A batch of witnesses, and one more.
+fn slots(witness_bytes: u64) -> usize {
+    batch_limit(witness_bytes) + 1
+}
+
+impl<'a> Prover<'a> {
+    pub fn new(post: &'a Post, worker: Worker) -> Self {
+        let prover = Self { post, worker, keys: HashMap::new(), preloading: (0, Instant::now()) };
+        prover.report(0);
+        prover
     }
 
-    fn is(&self, witness: &Arc<Witness>) -> bool {
-        self.original.as_ptr() == Arc::as_ptr(witness)
-    }
-}
-
-struct Prover<B: Backend> {
-    /// All of one circuit, and so of one size: a batch and one more at most.
-    staged: Vec<Staged<B>>,
-    staged_key: Option<KeyId>,
-    residents: Residents<B>,
-    backend: B,
-    keys: Arc<KeyFolder>,
-    tasks: Arc<Tasks>,
-    status: Arc<Mutex<ProverStatus>>,
-}
-
-pub fn spawn<B: Backend>(
-    backend: B,
-    keys: Arc<KeyFolder>,
-    tasks: Arc<Tasks>,
-) -> Result<Arc<Mutex<ProverStatus>>> {
-    let status = ProverStatus {
-        name: backend.describe(),
-        capacity_bytes: backend.capacity(),
-        ..Default::default()
-    };
-    let status = Arc::new(Mutex::new(status));
-    let mut prover = Prover {
-        staged: Vec::new(),
-        staged_key: None,
-        residents: Residents::default(),
-        backend,
-        keys,
-        tasks,
-        status: status.clone(),
-    };
-    thread::Builder::new().name("prover".into()).spawn(move || {
-        loop {
-            let (work, step) = prover.tasks.pop();
-            // A panic drops the reply, which fails that job alone.
-            if catch_unwind(AssertUnwindSafe(|| prover.answer(work, step))).is_err() {
-                error!("{} panicked in a task", prover.backend.describe());
-            }
-        }
-    })?;
-    Ok(status)
-}
-
-impl<B: Backend> Prover<B> {
-    fn answer(&mut self, work: Work, step: Step) {
-        // A send fails only if the job has already ended.
-        match step {
-            Step::Sums(reply) => {
-                let _span =
-                    debug_span!(parent: &work.span, "sums", partitions = work.witnesses.len())
-                        .entered();
-                let _ = reply.send(
-                    self.run(work, |key, backend, z| Ok((key.header, key.sums(backend, z)?))),
-                );
-            }
-            Step::Quotient(reply) => {
-                let _span = debug_span!(parent: &work.span, "partition").entered();
-                let _ = reply.send(self.run(work, |key, backend, z| key.quotient(backend, z[0])));
-            }
-        }
+    fn report(&self, uploaded: u64) {
+        let (status, state) = (&mut self.post.health.lock().status, &self.worker.state);
+        (status.name, status.pid) = (state.name.clone(), Some(self.worker.pid()));
+        status.resident_keys = state.keys.iter().map(KeyId::to_string).collect();
+        status.resident_keys.sort();
+        (status.capacity_bytes, status.reserved_bytes) =
+            (state.capacity_bytes, state.reserved_bytes);
+        status.peak_reserved_bytes = status.peak_reserved_bytes.max(state.reserved_bytes);
+        status.device_used_bytes = state.device_used_bytes;
+        status.uploaded_bytes += uploaded;
     }
 
-    fn run<T>(
+    fn call(
         &mut self,
-        work: Work,
-        step: impl FnOnce(&Key<B>, &B, &[&B::Witness]) -> Result<T>,
-    ) -> Result<Done<T>, Failure> {
-        let start = Instant::now();
-        let witness_bytes = work.witnesses[0].bytes();
-        let slots = batch_limit(witness_bytes) + 1;
-        let resident = self
-            .residents
-            .loaded_at(work.key)
-            .is_some_and(|loaded| self.tasks.trusts(work.key, loaded));
-        if self.staged_key.replace(work.key) != Some(work.key) || !resident {
-            self.staged.clear();
-        }
-        if !resident {
-            self.residents.load(
-                &mut self.backend,
-                &self.keys,
-                work.key,
-                slots as u64 * witness_bytes,
-            )?;
+        call: Call,
+        files: &[BorrowedFd],
+        limit: Duration,
+    ) -> Result<(Answer, Vec<Lap>), Trouble> {
+        let uploaded = self.worker.state.uploaded_bytes;
+        let outcome = self.worker.call(&call, files, limit);
+        self.keys.retain(|key, _| self.worker.state.keys.contains(key));
+        self.report(self.worker.state.uploaded_bytes - uploaded);
+        outcome
+    }
+
+    fn load(&mut self, key: KeyId, witness_bytes: u64, limit: Duration) -> Result<(), Trouble> {
+        let (loaded, witness_bytes) = (Instant::now(), slots(witness_bytes) as u64 * witness_bytes);
+        self.call(Call::Load { key, witness_bytes }, &[], limit.saturating_mul(LOAD_TIMEOUTS))?;
+        self.keys.insert(key, Resident { loaded, used: Instant::now() });
+        let keys = self.post.shared.keys.clone();
+        thread::spawn(move || keys.audit(key.circuit).map_err(|error| error!("{error:#}")));
+        Ok(())
+    }
+
+    pub fn run(&mut self, Task { work, faults, .. }: &Task) -> Result<Done, Trouble> {
+        let Post { index: worker, shared, .. } = self.post;
+        let Work { span, key, partitions, .. } = work;
+        // A task that was only slow gets longer at each try.
+        let (limit, start) = (shared.task_timeout.saturating_mul(1 << faults), Instant::now());
+        if !self.keys.get(key).is_some_and(|held| shared.tasks.trusts(*key, held.loaded)) {
+            let _span = debug_span!(parent: span, "key_load", worker, circuit = %key).entered();
+            self.load(*key, work.witness_bytes, limit)?;
         }
         let loading = start.elapsed();
-        let value = self.prove(&work, slots, step).map_err(Failure::prover)?;
-        let proving = start.elapsed() - loading;
+        let _span = match work.step {
+            Step::Sums => debug_span!(parent: span, "sums", worker, ?partitions),
+            Step::Quotient => {
+                debug_span!(parent: span, "partition", worker, partition = partitions.start)
+            }
+        }
+        .entered();
 
-        let mut status = self.status.lock();
-        status.resident_keys = self.residents.ids().map(|id| id.to_string()).collect();
-        status.peak_reserved_bytes =
-            status.peak_reserved_bytes.max(self.residents.bytes(&self.backend, Demand::default()));
-        status.uploaded_bytes = self.backend.uploaded_bytes();
-        status.busy_ms += ms(proving);
-        Ok(Done { value, loading, proving })
+        let (own, slots) = (&work.witnesses, slots(work.witness_bytes));
+        let mut ahead = shared.tasks.ahead(*worker, *key);
+        ahead.retain(|z| !own.iter().any(|other| Arc::ptr_eq(other, z)));
+        let (witnesses, files): (Vec<_>, Vec<_>) =
+            own.iter().chain(&ahead).take(slots).map(|z| (z.sent, z.file.as_fd())).unzip();
+        let call = Call::Prove { step: work.step, key: *key, witnesses, own: own.len(), slots };
+        let (answer, laps) = self.call(call, &files, limit)?;
+        laps.iter().for_each(|lap| trace::record_lap(work.job, *worker, lap));
+
+        let proving = start.elapsed() - loading;
+        self.keys.entry(*key).and_modify(|held| held.used = Instant::now());
+        self.post.health.lock().status.busy_ms += ms(proving);
+        Ok(Done { answer, prover: *worker, loading, proving })
     }
 
-    fn prove<T>(
-        &mut self,
-        work: &Work,
-        slots: usize,
-        step: impl FnOnce(&Key<B>, &B, &[&B::Witness]) -> Result<T>,
-    ) -> Result<T> {
-        let Self { staged, backend, .. } = self;
-        let key = self.residents.get(work.key).expect("the key is loaded");
-        ensure!(
-            work.witnesses.iter().all(|z| z.variables() == key.variables),
-            "a witness does not fit its circuit"
-        );
+    /// The next circuit to preload, if it is time to.
+    pub fn preload_due(&self) -> Option<&'a Preload> {
+        let (next, due) = self.preloading;
+        self.post.shared.preloads.get(next).filter(|_| due <= Instant::now())
+    }
 
-        // Makes room for this task's witnesses and as many of the next task's as the slots allow.
-        let next = self.tasks.peek().filter(|next| next.key == work.key);
-        let mut ahead = next.map(|next| next.witnesses).unwrap_or_default();
-        ahead.retain(|z| !work.witnesses.iter().any(|own| Arc::ptr_eq(own, z)));
-        ahead.truncate(slots - work.witnesses.len());
-        let wanted = || work.witnesses.iter().chain(&ahead);
-        let missing = wanted().filter(|z| !staged.iter().any(|s| s.is(z))).count();
-        staged.retain(|s| s.original.strong_count() > 0);
-        staged.sort_by_key(|s| !wanted().any(|z| s.is(z)));
-        staged.truncate(slots - missing);
-
-        let load_missing =
-            |witnesses: &[Arc<Witness>], staged: &[Staged<B>]| -> Result<Vec<Staged<B>>> {
-                let missing = witnesses.iter().filter(|z| !staged.iter().any(|s| s.is(z)));
-                missing.map(|z| Staged::load(backend, z)).collect()
-            };
-        staged.extend(debug_span!("upload").in_scope(|| load_missing(&work.witnesses, staged))?);
-        let find = |z| &staged.iter().find(|s| s.is(z)).expect("it was just loaded").loaded;
-        let loaded: Vec<&B::Witness> = work.witnesses.iter().map(find).collect();
-        let (value, prefetched) = thread::scope(|scope| {
-            let prefetch = scope.spawn(|| load_missing(&ahead, staged));
-            (step(key, backend, &loaded), prefetch.join())
-        });
-        // A load that failed is tried again, and reported, by the task that needs it.
-        if let Ok(Ok(prefetched)) = prefetched {
-            staged.extend(prefetched);
+    /// One step of what a prover with no task does. The error is its worker's fault.
+    pub fn tidy(&mut self) -> Result<(), String> {
+        let shared = &self.post.shared;
+        let outcome = if let Some(preload) = self.preload_due() {
+            self.preload(preload)
+        } else {
+            let idle = self.keys.iter().find(|(key, held)| {
+                held.used.elapsed() >= shared.key_idle_timeout
+                    && shared.preloads.iter().all(|preload| preload.circuit != key.circuit)
+            });
+            let Some((&key, _)) = idle else { return Ok(()) };
+            info!("evicting the idle {key} key from {}", self.worker.state.name);
+            // It may have pushed a preloaded key out.
+            self.preloading.0 = 0;
+            self.call(Call::Evict(key), &[], shared.task_timeout).map(drop)
+        };
+        match outcome {
+            Err(Trouble::Fault(fault)) => return Err(fault),
+            Err(Trouble::Failed(failure)) => {
+                error!("cannot preload: {failure}");
+                self.post.health.lock().status.last_fault = Some(failure.to_string());
+                self.preloading.1 = Instant::now() + PRELOAD_RETRY;
+            }
+            Ok(()) if self.preloading.0 == shared.preloads.len() => {
+                self.post.health.lock().status.state = ProverState::Ready
+            }
+            Ok(()) => {}
         }
-        value
+        Ok(())
+    }
+
+    fn preload(&mut self, preload: &Preload) -> Result<(), Trouble> {
+        let (circuit, shared) = (preload.circuit, &self.post.shared);
+        if self.keys.keys().all(|key| key.circuit != circuit) {
+            let derived = shared.keys.has_derived(circuit);
+            let mut load = |derived: bool| {
+                self.load(KeyId { circuit, derived }, preload.witness_bytes(), shared.task_timeout)
+            };
+            match load(derived) {
+                // The first job sets the derived key aside, and says why.
+                Err(Trouble::Failed(Failure::Key(_))) if derived => load(false)?,
+                outcome => outcome?,
+            }
+        }
+        preload.warm_verifier();
+        self.preloading.0 += 1;
+        Ok(())
     }
 }

@@ -1,8 +1,7 @@
-//! From an admitted job to its verified proof: witnesses, the provers, verification.
+//! One attempt at a job: witnesses in batches, their tasks, and each partition's proof.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use blstrs::G1Projective;
 use futures_util::future::{BoxFuture, FutureExt, try_join};
 use rand::rngs::OsRng;
 use tracing::{Instrument, Span, debug_span, warn};
@@ -10,166 +9,140 @@ use tracing::{Instrument, Span, debug_span, warn};
 use super::{
     blocking,
     gate::Permit,
-    read_request,
+    rank::Level,
     run::Run,
-    tasks::{Done, Step, Work, batch_limit},
+    tasks::{Done, Numbered, Work, batch_limit},
 };
 use crate::{
     filecoin::{KeyId, Priority, Statement},
-    groth16::{Blinding, Header, Sums},
-    store::{Failure, Timings, ms},
+    groth16::Blinding,
+    store::{Failure, ms},
+    worker::{Answer, Step},
 };
 
-/// A proof that fails verification is made once more, with its key read afresh.
-const ATTEMPTS: usize = 2;
+pub struct Attempt<'a> {
+    pub run: &'a Run,
+    pub statement: &'a Arc<dyn Statement>,
+    pub key: KeyId,
+    pub avoid: Vec<usize>,
+}
 
-type Pending<T> = BoxFuture<'static, Result<Done<T>, Failure>>;
+type Pending = BoxFuture<'static, Result<Done, Failure>>;
 
 /// The tasks of some partitions, in the provers' queue.
 struct Batch<'a> {
     _turn: Permit<'a>,
-    sums: Pending<(Header, Vec<Sums>)>,
-    quotients: Vec<Pending<G1Projective>>,
+    sums: Pending,
+    quotients: Vec<Pending>,
 }
 
-impl Run {
-    async fn stage<T>(
-        &self,
-        span: Span,
-        timing: fn(&mut Timings) -> &mut u64,
-        work: impl Future<Output = T>,
-    ) -> T {
-        let start = Instant::now();
-        let value = work.instrument(span).await;
-        self.job.send_modify(|job| *timing(&mut job.timings) += ms(start.elapsed()));
-        value
-    }
+/// The partitions' proofs end to end, and the answers that they were made of, in a fixed order.
+type Made = (Vec<u8>, Vec<Done>);
 
-    pub async fn verified_proof(
-        &self,
-        parsed: Option<Box<dyn Statement>>,
-    ) -> Result<Vec<u8>, Failure> {
-        let path = self.service.store.spool.path(self.job.borrow().id);
-        let parse = blocking(move || parsed.map_or_else(|| Ok(read_request(&path)?.statement), Ok));
-        let statement: Arc<dyn Statement> =
-            self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
-
-        let (circuit, keys) = (statement.circuit(), &self.service.keys);
-        let mut derived_failure = None;
-        if keys.has_derived(circuit) {
-            match self.attempt(&statement, KeyId { circuit, derived: true }).await {
-                Err(failure @ (Failure::Key(_) | Failure::Prover(_) | Failure::Rejected)) => {
-                    derived_failure = Some(failure)
-                }
-                outcome => return outcome,
-            }
-        }
-        for _ in 0..ATTEMPTS {
-            let outcome = self.attempt(&statement, KeyId { circuit, derived: false }).await;
-            if let (Ok(_), Some(failure)) = (&outcome, &derived_failure) {
-                warn!("the derived {circuit} key is set aside until the next start: {failure}");
-                keys.set_derived_aside(circuit);
-            }
-            if !matches!(outcome, Err(Failure::Rejected)) {
-                return outcome;
-            }
-        }
-        Err(Failure::Rejected)
-    }
-
-    async fn attempt(
-        &self,
-        statement: &Arc<dyn Statement>,
-        key: KeyId,
-    ) -> Result<Vec<u8>, Failure> {
-        let proofs = self.partition_proofs(statement, key).await;
-        self.service.tasks.withdraw(self.rank);
-        let (proofs, statement, tasks) = (proofs?, statement.clone(), self.service.tasks.clone());
-        let verify = blocking(move || {
-            let proof = statement.finish(proofs).map_err(Failure::prover)?;
-            match statement.verify(&proof) {
-                Ok(true) => return Ok(proof),
-                Ok(false) => warn!("the verifier rejected a proof made with the {key} key"),
-                // As for a point that is not in its group.
-                Err(error) => {
-                    warn!("the verifier refused a proof made with the {key} key: {error:#}")
-                }
-            }
-            tasks.distrust(key);
-            Err(Failure::Rejected)
-        });
-        self.stage(debug_span!("verify"), |t| &mut t.verify_ms, verify).await
-    }
-
+impl Attempt<'_> {
     /// Keeps one batch queued behind the one that the provers are on.
-    async fn partition_proofs(
-        &self,
-        statement: &Arc<dyn Statement>,
-        key: KeyId,
-    ) -> Result<Vec<u8>, Failure> {
-        let partitions = statement.partitions();
-        let batches = partitions.div_ceil(batch_limit(self.job.borrow().witness_bytes));
+    pub async fn partition_proofs(&self) -> Result<Made, Failure> {
+        let partitions = self.statement.partitions();
+        let batches = partitions.div_ceil(batch_limit(self.run.job.borrow().witness_bytes));
         let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
-        self.job.send_modify(|job| job.progress.partitions_done = 0);
+        self.run.job.send_modify(|job| job.progress.partitions_done = 0);
 
         // Every partition is checked before any reaches a prover.
-        let mut queued = self.queue(statement, key, 0..partitions, range(0)).await?;
-        let mut proofs = Vec::new();
+        let mut queued = self.queue(0..partitions, range(0)).await?;
+        let mut made = Made::default();
         for batch in 1..batches {
             // Together, since the next batch may wait for the turn that this one holds.
-            let next = self.queue(statement, key, range(batch), range(batch));
-            (queued, ()) = try_join(next, self.assemble(queued, &mut proofs)).await?;
+            let next = self.queue(range(batch), range(batch));
+            (queued, ()) = try_join(next, self.assemble(queued, &mut made)).await?;
         }
-        self.assemble(queued, &mut proofs).await?;
-        Ok(proofs)
+        self.assemble(queued, &mut made).await?;
+        Ok(made)
     }
 
-    async fn queue(
-        &self,
-        statement: &Arc<dyn Statement>,
-        key: KeyId,
-        check: Range<usize>,
-        keep: Range<usize>,
-    ) -> Result<Batch<'_>, Failure> {
-        let rank = self.rank.of_part(keep.start);
-        let turn = self.service.batches.admit(rank, 0).await?;
-        let making = self.service.makers.admit(rank, 0).await?;
-        let (service, source) = (self.service.clone(), statement.clone());
-        let pool = usize::from(self.rank.priority() == Priority::Critical);
-        let span = debug_span!("witness", partitions = ?keep);
-        let make = blocking(move || {
-            Ok(service.witness_pools[pool].install(|| source.witnesses(check, keep))?)
-        });
-        let witnesses = self.stage(span, |t| &mut t.witness_ms, make).await?;
+    async fn queue(&self, check: Range<usize>, keep: Range<usize>) -> Result<Batch<'_>, Failure> {
+        let Run { service, rank, job, .. } = self.run;
+        let (job, witness_bytes) = {
+            let job = job.borrow();
+            (job.id, job.witness_bytes)
+        };
+        let turns = async {
+            let turn = service.batches.admit(rank, keep.len() as u64 * witness_bytes).await?;
+            Ok::<_, Failure>((turn, service.makers.admit(rank, 0).await?))
+        };
+        let (turn, making) = turns.instrument(debug_span!("turn", partitions = ?keep)).await?;
+        let witnesses = self.witnesses(check, keep.clone()).await?;
         drop(making);
-        let witnesses: Vec<_> = witnesses.into_iter().map(Arc::new).collect();
 
-        let (tasks, work) =
-            (&self.service.tasks, |witnesses| Work { key, witnesses, span: Span::current() });
-        let sums = tasks.push(self.rank, work(witnesses.clone()), Step::Sums).boxed();
-        let quotients = witnesses
-            .into_iter()
-            .map(|z| tasks.push(self.rank, work(vec![z]), Step::Quotient).boxed());
+        let push = |step: Step, partitions: Range<usize>, witnesses: Vec<Arc<Numbered>>| {
+            let (rank, span, avoid) = (rank.clone(), Span::current(), self.avoid.clone());
+            let work = Work {
+                job,
+                rank,
+                span,
+                key: self.key,
+                witness_bytes,
+                step,
+                partitions,
+                witnesses,
+                avoid,
+            };
+            service.shared.tasks.push(work).boxed()
+        };
+        let sums = push(Step::Sums, keep.clone(), witnesses.clone());
+        let quotients = keep.zip(witnesses).map(|(k, z)| push(Step::Quotient, k..k + 1, vec![z]));
         Ok(Batch { _turn: turn, sums, quotients: quotients.collect() })
     }
 
-    async fn assemble(&self, batch: Batch<'_>, proofs: &mut Vec<u8>) -> Result<(), Failure> {
-        let (header, sums) = self.record(batch.sums.await?);
-        for (sums, quotient) in sums.into_iter().zip(batch.quotients) {
-            let quotient = self.record(quotient.await?);
-            let proof = debug_span!("assemble")
-                .in_scope(|| header.assemble(&sums, quotient, Blinding::random(OsRng)));
-            proof.write(&mut *proofs).map_err(Failure::prover)?;
-            self.job.send_modify(|job| job.progress.partitions_done += 1);
+    async fn witnesses(
+        &self,
+        check: Range<usize>,
+        keep: Range<usize>,
+    ) -> Result<Vec<Arc<Numbered>>, Failure> {
+        const PAUSE: Duration = Duration::from_secs(1);
+        let pool = usize::from(self.run.rank.level() >= Level::Asked(Priority::Critical));
+        loop {
+            let (service, source) = (self.run.service.clone(), self.statement.clone());
+            let (span, check, keep) =
+                (debug_span!("witness", partitions = ?keep), check.clone(), keep.clone());
+            let make = blocking(move || {
+                Ok(service.witness_pools[pool].install(|| source.witnesses(check, keep))?)
+            });
+            match self.run.stage(span, |t| &mut t.witness_ms, make).await? {
+                Ok(made) => return Ok(made.into_iter().map(|z| Arc::new(z.into())).collect()),
+                // As when connections have taken every file descriptor, which is no fault of the job.
+                Err(error) => warn!("its witnesses wait for room: {error}"),
+            }
+            tokio::time::sleep(PAUSE).await;
         }
+    }
+
+    async fn assemble(
+        &self,
+        batch: Batch<'_>,
+        (proofs, answers): &mut Made,
+    ) -> Result<(), Failure> {
+        let shared = self.timed(batch.sums.await?);
+        let Answer::Sums(header, sums) = &shared.answer else { unreachable!("the step was sums") };
+        for (sums, quotient) in sums.iter().zip(batch.quotients) {
+            let done = self.timed(quotient.await?);
+            let Answer::Quotient(quotient) = done.answer else {
+                unreachable!("the step was a quotient")
+            };
+            let proof = debug_span!("assemble")
+                .in_scope(|| header.assemble(sums, quotient, Blinding::random(OsRng)));
+            proof.write(&mut *proofs).map_err(Failure::prover)?;
+            answers.push(done);
+            self.run.job.send_modify(|job| job.progress.partitions_done += 1);
+        }
+        answers.push(shared);
         Ok(())
     }
 
-    fn record<T>(&self, done: Done<T>) -> T {
-        self.job.send_modify(|job| {
+    fn timed(&self, done: Done) -> Done {
+        self.run.job.send_modify(|job| {
             job.timings.key_ms += ms(done.loading);
             job.timings.prove_ms += ms(done.proving);
         });
-        done.value
+        done
     }
 }

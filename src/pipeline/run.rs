@@ -28,9 +28,14 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn finish(self, place: Place, parsed: Option<Box<dyn Statement>>) {
+    /// Runs a stored job, in the current span.
+    pub fn start(self, place: Place, parsed: Option<Box<dyn Statement>>) {
+        self.service.runs.clone().spawn(self.finish(place, parsed).in_current_span());
+    }
+
+    async fn finish(self, place: Place, parsed: Option<Box<dyn Statement>>) {
         let outcome = self.cancel.run_until_cancelled(self.outcome(place, parsed)).await;
-        self.service.tasks.withdraw(self.rank);
+        self.service.shared.tasks.sweep();
         match outcome {
             // It stays queued in the store, for the next start.
             Some(Err(Failure::Draining)) => {}
@@ -52,7 +57,7 @@ impl Run {
             (job.id, job_bytes(&job))
         };
         let admission = async {
-            let mut admitted = pin!(service.gate.admit(*rank, bytes));
+            let mut admitted = pin!(service.gate.admit(rank, bytes));
             if let Some(permit) = (&mut admitted).now_or_never() {
                 return permit;
             }
@@ -64,8 +69,8 @@ impl Run {
             admission.instrument(debug_span!("queue")).await.ok_or(Failure::Draining)??;
         drop(place);
         job.send_modify(|job| (job.state, job.timings.queued_ms) = (State::Running, job.age_ms()));
-        let mark = service.stored(move |store| store.mark_running(id).map_err(Failure::storage));
-        match mark.await {
+        let mark = service.stored(move |store| store.mark_running(id));
+        match mark.instrument(debug_span!("admission", bytes)).await {
             Ok(starts) if starts > MAX_STARTS => {
                 return Err(Failure::Prover(format!(
                     "the service stopped {MAX_STARTS} times while it ran this job"
@@ -75,7 +80,8 @@ impl Run {
             // The proof is still worth making: the disk may have room by its end.
             Err(failure) => warn!("its start is not stored: {failure}"),
         }
-        self.verified_proof(parsed).await
+        // Boxed, so that a waiting job is small.
+        Box::pin(self.verified_proof(parsed)).await
     }
 
     /// Nobody sees an end before it is stored, since after a crash the job could end otherwise.
@@ -85,8 +91,7 @@ impl Run {
         (job.state, job.timings.total_ms) = (state, job.age_ms());
         for attempt in 0u64.. {
             let ended = job.clone();
-            let stored =
-                self.service.stored(move |store| store.end(&ended).map_err(Failure::storage));
+            let stored = self.service.stored(move |store| store.end(&ended));
             let Err(failure) = stored.await else { break };
             if attempt % 60 == 0 {
                 warn!("its end waits to be stored: {failure}");
@@ -100,6 +105,7 @@ impl Run {
             }
             State::Cancelled => info!("cancelled"),
             _ => {
+                self.service.age_oldest(&self.rank);
                 self.service.last_prove_ms.store(job.timings.prove_ms, Relaxed);
                 info!(total_ms = job.timings.total_ms, "succeeded");
             }

@@ -21,6 +21,15 @@ impl Bits {
         bits
     }
 
+    pub(super) fn from_words(words: Vec<u64>, len: usize) -> Self {
+        Self { words, len }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.words.clear();
+        self.len = 0;
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -95,7 +104,6 @@ impl Mask {
         &self.bits
     }
 
-    #[cfg(feature = "cuda")]
     pub fn ranks(&self) -> &[u32] {
         &self.ranks
     }

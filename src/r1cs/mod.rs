@@ -13,4 +13,4 @@ mod witness;
 pub use bits::{Bits, Mask};
 pub use matrices::{Instance, Matrices, Side, Sparse, Term};
 pub use recorder::record;
-pub use witness::{Assignment, Witness};
+pub use witness::{Assignment, Draft, Shape, Unpacked, Witness};

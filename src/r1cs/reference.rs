@@ -43,18 +43,15 @@ impl Synthesis {
 
 /// Packs zeros and ones as bits.
 pub fn pack(values: &[Scalar]) -> Witness {
-    let pieces = values.chunks(1000).map(|values| {
-        let mut piece = Assignment::default();
-        for &value in values {
-            if value == Scalar::ZERO || value == Scalar::ONE {
-                piece.bits(u64::from(value == Scalar::ONE), 1);
-            } else {
-                piece.field(value);
-            }
+    let mut all = Assignment::default();
+    for &value in values {
+        if value == Scalar::ZERO || value == Scalar::ONE {
+            all.bits(u64::from(value == Scalar::ONE), 1);
+        } else {
+            all.field(value);
         }
-        piece
-    });
-    pieces.collect()
+    }
+    all.into()
 }
 
 impl ConstraintSystem<Scalar> for Synthesis {

@@ -1,8 +1,18 @@
 //! Packed witnesses: a bit for each boolean variable, a field element for each of the rest.
 
+use std::{fs::File, io, iter, os::unix::fs::FileExt, slice, sync::Arc};
+
+use blst::blst_fr;
 use blstrs::Scalar;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use memmap2::MmapRaw;
+use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
 
 use super::{Bits, Mask};
+
+const VALUE_BYTES: u64 = 32;
 
 /// The values of a run of variables, in the order of their allocation.
 #[derive(Default)]
@@ -40,59 +50,168 @@ impl Assignment {
         value
     }
 
-    /// What these variables add to [`Witness::bytes`], rounded up.
+    /// Empties it, and keeps its memory for the next block.
+    pub fn clear(&mut self) {
+        self.ones.clear();
+        self.wide.clear();
+        self.values.clear();
+    }
+
+    /// What these variables add to [`Shape::bytes`], rounded up.
     pub fn bytes(&self) -> u64 {
-        packed_bytes(self.ones.len(), self.values.len())
+        Shape { variables: self.ones.len(), wide: self.values.len() }.bytes()
     }
 }
 
-fn packed_bytes(variables: usize, wide: usize) -> u64 {
-    8 * variables.div_ceil(64) as u64 + Mask::bytes(variables) + 32 * wide as u64
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Shape {
+    pub variables: usize,
+    /// How many of them are field elements.
+    pub wide: usize,
 }
 
-/// The value of every variable of a circuit.
+impl Shape {
+    /// Where a witness's file has the booleans that are one, the variables that are wide, and the
+    /// ranks of those. The wide values come first, in order and in Montgomery form.
+    pub fn offsets(self) -> [u64; 3] {
+        let (values, set) =
+            (VALUE_BYTES * self.wide as u64, 8 * self.variables.div_ceil(64) as u64);
+        [values, values + set, values + 2 * set]
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.offsets()[1] + Mask::bytes(self.variables)
+    }
+}
+
+/// The value of every variable of a circuit, in a file in memory that another process can be given.
 pub struct Witness {
-    /// The boolean variables that are one.
-    pub ones: Bits,
-    /// The variables that are field elements.
-    pub wide: Mask,
-    /// Those elements in order, in the pieces that they were made in: joining them would copy
-    /// gigabytes for a WindowPoSt.
-    pub values: Vec<Vec<Scalar>>,
+    pub file: File,
+    pub shape: Shape,
 }
 
-impl FromIterator<Assignment> for Witness {
-    fn from_iter<I: IntoIterator<Item = Assignment>>(pieces: I) -> Self {
-        let (mut ones, mut wide, mut values) = (Bits::default(), Bits::default(), Vec::new());
-        for mut piece in pieces {
-            ones.append(&piece.ones);
-            wide.append(&piece.wide);
+/// A witness in this process's own memory.
+pub struct Unpacked {
+    pub ones: Bits,
+    pub wide: Mask,
+    pub values: Vec<Scalar>,
+}
+
+/// A witness in the making: a head, then blocks that each have as many wide values. Those go to the
+/// file as each block is made, since gathering them would hold gigabytes twice for a WindowPoSt.
+pub struct Draft {
+    file: File,
+    head: Assignment,
+    blocks: usize,
+    /// Of all the values, once the first block has shown their number. With sixteen threads, `write`s
+    /// to one file take twice as long, and a mapping for each block three times.
+    map: Mutex<Option<Arc<MmapRaw>>>,
+}
+
+/// A block's variables, without their values.
+pub struct Placed {
+    ones: Bits,
+    wide: Bits,
+}
+
+fn limbs(&value: &Scalar) -> [u64; 4] {
+    blst_fr::from(value).l
+}
+
+impl Draft {
+    pub fn new(head: Assignment, blocks: usize) -> io::Result<Self> {
+        let file = memfd_create("witness", MemfdFlags::CLOEXEC)?.into();
+        Ok(Self { file, head, blocks, map: Mutex::new(None) })
+    }
+
+    /// Copies a block into the file.
+    ///
+    /// # Safety
+    /// No two threads may place one index at once.
+    #[allow(unsafe_code)]
+    pub unsafe fn place(&self, index: usize, block: &Assignment) -> io::Result<Placed> {
+        let (first, count) = (self.head.values.len(), block.values.len());
+        let bytes = VALUE_BYTES * (first + self.blocks * count) as u64;
+        let map = match &mut *self.map.lock() {
+            Some(map) => map.clone(),
+            unmapped => {
+                self.file.set_len(bytes)?;
+                unmapped.insert(MmapRaw::map_raw(&self.file)?.into()).clone()
+            }
+        };
+        assert!(index < self.blocks && map.len() as u64 == bytes, "the blocks differ in size");
+        // SAFETY: by that check the range is in the mapping, and is this index's alone.
+        let out = unsafe {
+            slice::from_raw_parts_mut(
+                map.as_mut_ptr().cast::<[u64; 4]>().add(first + index * count),
+                count,
+            )
+        };
+        out.iter_mut().zip(&block.values).for_each(|(out, value)| *out = limbs(value));
+        Ok(Placed { ones: block.ones.clone(), wide: block.wide.clone() })
+    }
+
+    /// Takes every block, in order.
+    pub fn finish(self, blocks: Vec<Placed>) -> io::Result<Witness> {
+        let (mut ones, mut wide) = (Bits::default(), Bits::default());
+        let blocks = blocks.iter().map(|block| (&block.ones, &block.wide));
+        for (its_ones, its_wide) in iter::once((&self.head.ones, &self.head.wide)).chain(blocks) {
+            ones.append(its_ones);
+            wide.append(its_wide);
             wide.pad_to(ones.len());
-            piece.values.shrink_to_fit();
-            values.push(piece.values);
         }
-        Self { ones, wide: wide.into(), values }
+        let (wide, file) = (Mask::from(wide), self.file);
+        let shape = Shape { variables: ones.len(), wide: wide.count() };
+        let tables: [&[u8]; 3] =
+            [cast_slice(ones.words()), cast_slice(wide.bits().words()), cast_slice(wide.ranks())];
+        for (table, offset) in tables.into_iter().zip(shape.offsets()) {
+            file.write_all_at(table, offset)?;
+        }
+        file.write_all_at(cast_slice(&self.head.values.iter().map(limbs).collect::<Vec<_>>()), 0)?;
+        Ok(Witness { file, shape })
     }
 }
 
 impl Witness {
-    pub fn variables(&self) -> usize {
-        self.ones.len()
+    fn read<T: Pod>(&self, offset: u64, count: usize) -> io::Result<Vec<T>> {
+        let mut items = bytemuck::zeroed_vec(count);
+        self.file.read_exact_at(cast_slice_mut(&mut items), offset)?;
+        Ok(items)
     }
 
-    pub fn bytes(&self) -> u64 {
-        packed_bytes(self.variables(), self.wide.count())
+    /// The number of wide variables before each word, then the total.
+    #[cfg(feature = "cuda")]
+    pub fn wide_ranks(&self) -> io::Result<Vec<u32>> {
+        self.read(self.shape.offsets()[2], self.shape.variables.div_ceil(64) + 1)
+    }
+
+    pub fn unpack(&self) -> io::Result<Unpacked> {
+        let Shape { variables, wide } = self.shape;
+        let set = |index: usize| {
+            let words = self.read(self.shape.offsets()[index], variables.div_ceil(64));
+            words.map(|words| Bits::from_words(words, variables))
+        };
+        let values = self.read(0, wide)?.into_iter().map(|l| blst_fr { l }.into()).collect();
+        Ok(Unpacked { ones: set(0)?, wide: set(1)?.into(), values })
     }
 
     /// Every variable as a field element.
     #[cfg(test)]
-    pub fn unpacked(&self) -> Vec<Scalar> {
-        let mut values = self.values.iter().flatten();
-        (0..self.variables())
-            .map(|i| match self.wide.bits().get(i) {
-                true => *values.next().unwrap(),
-                false => Scalar::from(u64::from(self.ones.get(i))),
+    pub fn scalars(&self) -> Vec<Scalar> {
+        let Unpacked { ones, wide, values } = self.unpack().unwrap();
+        let mut values = values.into_iter();
+        (0..ones.len())
+            .map(|i| match wide.bits().get(i) {
+                true => values.next().unwrap(),
+                false => Scalar::from(u64::from(ones.get(i))),
             })
             .collect()
+    }
+}
+
+#[cfg(test)]
+impl From<Assignment> for Witness {
+    fn from(all: Assignment) -> Self {
+        Draft::new(all, 0).unwrap().finish(Vec::new()).unwrap()
     }
 }

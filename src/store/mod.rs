@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use rusqlite::{Connection, Params, params};
+use rusqlite::{Connection, OptionalExtension, Params, params};
 use rusqlite_migration::{M, Migrations};
 use serde::Serialize;
 use tempfile::TempPath;
@@ -32,7 +32,7 @@ const MIGRATIONS: &[M] = &[M::up(include_str!("migrations/1.sql"))];
 /// What tells a repeated submission from a new one.
 #[derive(Clone)]
 pub struct Fingerprint {
-    pub idempotency_key: Option<Vec<u8>>,
+    pub idempotency_key: Vec<u8>,
     pub body_digest: Vec<u8>,
 }
 
@@ -61,24 +61,40 @@ pub fn name(variant: impl Serialize) -> String {
 }
 
 /// The jobs that a query's end selects, with their numbers.
-fn select(connection: &Connection, rest: &str, values: impl Params) -> Result<Vec<(i64, Job)>> {
+fn select(
+    connection: &Connection,
+    rest: &str,
+    values: impl Params,
+) -> Result<Vec<(i64, Job)>, Failure> {
     let mut query = connection.prepare_cached(&format!("SELECT number, job FROM jobs {rest}"))?;
-    let rows = query.query_and_then(values, |row| {
-        Ok((row.get(0)?, serde_json::from_str(row.get_ref(1)?.as_str()?)?))
-    })?;
+    let rows = query.query_and_then(values, |row| Ok((row.get(0)?, decode(row.get(1)?)?)))?;
     rows.collect()
 }
 
+fn decode(json: String) -> Result<Job, Failure> {
+    serde_json::from_str(&json).map_err(Failure::storage)
+}
+
+fn encode(job: &Job) -> Result<String, Failure> {
+    serde_json::to_string(job).map_err(Failure::storage)
+}
+
 fn repeated(connection: &Connection, fingerprint: &Fingerprint) -> Result<Option<Job>, Failure> {
-    let Fingerprint { idempotency_key, body_digest } = fingerprint;
-    let find = |same_body: bool| {
-        let rest = "WHERE idempotency_key = ? AND (body_digest = ?) = ?";
-        let found = select(connection, rest, params![idempotency_key, body_digest, same_body]);
-        found.map(|mut found| found.pop()).map_err(Failure::storage)
-    };
-    match find(false)? {
-        Some(_) => Err(Failure::KeyReused),
-        None => Ok(find(true)?.map(|(_, job)| job)),
+    let found = connection.query_one(
+        "SELECT job, body_digest = ? FROM jobs WHERE idempotency_key = ?",
+        [&fingerprint.body_digest, &fingerprint.idempotency_key],
+        |row| Ok((row.get(0)?, row.get(1)?)),
+    );
+    match found.optional()? {
+        Some((job, true)) => decode(job).map(Some),
+        Some((_, false)) => Err(Failure::KeyReused),
+        None => Ok(None),
+    }
+}
+
+impl From<rusqlite::Error> for Failure {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::storage(error)
     }
 }
 
@@ -120,37 +136,37 @@ impl Store {
         &self,
         job: &Job,
         upload: TempPath,
-        fingerprint: &Fingerprint,
+        fingerprint: Option<&Fingerprint>,
     ) -> Result<Option<Job>, Failure> {
         let mut request = self.spool.adopt(upload, job.id).map_err(Failure::storage)?;
         let writer = self.writer.lock();
-        if let Some(earlier) = repeated(&writer, fingerprint)? {
+        if let Some(earlier) = fingerprint.map_or(Ok(None), |given| repeated(&writer, given))? {
             return Ok(Some(earlier));
         }
-        let json = serde_json::to_string(job).map_err(Failure::storage)?;
-        writer
-            .execute(
-                "INSERT INTO jobs (job, status, idempotency_key, body_digest) VALUES (?, 'queued', ?, ?)",
-                params![json, fingerprint.idempotency_key, fingerprint.body_digest],
-            )
-            .map_err(Failure::storage)?;
+        let (key, digest) =
+            fingerprint.map(|given| (&given.idempotency_key, &given.body_digest)).unzip();
+        writer.execute(
+            "INSERT INTO jobs (job, status, idempotency_key, body_digest)
+             VALUES (?, 'queued', ?, coalesce(?, x''))",
+            params![encode(job)?, key, digest],
+        )?;
         request.disable_cleanup(true);
         Ok(None)
     }
 
     /// Returns how many times the job has been started, this time included.
-    pub fn mark_running(&self, id: Uuid) -> Result<u32> {
+    pub fn mark_running(&self, id: Uuid) -> Result<u32, Failure> {
         let update = "UPDATE jobs SET status = 'running', starts = starts + 1
                       WHERE id = ? AND ended_at IS NULL RETURNING starts";
         Ok(self.writer.lock().query_one(update, [id.to_string()], |row| row.get(0))?)
     }
 
     /// Stores how a job ended, and then drops its request.
-    pub fn end(&self, job: &Job) -> Result<()> {
+    pub fn end(&self, job: &Job) -> Result<(), Failure> {
         self.writer.lock().execute(
             "UPDATE jobs SET job = ?, status = ?, ended_at = ? WHERE id = ? AND ended_at IS NULL",
             params![
-                serde_json::to_string(job)?,
+                encode(job)?,
                 name(job.status()),
                 Timestamp::now().as_millisecond(),
                 job.id.to_string()
@@ -161,13 +177,13 @@ impl Store {
         Ok(())
     }
 
-    pub fn get(&self, id: Uuid) -> Result<Option<Job>> {
+    pub fn get(&self, id: Uuid) -> Result<Option<Job>, Failure> {
         let mut found = select(&self.reader.lock(), "WHERE id = ?", [id.to_string()])?;
         Ok(found.pop().map(|(_, job)| job))
     }
 
     /// A page of jobs, and the cursor of the next if there is one.
-    pub fn list(&self, filter: &Filter) -> Result<(Vec<Job>, Option<i64>)> {
+    pub fn list(&self, filter: &Filter) -> Result<(Vec<Job>, Option<i64>), Failure> {
         let Filter { status, kind, miner_id, cursor, limit } = *filter;
         let mut page = select(
             &self.reader.lock(),
@@ -186,7 +202,7 @@ impl Store {
         Ok((page.into_iter().map(|(_, job)| job).collect(), next))
     }
 
-    pub fn forget_ended_before(&self, time: Timestamp) -> Result<()> {
+    pub fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {
         self.writer
             .lock()
             .execute("DELETE FROM jobs WHERE ended_at < ?", [time.as_millisecond()])?;

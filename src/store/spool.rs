@@ -39,9 +39,8 @@ impl Spool {
         self.0.join(format!("{id}.request"))
     }
 
-    /// Makes an upload a job's request, on the disk itself. It is still removed when it is dropped.
+    /// Makes an upload that has been synced a job's request. It is still removed when it is dropped.
     pub(super) fn adopt(&self, upload: TempPath, id: Uuid) -> io::Result<TempPath> {
-        File::open(&upload)?.sync_all()?;
         upload.persist(self.path(id))?;
         let request = TempPath::try_from_path(self.path(id))?;
         File::open(&self.0)?.sync_all()?;

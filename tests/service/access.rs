@@ -1,4 +1,4 @@
-//! Tokens, compressed bodies, and the limits on uploads.
+//! Tokens, TLS, compressed bodies, and the limits on uploads.
 
 use std::{
     fs,
@@ -36,6 +36,8 @@ fn a_token_guards_all_but_the_probes_and_stays_out_of_the_log() {
         ("DELETE", job),
         ("GET", &format!("{job}/events")),
         ("GET", "/status"),
+        ("GET", "/metrics"),
+        ("GET", "/timeline"),
     ];
     for (method, path) in routes {
         for credentials in ["", "Bearer", "Bearer old-secre", "Basic old-secret"] {
@@ -75,6 +77,42 @@ fn the_network_is_not_served_without_a_token_unless_asked() {
         |flags: &[&str]| complaint(serve(&PARAMS, flags).arg("--data-dir").arg(data.path()));
     assert!(refusal(&["--listen=0.0.0.0:0"]).contains("--allow-unauthenticated"));
     assert!(refusal(&["--listen=127.0.0.1:0", "--token="]).contains("a token is empty"));
+}
+
+#[test]
+fn tls_serves_a_client_that_trusts_its_certificate() {
+    let dir = TempDir::new().unwrap();
+    let write = |name: &str, text: String| {
+        fs::write(dir.path().join(name), format!("\u{feff}{text}").replace('\n', "\r\n")).unwrap();
+        dir.path().join(name).display().to_string()
+    };
+    let [ours, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let (cert, key) =
+        (write("cert", ours.cert.pem()), write("key", ours.signing_key.serialize_pem()));
+    let server = Server::start(&["--tls-cert", &cert, "--tls-key", &key]);
+    assert!(server.url.starts_with("https://"));
+    // A client that never shakes hands holds up no other.
+    let _silent = TcpStream::connect(&server.url["https://".len()..]).unwrap();
+
+    let mut prove = proofd();
+    prove.args([
+        "prove",
+        "--url",
+        &server.url,
+        &write("request", sample("--kind window_post").to_string()),
+    ]);
+    assert!(complaint(&mut prove).contains("certificate"));
+    assert_eq!(decode(&stdout(prove.args(["--ca-cert", &cert])).trim().into()).len(), 192);
+
+    let refusal =
+        |flags: &[&str]| complaint(serve(&PARAMS, flags).arg("--data-dir").arg(dir.path()));
+    assert!(refusal(&["--tls-cert", &cert]).contains("--tls-key"));
+    let wrong = write("wrong", other.signing_key.serialize_pem());
+    assert!(
+        refusal(&["--tls-cert", &cert, "--tls-key", &wrong])
+            .contains("are not a certificate and its key")
+    );
 }
 
 #[test]

@@ -69,7 +69,7 @@ fn other_mistakes_are_problems_too() {
 fn a_full_queue_gives_429_and_an_urgent_job_overtakes() {
     let (keys, stall) = stalled_keys();
     let server = Server::with_keys(keys.path(), &["--dev-params", "--max-queued=2", "--devices=0"]);
-    let mut request = sample("--kind window_post --sectors 8");
+    let mut request = sample("--kind window_post --sectors 2");
     let mut post = |priority: &str| {
         request["priority"] = priority.into();
         server.post(&request)

@@ -20,7 +20,7 @@ fn prove_prints_the_proof_or_the_problem() {
     prove.args(["prove", "--url", &server.url]).arg(&file);
     fs::write(&file, sample("--kind window_post").to_string()).unwrap();
     assert_eq!(decode(&stdout(&mut prove).trim().into()).len(), 192);
-    let porep = sample("--kind porep");
+    let porep = sample("--registered-proof StackedDrg2KiBV1_1_Feat_SyntheticPoRep");
     let c1 = serde_json::json!({"SectorNum": porep["sector_number"], "Phase1Out": porep["vanilla_proof"], "SectorSize": 2048});
     fs::write(&file, c1.to_string()).unwrap();
     assert_eq!(decode(&stdout(&mut prove).trim().into()).len(), 192);
@@ -38,6 +38,7 @@ fn bench_reports_each_concurrency() {
         assert!(run["concurrency"] == concurrency && run["proofs"] == 2, "{run}");
         assert!(
             run["seconds_per_proof"].as_f64() > Some(0.0)
+                && run["get_p99_ms"].as_f64() > Some(0.0)
                 && run["peak_host_bytes"].as_u64() > Some(0)
         );
     }

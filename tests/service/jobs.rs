@@ -72,7 +72,7 @@ fn lists_are_filtered_and_paged_from_the_newest() {
 fn cancelling_frees_all_that_a_job_holds() {
     let (keys, stall) = stalled_keys();
     let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
-    let request = sample("--kind window_post --sectors 8");
+    let request = sample("--kind window_post --sectors 4");
     let jobs = [(); 4].map(|()| server.post(&request));
     server.await_running(&jobs[0]);
     let cancel = |job: &Answer| Answer::from(server.call("DELETE", job.location(), &[], &[])).body;

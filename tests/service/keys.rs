@@ -14,7 +14,7 @@ use storage_proofs_core::{compound_proof::CompoundProof, parameter_cache::parame
 use storage_proofs_post::fallback::FallbackPoStCompound;
 use tempfile::TempDir;
 
-use crate::support::{Server, complaint, proofd, sample, stdout};
+use crate::support::{Server, complaint, proofd, sample, serve, stalled_keys, stdout, until};
 
 fn generated() -> (TempDir, PathBuf) {
     let dir = TempDir::new().unwrap();
@@ -104,7 +104,7 @@ fn a_truncated_aggregation_key_is_named() {
 }
 
 fn resident_keys(server: &Server) -> String {
-    server.get("/status").body["provers"][0]["resident_keys"].to_string()
+    server.prover(0)["resident_keys"].to_string()
 }
 
 #[test]
@@ -184,4 +184,32 @@ fn recorded_matrices_are_the_same_every_time_and_replaced_when_damaged() {
         assert!(fs::read(&copy).unwrap() == whole);
         assert_eq!(fs::metadata(&copy).unwrap().ino() == inode, bytes == whole);
     }
+}
+
+#[test]
+fn the_service_is_ready_once_it_has_preloaded_and_keeps_only_those_keys() {
+    let ((keys, stall), request) = (stalled_keys(), sample("--kind window_post"));
+    let start = |flag: &str| {
+        Server::with_keys(keys.path(), &["--dev-params", "--key-idle-timeout=100ms", flag])
+    };
+    let preloading = start("--preload=window_post:2kib");
+    assert_eq!(preloading.get("/readyz").refusal(), (503, "not_ready"));
+    drop(stall);
+    until(|| preloading.call("GET", "/readyz", &[], &[]).status() == 200);
+
+    let other = start("--devices=0");
+    for _ in 0..2 {
+        other.prove(&request);
+        until(|| resident_keys(&other) == "[]");
+    }
+    assert_eq!(resident_keys(&preloading), r#"["2KiB WindowPoSt"]"#);
+    assert_eq!(preloading.ended(&preloading.post(&request))["timings"]["key_ms"], 0);
+
+    let refusal = |flag: &str| {
+        complaint(
+            serve(keys.path(), &["--listen=127.0.0.1:0", flag, "--data-dir"]).arg(keys.path()),
+        )
+    };
+    assert!(refusal("--preload=snap:32GiB").contains("cannot preload: the 32GiB SnapDeals key"));
+    assert!(refusal("--preload=snap").contains("a colon, and a sector size"));
 }

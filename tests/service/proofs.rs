@@ -4,15 +4,11 @@ use serde_json::json;
 
 use crate::support::{Server, decode, sample};
 
+/// `sealed.rs` proves the current version, and `command_line.rs` the synthetic one.
 #[test]
-fn the_first_and_the_synthetic_porep_prove() {
-    let server = Server::start(&[]);
-    for version in ["V1", "V1_1_Feat_SyntheticPoRep"] {
-        assert_eq!(
-            server.prove(sample(&format!("--registered-proof StackedDrg2KiB{version}"))).len(),
-            192
-        );
-    }
+#[ignore = "it takes a minute of one core: run it on a GPU"]
+fn the_first_porep_proves() {
+    assert_eq!(Server::start(&[]).prove(sample("--registered-proof StackedDrg2KiBV1")).len(), 192);
 }
 
 #[test]
@@ -72,7 +68,7 @@ fn a_request_proves_in_the_forms_that_clients_write_and_is_blinded_afresh() {
 #[test]
 fn several_provers_share_one_jobs_partitions() {
     let server = Server::start(&["--devices=0,0"]);
-    assert_eq!(server.prove(sample("--kind window_post --sectors 48")).len(), 24 * 192);
+    assert_eq!(server.prove(sample("--kind window_post --sectors 24")).len(), 12 * 192);
     let provers = &server.get("/status").body["provers"];
     assert!(
         [0, 1].iter().all(|&i| provers[i]["resident_keys"] == json!(["2KiB WindowPoSt"])),

@@ -62,6 +62,10 @@ pub fn complaint(command: &mut Command) -> String {
     String::from_utf8(output.stderr).unwrap()
 }
 
+pub fn signal(name: &str, pid: u64) {
+    stdout(Command::new("sh").arg("-c").arg(format!("kill -{name} {pid}")));
+}
+
 pub fn sample(flags: &str) -> Value {
     serde_json::from_str(&stdout(proofd().arg("sample").args(flags.split(' ')))).unwrap()
 }
@@ -169,7 +173,15 @@ impl Server {
     }
 
     pub fn signal(&self, name: &str) {
-        stdout(Command::new("sh").arg("-c").arg(format!("kill -{name} {}", self.process.id())));
+        signal(name, self.process.id().into());
+    }
+
+    pub fn text(&self, path: &str) -> String {
+        self.call("GET", path, &[], &[]).body_mut().read_to_string().unwrap()
+    }
+
+    pub fn prover(&self, index: usize) -> Value {
+        self.get("/status").body["provers"][index].take()
     }
 
     pub fn spooled(&self) -> usize {

@@ -64,14 +64,27 @@ fn a_jobs_spans_form_one_tree_under_the_callers() {
     });
     let tree = [
         (CALLER, "job"),
-        ("job", "receive check store queue parse witness sums partition assemble verify"),
-        ("sums", "key_load upload msm"),
-        ("partition", "upload quotient msm"),
+        ("job", "receive check store queue admission parse turn witness gpu_wait key_load"),
+        ("job", "sums partition assemble verify"),
+        ("sums", "upload msm"),
+        ("partition", "upload evaluate ntt msm"),
     ];
     let expected = tree
         .iter()
         .flat_map(|(parent, names)| names.split(' ').map(move |name| format!("{parent} > {name}")));
     assert_eq!(edges.collect::<BTreeSet<_>>(), expected.collect());
+
+    // The worker's stages follow one another within their task. Two clocks may differ a little.
+    let task = spans.iter().find(|span| span.name == "partition").unwrap();
+    let stages = spans.iter().filter(|span| span.parent_span_id == task.span_id);
+    let end = stages.fold(task.start_time_unix_nano, |before, stage| {
+        assert!(
+            before <= stage.start_time_unix_nano
+                && stage.start_time_unix_nano < stage.end_time_unix_nano
+        );
+        stage.end_time_unix_nano
+    });
+    assert!(end < task.end_time_unix_nano + 1_000_000);
 }
 
 #[test]
@@ -90,7 +103,7 @@ fn metrics_count_jobs_and_json_logs_name_their_traces() {
     let server = Server::of(command.env("PROOFD_LOG", "info").stderr(log.reopen().unwrap()));
     let job = server.ended(&server.post(sample("--kind window_post")));
 
-    let metrics = server.call("GET", "/metrics", &[], &[]).body_mut().read_to_string().unwrap();
+    let metrics = server.text("/metrics");
     let lines = [
         r#"proofd_jobs_ended_total{kind="window_post",status="succeeded"} 1"#,
         r#"proofd_stage_seconds_count{kind="window_post",stage="prove"} 1"#,

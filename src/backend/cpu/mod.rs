@@ -3,7 +3,12 @@
 mod msm;
 mod ntt;
 
-use std::{io::Write, mem, sync::Arc};
+use std::{
+    io::Write,
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use blstrs::{G1Affine, G1Projective, Scalar};
@@ -16,7 +21,7 @@ use super::{
     Backend, Curve, Demand, Order, PointSource, Root, Selection, Stay, Transform,
     twiddles::Twiddles,
 };
-use crate::r1cs::{Bits, Mask, Matrices, Side, Sparse, Term, Witness};
+use crate::r1cs::{Mask, Matrices, Side, Sparse, Term, Unpacked, Witness};
 
 /// The variables or points that one task handles.
 const STRETCH: usize = 1 << 14;
@@ -24,13 +29,6 @@ const STRETCH: usize = 1 << 14;
 pub struct Cpu {
     pool: ThreadPool,
     capacity: u64,
-}
-
-/// A witness with its wide values in one array.
-pub struct FlatWitness {
-    ones: Bits,
-    wide: Mask,
-    values: Vec<Scalar>,
 }
 
 impl Cpu {
@@ -43,7 +41,7 @@ impl Cpu {
     }
 }
 
-impl FlatWitness {
+impl Unpacked {
     fn wide(&self, variable: usize) -> Option<Scalar> {
         self.wide.bits().get(variable).then(|| self.values[self.wide.rank(variable)])
     }
@@ -110,8 +108,9 @@ impl Backend for Cpu {
     type Matrices = Arc<Matrices>;
     type Mask = Mask;
     type Points<C: Curve> = Vec<C::Affine>;
-    type Witness = FlatWitness;
+    type Witness = Unpacked;
     type Vector = Vec<Scalar>;
+    type Mark = Instant;
 
     fn describe(&self) -> String {
         format!("CPU ({} threads)", self.pool.current_num_threads())
@@ -133,6 +132,14 @@ impl Backend for Cpu {
 
     fn reserve(&mut self, _: Demand) -> Result<()> {
         Ok(())
+    }
+
+    fn mark(&self) -> Result<Instant> {
+        Ok(Instant::now())
+    }
+
+    fn between(&self, start: &Instant, end: &Instant) -> Result<Duration> {
+        Ok(*end - *start)
     }
 
     fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<Self::Matrices> {
@@ -158,15 +165,14 @@ impl Backend for Cpu {
         Ok(points)
     }
 
-    fn load_witness(&self, witness: &Witness) -> Result<FlatWitness> {
-        let Witness { ones, wide, values } = witness;
-        Ok(FlatWitness { ones: ones.clone(), wide: wide.clone(), values: values.concat() })
+    fn load_witness(&self, witness: &Witness) -> Result<Unpacked> {
+        Ok(witness.unpack()?)
     }
 
     fn evaluate(
         &self,
         matrices: &Self::Matrices,
-        z: &FlatWitness,
+        z: &Unpacked,
         order: Order,
     ) -> Result<[Vec<Scalar>; 2]> {
         Ok(self.pool.install(|| {
@@ -238,7 +244,7 @@ impl Backend for Cpu {
         &self,
         points: &Vec<C::Affine>,
         selection: Selection<Mask>,
-        witnesses: &[&FlatWitness],
+        witnesses: &[&Unpacked],
     ) -> Result<Vec<C>> {
         Ok(self.pool.install(|| witnesses.iter().map(|z| z.msm(points, &selection)).collect()))
     }

@@ -5,15 +5,14 @@ use anyhow::Result;
 use super::{
     Cuda, layout,
     memory::Buffer,
-    queue::{Grid, launch},
+    queue::{Grid, POINT_BLOCKS, POINT_THREADS, launch},
     sort::Pass,
 };
 use crate::backend::Curve;
 
 const CARRIES_PER_THREAD: usize = 8;
 const MIN_STRETCH: usize = 16;
-/// The blocks of 128 threads that a multiprocessor runs at once, and how many such waves there are.
-const BLOCKS: usize = 3;
+/// How many times over the blocks fill the multiprocessors.
 const WAVES: usize = 2;
 const MAX_THREADS: usize = 1 << 18;
 
@@ -53,7 +52,7 @@ impl Cuda {
     ) -> Result<()> {
         let bucket_bytes = 2 * C::BYTES;
         let kernel = |name: &str| format!("{name}_{}", C::NAME);
-        let workers = |count: usize| Grid::of(C::LANES * count, 128);
+        let workers = Grid::of_points::<C>;
         let carry_list = |count: usize| {
             anyhow::Ok(CarryList {
                 points: self.work(bucket_bytes * count)?,
@@ -67,7 +66,9 @@ impl Cuda {
         let buckets = self.work(bucket_bytes * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
 
-        let threads = (WAVES * BLOCKS * 128 * self.multiprocessors).min(MAX_THREADS) / C::LANES;
+        let threads = (WAVES * POINT_BLOCKS * POINT_THREADS * self.multiprocessors)
+            .min(MAX_THREADS)
+            / C::LANES;
         let mut carries = carry_list(sorted.capacity().div_ceil(MIN_STRETCH).min(threads))?;
         let grid = workers(carries.count());
         // SAFETY: entries name buckets and points that exist, and each thread has a carry.

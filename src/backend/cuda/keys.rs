@@ -26,8 +26,7 @@ impl Cuda {
 
         let (queue, first_bad) = (&self.uploader.queue, self.first_bad.lock());
         queue.fill(&first_bad, 0xff)?;
-        let (kernel, grid) =
-            (format!("decode_{}", C::NAME), Grid::of(C::LANES * source.count, 128));
+        let (kernel, grid) = (format!("decode_{}", C::NAME), Grid::of_points::<C>(source.count));
         // SAFETY: the buffer holds that many points.
         unsafe {
             launch!(
@@ -59,7 +58,7 @@ impl Cuda {
         let kernel = format!("multiples_{}", C::NAME);
         for scalars in scalars.chunks(MULTIPLES_PER_LAUNCH) {
             let input = self.uploader.copy(scalar_bytes(scalars))?;
-            let grid = Grid::of(C::LANES * scalars.len().div_ceil(MULTIPLES_PER_THREAD), 128);
+            let grid = Grid::of_points::<C>(scalars.len().div_ceil(MULTIPLES_PER_THREAD));
             // SAFETY: `points` has room for the largest chunk, and the table covers 255 bits.
             unsafe {
                 launch!(

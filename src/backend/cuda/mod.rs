@@ -19,7 +19,7 @@ mod tests;
 mod upload;
 mod witness_msm;
 
-use std::{io::Write, sync::Arc};
+use std::{io::Write, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 use blstrs::{G1Projective, G2Projective, Scalar};
@@ -28,6 +28,8 @@ use cust::{
     CudaFlags,
     context::{Context, ContextFlags, CurrentContext},
     device::{Device, DeviceAttribute},
+    error::CudaError,
+    event::Event,
     module::Module,
 };
 use parking_lot::Mutex;
@@ -35,7 +37,7 @@ use parking_lot::Mutex;
 use self::{
     memory::{ALIGN, Arena, Buffer},
     pairs::Pairing,
-    queue::{Grid, Queue, launch},
+    queue::{DriverError, Grid, Queue, launch},
     r1cs::{GpuMask, GpuMatrices, GpuWitness},
     upload::Uploader,
 };
@@ -99,13 +101,17 @@ impl Cuda {
         Ok(count)
     }
 
-    /// Opens a GPU for one of `sharers` provers, to use its share of the free memory or at most
-    /// `limit` bytes.
-    pub fn open(ordinal: u32, limit: Option<u64>, sharers: u64) -> Result<Self> {
-        let count = Self::count()?;
-        ensure!(ordinal < count, "there is no GPU {ordinal}: the driver sees {count}");
+    /// The `limit` that gives this capacity.
+    pub fn limit_for(capacity: u64) -> u64 {
+        capacity + CONTEXT_BYTES + SLACK_BYTES
+    }
+
+    /// Opens the driver's GPU `ordinal`, which users know as `number`, for one of `sharers` provers.
+    /// It uses its share of the free memory, or at most `limit` bytes.
+    pub fn open(ordinal: u32, number: u32, limit: Option<u64>, sharers: u64) -> Result<Self> {
+        Self::count()?;
         let device = Device::get_device(ordinal)?;
-        let name = format!("GPU {ordinal} ({})", device.name()?);
+        let name = format!("GPU {number} ({})", device.name()?);
         let context = Context::new(device).with_context(|| format!("cannot open {name}"))?;
         context.set_flags(ContextFlags::SCHED_BLOCKING_SYNC)?;
         let module = Module::from_fatbin(KERNELS, &[])
@@ -162,6 +168,7 @@ impl Backend for Cuda {
     type Points<C: Curve> = Buffer;
     type Witness = GpuWitness;
     type Vector = Buffer;
+    type Mark = Event;
 
     fn describe(&self) -> String {
         self.name.clone()
@@ -179,6 +186,25 @@ impl Backend for Cuda {
 
     fn uploaded_bytes(&self) -> u64 {
         self.uploader.total_bytes()
+    }
+
+    fn used_bytes(&self) -> Result<Option<u64>> {
+        self.bound()?;
+        let (free, total) = cust::memory::mem_get_info()?;
+        Ok(Some((total - free) as u64))
+    }
+
+    fn is_fault(error: &anyhow::Error) -> bool {
+        error.chain().any(|cause| cause.is::<CudaError>() || cause.is::<DriverError>())
+    }
+
+    fn mark(&self) -> Result<Event> {
+        self.bound()?.queue.mark()
+    }
+
+    fn between(&self, start: &Event, end: &Event) -> Result<Duration> {
+        end.synchronize()?;
+        Ok(Duration::try_from_secs_f32(end.elapsed_time_f32(start)? / 1e3)?)
     }
 
     fn reserve(&mut self, demand: Demand) -> Result<()> {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     Cuda, layout,
     memory::Buffer,
-    queue::{Grid, launch},
+    queue::{Grid, POINT_BLOCKS, POINT_THREADS, launch},
     sort::{self, Groups, Pass},
 };
 use crate::backend::Curve;
@@ -13,10 +13,8 @@ use crate::backend::Curve;
 /// The entries that become one.
 pub const GROUP: usize = 8;
 
-const THREADS: usize = 128;
-const BLOCKS_PER_MULTIPROCESSOR: usize = 3;
 /// The scratch is rows of one element of Fp for each thread of a block.
-const ROW_BYTES: usize = 48 * THREADS;
+const ROW_BYTES: usize = 48 * POINT_THREADS;
 const SCRATCH_BYTES: usize = 2560 << 20;
 /// With fewer, a thread has too few additions to share an inversion among.
 const MIN_DIGITS: usize = 1 << 23;
@@ -72,7 +70,7 @@ pub fn working_bytes<C: Curve>(digits: usize, buckets: usize, bucket_bytes: usiz
 impl Cuda {
     /// The sum of each group.
     pub(super) fn add_pairs<C: Curve>(&self, groups: Groups, points: &Buffer) -> Result<Buffer> {
-        let blocks = self.multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
+        let blocks = self.multiprocessors * POINT_BLOCKS;
         let rows = self.pairing.scratch_bytes() / ROW_BYTES / blocks;
         let sums = self.work(C::BYTES * (groups.entries.bytes() / 8 / GROUP))?;
         let scratch = self.work(blocks * rows * ROW_BYTES)?;
@@ -88,7 +86,7 @@ impl Cuda {
             scratch_rows: rows as u32,
         };
         let (kernel, grid) =
-            (format!("add_pairs_{}", C::NAME), Grid::of(blocks * THREADS, THREADS));
+            (format!("add_pairs_{}", C::NAME), Grid::of(blocks * POINT_THREADS, POINT_THREADS));
         // SAFETY: there is room for every group, and the kernel keeps to its rows.
         unsafe { launch!(self.queue, &kernel, grid, pairs)? };
         Ok(sums)

@@ -12,6 +12,7 @@ use cust::{
 use tracing::Level;
 
 use super::memory::Buffer;
+use crate::backend::Curve;
 
 /// Queues a kernel: `launch!(queue, name, grid, arguments...)`. Unsafe as [`Queue::launch`] is.
 macro_rules! launch {
@@ -20,6 +21,11 @@ macro_rules! launch {
     };
 }
 pub(super) use launch;
+
+/// The launch bounds of the kernels that add points: a block's threads, and how many blocks a
+/// multiprocessor runs at once.
+pub const POINT_THREADS: usize = 128;
+pub const POINT_BLOCKS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Grid {
@@ -32,6 +38,11 @@ impl Grid {
     pub fn of(threads: usize, block: usize) -> Self {
         Self { blocks: (threads.div_ceil(block), 1), block }
     }
+
+    /// For a kernel in which each of `count` workers holds a point.
+    pub fn of_points<C: Curve>(count: usize) -> Self {
+        Self::of(C::LANES * count, POINT_THREADS)
+    }
 }
 
 pub struct Queue {
@@ -39,9 +50,13 @@ pub struct Queue {
     module: Arc<Module>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the GPU's driver reports {0:?}")]
+pub struct DriverError(CUresult);
+
 /// cust's own copies and fills need its slice types, which cannot name a piece of an arena.
 fn check(result: CUresult) -> Result<()> {
-    ensure!(result == CUresult::CUDA_SUCCESS, "the GPU's driver reports {result:?}");
+    ensure!(result == CUresult::CUDA_SUCCESS, DriverError(result));
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! Matrices and witnesses on the GPU, and their product.
 
+use std::os::unix::fs::FileExt;
+
 use anyhow::Result;
 use bytemuck::cast_slice;
 
@@ -88,26 +90,20 @@ impl Cuda {
     pub(super) fn upload_mask(&self, mask: &Mask) -> Result<GpuMask> {
         let (words, ranks): (&[u8], &[u8]) =
             (cast_slice(mask.bits().words()), cast_slice(mask.ranks()));
-        let buffer = Buffer::new(words.len() + ranks.len())?;
-        self.uploader.join(&buffer, &[words, ranks])?;
+        let buffer = self.uploader.copy(&[words, ranks].concat())?;
         let view =
             layout::Mask { words: buffer.address(), ranks: buffer.address() + words.len() as u64 };
         Ok(GpuMask { _buffer: buffer, view, len: mask.bits().len() })
     }
 
     pub(super) fn upload_witness(&self, witness: &Witness) -> Result<GpuWitness> {
-        let Witness { ones, wide, values } = witness;
-        let mut pieces: Vec<&[u8]> = values.iter().map(|piece| scalar_bytes(piece)).collect();
-        pieces.extend([cast_slice(ones.words()), cast_slice(wide.bits().words())]);
-        pieces.push(cast_slice(wide.ranks()));
-        let buffer = self.reserved()?.witnesses.take(witness.bytes() as usize)?;
-        self.uploader.join(&buffer, &pieces)?;
-
-        let (values, set_bytes) = (buffer.address(), size_of_val(ones.words()) as u64);
-        let ones = values + 32 * wide.count() as u64;
-        let mask = layout::Mask { words: ones + set_bytes, ranks: ones + 2 * set_bytes };
-        let view = layout::Witness { ones, wide: mask, values };
-        Ok(GpuWitness { _buffer: buffer, view, wide_ranks: wide.ranks().to_vec() })
+        let buffer = self.reserved()?.witnesses.take(witness.shape.bytes() as usize)?;
+        self.uploader
+            .fill(&buffer, |offset, out| Ok(witness.file.read_exact_at(out, offset as u64)?))?;
+        let values = buffer.address();
+        let [ones, words, ranks] = witness.shape.offsets().map(|offset| values + offset);
+        let view = layout::Witness { ones, wide: layout::Mask { words, ranks }, values };
+        Ok(GpuWitness { _buffer: buffer, view, wide_ranks: witness.wide_ranks()? })
     }
 
     pub(super) fn sparse_product(

@@ -12,7 +12,7 @@ use super::{
 use crate::backend::suite::{self, backend_suite, rng};
 
 fn gpu() -> Cuda {
-    Cuda::open(0, None, 1).unwrap()
+    Cuda::open(0, 0, None, 1).unwrap()
 }
 
 backend_suite!(gpu(), #[ignore = "needs a GPU"]);

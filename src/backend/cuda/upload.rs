@@ -73,21 +73,10 @@ impl Uploader {
         self.queue.finish().and(queued)
     }
 
-    /// Fills `buffer` with `pieces`, end to end.
-    pub fn join(&self, buffer: &Buffer, pieces: &[&[u8]]) -> Result<()> {
-        let running = pieces.iter().scan(0, |end, piece| {
-            *end += piece.len();
-            Some(*end)
-        });
-        let ends: Vec<usize> = running.collect();
-        self.fill(buffer, |mut offset, mut out| {
-            while !out.is_empty() {
-                let index = ends.partition_point(|&end| end <= offset);
-                let rest = &pieces[index][pieces[index].len() - (ends[index] - offset)..];
-                let count = rest.len().min(out.len());
-                out[..count].copy_from_slice(&rest[..count]);
-                (offset, out) = (offset + count, &mut out[count..]);
-            }
+    /// Fills `buffer` from the start of `bytes`.
+    pub fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        self.fill(buffer, |offset, out| {
+            out.copy_from_slice(&bytes[offset..offset + out.len()]);
             Ok(())
         })
     }
@@ -95,7 +84,7 @@ impl Uploader {
     /// A new allocation that holds `bytes`.
     pub fn copy(&self, bytes: &[u8]) -> Result<Buffer> {
         let buffer = Buffer::new(bytes.len())?;
-        self.join(&buffer, &[bytes])?;
+        self.write(&buffer, bytes)?;
         Ok(buffer)
     }
 }

@@ -235,7 +235,7 @@ mod tests {
             Word::majority(&mut z, a, b, c).xor(&mut z, probe);
             a.xor(&mut z, b).xor(&mut z, probe);
             let expected = Synthesis::of(Operations([a, b, c, probe])).variables();
-            assert!(Witness::from_iter([z]).unpacked() == expected);
+            assert!(Witness::from(z).scalars() == expected);
         }
     }
 }

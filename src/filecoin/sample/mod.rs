@@ -13,7 +13,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Kind, ProofType, RequestBody, merkle::Node, request::Text};
+use super::{Kind, ProofType, RequestBody, lists::List, merkle::Node, request::Text};
 
 const MINER: u64 = 1000;
 
@@ -91,6 +91,10 @@ impl Sample {
     }
 }
 
-fn serialized(proofs: &[impl serde::Serialize]) -> Result<Vec<Text<'static>>> {
-    proofs.iter().map(|proof| Ok(encoded(bincode::serialize(proof)?))).collect()
+fn serialized(proofs: &[impl serde::Serialize]) -> Result<List<Text<'static>>> {
+    proofs
+        .iter()
+        .map(|proof| Ok(encoded(bincode::serialize(proof)?)))
+        .collect::<Result<_>>()
+        .map(List)
 }

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     filecoin::{
         ProofType, SectorSize,
+        lists::List,
         merkle::{Node, Shape},
         porep::{
             Challenge, Column, ColumnPath, Columns, Input, Labeling, label, parent_labels,
@@ -133,8 +134,10 @@ pub fn input(
             encoding_proof: labeling(params.num_layers - 1),
         }
     };
-    let partitions =
-        challenges(&input).into_iter().map(|nodes| nodes.into_iter().map(open).collect()).collect();
-    input.vanilla_proofs.insert(format!("StackedDrg{size}V1"), partitions);
+    let partitions = challenges(&input)
+        .into_iter()
+        .map(|nodes| List(nodes.into_iter().map(open).collect()))
+        .collect();
+    input.vanilla_proofs.insert(format!("StackedDrg{size}V1"), List(partitions));
     Ok(input)
 }

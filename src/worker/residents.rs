@@ -1,9 +1,10 @@
 //! The keys that one prover holds, within its back end's memory.
 
-use std::{collections::HashMap, time::Instant};
+use std::collections::HashMap;
 
+use anyhow::Result;
 use bytesize::ByteSize;
-use tracing::{debug_span, info};
+use tracing::info;
 
 use crate::{
     backend::{Backend, Demand},
@@ -19,7 +20,6 @@ struct Resident<B: Backend> {
     key: Key<B>,
     bytes: u64,
     demand: Demand,
-    loaded: Instant,
 }
 
 pub struct Residents<B: Backend>(HashMap<KeyId, Resident<B>>);
@@ -33,10 +33,6 @@ impl<B: Backend> Default for Residents<B> {
 impl<B: Backend> Residents<B> {
     pub fn get(&self, id: KeyId) -> Option<&Key<B>> {
         self.0.get(&id).map(|resident| &resident.key)
-    }
-
-    pub fn loaded_at(&self, id: KeyId) -> Option<Instant> {
-        self.0.get(&id).map(|resident| resident.loaded)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = KeyId> {
@@ -53,6 +49,12 @@ impl<B: Backend> Residents<B> {
             + self.0.values().map(|resident| resident.bytes).sum::<u64>()
     }
 
+    /// Frees a key, and the working memory that it alone needed. No witness may be loaded.
+    pub fn evict(&mut self, backend: &mut B, id: KeyId) -> Result<()> {
+        self.0.remove(&id);
+        backend.reserve(self.demand(Demand::default()))
+    }
+
     /// Loads a key, evicting the largest others until it fits. What still does not fit is streamed.
     /// No witness may be loaded.
     pub fn load(
@@ -61,10 +63,9 @@ impl<B: Backend> Residents<B> {
         keys: &KeyFolder,
         id: KeyId,
         witness_bytes: u64,
-    ) -> Result<(), Failure> {
-        let _span = debug_span!("key_load", circuit = %id).entered();
+    ) -> Result<()> {
         self.0.remove(&id);
-        let plan = keys.plan(id, backend).map_err(Failure::key)?;
+        let plan = keys.plan(id, backend)?;
         let mut demand = Demand { size: plan.size(), witness_bytes, streams: false };
         let mut resident_points = plan.point_bytes();
         let whole = plan.fixed_bytes() + plan.point_bytes();
@@ -80,7 +81,8 @@ impl<B: Backend> Residents<B> {
                     memory,
                     needed,
                     available: backend.capacity(),
-                });
+                }
+                .into());
             };
             resident_points = room.saturating_sub(SPARE_BYTES);
         }
@@ -94,15 +96,11 @@ impl<B: Backend> Residents<B> {
             self.0.remove(&largest);
         }
 
-        if let Err(error) = backend.reserve(self.demand(demand)) {
-            // The other keys have lost their working memory too.
-            self.0.clear();
-            return Err(Failure::prover(error));
-        }
-        let key = plan.load(backend, resident_points).map_err(Failure::key)?;
+        backend.reserve(self.demand(demand))?;
+        let key = plan.load(backend, resident_points)?;
         let (resident, all) = (ByteSize(resident_points), ByteSize(plan.point_bytes()));
         info!("loaded the {id} key on {}: {resident} of {all} resident", backend.describe());
-        self.0.insert(id, Resident { key, bytes, demand, loaded: Instant::now() });
+        self.0.insert(id, Resident { key, bytes, demand });
         Ok(())
     }
 }

@@ -1,0 +1,97 @@
+//! Digests of key files, remembered for as long as a file is unchanged.
+//!
+//! A record is one line: `HEADER`, whose number is the format's version; the file's inode, size and
+//! time of change; and its digest. One that differs in any but the last is made again.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use tracing::warn;
+
+const HEADER: &str = "proofd digest 1";
+const DIGITS: usize = 32;
+
+/// As upstream's manifest gives it.
+pub fn digest(bytes: impl io::Read) -> io::Result<String> {
+    let mut state = blake2b_simd::State::new();
+    io::copy(&mut BufReader::with_capacity(1 << 20, bytes), &mut state)?;
+    Ok(state.finalize().to_hex()[..DIGITS].into())
+}
+
+/// The folder of records. Its lock keeps two threads from hashing one file.
+pub struct Digests(Mutex<PathBuf>);
+
+impl Digests {
+    pub fn new(dir: PathBuf) -> Self {
+        Self(dir.into())
+    }
+
+    pub fn check(&self, path: &Path, expected: &str) -> Result<()> {
+        let found = self.of(path).with_context(|| format!("cannot read {}", path.display()))?;
+        ensure!(
+            found == expected,
+            "{} is damaged: its digest is {found}, and upstream's manifest has {expected}",
+            path.display()
+        );
+        Ok(())
+    }
+
+    fn of(&self, path: &Path) -> io::Result<String> {
+        let (dir, file) = (self.0.lock(), File::open(path)?);
+        let (record, meta) = (
+            dir.join(path.file_name().unwrap_or_default()).with_extension("digest"),
+            file.metadata()?,
+        );
+        let identity = format!(
+            "{HEADER} {} {} {}.{} ",
+            meta.ino(),
+            meta.len(),
+            meta.ctime(),
+            meta.ctime_nsec()
+        );
+        let remembered = fs::read_to_string(&record).unwrap_or_default();
+        if let Some(found) =
+            remembered.strip_prefix(&identity).filter(|found| found.len() == DIGITS)
+        {
+            return Ok(found.into());
+        }
+        let found = digest(file)?;
+        if let Err(error) =
+            fs::create_dir_all(&*dir).and_then(|()| fs::write(&record, identity + &found))
+        {
+            warn!("cannot write {}: {error}", record.display());
+        }
+        Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_digest_is_remembered_until_its_file_changes() {
+        // The start of RFC 7693's BLAKE2b-512 of "abc".
+        const ABC: &str = "ba80a53f981c4d0d6a2797b69f12f6e9";
+        let dir = tempfile::tempdir().unwrap();
+        let (key, record) = (dir.path().join("a.params"), dir.path().join("records/a.digest"));
+        let check = || Digests::new(dir.path().join("records")).check(&key, ABC);
+        fs::write(&key, "abc").unwrap();
+        check().unwrap();
+
+        let written = fs::read_to_string(&record).unwrap();
+        fs::write(&record, written.replace(ABC, &"0".repeat(32))).unwrap();
+        assert!(check().unwrap_err().to_string().contains("its digest is 0000"));
+        fs::write(&record, &written[..written.len() - 1]).unwrap();
+        check().unwrap();
+
+        fs::write(&key, "abcd").unwrap();
+        assert!(check().unwrap_err().to_string().contains("a.params is damaged"));
+    }
+}

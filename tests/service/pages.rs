@@ -1,0 +1,66 @@
+//! The status page and the API's docs.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::support::{Server, decode, encode, sample, stdout};
+
+/// The page as a browser has it once its scripts have run, with no other host in reach.
+fn rendered(url: &str) -> String {
+    let profile = TempDir::new().unwrap();
+    let flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --no-proxy-server --dump-dom";
+    let mut browser = Command::new("chromium");
+    browser.args(flags.split(' ')).arg(format!("--user-data-dir={}", profile.path().display()));
+    browser.args([
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        "--virtual-time-budget=1500",
+    ]);
+    stdout(browser.arg(url))
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_browser_shows_the_status_and_the_docs() {
+    let server = Server::start(&["--trace-url=http://127.0.0.1:1/trace/{trace_id}?\"><b>"]);
+    let mut request = sample("--kind window_post");
+    let good = server.ended(&server.post(&request));
+    let mut damaged = decode(&request["vanilla_proofs"][0]);
+    damaged[200] ^= 1;
+    request["vanilla_proofs"][0] = encode(damaged);
+    let bad = server.ended(&server.post(&request));
+
+    let page = rendered(&server.url);
+    let link =
+        format!("href=\"http://127.0.0.1:1/trace/{}?&quot;", bad["trace_id"].as_str().unwrap());
+    let parts = [
+        "jobs waiting",
+        "<td>2KiB WindowPoSt</td>",
+        "<title>ntt worker=0",
+        "GPU 0: busy",
+        "bad_sectors: ",
+        &link,
+    ];
+    assert!(parts.iter().all(|part| page.contains(part)), "{page}");
+    assert!(page.contains("http-equiv=\"refresh\"") && !page.contains("src="));
+    let own = rendered(&format!("{}/?job={}", server.url, good["id"].as_str().unwrap()));
+    assert!(own.contains(">key_load</text>") && !own.contains("refresh"));
+
+    let docs = rendered(&format!("{}/docs", server.url));
+    assert!(docs.contains("Submit a job") && !docs.contains("validator.swagger.io"), "{docs}");
+}
+
+#[test]
+fn the_page_takes_a_token_as_a_password_and_no_other_route_does() {
+    let server = Server::start(&["--token=secret"]);
+    let get = |path: &str, login: &str| {
+        let credentials = format!("Basic {}", encode(login).as_str().unwrap());
+        server.call("GET", path, &[("Authorization", &credentials)], &[])
+    };
+    assert_eq!(get("/", "secret:wrong").headers()["www-authenticate"], "Basic realm=\"proofd\"");
+    assert!(
+        get("/", "anyone:secret").body_mut().read_to_string().unwrap().contains("jobs waiting")
+    );
+    assert_eq!(get("/proofs", "anyone:secret").status(), 401);
+    assert!(server.text("/docs/").contains("swagger-ui"));
+}

@@ -1,0 +1,122 @@
+//! Workers that die, hang or give wrong points.
+
+use std::{fs, path::Path, thread, time::Duration};
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde_json::Value;
+
+use crate::support::{Server, sample, signal, stalled_keys, until};
+
+fn worker(server: &Server) -> u64 {
+    until(|| server.prover(0)["state"] == "ready");
+    server.prover(0)["pid"].as_u64().unwrap()
+}
+
+fn kill_worker(server: &Server) {
+    let restarts = server.prover(0)["restarts"].clone();
+    signal("KILL", worker(server));
+    until(|| server.prover(0)["restarts"] != restarts);
+}
+
+fn last_fault(server: &Server, prover: usize) -> String {
+    server.prover(prover)["last_fault"].as_str().unwrap_or_default().into()
+}
+
+#[test]
+fn kills_of_the_worker_at_random_moments_lose_no_job() {
+    let (server, request) = (Server::start(&["--devices=0"]), sample("--kind window_post"));
+    let mut rng = ChaCha8Rng::seed_from_u64(4);
+    for _ in 0..5 {
+        let accepted = server.post(&request);
+        thread::sleep(Duration::from_millis(rng.gen_range(0..1000)));
+        kill_worker(&server);
+        assert_eq!(server.ended(&accepted)["status"], "succeeded");
+    }
+    assert!(last_fault(&server, 0).contains("SIGKILL"));
+    assert!(server.text("/metrics").contains("proofd_prover_restarts_total{prover=\"0\"} 5"));
+}
+
+#[test]
+fn the_watchdog_replaces_a_worker_that_hangs() {
+    let (server, request) =
+        (Server::start(&["--devices=0", "--task-timeout=5s"]), sample("--kind window_post"));
+    server.prove(&request);
+    let hung = worker(&server);
+    signal("STOP", hung);
+    assert_eq!(server.prove(&request).len(), 192);
+    assert!(last_fault(&server, 0).contains("no answer within"));
+    assert!(!Path::new(&format!("/proc/{hung}")).exists());
+}
+
+#[test]
+fn a_job_that_keeps_killing_its_worker_fails_alone() {
+    let ((keys, stall), request) = (stalled_keys(), sample("--kind window_post"));
+    let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
+    let deadly = server.post(&request);
+    let loads = format!("KEY_LOAD_START,{}", deadly.body["id"].as_str().unwrap());
+    let other = server.post(&request);
+    for count in 1..=3 {
+        until(|| server.text("/timeline").matches(&loads).count() == count);
+        kill_worker(&server);
+    }
+    let error = &server.ended(&deadly)["error"];
+    assert!(
+        error["code"] == "prover_failed" && error["detail"].as_str().unwrap().contains("3 workers"),
+        "{error}"
+    );
+    drop(stall);
+    assert_eq!(server.ended(&other)["status"], "succeeded");
+    assert_eq!(server.prover(0)["restarts"], 3);
+}
+
+#[test]
+fn a_wrong_point_never_gets_a_proof_out() {
+    let server = Server::start(&["--devices=0", "--wrong-points=0"]);
+    let accepted = server.post(sample("--kind window_post"));
+    let events = server.text(&format!("{}/events", accepted.location()));
+    let jobs: Vec<Value> =
+        events.lines().filter_map(|line| line.strip_prefix("data: ")?.parse().ok()).collect();
+    assert!(jobs.iter().all(|job| job["proof"].is_null()));
+    assert_eq!(jobs.last().unwrap()["error"]["code"], "proof_rejected");
+    assert_eq!(server.text("/timeline").matches("VERIFY_END").count(), 2);
+}
+
+#[test]
+fn a_prover_that_gives_wrong_points_fails_no_job_and_is_set_aside() {
+    let (server, request) =
+        (Server::start(&["--devices=0,0", "--wrong-points=1"]), sample("--kind window_post"));
+    until(|| server.prove(&request).len() == 192 && server.prover(1)["restarts"] != 0);
+    until(|| server.prover(1)["state"] == "set_aside");
+    assert_eq!([0, 1].map(|prover| last_fault(&server, prover)), ["", "it gave a wrong point"]);
+    assert_eq!(server.call("GET", "/readyz", &[], &[]).status(), 200);
+}
+
+#[test]
+fn with_its_only_prover_set_aside_the_service_is_not_ready_and_jobs_wait() {
+    let server = Server::start(&["--devices=0"]);
+    (0..3).for_each(|_| kill_worker(&server));
+    until(|| server.prover(0)["state"] == "set_aside");
+    assert_eq!(server.get("/readyz").refusal(), (503, "not_ready"));
+    assert_eq!(server.prove(sample("--kind window_post")).len(), 192);
+}
+
+#[test]
+fn a_worker_sees_one_device_outlasts_sigterm_and_dies_with_the_service() {
+    let server = Server::start(&["--devices=0"]);
+    let pid = worker(&server);
+    let visible = if server.prover(0)["device_used_bytes"].is_null() { "" } else { "0" };
+    let variables = fs::read(format!("/proc/{pid}/environ")).unwrap();
+    let expected = format!("CUDA_VISIBLE_DEVICES={visible}");
+    assert!(variables.split(|&byte| byte == 0).any(|variable| variable == expected.as_bytes()));
+
+    signal("TERM", pid);
+    server.prove(sample("--kind window_post"));
+    assert_eq!(worker(&server), pid);
+    // Stopped, it cannot even notice that its socket has closed.
+    signal("STOP", pid);
+    drop(server);
+    until(|| {
+        fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z"))
+    });
+}
