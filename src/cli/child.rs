@@ -26,7 +26,7 @@ impl ChildService {
         let scratch = tempfile::Builder::new().prefix("proofd-").tempdir()?;
         let token = Uuid::new_v4().to_string();
         let process = Command::new(std::env::current_exe()?)
-            .args(["serve", "--listen=127.0.0.1:0", "--dev-params", "--data-dir"])
+            .args(["serve", "--scratch", "--listen=127.0.0.1:0", "--dev-params", "--data-dir"])
             .arg(scratch.path().join("data"))
             .arg("--params-dir")
             .arg(params_dir.unwrap_or(&scratch.path().join("params")))

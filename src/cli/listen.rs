@@ -16,10 +16,13 @@ use clap::builder::BoolishValueParser;
 use tokio::task::JoinHandle;
 use tracing::warn;
 
+use super::client::read_pem;
 use crate::http::Tokens;
 
 /// How long a new connection may stay silent.
 const FIRST_REQUEST: Duration = Duration::from_secs(60);
+/// What a connection may buffer. hyper's default is six times this, and a connection keeps it.
+const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
@@ -45,11 +48,11 @@ pub struct Access {
 
     /// Speak TLS, with this chain of certificates in PEM
     #[arg(long, env = "PROOFD_TLS_CERT", value_name = "FILE")]
-    tls_cert: Option<PathBuf>,
+    pub tls_cert: Option<PathBuf>,
 
     /// Its private key, in PEM
     #[arg(long, env = "PROOFD_TLS_KEY", value_name = "FILE")]
-    tls_key: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
 }
 
 pub struct Listener {
@@ -92,13 +95,13 @@ impl Access {
             "--tls-cert and --tls-key go together"
         );
         let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
-        let config =
-            RustlsConfig::from_pem(super::client::read_pem(cert)?, super::client::read_pem(key)?)
-                .await;
+        let config = RustlsConfig::from_pem(read_pem(cert)?, read_pem(key)?).await;
         let config = config.with_context(|| {
             format!("{} and {} are not a certificate and its key", cert.display(), key.display())
         })?;
-        Ok(Some(config))
+        let mut config = rustls::ServerConfig::clone(&config.get_inner());
+        config.alpn_protocols = vec![b"http/1.1".into()];
+        Ok(Some(RustlsConfig::from_config(config.into())))
     }
 }
 
@@ -112,6 +115,9 @@ impl Listener {
         let server = axum_server::from_tcp(self.socket)?
             .first_request_timeout(FIRST_REQUEST)
             .handle(handle.clone());
+        // In HTTP/2, uploads that wait their turn would use up the window of one that has it.
+        let mut server = server.http1_only();
+        server.http_builder().http1().max_buf_size(BUFFER_BYTES);
         let task = match self.tls {
             Some(config) => {
                 tokio::spawn(server.acceptor(RustlsAcceptor::new(config)).serve(service))

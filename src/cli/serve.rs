@@ -32,6 +32,9 @@ use crate::{
 /// The one line on standard output, followed by the URL.
 pub const LISTENING: &str = "listening on ";
 
+/// Each has a heap that keeps some of what it has freed, so tokio's 512 could outgrow a small budget.
+const BLOCKING_THREADS: usize = 48;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Where jobs, their results and recorded matrices are kept
@@ -77,6 +80,10 @@ pub struct Args {
     #[arg(long, env = "PROOFD_TRACE_URL", value_name = "URL")]
     trace_url: Option<String>,
 
+    /// For the service that `demo` or `bench` starts: ignore the settings of TLS and preloading
+    #[arg(long, hide = true)]
+    scratch: bool,
+
     /// For tests: the provers, counted from 0, that give wrong points
     #[arg(long, hide = true, value_delimiter = ',')]
     wrong_points: Vec<usize>,
@@ -114,7 +121,10 @@ fn circuit(text: &str) -> Result<Circuit> {
 }
 
 impl Args {
-    pub fn run(self, log_format: LogFormat) -> Result<()> {
+    pub fn run(mut self, log_format: LogFormat) -> Result<()> {
+        if self.scratch {
+            (self.preload, self.access.tls_cert, self.access.tls_key) = (Vec::new(), None, None);
+        }
         let keys = self.params_dir.select(self.dev_params).caching_in(&self.data_dir);
         info!("keys are in {}", keys.dir().display());
         if self.dev_params {
@@ -131,8 +141,11 @@ impl Args {
         if self.timeline {
             timeline::echo();
         }
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(4).enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(4)
+            .max_blocking_threads(BLOCKING_THREADS)
+            .enable_all()
+            .build()?;
         let served = runtime.block_on(self.serve(keys, log_format));
         runtime.shutdown_background();
         served
@@ -184,7 +197,7 @@ impl Args {
         let uploads = Uploads {
             max_bytes: self.max_body_size.0,
             max_time: self.upload_timeout,
-            turns: Semaphore::new(self.max_uploads.into()),
+            turns: Semaphore::new(self.max_uploads.into()).into(),
         };
         let service =
             Service::start(self.launches(devices, &keys, log_format), keys, store, limits)?;

@@ -29,7 +29,7 @@ h1 { margin: 0 } h1 a { color: inherit; text-decoration: none } h2 { font-size: 
 .figures b { display: block; font-size: 1.4rem } nav { margin-left: auto } nav a { margin-left: 1rem }
 table { border-collapse: collapse; width: 100% } th { color: #667; font-weight: normal }
 th, td { text-align: left; vertical-align: top; padding: 0.25rem 1rem 0.25rem 0; border-bottom: 1px solid #e6e8ec }
-td:last-child { overflow-wrap: anywhere } pre { white-space: pre-wrap } .good { color: #1d7a40 } .bad { color: #b3261e }
+td:last-child { overflow-wrap: anywhere } time { white-space: nowrap } pre { white-space: pre-wrap } .good { color: #1d7a40 } .bad { color: #b3261e }
 ";
 
 /// Where a trace can be seen, with `{trace_id}` in it.
@@ -90,7 +90,7 @@ fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
                         td { a href=(trace.as_ref().unwrap_or(&own)) { code { (format!("{:.8}", job.trace_id)) } } }
                         td { (job.kind) }
                         td { (job.miner_id) }
-                        td { (job.accepted_at.strftime("%F %T")) }
+                        td { time { (job.accepted_at.strftime("%F %T")) } }
                         td.good[job.proof.is_some()].bad[job.error.is_some()] { (name(job.status)) }
                         td {
                             @match (&job.error, job.status) {

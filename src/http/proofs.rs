@@ -78,7 +78,7 @@ pub async fn submit(
     let id = Uuid::new_v4();
     let span = job_span(TraceContextPropagator::new().extract(&HeaderExtractor(&headers)), id);
     let receive = uploads.receive(&service, &headers, body);
-    let upload = receive.instrument(debug_span!(parent: &span, "receive")).await?;
+    let (upload, _turn) = receive.instrument(debug_span!(parent: &span, "receive")).await?;
     // A task of its own, so that a job which is stored also runs if the caller hangs up.
     let submitted = tokio::spawn(async move { service.submit(id, upload).await }.instrument(span));
     let job = submitted.await.map_err(Failure::prover)??;

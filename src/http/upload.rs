@@ -18,8 +18,8 @@ use futures_util::future::OptionFuture;
 use http_body_util::BodyExt;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::{
-    io::{AsyncWriteExt, BufWriter},
-    sync::Semaphore,
+    io::AsyncWriteExt,
+    sync::{OwnedSemaphorePermit, Semaphore},
     task::spawn_blocking,
     time::timeout,
 };
@@ -32,7 +32,7 @@ use crate::{
 
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 const MAX_KEY_BYTES: usize = 255;
-const BUFFER_BYTES: usize = 256 << 10;
+const BUFFER_BYTES: usize = 64 << 10;
 /// The most that zstd's decoder takes, by default, for a frame's window.
 const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
@@ -40,8 +40,8 @@ pub struct Uploads {
     /// After decompression.
     pub max_bytes: u64,
     pub max_time: Duration,
-    /// One for each large body that may arrive at a time.
-    pub turns: Semaphore,
+    /// One for each large body that may be between its first byte and its answer.
+    pub turns: Arc<Semaphore>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,14 +103,14 @@ impl Uploads {
         service: &Service,
         headers: &HeaderMap,
         body: Body,
-    ) -> Result<Upload, Problem> {
+    ) -> Result<(Upload, Option<OwnedSemaphorePermit>), Problem> {
         let (encoding, key) = (encoding(headers)?, idempotency_key(headers)?);
         let stated = headers
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse().ok());
         self.check_size(stated.unwrap_or(0))?;
         let large = encoding.is_some() || stated.is_none_or(|bytes| bytes > LARGE_BODY_BYTES);
-        let _turn = OptionFuture::from(large.then(|| self.turns.acquire())).await;
+        let turn = OptionFuture::from(large.then(|| self.turns.clone().acquire_owned())).await;
         let create = || service.store.spool.create().map_err(Failure::storage);
         let late = |_| too_slow(format!("the body did not arrive within {:?}", self.max_time));
         let mut path =
@@ -125,7 +125,7 @@ impl Uploads {
             path = decode.await.map_err(Failure::storage)??;
         }
         let settled = spawn_blocking(|| settle(path, key)).await.map_err(Failure::storage)?;
-        Ok(settled.map_err(Failure::storage)?)
+        Ok((settled.map_err(Failure::storage)?, turn.and_then(Result::ok)))
     }
 
     fn check_size(&self, bytes: u64) -> Result<(), Problem> {
@@ -138,8 +138,7 @@ impl Uploads {
 
     async fn write(&self, out: NamedTempFile, mut body: Body) -> Result<TempPath, Problem> {
         let (file, path) = out.into_parts();
-        let (mut file, mut bytes) =
-            (BufWriter::with_capacity(BUFFER_BYTES, tokio::fs::File::from_std(file)), 0);
+        let (mut file, mut bytes) = (tokio::fs::File::from_std(file), 0);
         let silent = |_| too_slow(format!("no part of the body arrived for {MAX_SILENCE:?}"));
         while let Some(frame) = timeout(MAX_SILENCE, body.frame()).await.map_err(silent)? {
             if let Some(data) = frame.map_err(damaged)?.data_ref() {

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use tempfile::TempPath;
 use tracing::{Instrument, Span, debug_span, info};
@@ -16,7 +15,7 @@ use crate::{
     store::{Failure, Fingerprint, Job, Progress, State, Timings},
 };
 
-/// Larger bodies take turns. A WinningPoSt's is smaller, so it never waits behind them.
+/// Larger bodies take turns of their own. A WinningPoSt's is smaller, so it never waits behind them.
 pub const LARGE_BODY_BYTES: u64 = 1 << 20;
 
 /// A request's body, synced to the spool.
@@ -48,7 +47,7 @@ impl Service {
             return Err(Failure::Draining);
         }
         let large = upload.bytes > LARGE_BODY_BYTES;
-        let _turn = OptionFuture::from(large.then(|| self.large_checks.acquire())).await;
+        let _turn = self.checks[usize::from(large)].acquire().await;
         let class = if large { Class::Window } else { Class::Winning };
         let parsing = self.gate.borrow(class, PARSE_FACTOR * upload.bytes).await?;
         let (job, statement) = self.check(id, &upload).await?;

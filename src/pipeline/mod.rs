@@ -56,8 +56,8 @@ use crate::{
 /// A request's body, its decoded vanilla proofs and their parsed form, in bodies.
 const PARSE_FACTOR: u64 = 3;
 
-/// How many large bodies are checked at once, so that a burst of them takes little memory.
-const LARGE_CHECKS: usize = 3;
+/// How many bodies, large or small, are checked at once, so that a burst of them takes little memory.
+const CHECKS: usize = 3;
 
 pub struct Limits {
     /// The host memory that jobs share.
@@ -80,7 +80,8 @@ pub struct Service {
     batches: Gate,
     /// Turns to make one. Batches that shared the cores would all be ready as late as the last.
     makers: Gate,
-    large_checks: Semaphore,
+    /// The second is for large bodies.
+    checks: [Semaphore; 2],
     /// The second is for critical jobs, which would otherwise wait for the first to run dry.
     witness_pools: [ThreadPool; 2],
     posts: Vec<Arc<Post>>,
@@ -141,7 +142,7 @@ impl Service {
             // A batch for each prover, and the next.
             batches: Gate::new(u64::MAX, provers + 1),
             makers: Gate::new(0, provers),
-            large_checks: Semaphore::new(LARGE_CHECKS),
+            checks: [CHECKS; 2].map(Semaphore::new),
             posts: supervisor::start(launches, &shared)?,
             shared,
             retries: AtomicUsize::new(0),

@@ -67,9 +67,13 @@ impl Process {
         {
             return Err(format!("the worker gave no answer within {limit:?}"));
         }
-        // A process's socket closes just before its status is known.
-        thread::sleep(Duration::from_millis(50));
-        Err(self.ended().unwrap_or_else(|| format!("the worker is lost: {error:#}")))
+        // A process's socket closes before its status is known, by as long as the driver takes to
+        // free its memory.
+        let ended = (0..100).find_map(|_| {
+            thread::sleep(Duration::from_millis(20));
+            self.ended()
+        });
+        Err(ended.unwrap_or_else(|| format!("the worker is lost: {error:#}")))
     }
 
     fn ended(&mut self) -> Option<String> {

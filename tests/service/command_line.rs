@@ -9,7 +9,11 @@ use crate::support::{PARAMS, Server, complaint, decode, proofd, sample, stdout};
 
 #[test]
 fn the_demo_prints_a_proof() {
-    assert_eq!(decode(&stdout(proofd().arg("demo")).trim().into()).len(), 192);
+    let for_the_real_service = [("PROOFD_TLS_CERT", "missing"), ("PROOFD_PRELOAD", "porep:32GiB")];
+    assert_eq!(
+        decode(&stdout(proofd().arg("demo").envs(for_the_real_service)).trim().into()).len(),
+        192
+    );
 }
 
 #[test]
@@ -77,8 +81,11 @@ fn the_service_refuses_a_missing_gpu_and_a_busy_folder_and_stops_on_sigterm() {
     };
     assert!(serve(server.data.path(), &[]).contains("another proofd is using it"));
     assert!(
-        serve(TempDir::new().unwrap().path(), &["--backend=cuda", "--devices=99"])
-            .contains("no GPU")
+        serve(
+            TempDir::new().unwrap().path(),
+            &["--listen=127.0.0.1:0", "--backend=cuda", "--devices=99"]
+        )
+        .contains("no GPU")
     );
 
     server.signal("TERM");

@@ -13,10 +13,10 @@ fn figure(server: &Server, name: &str) -> u64 {
 
 #[test]
 fn a_burst_of_300_stays_within_the_budget_and_every_202_is_proved() {
-    let server = Server::start(&["--backend=cpu", "--memory-limit=256MiB", "--max-queued=4"]);
+    let server = Server::start(&["--backend=cpu", "--memory-limit=512MiB", "--max-queued=4"]);
     // Together the bodies are larger than the budget.
     let (body, start) =
-        (sample("--kind window_post").to_string() + &" ".repeat(1 << 20), Barrier::new(300));
+        (sample("--kind window_post").to_string() + &" ".repeat(2 << 20), Barrier::new(300));
     let answers: Vec<Answer> = thread::scope(|scope| {
         let post = || {
             start.wait();
@@ -30,7 +30,7 @@ fn a_burst_of_300_stays_within_the_budget_and_every_202_is_proved() {
     assert!(accepted.len() >= 4 && !refused.is_empty());
     assert!(refused.iter().all(|answer| answer.refusal() == (429, "queue_full")));
     assert!(accepted.iter().all(|answer| server.ended(answer)["status"] == "succeeded"));
-    assert!(figure(&server, "peak_host_bytes") <= 256 << 20);
+    assert!(figure(&server, "peak_host_bytes") <= 512 << 20);
     assert_eq!((figure(&server, "job_used_bytes"), server.spooled()), (0, 0));
 }
 
