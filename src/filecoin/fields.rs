@@ -27,6 +27,17 @@ pub fn required<T>(name: &str, value: Option<T>) -> Result<T, Invalid> {
     value.ok_or_else(|| malformed(name, "is missing"))
 }
 
+/// serde quotes a value that it did not expect, which may be a whole vanilla proof.
+fn shortened(message: String) -> String {
+    const KEPT: usize = 200;
+    if message.len() <= 2 * KEPT {
+        return message;
+    }
+    let (head, tail) =
+        (message.floor_char_boundary(KEPT), message.ceil_char_boundary(message.len() - KEPT));
+    format!("{}...{}", &message[..head], &message[tail..])
+}
+
 /// Parses JSON, after any byte-order mark. An error names `name` and the field inside it.
 pub fn json<'a, T: Deserialize<'a>>(name: &str, bytes: &'a [u8]) -> Result<T, Invalid> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
@@ -40,7 +51,7 @@ pub fn json<'a, T: Deserialize<'a>>(name: &str, bytes: &'a [u8]) -> Result<T, In
         );
         match tracked {
             Err(tracked) if error.is_data() => {
-                malformed(name, format_args!("is invalid at {tracked}"))
+                malformed(name, format_args!("is invalid at {}", shortened(tracked.to_string())))
             }
             _ => malformed(name, format_args!("is not JSON: {error}")),
         }

@@ -22,8 +22,8 @@ use crate::{
     r1cs::{Assignment, record, reference::Toy},
 };
 
-/// Buffers that do not depend on the input.
-const FIXED_BYTES: usize = 16 << 10;
+/// What does not depend on the input, such as the block that shows whether a sector is bad.
+const FIXED_BYTES: usize = 128 << 10;
 
 thread_local!(static LARGEST: Cell<usize> = const { Cell::new(0) });
 
@@ -57,12 +57,12 @@ unsafe impl GlobalAlloc for Watching {
     }
 }
 
-/// Runs a parser, which allocates nothing larger than its input.
+/// Runs a parser. A buffer that doubles as it fills may come to twice the input, and none to more.
 fn frugally<T>(input: &[u8], parse: impl FnOnce() -> T) -> T {
     LARGEST.set(0);
     let value = parse();
     assert!(
-        LARGEST.get() <= input.len() + FIXED_BYTES,
+        LARGEST.get() <= 2 * input.len() + FIXED_BYTES,
         "{} bytes for {}",
         LARGEST.get(),
         input.len()
@@ -167,9 +167,8 @@ fn fuzz_requests(kind: Kind) {
         if layer == 0 {
             change_bytes(&mut body, rng);
         }
-        // A PoSt with a bad sector is hashed as it is parsed, for which the pool's threads allocate.
-        let parse = || Request::parse(&body);
-        let parsed = frugally(&body, parse);
+        let parsed = frugally(&body, || Request::parse(&body));
+        assert!(parsed.as_ref().err().is_none_or(|error| error.to_string().len() < 1000));
         parsed.is_ok_and(|Request { statement, .. }| {
             let _ = statement.block(
                 0,

@@ -93,7 +93,7 @@ pub async fn submit(
 #[into_params(parameter_in = Query)]
 pub struct Wait {
     /// Answer when the job ends, or after this many seconds.
-    #[param(minimum = 0, maximum = 1e9)]
+    #[param(minimum = 0)]
     wait: Option<f64>,
 }
 
@@ -113,8 +113,9 @@ pub async fn read(
     id: Id,
     query: Result<Query<Wait>, QueryRejection>,
 ) -> Result<Json<Job>, Problem> {
-    let wait =
-        query.ok().and_then(|query| Duration::try_from_secs_f64(query.wait.unwrap_or(0.0)).ok());
+    let seconds = query.ok().map(|query| query.wait.unwrap_or(0.0));
+    let seconds = seconds.filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
+    let wait = seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
     Ok(Json(service.job(parsed(id)?, wait).await?.ok_or_else(no_such_job)?.into()))
 }

@@ -52,10 +52,12 @@ pub struct Timeline {
 impl Timeline {
     /// Other lines are skipped, and so is all before the service's last start. A stage that has not
     /// ended lasts until the last line.
-    pub fn read(lines: impl Iterator<Item = impl AsRef<str>>) -> Self {
+    pub fn read<L: AsRef<str>>(lines: impl Iterator<Item = L>) -> Self {
         let (mut open, mut intervals) = (Vec::<Interval>::new(), Vec::new());
+        let events =
+            |line: L| line.as_ref().split('\r').filter_map(Event::parse).collect::<Vec<_>>();
         let mut all: Option<Range<u64>> = None;
-        for event in lines.filter_map(|line| Event::parse(line.as_ref())) {
+        for event in lines.flat_map(events) {
             let ms = event.ms;
             let Range { start, end } = *all.get_or_insert(ms..ms);
             all = Some(start.min(ms)..end.max(ms));

@@ -47,6 +47,9 @@ fn malformed_requests() {
         (with(&good, "randomness", "abcd").to_string(), "randomness is not 32 bytes"),
         (with(&good, "randomness", Value::Null).to_string(), "randomness is missing"),
         (with(&good, "miner_id", "f3abc").to_string(), "miner_id is not a number"),
+        (with(&good, "miner_id", [1000]).to_string(), "at miner_id: expected a number or text"),
+        (with(&good, "priority", "é".repeat(9999)).to_string(), "é...é"),
+        (with(&good, "vanilla_proofs", vec![""; 300_000]).to_string(), "more than 262144 items"),
         (with(&good, "deadline", "soon").to_string(), "at deadline"),
         (with(&good, "partition_index", 1).to_string(), "partition_index is for a WindowPoSt"),
     ];
