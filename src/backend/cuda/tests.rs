@@ -9,7 +9,10 @@ use super::{
     Cuda, Pairing,
     queue::{Grid, launch},
 };
-use crate::backend::suite::{self, backend_suite, rng};
+use crate::backend::{
+    Backend,
+    suite::{self, backend_suite, rng},
+};
 
 fn gpu() -> Cuda {
     Cuda::open(0, 0, None, 1).unwrap()
@@ -78,4 +81,13 @@ fn coordinate_arithmetic_matches_blst() {
     probe("probe_g1", G1Affine::generator().x(), base.map(Into::into).to_vec());
     let extension = base.iter().flat_map(|&re| base.map(|im| blst_fp2 { fp: [re, im] }.into()));
     probe("probe_g2", G2Affine::generator().x(), extension.collect());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_drivers_errors_are_faults_and_our_own_are_not() {
+    let gpu = gpu();
+    let refused = super::Buffer::new(1 << 50).err().unwrap();
+    assert!(Cuda::is_fault(&refused.context("loading")));
+    assert!(!Cuda::is_fault(&gpu.work(1).err().unwrap()));
 }

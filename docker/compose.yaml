@@ -1,0 +1,34 @@
+# proofd on the CPU, with Jaeger. compose.gpu.yaml adds the GPUs.
+services:
+  proofd:
+    image: proofd
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    environment:
+      PROOFD_TOKEN: ${PROOFD_TOKEN:?choose a token for clients}
+      PROOFD_DEV_PARAMS: ${PROOFD_DEV_PARAMS:-false}
+      PROOFD_PRELOAD: null
+      PROOFD_TRACE_URL: http://localhost:16686/trace/{trace_id}
+      OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
+    ports:
+      - ${PUBLISH:-127.0.0.1:9830}:9830
+    volumes:
+      - data:/data
+      - ${KEYS:-keys}:/keys
+    read_only: true
+    cap_drop: [ALL]
+    restart: unless-stopped
+    # Longer than --drain-timeout.
+    stop_grace_period: 30s
+
+  jaeger:
+    image: jaegertracing/jaeger:2.21.0
+    command: [--set, "receivers.otlp.protocols.http.endpoint=0.0.0.0:4318"]
+    ports:
+      - 127.0.0.1:16686:16686
+    restart: unless-stopped
+
+volumes:
+  data:
+  keys:
