@@ -40,13 +40,15 @@ pub struct Miner {
 impl Miner {
     pub fn read_request(&self, path: &Path) -> Result<Vec<u8>> {
         let mut file = Vec::new();
-        let read = match path == Path::new("-") {
-            true => io::stdin().read_to_end(&mut file),
-            false => File::open(path).and_then(|mut opened| opened.read_to_end(&mut file)),
-        };
+        let read = open_input(path).and_then(|mut input| input.read_to_end(&mut file));
         read.with_context(|| format!("cannot read {}", path.display()))?;
         c1::as_request(file, &self.miner_id)
     }
+}
+
+/// A file, or standard input for `-`.
+pub fn open_input(path: &Path) -> io::Result<Box<dyn Read>> {
+    Ok(if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
 }
 
 /// A bar on standard error, if that is a terminal.

@@ -1,15 +1,15 @@
 //! `proofd timeline`
 
 use std::{
-    fs::{self, File},
-    io::{self, BufRead, BufReader, Read, Write},
+    fs,
+    io::{self, BufRead, BufReader, Write},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use super::{client::Remote, serve::duration};
+use super::{client::Remote, prove::open_input, serve::duration};
 use crate::{
     store::ms,
     timeline::{Report, Timeline, Waterfall},
@@ -41,10 +41,8 @@ pub struct Args {
 }
 
 fn read_log(path: &Path) -> io::Result<Timeline> {
-    let log: Box<dyn Read> =
-        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut error = Ok(());
-    let lines = BufReader::new(log)
+    let lines = BufReader::new(open_input(path)?)
         .split(b'\n')
         .map_while(|line| line.map_err(|cause| error = Err(cause)).ok());
     let timeline = Timeline::read(lines.map(|line| String::from_utf8_lossy(&line).into_owned()));

@@ -11,7 +11,7 @@ use super::{
     PARSE_FACTOR, Service, blocking, gate::Permit, job_bytes, rank::Class, read_request, trace,
 };
 use crate::{
-    filecoin::{Kind, Request, Statement},
+    filecoin::{Request, Statement},
     store::{Failure, Fingerprint, Job, Progress, State, Timings},
 };
 
@@ -52,7 +52,7 @@ impl Service {
         let parsing = self.gate.borrow(class, PARSE_FACTOR * upload.bytes).await?;
         let (job, statement) = self.check(id, &upload).await?;
         self.gate.check(job_bytes(&job))?;
-        let place = self.enter_queue(job.kind)?;
+        let place = self.enter_queue(job.kind.into())?;
 
         let (run, new) = (self.enrol(job.clone()), job.clone());
         let insert =
@@ -104,10 +104,10 @@ impl Service {
     }
 
     /// The last tenth of the queue is kept for PoSt.
-    fn enter_queue(self: &Arc<Self>, kind: Kind) -> Result<Place, Failure> {
-        let limit = match kind {
-            Kind::Porep | Kind::Snap => self.max_queued - self.max_queued / 10,
-            Kind::WindowPost | Kind::WinningPost => self.max_queued,
+    fn enter_queue(self: &Arc<Self>, class: Class) -> Result<Place, Failure> {
+        let limit = match class {
+            Class::Sealing => self.max_queued - self.max_queued / 10,
+            Class::Window | Class::Winning => self.max_queued,
         };
         let entered = self.queued.fetch_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1));
         entered.map(|_| Place(self.clone())).map_err(|waiting| {

@@ -52,7 +52,6 @@ pub struct Done {
     pub proving: Duration,
 }
 
-#[derive(Clone)]
 pub struct Work {
     pub job: Uuid,
     pub rank: Rank,

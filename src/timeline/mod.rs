@@ -15,7 +15,6 @@ pub use self::{
 };
 
 /// A stage of a job, in milliseconds since the service started.
-#[derive(Clone)]
 struct Interval {
     job: String,
     stage: String,

@@ -24,7 +24,6 @@ use crate::groth16::Lap;
 const START_LIMIT: Duration = Duration::from_secs(600);
 
 /// How to start a worker.
-#[derive(Clone)]
 pub struct Launch {
     /// The arguments with which this program runs [`super::serve`].
     pub arguments: Vec<String>,

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The first message. The worker answers with its [`State`], or with why it cannot start.
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Setup {
     pub device: Device,
     pub params_dir: OsString,
@@ -73,7 +73,7 @@ pub enum Trouble {
     Fault(String),
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct State {
     pub name: String,
     pub capacity_bytes: u64,

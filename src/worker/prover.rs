@@ -92,6 +92,10 @@ fn trouble<B: Backend>(error: anyhow::Error, failure: fn(anyhow::Error) -> Failu
     }
 }
 
+fn find<W>(staged: &[(u64, W)], id: u64) -> Option<&W> {
+    staged.iter().find(|(other, _)| *other == id).map(|(_, loaded)| loaded)
+}
+
 impl<B: Backend> Prover<B> {
     fn state(&self) -> State {
         State {
@@ -144,20 +148,18 @@ impl<B: Backend> Prover<B> {
         );
 
         let wanted = || own.iter().chain(ahead).map(|&(id, _)| id);
-        let missing = wanted().filter(|id| staged.iter().all(|(other, _)| other != id)).count();
+        let missing = wanted().filter(|&id| find(staged, id).is_none()).count();
         staged.sort_by_key(|&(id, _)| Reverse((wanted().any(|other| other == id), id)));
         staged.truncate(slots - missing);
         let load_missing = |witnesses: &Numbered, staged: &[(u64, B::Witness)]| -> Result<Vec<_>> {
-            let missing =
-                witnesses.iter().filter(|(id, _)| staged.iter().all(|(other, _)| other != id));
+            let missing = witnesses.iter().filter(|&&(id, _)| find(staged, id).is_none());
             missing.map(|(id, z)| Ok((*id, backend.load_witness(z)?))).collect()
         };
 
         let mut watch = Stopwatch::start(&*backend)?;
         staged.extend(watch.time(Stage::Upload, |_| load_missing(own, staged))?);
-        let find =
-            |id: u64| &staged.iter().find(|(other, _)| *other == id).expect("it is loaded").1;
-        let z: Vec<&B::Witness> = own.iter().map(|&(id, _)| find(id)).collect();
+        let z: Vec<&B::Witness> =
+            own.iter().map(|&(id, _)| find(staged, id).expect("it is loaded")).collect();
         let error =
             if *wrong_points { G1Projective::generator() } else { G1Projective::identity() };
         let (answer, prefetched) = thread::scope(|scope| {

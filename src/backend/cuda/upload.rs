@@ -73,18 +73,13 @@ impl Uploader {
         self.queue.finish().and(queued)
     }
 
-    /// Fills `buffer` from the start of `bytes`.
-    pub fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        self.fill(buffer, |offset, out| {
-            out.copy_from_slice(&bytes[offset..offset + out.len()]);
-            Ok(())
-        })
-    }
-
     /// A new allocation that holds `bytes`.
     pub fn copy(&self, bytes: &[u8]) -> Result<Buffer> {
         let buffer = Buffer::new(bytes.len())?;
-        self.write(&buffer, bytes)?;
+        self.fill(&buffer, |offset, out| {
+            out.copy_from_slice(&bytes[offset..offset + out.len()]);
+            Ok(())
+        })?;
         Ok(buffer)
     }
 }
