@@ -17,11 +17,5 @@ mod worker;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    match cli::run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    cli::run().map_or_else(cli::report, |()| ExitCode::SUCCESS)
 }

@@ -18,7 +18,8 @@ use super::{
     child::ChildService,
     client::{Client, Credentials},
     hardware::Hardware,
-    prove::{Miner, progress_bar},
+    input::Sector,
+    output, progress,
     sample::Choice,
 };
 use crate::{
@@ -26,17 +27,23 @@ use crate::{
     store::Timings,
 };
 
+const SAMPLE_FLAGS: [&str; 3] = ["kind", "sector_size", "registered_proof"];
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     choice: Choice,
 
-    /// Post this request or c1.json every time, in place of a different sample each time
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["kind", "sector_size", "registered_proof"])]
+    /// Post this request, c1.json or bare C1 output every time, in place of a different sample each time; - for standard input
+    #[arg(conflicts_with_all = SAMPLE_FLAGS)]
+    file: Option<PathBuf>,
+
+    /// The same as FILE
+    #[arg(long, value_name = "FILE", conflicts_with = "file", conflicts_with_all = SAMPLE_FLAGS)]
     input: Option<PathBuf>,
 
     #[command(flatten)]
-    miner: Miner,
+    sector: Sector,
 
     /// How many proofs to time at each concurrency, after one that loads the key
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
@@ -116,8 +123,8 @@ fn time_reads(
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let requests = match &self.input {
-            Some(file) => vec![self.miner.read_request(file)?],
+        let requests = match self.file.as_ref().or(self.input.as_ref()) {
+            Some(file) => vec![self.sector.read_request(file)?],
             None => (0..=self.count.into())
                 .map(|seed| self.choice.sample(seed)?.request())
                 .collect::<Result<_>>()?,
@@ -141,15 +148,14 @@ impl Args {
                 .collect::<Result<_>>()?,
         };
         match self.json {
-            true => println!("{}", serde_json::to_string_pretty(&report)?),
-            false => report.print(),
+            true => output::json(&report),
+            false => output::line(report.table()),
         }
-        Ok(())
     }
 
     fn measure(&self, client: &Client, requests: &[Vec<u8>], concurrency: u32) -> Result<Run> {
         let (proofs, taken, bar) =
-            (self.count as usize, AtomicUsize::new(0), progress_bar("proofs"));
+            (self.count as usize, AtomicUsize::new(0), progress::bar("proofs"));
         bar.set_length(proofs as u64);
         let latest = Mutex::new(None);
         let keep_posting = || -> Result<Vec<(f64, Timings)>> {
@@ -213,16 +219,12 @@ impl Args {
 
 impl Report {
     /// A row for each measure, and a column for each concurrency.
-    fn print(&self) {
-        println!(
-            "{}; first proof after {:.2} s",
-            self.provers.join(", "),
-            self.first_proof_seconds
-        );
-        let row = |name: &str, cell: &dyn Fn(&Run) -> String| {
-            print!("{name:<24}");
-            self.runs.iter().for_each(|run| print!("{:>12}", cell(run)));
-            println!();
+    fn table(&self) -> String {
+        let (provers, first) = (self.provers.join(", "), self.first_proof_seconds);
+        let mut table = format!("{provers}; first proof after {first:.2} s");
+        let mut row = |name: &str, cell: &dyn Fn(&Run) -> String| {
+            table += &format!("\n{name:<24}");
+            table.extend(self.runs.iter().map(|run| format!("{:>12}", cell(run))));
         };
         row("concurrency", &|run| run.concurrency.to_string());
         row("proofs", &|run| run.proofs.to_string());
@@ -240,5 +242,6 @@ impl Report {
         for stage in self.runs[0].mean_stage_ms.keys() {
             row(&format!("mean {stage} (ms)"), &|run| run.mean_stage_ms[stage].to_string());
         }
+        table
     }
 }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use ureq::{
     Agent, Body, RequestBuilder,
@@ -14,6 +14,7 @@ use ureq::{
 };
 use uuid::Uuid;
 
+use super::exit::Exit;
 use crate::{
     http::{Job, Problem},
     pipeline::Status,
@@ -56,7 +57,8 @@ fn read_roots(path: &Path) -> Result<RootCerts> {
 
 impl Credentials {
     pub fn client(&self, url: &str) -> Result<Client> {
-        let roots = self.ca_cert.as_deref().map_or(Ok(RootCerts::WebPki), read_roots)?;
+        let roots = self.ca_cert.as_deref().map_or(Ok(RootCerts::WebPki), read_roots);
+        let roots = roots.map_err(|error| Exit::Usage.with(error))?;
         Ok(Client::new(url, self.token.first().map(String::as_str), roots))
     }
 }
@@ -74,6 +76,27 @@ pub struct Remote {
 impl Remote {
     pub fn client(&self) -> Result<Client> {
         self.credentials.client(&self.url)
+    }
+}
+
+fn refusal(problem: &Problem) -> Error {
+    let exit = match (&*problem.code, problem.status) {
+        ("key_unavailable", _) => Exit::Keys,
+        (_, 401) => Exit::Unauthorized,
+        (_, 408 | 429 | 503) => Exit::Unavailable,
+        ("job_too_large", _) | (_, 500) => Exit::NotProved,
+        (_, 400 | 413 | 422) => Exit::Input,
+        _ => Exit::Failure,
+    };
+    exit.with(anyhow!("{} ({})", problem.detail, problem.code))
+}
+
+/// A job that has ended, unless it has no proof.
+pub fn succeeded(job: Job) -> Result<Job> {
+    match &job.error {
+        Some(problem) => Err(refusal(problem).context(format!("job {} failed", job.id))),
+        None if job.status == JobStatus::Succeeded => Ok(job),
+        None => Err(Exit::NotProved.with(anyhow!("job {} was cancelled", job.id))),
     }
 }
 
@@ -106,15 +129,15 @@ impl Client {
     fn json<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
         serde_json::from_slice(body)
             .with_context(|| format!("{} does not answer as proofd does", self.url))
+            .map_err(|error| Exit::Unavailable.with(error))
     }
 
     fn answer(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>> {
-        let mut response =
-            response.with_context(|| format!("cannot reach proofd at {}", self.url))?;
-        let (status, body) = (response.status(), response.body_mut().read_to_vec()?);
+        let read = response.and_then(|mut got| Ok((got.status(), got.body_mut().read_to_vec()?)));
+        let read = read.with_context(|| format!("cannot reach proofd at {}", self.url));
+        let (status, body) = read.map_err(|error| Exit::Unavailable.with(error))?;
         if !status.is_success() {
-            let problem: Problem = self.json(&body).context(status)?;
-            bail!("{} ({})", problem.detail, problem.code);
+            return Err(refusal(&self.json(&body).context(status)?));
         }
         Ok(body)
     }
@@ -132,20 +155,20 @@ impl Client {
         self.json(&self.get(&format!("/proofs/{id}?wait={wait}"))?)
     }
 
-    /// Submits a request and follows its job until it has succeeded.
-    pub fn prove(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job> {
+    /// Submits a request and follows its job until it has ended.
+    pub fn follow(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job> {
         let post = self.agent.post(format!("{}/proofs", self.url)).content_type("application/json");
         let mut job: Job = self.json(&self.answer(self.authorized(post).send(request))?)?;
         loop {
             watch(&job);
-            if let Some(problem) = &job.error {
-                bail!("job {} failed: {} ({})", job.id, problem.detail, problem.code);
-            }
             match job.status {
-                JobStatus::Succeeded => return Ok(job),
-                JobStatus::Cancelled => bail!("job {} was cancelled", job.id),
-                _ => job = self.job(job.id, 0.5)?,
+                JobStatus::Queued | JobStatus::Running => job = self.job(job.id, 0.5)?,
+                _ => return Ok(job),
             }
         }
+    }
+
+    pub fn prove(&self, request: &[u8], watch: impl FnMut(&Job)) -> Result<Job> {
+        succeeded(self.follow(request, watch)?)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{child::ChildService, hardware::Hardware, prove};
+use super::{child::ChildService, hardware::Hardware, output, prove};
 use crate::filecoin::{Circuit, Kind, ProofType, SectorSize, sample::Sample};
 
 #[derive(clap::Args)]
@@ -17,10 +17,10 @@ impl Args {
         let circuit = Circuit { kind: Kind::WinningPost, size: SectorSize::KiB2 };
         let request = Sample::new(ProofType::current(circuit), rand::random()).request()?;
         let client = service.client();
-        eprintln!(
+        output::note(format_args!(
             "Posting a {circuit} to {}/proofs; the service first makes a development key for it.",
             client.url
-        );
+        ));
         prove::print_proof(&client, &request)
     }
 }

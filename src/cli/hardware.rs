@@ -1,5 +1,7 @@
 //! Picks the back ends, and shares the host's memory out.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::ValueEnum;
@@ -43,30 +45,45 @@ pub struct Shares {
     pub job_bytes: u64,
 }
 
+/// What this user may still write on a folder's disk.
+pub fn free_bytes(dir: &Path) -> Result<u64> {
+    let disk =
+        rustix::fs::statvfs(dir).with_context(|| format!("cannot read {}", dir.display()))?;
+    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
 impl Hardware {
-    /// The lowest of the machine's memory, its cgroup's limit and the setting.
-    fn memory(&self) -> Result<u64> {
+    /// The lowest of the machine's memory, its cgroup's limit and the setting, and which it is.
+    pub fn memory(&self) -> Result<(u64, &'static str)> {
         let mut system = System::new()?;
         system.refresh_memory();
         let pid = sysinfo::get_current_pid().map_err(anyhow::Error::msg)?;
         system.refresh_processes(ProcessesToUpdate::Some(&[pid]), false);
         let cgroup = system.process(pid).and_then(Process::cgroup_limits);
-        let limits =
-            [cgroup.map(|cgroup| cgroup.total_memory), self.memory_limit.map(|limit| limit.0)];
-        Ok(limits.into_iter().flatten().fold(system.total_memory(), u64::min))
+        let limits = [
+            Some((system.total_memory(), "all that the machine has")),
+            cgroup.map(|cgroup| (cgroup.total_memory, "the cgroup's limit")),
+            self.memory_limit.map(|limit| (limit.0, "set by --memory-limit")),
+        ];
+        Ok(limits.into_iter().flatten().min_by_key(|(bytes, _)| *bytes).expect("there is a first"))
+    }
+
+    pub fn share(&self) -> Result<Shares> {
+        self.share_or(|why| warn!("proving on the CPU, since {why:#}"))
     }
 
     /// An eighth of the memory is left for the program itself and for recording matrices. Jobs get
     /// the rest, except that on the CPU the provers' keys and vectors take five eighths.
-    pub fn share(&self) -> Result<Shares> {
-        let eighth = self.memory()? / 8;
+    /// `fall_back` learns why the CPU stands in for GPUs, if it does.
+    pub fn share_or(&self, fall_back: impl FnOnce(anyhow::Error)) -> Result<Shares> {
+        let eighth = self.memory()?.0 / 8;
         if self.backend != Choice::Cpu {
             match self.gpus() {
                 Ok(gpus) => return Ok(Shares { devices: gpus?, job_bytes: 7 * eighth }),
                 Err(why) if self.backend == Choice::Cuda => {
                     return Err(why).context("no GPU can be used");
                 }
-                Err(why) => warn!("proving on the CPU, since {why:#}"),
+                Err(why) => fall_back(why),
             }
         }
         let provers = self.devices.len().max(1);

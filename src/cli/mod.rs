@@ -4,9 +4,15 @@ mod bench;
 mod child;
 mod client;
 mod demo;
+mod doctor;
+mod examples;
+mod exit;
 mod hardware;
+mod input;
 mod listen;
+mod output;
 mod params;
+mod progress;
 mod prove;
 mod sample;
 mod serve;
@@ -17,14 +23,16 @@ mod timeline;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+pub use self::exit::report;
 
 /// Makes Filecoin's Groth16 proofs on NVIDIA GPUs.
 ///
 /// A setting is a flag, a PROOFD_* variable or a key in the settings file, in that order of
 /// precedence. PROOFD_LOG filters the log: `debug` adds the time of each stage.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = examples::PROOFD)]
 struct Cli {
     /// A TOML file of settings, named as their flags are
     #[arg(long, global = true, env = "PROOFD_CONFIG", value_name = "FILE")]
@@ -48,28 +56,58 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the service
+    #[command(after_help = examples::SERVE)]
     Serve(serve::Args),
     /// Start the service, post a small job and print its verified proof
     Demo(demo::Args),
-    /// Submit a request, show its progress and print the proof in base64
+    /// Submit a request or a C1 output, show its progress and print the proof in base64
+    #[command(after_help = examples::PROVE)]
     Prove(prove::Args),
-    /// Manage keys
+    /// Fetch, list, verify and make keys
     #[command(subcommand)]
     Params(params::Command),
+    /// Check the GPUs, memory, keys and disk, and say what to fix
+    #[command(after_help = examples::DOCTOR)]
+    Doctor(doctor::Args),
     /// Print a valid request of any kind and size
+    #[command(after_help = examples::SAMPLE)]
     Sample(sample::Args),
     /// Measure throughput, latency and memory through the HTTP API
+    #[command(after_help = examples::BENCH)]
     Bench(bench::Args),
     /// Draw a waterfall of jobs, and report what each GPU waited for
+    #[command(after_help = examples::TIMELINE)]
     Timeline(timeline::Args),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions { shell: clap_complete::Shell },
+    /// Test one device for the `doctor` that started this process
+    #[command(hide = true)]
+    SelfTest(doctor::SelfTest),
     /// Prove for the service that started this process
     #[command(hide = true)]
     Worker,
 }
 
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    // clap_complete would offer the hidden commands too.
+    let all = Cli::command();
+    let mut shown = clap::Command::new("proofd")
+        .version(env!("CARGO_PKG_VERSION"))
+        .args(all.get_arguments().cloned())
+        .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()).cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut shown, "proofd", &mut script);
+    output::bytes(&script)
+}
+
 pub fn run() -> Result<()> {
     let cli: Cli = settings::parse()?;
     let _telemetry = telemetry::start(cli.log_format)?;
+    // A child's variables are its parent's, which has spoken of them.
+    if !matches!(cli.command, Command::Worker | Command::SelfTest(_)) {
+        settings::check_variables(&Cli::command());
+    }
     #[expect(deprecated, reason = "the post-quantum provider takes minutes to build")]
     rustls::crypto::ring::default_provider().install_default().expect("it is the first");
     match cli.command {
@@ -80,6 +118,9 @@ pub fn run() -> Result<()> {
         Command::Sample(args) => args.run(),
         Command::Bench(args) => args.run(),
         Command::Timeline(args) => args.run(),
+        Command::Doctor(args) => args.run(),
+        Command::Completions { shell } => completions(shell),
+        Command::SelfTest(args) => args.run(),
         // SAFETY: the service turns its workers' exporters off, so no thread has started.
         #[allow(unsafe_code)]
         Command::Worker => unsafe { crate::worker::serve() },

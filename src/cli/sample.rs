@@ -1,9 +1,8 @@
 //! `proofd sample`
 
-use std::io::Write;
-
 use anyhow::{Result, ensure};
 
+use super::{exit::Exit, output};
 use crate::filecoin::{Circuit, Kind, ProofType, SectorSize, sample::Sample};
 
 /// Which requests to make.
@@ -30,6 +29,10 @@ pub struct Choice {
 
 impl Choice {
     pub fn sample(&self, seed: u64) -> Result<Sample> {
+        self.chosen(seed).map_err(|error| Exit::Usage.with(error))
+    }
+
+    fn chosen(&self, seed: u64) -> Result<Sample> {
         let proof_type = match &self.registered_proof {
             Some(text) => ProofType::find(self.kind, text)?,
             None => ProofType::current(Circuit { kind: self.kind, size: self.sector_size }),
@@ -61,6 +64,6 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let mut request = self.choice.sample(self.seed)?.request()?;
         request.push(b'\n');
-        Ok(std::io::stdout().write_all(&request)?)
+        output::bytes(&request)
     }
 }

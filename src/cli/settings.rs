@@ -1,27 +1,77 @@
 //! The settings file. Its values become the flags' defaults, which puts it below flags and variables.
 
-use std::{fs, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result, ensure};
-use clap::{Command, Parser};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{
+    Arg, Command, Parser,
+    error::{ContextKind, ContextValue},
+};
 use toml::{Table, Value};
+use tracing::warn;
+
+use super::exit::Exit;
+use crate::filecoin::unmarked;
+
+const PREFIX: &str = "PROOFD_";
+/// What the log, the build and the tests read.
+const OTHER_VARIABLES: [&str; 3] = ["LOG", "CUDA_ARCHS", "FUZZ_CASES"];
+
+/// Each setting's words, by its flag.
+type Settings = BTreeMap<String, Vec<String>>;
 
 pub fn parse<Cli: Parser>() -> Result<Cli> {
-    let mut command = Cli::command();
+    let command = Cli::command();
     let early = command.clone().ignore_errors(true).get_matches();
-    if let Some(path) = early.get_one::<PathBuf>("config") {
-        let apply = |mut command: Command| -> Result<Command> {
-            for (key, value) in fs::read_to_string(path)?.parse::<Table>()? {
-                let mut known = false;
-                command = with_default(command, &key.replace('_', "-"), &words(&value), &mut known);
-                ensure!(known, "{key:?} is not a setting");
-            }
-            Ok(command)
-        };
-        command =
-            apply(command).with_context(|| format!("in the settings file {}", path.display()))?;
+    let path = early.get_one::<PathBuf>("config");
+    let file = path.map(|path| {
+        read(path, &command).with_context(|| format!("in the settings file {}", path.display()))
+    });
+    let file = file.transpose().map_err(|error| Exit::Usage.with(error))?.unwrap_or_default();
+    let matches = with_defaults(command.clone(), &file).try_get_matches();
+    let matches = matches.unwrap_or_else(|mut error| {
+        if let Some(origin) = origin(&error, &command, path.map(|path| (&**path, &file))) {
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![origin.into()]));
+        }
+        error.exit()
+    });
+    Ok(Cli::from_arg_matches(&matches)?)
+}
+
+/// A setting is a flag that also has a variable.
+fn settings(command: &Command) -> Vec<(&str, &str)> {
+    let own = command.get_arguments().filter_map(|arg| arg.get_long().zip(arg.get_env()?.to_str()));
+    own.chain(command.get_subcommands().flat_map(settings)).collect()
+}
+
+fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let scored = known.map(|name| (strsim::jaro_winkler(word, name), name));
+    scored
+        .filter(|(score, _)| *score > 0.75)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
+}
+
+fn read(path: &Path, command: &Command) -> Result<Settings> {
+    let bytes = fs::read(path)?;
+    let text = str::from_utf8(unmarked("it", &bytes)?).context("it is not UTF-8")?;
+    let flags = || settings(command).into_iter().map(|(flag, _)| flag);
+    let mut file = Settings::new();
+    for (key, value) in text.parse::<Table>()? {
+        ensure!(!value.is_table(), "[{key}] is a section, and there are none: remove its heading");
+        let flag = key.replace('_', "-");
+        if !flags().any(|known| known == flag) {
+            let near = nearest(flag.to_lowercase().trim_start_matches("proofd-"), flags());
+            let hint = near.map(|near| format!("; did you mean {:?}?", near.replace('-', "_")));
+            bail!("{key:?} is not a setting{}", hint.unwrap_or_default());
+        }
+        ensure!(file.insert(flag, words(&value)).is_none(), "{key:?} is set twice");
     }
-    Ok(Cli::from_arg_matches(&command.get_matches())?)
+    Ok(file)
 }
 
 fn words(value: &Value) -> Vec<String> {
@@ -32,12 +82,78 @@ fn words(value: &Value) -> Vec<String> {
     }
 }
 
-/// A setting is a flag that also has a variable.
-fn with_default(command: Command, flag: &str, words: &[String], known: &mut bool) -> Command {
-    let command = command.mut_args(|arg| {
-        let matches = arg.get_long() == Some(flag) && arg.get_env().is_some();
-        *known |= matches;
-        if matches { arg.default_values(words.to_vec()) } else { arg }
-    });
-    command.mut_subcommands(|subcommand| with_default(subcommand, flag, words, known))
+fn with_defaults(command: Command, file: &Settings) -> Command {
+    let set = |arg: Arg| match arg.get_env().and(arg.get_long()).and_then(|flag| file.get(flag)) {
+        Some(words) => arg.default_values(words.clone()),
+        None => arg,
+    };
+    command.mut_args(set).mut_subcommands(|subcommand| with_defaults(subcommand, file))
+}
+
+/// clap blames a flag for a bad value, wherever the value came from.
+fn origin(
+    error: &clap::Error,
+    command: &Command,
+    file: Option<(&Path, &Settings)>,
+) -> Option<String> {
+    let shown =
+        error.get(ContextKind::InvalidValue).and(error.get(ContextKind::InvalidArg))?.to_string();
+    let given = shown.split(' ').next()?;
+    let (flag, variable) =
+        settings(command).into_iter().find(|(flag, _)| given.strip_prefix("--") == Some(flag))?;
+    if env::args_os().any(|word| word.to_string_lossy().split('=').next() == Some(given)) {
+        return None;
+    }
+    let in_file = file.filter(|(_, file)| file.contains_key(flag)).map(|(path, _)| path.display());
+    let source = env::var_os(variable).map(|_| variable.into());
+    Some(format!("the value is from {}", source.or(in_file.map(|path| path.to_string()))?))
+}
+
+/// What to say of a variable that looks like a setting and is none.
+fn complaint(variable: &str, command: &Command) -> Option<String> {
+    let name = variable.strip_prefix(PREFIX)?;
+    let known = || {
+        let variables =
+            settings(command).into_iter().filter_map(|(_, name)| name.strip_prefix(PREFIX));
+        variables.chain(OTHER_VARIABLES)
+    };
+    // Kubernetes sets these for each service whose name starts with the program's.
+    let injected = name.ends_with("SERVICE_HOST") || name.split('_').any(|word| word == "PORT");
+    if injected || name.starts_with("TEST_") || known().any(|known| known == name) {
+        return None;
+    }
+    let hint = nearest(&name.to_uppercase(), known())
+        .map(|near| format!("; did you mean {PREFIX}{near}?"));
+    Some(format!("{variable} is not a setting{}", hint.unwrap_or_default()))
+}
+
+/// Only a warning, since other programs share the environment.
+pub fn check_variables(command: &Command) {
+    for (variable, _) in env::vars_os() {
+        if let Some(complaint) = complaint(&variable.to_string_lossy(), command) {
+            warn!("{complaint}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn only_variables_that_nothing_reads_or_injects_are_named() {
+        let command = crate::cli::Cli::command();
+        let of = |name: &str| complaint(&format!("{PREFIX}{name}"), &command);
+        let quiet = "URL LOG CUDA_ARCHS GATEWAY SERVICE_HOST SERVICE_PORT SERVICE_PORT_HTTP PORT \
+                     PORT_9830_TCP_ADDR POSTGRES_SERVICE_HOST GRPC_PORT_9820_TCP";
+        quiet.split(' ').for_each(|name| assert_eq!(of(name), None));
+        for (typed, meant) in
+            [("PARAM_DIR", "PARAMS_DIR"), ("TOKENS", "TOKEN"), ("listen", "LISTEN")]
+        {
+            assert!(of(typed).unwrap().ends_with(&format!("did you mean PROOFD_{meant}?")));
+        }
+        assert_eq!(of("XYZZY").unwrap(), "PROOFD_XYZZY is not a setting");
+    }
 }

@@ -2,14 +2,14 @@
 
 use std::{
     fs,
-    io::{self, BufRead, BufReader, Write},
+    io::{self, BufRead, BufReader},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use super::{client::Remote, prove::open_input, serve::duration};
+use super::{client::Remote, exit::Exit, input, output, serve::duration};
 use crate::{
     store::ms,
     timeline::{Report, Timeline, Waterfall},
@@ -42,7 +42,7 @@ pub struct Args {
 
 fn read_log(path: &Path) -> io::Result<Timeline> {
     let mut error = Ok(());
-    let lines = BufReader::new(open_input(path)?)
+    let lines = BufReader::new(input::open(path)?)
         .split(b'\n')
         .map_while(|line| line.map_err(|cause| error = Err(cause)).ok());
     let timeline = Timeline::read(lines.map(|line| String::from_utf8_lossy(&line).into_owned()));
@@ -53,7 +53,8 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let mut timeline = match &self.file {
             Some(path) => {
-                read_log(path).with_context(|| format!("cannot read {}", path.display()))?
+                let log = read_log(path).with_context(|| format!("cannot read {}", path.display()));
+                log.map_err(|error| Exit::Input.with(error))?
             }
             None => Timeline::read(self.remote.client()?.timeline()?.lines()),
         };
@@ -73,11 +74,11 @@ impl Args {
             fs::write(path, waterfall.svg().0)
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
-        Ok(match self.json {
-            true => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?),
+        match self.json {
+            true => output::json(&report),
             // Without the other jobs' tasks, the gaps mean nothing.
-            false if self.job.is_some() => write!(io::stdout(), "{waterfall}"),
-            false => write!(io::stdout(), "{waterfall}\n{report}"),
-        }?)
+            false if self.job.is_some() => output::bytes(waterfall.to_string().as_bytes()),
+            false => output::bytes(format!("{waterfall}\n{report}").as_bytes()),
+        }
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! A record is one line: `HEADER`, whose number is the format's version; the file's inode, size and
 //! time of change; and its digest. One that differs in any but the last is made again.
+//!
+//! A service keeps records in its data folder. `params` keeps them beside the keys, where a service
+//! looks first.
 
 use std::{
     fs::{self, File},
@@ -17,6 +20,9 @@ use tracing::warn;
 const HEADER: &str = "proofd digest 1";
 const DIGITS: usize = 32;
 
+/// Within a folder of keys, the folder of all that is proofd's own.
+pub const OWN_FOLDER: &str = ".proofd";
+
 /// As upstream's manifest gives it.
 pub fn digest(bytes: impl io::Read) -> io::Result<String> {
     let mut state = blake2b_simd::State::new();
@@ -24,7 +30,42 @@ pub fn digest(bytes: impl io::Read) -> io::Result<String> {
     Ok(state.finalize().to_hex()[..DIGITS].into())
 }
 
-/// The folder of records. Its lock keeps two threads from hashing one file.
+/// The place of a file's record, and what the record must start with while the file is as it is now.
+pub struct Record {
+    path: PathBuf,
+    identity: String,
+}
+
+impl Record {
+    fn new(dir: &Path, key: &Path, file: &File) -> io::Result<Self> {
+        let meta = file.metadata()?;
+        let (inode, size) = (meta.ino(), meta.len());
+        Ok(Self {
+            path: dir.join(key.file_name().unwrap_or_default()).with_extension("digest"),
+            identity: format!("{HEADER} {inode} {size} {}.{} ", meta.ctime(), meta.ctime_nsec()),
+        })
+    }
+
+    pub fn beside(key: &Path, file: &File) -> io::Result<Self> {
+        Self::new(&key.with_file_name(OWN_FOLDER), key, file)
+    }
+
+    pub fn read(&self) -> Option<String> {
+        let line = fs::read_to_string(&self.path).ok()?;
+        line.strip_prefix(&self.identity).filter(|found| found.len() == DIGITS).map(Into::into)
+    }
+
+    pub fn write(&self, digest: &str) {
+        let made = fs::create_dir_all(self.path.parent().expect("it is in a folder"));
+        if let Err(error) =
+            made.and_then(|()| fs::write(&self.path, self.identity.clone() + digest))
+        {
+            warn!("cannot write {}: {error}", self.path.display());
+        }
+    }
+}
+
+/// A service's folder of records. Its lock keeps two threads from hashing one file.
 pub struct Digests(Mutex<PathBuf>);
 
 impl Digests {
@@ -36,7 +77,7 @@ impl Digests {
         let found = self.of(path).with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(
             found == expected,
-            "{} is damaged: its digest is {found}, and upstream's manifest has {expected}",
+            "{} is damaged: its digest is {found}, and upstream's manifest has {expected}; `proofd params fetch` replaces it",
             path.display()
         );
         Ok(())
@@ -44,29 +85,12 @@ impl Digests {
 
     fn of(&self, path: &Path) -> io::Result<String> {
         let (dir, file) = (self.0.lock(), File::open(path)?);
-        let (record, meta) = (
-            dir.join(path.file_name().unwrap_or_default()).with_extension("digest"),
-            file.metadata()?,
-        );
-        let identity = format!(
-            "{HEADER} {} {} {}.{} ",
-            meta.ino(),
-            meta.len(),
-            meta.ctime(),
-            meta.ctime_nsec()
-        );
-        let remembered = fs::read_to_string(&record).unwrap_or_default();
-        if let Some(found) =
-            remembered.strip_prefix(&identity).filter(|found| found.len() == DIGITS)
-        {
-            return Ok(found.into());
+        let record = Record::new(&dir, path, &file)?;
+        if let Some(found) = Record::beside(path, &file)?.read().or_else(|| record.read()) {
+            return Ok(found);
         }
         let found = digest(file)?;
-        if let Err(error) =
-            fs::create_dir_all(&*dir).and_then(|()| fs::write(&record, identity + &found))
-        {
-            warn!("cannot write {}: {error}", record.display());
-        }
+        record.write(&found);
         Ok(found)
     }
 }
@@ -90,6 +114,9 @@ mod tests {
         assert!(check().unwrap_err().to_string().contains("its digest is 0000"));
         fs::write(&record, &written[..written.len() - 1]).unwrap();
         check().unwrap();
+
+        Record::beside(&key, &File::open(&key).unwrap()).unwrap().write(&"1".repeat(32));
+        assert!(check().unwrap_err().to_string().contains("its digest is 1111"));
 
         fs::write(&key, "abcd").unwrap();
         assert!(check().unwrap_err().to_string().contains("a.params is damaged"));

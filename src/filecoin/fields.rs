@@ -38,9 +38,35 @@ fn shortened(message: String) -> String {
     format!("{}...{}", &message[..head], &message[tail..])
 }
 
+/// Text without its byte-order mark. The error says what else the bytes are.
+pub fn unmarked<'a>(name: &str, bytes: &'a [u8]) -> Result<&'a [u8], Invalid> {
+    match bytes {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1..=127, 0, _, 0, ..] | [0, 1..=127, 0, ..] => Err(
+            malformed(name, "is UTF-16: save it as UTF-8 (in PowerShell, with `-Encoding utf8`)"),
+        ),
+        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+            Err(malformed(name, "is compressed: unpack it, or post it with its Content-Encoding"))
+        }
+        _ => Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)),
+    }
+}
+
+/// The likely cause of a syntax error, which serde's message leaves to be guessed.
+fn hint(bytes: &[u8], error: &serde_json::Error) -> String {
+    match bytes.trim_ascii_start() {
+        [b'{', ..] if error.to_string().starts_with("control character") => {
+            "; a string cannot span lines, so make base64 with `base64 -w0`".into()
+        }
+        [b'{', ..] => String::new(),
+        start => {
+            format!("; it starts with {:?}", String::from_utf8_lossy(&start[..start.len().min(24)]))
+        }
+    }
+}
+
 /// Parses JSON, after any byte-order mark. An error names `name` and the field inside it.
 pub fn json<'a, T: Deserialize<'a>>(name: &str, bytes: &'a [u8]) -> Result<T, Invalid> {
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let bytes = unmarked(name, bytes)?;
     serde_json::from_slice(bytes).map_err(|error| {
         if error.is_eof() {
             return malformed(name, format_args!("is JSON that ends early ({error})"));
@@ -53,7 +79,7 @@ pub fn json<'a, T: Deserialize<'a>>(name: &str, bytes: &'a [u8]) -> Result<T, In
             Err(tracked) if error.is_data() => {
                 malformed(name, format_args!("is invalid at {}", shortened(tracked.to_string())))
             }
-            _ => malformed(name, format_args!("is not JSON: {error}")),
+            _ => malformed(name, format_args!("is not JSON: {error}{}", hint(bytes, &error))),
         }
     })
 }
@@ -140,14 +166,17 @@ pub fn miner_id(miner: &Value) -> Result<u64, Invalid> {
         .map_err(|_| malformed("miner_id", "is not a number or an ID address such as f01000"))
 }
 
-/// The prover id of a miner: its address's varint payload, padded.
 pub fn prover_id(miner: &Value) -> Result<[u8; 32], Invalid> {
-    let id = miner_id(miner)?;
+    miner_id(miner).map(prover_id_of)
+}
+
+/// The prover id of a miner: its address's varint payload, padded.
+pub fn prover_id_of(id: u64) -> [u8; 32] {
     let mut prover_id = [0; 32];
     let mut buffer = unsigned_varint::encode::u64_buffer();
     let payload = unsigned_varint::encode::u64(id, &mut buffer);
     prover_id[..payload.len()].copy_from_slice(payload);
-    Ok(prover_id)
+    prover_id
 }
 
 #[cfg(test)]

@@ -26,6 +26,7 @@ use tracing::info;
 use super::{
     Circuit,
     digests::{Digests, digest},
+    inventory::fetch_command,
     recordings::Recordings,
 };
 use crate::{
@@ -33,8 +34,9 @@ use crate::{
     groth16::{self, KeyFile, Plan},
 };
 
-const HOW_TO_GET: &str =
-    "put the network's keys in the folder, or use --dev-params to make forgeable ones for testing";
+const FOR_TESTING: &str = "or use --dev-params to make forgeable keys for testing";
+const NOT_THEIRS: &str =
+    "get the network's into another folder with `proofd params fetch`, or use --dev-params";
 
 /// A circuit's key as upstream's file has it, or with the H and L derived from that.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
@@ -68,8 +70,20 @@ fn is_the_networks(name: &str, bytes: impl io::Read) -> Result<bool> {
 }
 
 /// The most proofs that one non-interactive PoRep aggregates.
-fn most_aggregated() -> usize {
+pub(super) fn most_aggregated() -> usize {
     usize::from(get_porep_non_interactive_partitions(SECTOR_SIZE_64_GIB)).next_power_of_two()
+}
+
+/// The length of an aggregation key's four counted lists of compressed points. Upstream's reader
+/// panics on a short file.
+pub(super) fn srs_powers(file: &File) -> Result<usize> {
+    let (mut end, mut count) = (0, [0; 4]);
+    for point_bytes in [48, 48, 96, 96] {
+        file.read_exact_at(&mut count, end).context("it is truncated")?;
+        end += 4 + u64::from(u32::from_be_bytes(count)) * point_bytes;
+    }
+    ensure!(end <= file.metadata()?.len(), "it is truncated");
+    Ok(u32::from_be_bytes(count) as usize)
 }
 
 impl KeyFolder {
@@ -117,7 +131,12 @@ impl KeyFolder {
     pub fn inspect(&self, circuit: Circuit) -> Result<Option<KeyFile>> {
         let path = self.params_path(circuit)?;
         if !path.exists() {
-            ensure!(self.dev, "the {circuit} key {} is missing: {HOW_TO_GET}", path.display());
+            ensure!(
+                self.dev,
+                "the {circuit} key {} is missing: get it with `{}`, {FOR_TESTING}",
+                path.display(),
+                fetch_command(&[circuit.kind], circuit.size)
+            );
             return self.refuse_mixing().map(|()| None);
         }
         let file = KeyFile::open(&path)
@@ -128,7 +147,7 @@ impl KeyFolder {
         let name = verifying_key_id(&circuit.identifier()?);
         ensure!(
             self.dev || is_the_networks(&name, &file.verifying_key[..])?,
-            "{} is not the network's {circuit} key: {HOW_TO_GET}",
+            "{} is not the network's {circuit} key: {NOT_THEIRS}",
             path.display()
         );
         let verifying_key = self.dir.join(name);
@@ -204,7 +223,11 @@ impl KeyFolder {
     pub fn ensure_srs(&self) -> Result<()> {
         let path = parameter_cache_srs_key_path("", 0);
         if !path.exists() {
-            ensure!(self.dev, "the aggregation key {} is missing: {HOW_TO_GET}", path.display());
+            ensure!(
+                self.dev,
+                "the aggregation key {} is missing: get it with `proofd params fetch` for the kind porep, {FOR_TESTING}",
+                path.display()
+            );
             self.refuse_mixing()?;
             self.write_new(&path, |out| {
                 Ok(setup_fake_srs::<Bls12, _>(&mut OsRng, most_aggregated()).write(out)?)
@@ -218,18 +241,11 @@ impl KeyFolder {
         Ok(())
     }
 
-    /// Upstream's reader panics on a short file. It is four counted lists of compressed points.
     fn check_srs(&self, path: &Path) -> Result<()> {
         let file = File::open(path)?;
-        let mut end = 0;
-        for point_bytes in [48, 48, 96, 96] {
-            let mut count = [0; 4];
-            file.read_exact_at(&mut count, end).context("it is truncated")?;
-            end += 4 + u64::from(u32::from_be_bytes(count)) * point_bytes;
-        }
-        ensure!(end <= file.metadata()?.len(), "it is truncated");
+        srs_powers(&file)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        ensure!(self.dev || is_the_networks(&name, file)?, "it is not the network's: {HOW_TO_GET}");
+        ensure!(self.dev || is_the_networks(&name, file)?, "it is not the network's: {NOT_THEIRS}");
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use super::{
     query::{Query, Room},
 };
 use crate::{
-    backend::{Backend, Curve, piece_bytes},
+    backend::{Backend, piece_bytes},
     r1cs::{Bits, Mask, Matrices, Side},
 };
 
@@ -80,8 +80,7 @@ impl Plan {
 
     /// The size of the points that proving reads.
     pub fn point_bytes(&self) -> u64 {
-        let KeyFile { h, l, a, b, .. } = &self.file;
-        ((h.count + l.count + a.count) * G1Projective::BYTES + b.count * G2Projective::BYTES) as u64
+        self.file.point_bytes()
     }
 
     /// Loads the key with at most `room` bytes of its points resident.

@@ -76,6 +76,11 @@ impl KeyFile {
         };
         Ok(Self { verifying_key, header, inputs: inputs.count, h, l, a, b })
     }
+
+    /// The size of the points that proving reads.
+    pub fn point_bytes(&self) -> u64 {
+        ((self.h.count + self.l.count + self.a.count) * G1 + self.b.count * G2) as u64
+    }
 }
 
 /// At infinity, delta would leave a proof unblinded.

@@ -57,6 +57,10 @@ impl Assignment {
         self.values.clear();
     }
 
+    pub fn variables(&self) -> usize {
+        self.ones.len()
+    }
+
     /// What these variables add to [`Shape::bytes`], rounded up.
     pub fn bytes(&self) -> u64 {
         Shape { variables: self.ones.len(), wide: self.values.len() }.bytes()

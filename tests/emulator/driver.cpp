@@ -166,6 +166,7 @@ NOTHING(cuEventSynchronize)
 NOTHING(cuEventDestroy_v2)
 
 int cuGetErrorString(int, const char** text) { return give(text, "an emulated error"); }
+int cuDriverGetVersion(int* version) { return give(version, 13000); }
 int cuDeviceGetCount(int* count) { return give(count, 1); }
 int cuDeviceGet(int* out, int ordinal) { return give(out, ordinal); }
 int cuDeviceGetAttribute(int* value) { return give(value, 1); }

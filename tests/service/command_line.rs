@@ -1,11 +1,13 @@
 //! The commands, and where settings come from.
 
-use std::{fs, process::Command};
+use std::{fs, io, process::Command};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{PARAMS, Server, complaint, decode, proofd, sample, stdout};
+use crate::support::{
+    PARAMS, Server, complaint, decode, encode, exits, json_of, proofd, sample, stdout,
+};
 
 #[test]
 fn the_demo_prints_a_proof() {
@@ -31,6 +33,61 @@ fn prove_prints_the_proof_or_the_problem() {
     assert!(complaint(prove.arg("--miner-id=f01001")).contains("replica id"));
     fs::write(&file, "{").unwrap();
     assert!(complaint(&mut prove).contains("ends early"));
+}
+
+#[test]
+fn the_exit_code_says_what_went_wrong() {
+    let (keys, server) = (TempDir::new().unwrap(), Server::start(&[]));
+    let (keyless, guarded) = (Server::with_keys(keys.path(), &[]), Server::start(&["--token=a"]));
+    let file = server.data.path().join("request.json");
+    let run = |name: &str, url: &str, bytes: &[u8]| {
+        let mut command = proofd();
+        fs::write(&file, bytes).unwrap();
+        command.args([name, "--url", url]).arg(&file);
+        command
+    };
+    // A bare C1 output that gets as far as its key has passed every check of the request.
+    let bare = decode(&sample("--kind porep")["vanilla_proof"]);
+    for name in ["prove", "bench"] {
+        let said = exits(4, &mut run(name, &keyless.url, &bare));
+        assert!(said.contains("`proofd params fetch --kind porep --sector-size 2KiB`"), "{said}");
+    }
+    assert!(exits(3, &mut run("prove", &server.url, b"")).contains("request.json is empty"));
+    exits(2, run("prove", &server.url, &bare).arg("--miner-id=someone"));
+
+    let mut request = sample("--kind window_post");
+    let mut vanilla = decode(&request["vanilla_proofs"][0]);
+    vanilla[200] ^= 1;
+    request["vanilla_proofs"][0] = encode(vanilla);
+    let request = request.to_string().into_bytes();
+    let (code, job) = json_of(&mut run("prove", &server.url, &request));
+    assert_eq!((code, &job["error"]["code"]), (3, &"bad_sectors".into()));
+    exits(6, &mut run("prove", &guarded.url, &request));
+    exits(7, &mut run("prove", &Server::start(&["--memory-limit=64KiB"]).url, &request));
+    let gone = guarded.url.clone();
+    drop(guarded);
+    assert!(exits(5, &mut run("prove", &gone, &request)).contains("cannot reach"));
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    for words in ["sample --kind=window_post", "completions zsh", "params list --params-dir=none"] {
+        let (_, closed) = io::pipe().unwrap();
+        assert_eq!(exits(141, proofd().args(words.split(' ')).stdout(closed)), "");
+    }
+}
+
+#[test]
+fn bash_completes_commands_and_values() {
+    let complete = |words: &str| {
+        let script = format!(
+            "source <(\"$0\" completions bash); COMP_WORDS=(proofd {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+             _proofd proofd \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo ${{COMPREPLY[@]}}"
+        );
+        stdout(Command::new("bash").args(["-c", &script, env!("CARGO_BIN_EXE_proofd")]))
+    };
+    assert_eq!(complete("s"), "serve sample\n");
+    assert_eq!(complete("params fetch --sector-size 3"), "32GiB\n");
 }
 
 #[test]

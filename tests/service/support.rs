@@ -243,3 +243,29 @@ pub fn stalled_keys() -> (TempDir, File) {
     stall.lock().unwrap();
     (keys, stall)
 }
+
+/// What a command says that must end with this code.
+#[track_caller]
+pub fn exits(code: i32, command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(code), "{said}");
+    said
+}
+
+/// A command's exit code, and what it prints with `--json`.
+#[track_caller]
+pub fn json_of(command: &mut Command) -> (i32, Value) {
+    let Output { status, stdout, stderr } = command.arg("--json").output().unwrap();
+    let json = serde_json::from_slice(&stdout);
+    (
+        status.code().unwrap(),
+        json.unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&stderr))),
+    )
+}
+
+/// The shared 2 KiB WindowPoSt key.
+pub fn window_key() -> PathBuf {
+    let flags = ["params", "generate", "--kind=window_post", "--params-dir"];
+    stdout(proofd().args(flags).arg(&*PARAMS)).trim().into()
+}

@@ -50,6 +50,7 @@ macro_rules! forward {
 forward! {
     cuInit(flags: c_uint);
     cuGetErrorString(error: CUresult, text: *mut *const c_char);
+    cuDriverGetVersion(version: *mut c_int);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);

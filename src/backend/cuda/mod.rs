@@ -101,6 +101,13 @@ impl Cuda {
         Ok(count)
     }
 
+    /// The latest release of CUDA that the driver runs, as its major and minor numbers.
+    pub fn release() -> Result<(i32, i32)> {
+        driver::load()?;
+        let version = cust::CudaApiVersion::get()?;
+        Ok((version.major(), version.minor()))
+    }
+
     /// The `limit` that gives this capacity.
     pub fn limit_for(capacity: u64) -> u64 {
         capacity + CONTEXT_BYTES + SLACK_BYTES

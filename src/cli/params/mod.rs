@@ -1,14 +1,19 @@
 //! `proofd params`
 
+mod download;
+mod fetch;
+mod gateway;
+mod list;
+
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
 
-use super::{hardware::Hardware, prove::progress_bar};
+use super::{examples, exit::Exit, hardware::Hardware, output, progress};
 use crate::{
     backend::Backend,
-    filecoin::{Circuit, KeyFolder, Kind, SectorSize},
+    filecoin::{Circuit, KeyFolder, Kind, Manifest, SectorSize, inventory::Inventory},
     groth16::DERIVE_STEPS,
     worker::WithBackend,
 };
@@ -29,11 +34,42 @@ impl ParamsDir {
     }
 }
 
+/// A folder, and what it should hold.
+#[derive(clap::Args)]
+struct Folder {
+    #[command(flatten)]
+    params_dir: ParamsDir,
+
+    /// Files in the form of upstream's parameters.json, for keys other than the network's
+    #[arg(long, value_delimiter = ',', value_name = "FILE,...")]
+    manifest: Vec<PathBuf>,
+}
+
+impl Folder {
+    /// A command calls this first.
+    fn inventory(&self) -> Result<Inventory> {
+        let dir = self.params_dir.select(false).dir().into();
+        let manifest = Manifest::read(&self.manifest).map_err(|error| Exit::Usage.with(error))?;
+        Ok(Inventory { dir, manifest })
+    }
+}
+
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Download the network's keys. It resumes, and skips those that are sound
+    #[command(after_help = examples::FETCH)]
+    Fetch(fetch::Args),
+    /// Say which keys are present, sound and missing, without reading them through
+    #[command(after_help = examples::LIST)]
+    List(list::List),
+    /// Read the keys through, and hold them against upstream's manifest
+    #[command(after_help = examples::VERIFY)]
+    Verify(list::Verify),
     /// Make development keys, in upstream's format. Their proofs are forgeable
+    #[command(after_help = examples::GENERATE)]
     Generate(Generate),
     /// Compute, from each key, a second file that makes its proofs faster. It takes minutes on a GPU
+    #[command(after_help = examples::DERIVE)]
     Derive(Derive),
 }
 
@@ -53,6 +89,10 @@ pub struct Generate {
 
     #[command(flatten)]
     params_dir: ParamsDir,
+
+    /// Print the files' paths as a JSON array
+    #[arg(long)]
+    json: bool,
 
     #[command(flatten)]
     hardware: Hardware,
@@ -74,6 +114,10 @@ pub struct Derive {
     #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
     dev_params: bool,
 
+    /// Print the files' paths as a JSON array
+    #[arg(long)]
+    json: bool,
+
     #[command(flatten)]
     hardware: Hardware,
 }
@@ -81,10 +125,16 @@ pub struct Derive {
 impl Command {
     pub fn run(self) -> Result<()> {
         match self {
+            Self::Fetch(args) => args.run(),
+            Self::List(args) => args.run(),
+            Self::Verify(args) => args.run(),
             Self::Generate(args) => {
                 // The default folder is where a node looks for the network's keys.
-                let dir = args.params_dir.params_dir.as_ref();
-                dir.context("development keys need a folder of their own: give --params-dir")?;
+                if args.params_dir.params_dir.is_none() {
+                    let why =
+                        anyhow!("development keys need a folder of their own: give --params-dir");
+                    return Err(Exit::Usage.with(why));
+                }
                 args.hardware.open((&args, args.params_dir.select(true)))
             }
             Self::Derive(args) => {
@@ -94,20 +144,28 @@ impl Command {
     }
 }
 
+/// Prints each path as soon as its file is made, or all together as JSON.
+fn print_made(mut paths: impl Iterator<Item = Result<PathBuf>>, json: bool) -> Result<()> {
+    match json {
+        true => output::json(&paths.collect::<Result<Vec<_>>>()?),
+        false => paths.try_for_each(|path| output::line(path?.display())),
+    }
+}
+
 impl WithBackend for (&Generate, KeyFolder) {
     fn run<B: Backend>(self, backend: B) -> Result<()> {
         let (args, keys) = self;
-        for &kind in &args.kind {
+        let generate = |&kind: &Kind| {
             let circuit = Circuit { kind, size: args.sector_size };
-            if keys.inspect(circuit)?.is_none() {
+            if keys.inspect(circuit).map_err(|error| Exit::Keys.with(error))?.is_none() {
                 keys.open(circuit, &backend)?;
             }
             if kind == Kind::Porep {
                 keys.ensure_srs()?;
             }
-            println!("{}", keys.params_path(circuit)?.display());
-        }
-        Ok(())
+            keys.params_path(circuit)
+        };
+        print_made(args.kind.iter().map(generate), args.json)
     }
 }
 
@@ -116,14 +174,15 @@ impl WithBackend for (&Derive, KeyFolder) {
         let (args, keys) = self;
         let circuits = args.kind.iter().map(|&kind| Circuit { kind, size: args.sector_size });
         // A missing key is reported before minutes go to another.
-        circuits.clone().try_for_each(|circuit| keys.inspect(circuit).map(drop))?;
-        for circuit in circuits {
-            let bar = progress_bar("transforms");
+        for circuit in circuits.clone() {
+            keys.inspect(circuit).map_err(|error| Exit::Keys.with(error))?;
+        }
+        let derive = |circuit: Circuit| {
+            let bar = progress::bar("transforms");
             bar.set_length(DERIVE_STEPS);
             keys.derive(circuit, &backend, || bar.inc(1))?;
-            bar.finish_and_clear();
-            println!("{}", keys.derived_path(circuit)?.display());
-        }
-        Ok(())
+            keys.derived_path(circuit)
+        };
+        print_made(circuits.map(derive), args.json)
     }
 }

@@ -1,0 +1,136 @@
+//! The checks of the driver, the devices and the folders.
+
+use std::{path::Path, thread};
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use rustix::fs::{Access, access};
+
+use super::{
+    needs::Needs,
+    report::{Check, Verdict},
+    self_test::{self, CIRCUIT, Passed},
+};
+use crate::{
+    cli::hardware::{Hardware, Shares, free_bytes},
+    worker::Device,
+};
+
+/// How many of the largest requests the data folder should have room for.
+const WAITING: u64 = 100;
+
+const GET_A_GPU: &str = if cfg!(feature = "cuda") {
+    "install NVIDIA's driver, 580 or later; give a container its GPUs; check --devices and CUDA_VISIBLE_DEVICES"
+} else {
+    "for a GPU, build with `cargo build --release --features cuda`"
+};
+
+#[cfg(feature = "cuda")]
+fn release() -> Result<Check> {
+    let (major, minor) = crate::backend::cuda::Cuda::release()?;
+    let count = crate::backend::cuda::Cuda::count()?;
+    let gpus = if count == 1 { "1 GPU".into() } else { format!("{count} GPUs") };
+    let check = Check::ok("driver", format!("it runs CUDA {major}.{minor}, and sees {gpus}"));
+    Ok(if major < 13 {
+        check.needing(Verdict::Failed, "install NVIDIA's driver, 580 or later")
+    } else {
+        check
+    })
+}
+
+/// The shares are `None` if the service would not start.
+pub fn driver(hardware: &Hardware) -> (Check, Option<Shares>) {
+    let mut fallback = None;
+    let shares = hardware.share_or(|why| fallback = Some(why));
+    let check = shares.as_ref().map(|shares| match (shares.devices[0], fallback) {
+        #[cfg(feature = "cuda")]
+        (Device::Gpu { .. }, _) => release().unwrap_or_else(|error| unusable(&error)),
+        (_, Some(why)) => Check::ok("driver", format!("proofs are made on the CPU, since {why:#}"))
+            .needing(Verdict::Warning, GET_A_GPU),
+        (_, None) => Check::ok("driver", "none is needed with --backend cpu"),
+    });
+    (check.unwrap_or_else(unusable), shares.ok())
+}
+
+fn unusable(error: &anyhow::Error) -> Check {
+    Check::ok("driver", format!("{error:#}")).needing(Verdict::Failed, GET_A_GPU)
+}
+
+fn tested(device: Device, outcome: &Result<Passed>) -> Check {
+    let (name, fix) = match device {
+        Device::Cpu { .. } => {
+            ("CPU".to_owned(), "check the machine's memory, and that TMPDIR can be written")
+        }
+        #[cfg(feature = "cuda")]
+        Device::Gpu { number, .. } => (
+            format!("GPU {number}"),
+            "look for other users and faults in `nvidia-smi` and `dmesg`, or leave it out of --devices",
+        ),
+    };
+    match outcome {
+        Ok(Passed { name: model, capacity_bytes, seconds, .. }) => Check::ok(
+            name,
+            format!(
+                "{model} has {} for keys and work; its {CIRCUIT} key and proof verified, in {seconds:.1} s",
+                ByteSize(*capacity_bytes)
+            ),
+        ),
+        Err(error) => Check::ok(name, format!("the self-test failed: {error:#}"))
+            .needing(Verdict::Failed, fix),
+    }
+}
+
+/// Tests the devices side by side, and returns those that pass.
+pub fn devices(devices: &[Device], needs: &[Needs]) -> (Vec<Check>, Vec<Passed>) {
+    let outcomes: Vec<_> = thread::scope(|scope| {
+        let start = |&device: &Device| scope.spawn(move || self_test::run(device, needs));
+        let tests: Vec<_> = devices.iter().map(start).collect();
+        tests.into_iter().map(|test| test.join().expect("a self-test's thread panicked")).collect()
+    });
+    let checks = devices.iter().zip(&outcomes).map(|(&device, outcome)| tested(device, outcome));
+    (checks.collect(), outcomes.into_iter().flatten().collect())
+}
+
+/// The free bytes of a folder that can be written, or made.
+pub fn writable(dir: &Path) -> Result<u64> {
+    let dir = std::path::absolute(dir)?;
+    let there = dir.ancestors().find(|above| above.exists()).expect("the root exists");
+    ensure!(there.is_dir(), "{} is not a folder", there.display());
+    access(there, Access::WRITE_OK | Access::EXEC_OK)
+        .with_context(|| format!("cannot write in {}", there.display()))?;
+    free_bytes(there)
+}
+
+pub fn data_folder(dir: &Path, body_bytes: u64) -> Check {
+    const FIX: &str = "make room, or choose another --data-dir";
+    match writable(dir) {
+        Ok(free) => {
+            let (dir, room) = (dir.display(), free / body_bytes);
+            let check = Check::ok(
+                "data folder",
+                format!("{dir} has {} free: room for {room} waiting jobs", ByteSize(free)),
+            );
+            match room {
+                0 => check.needing(Verdict::Failed, FIX),
+                1..WAITING => check.needing(Verdict::Warning, FIX),
+                _ => check,
+            }
+        }
+        Err(error) => Check::ok("data folder", format!("{error:#}"))
+            .needing(Verdict::Failed, "choose another --data-dir"),
+    }
+}
+
+/// It need not be writable, if it has its keys.
+pub fn key_folder(dir: &Path) -> Check {
+    let state = match writable(dir) {
+        Ok(free) if dir.exists() => format!("has {} free", ByteSize(free)),
+        Ok(free) => format!("does not exist yet; its disk has {} free", ByteSize(free)),
+        Err(_) if dir.is_dir() => "is read-only".into(),
+        Err(error) => {
+            return Check::ok("key folder", format!("{error:#}"))
+                .needing(Verdict::Failed, "choose another --params-dir");
+        }
+    };
+    Check::ok("key folder", format!("{} {state}", dir.display()))
+}

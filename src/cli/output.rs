@@ -1,0 +1,47 @@
+//! Results on standard output. Unlike `println!`, these do not panic when its reader has gone.
+
+use std::{
+    fmt::Display,
+    io::{self, ErrorKind, Write},
+};
+
+use anyhow::{Error, Result};
+use serde::Serialize;
+
+use super::exit::Exit;
+
+pub fn bytes(bytes: &[u8]) -> Result<()> {
+    let mut out = io::stdout();
+    out.write_all(bytes).and_then(|()| out.flush()).map_err(|error| match error.kind() {
+        ErrorKind::BrokenPipe => Exit::OutputClosed.with(error),
+        _ => Error::from(error).context("cannot write to standard output"),
+    })
+}
+
+pub fn line(text: impl Display) -> Result<()> {
+    bytes(format!("{text}\n").as_bytes())
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+/// Each column is as wide as its longest cell.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    rows.iter().try_for_each(|row| {
+        let cells =
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column)));
+        line(cells.collect::<String>().trim_end())
+    })
+}
+
+/// A remark for people, on standard error.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// A variant's name, as `--json` gives it.
+pub fn name(variant: impl Serialize) -> String {
+    serde_json::to_value(variant).and_then(serde_json::from_value).expect("it is a unit variant")
+}

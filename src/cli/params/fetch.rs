@@ -1,0 +1,205 @@
+//! `proofd params fetch`
+
+use std::{
+    env,
+    fs::{self, File},
+    path::Path,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use tracing::{info, warn};
+
+use super::{
+    Folder,
+    download::Download,
+    gateway::{Gateway, Patience, UNKNOWN},
+    list,
+};
+use crate::{
+    cli::{exit::Exit, hardware::free_bytes},
+    filecoin::{
+        Kind, SectorSize,
+        inventory::{Inventory, Item, OWN_FOLDER, Role, State},
+    },
+};
+
+const PUBLIC_GATEWAYS: &str =
+    "https://filecoin-proofs.chainsafe.dev/ipfs/,https://proofs.filecoin.io/ipfs/";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The kinds to get keys for; `porep` also gets the key for aggregation
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "porep,snap,window_post,winning_post"
+    )]
+    kind: Vec<Kind>,
+
+    #[arg(long, value_enum, ignore_case = true)]
+    sector_size: SectorSize,
+
+    /// Where each file is at URL/CID; of several, the next stands in for one that fails [default: IPFS_GATEWAY, else Filecoin's public ones]
+    #[arg(
+        long,
+        env = "PROOFD_GATEWAY",
+        value_delimiter = ',',
+        value_name = "URL,...",
+        hide_env_values = true
+    )]
+    gateway: Vec<String>,
+
+    /// How many parts of a file arrive at once
+    #[arg(long, default_value_t = 8, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    connections: u8,
+
+    #[command(flatten)]
+    patience: Patience,
+
+    #[command(flatten)]
+    folder: Folder,
+
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+}
+
+/// The first of these lists that names any. A template often sets a variable to nothing.
+fn first_named(lists: [&str; 3]) -> Vec<&str> {
+    let urls = lists.map(|list| list.split(',').map(str::trim).filter(|url| !url.is_empty()));
+    urls.into_iter().map(Vec::from_iter).find(|urls| !urls.is_empty()).unwrap_or_default()
+}
+
+/// Tries each gateway in turn. The one that served stays first.
+fn from_any<T>(gateways: &mut [Gateway], get: impl Fn(&Gateway) -> Result<T>) -> Result<T> {
+    for _ in 1..gateways.len() {
+        match get(&gateways[0]) {
+            // Any other error is this machine's own.
+            Err(error) if Exit::of(&error) != Exit::Failure => warn!("{error:#}"),
+            outcome => return outcome,
+        }
+        gateways.rotate_left(1);
+    }
+    get(&gateways[0])
+}
+
+/// Whoever holds the file is the folder's only fetcher.
+fn take_turn(dir: &Path) -> Result<File> {
+    fs::create_dir_all(dir.join(OWN_FOLDER))?;
+    let lock = File::create(dir.join(OWN_FOLDER).join("fetch.lock"))?;
+    if lock.try_lock().is_err() {
+        info!("waiting for another fetch into {}", dir.display());
+        lock.lock()?;
+    }
+    Ok(lock)
+}
+
+/// Other programs read this folder too, and take all its keys for one set.
+fn refuse_mixing(inventory: &Inventory) -> Result<()> {
+    for &size in SectorSize::value_variants() {
+        let items = inventory.survey(Kind::value_variants(), size)?;
+        if let Some(item) = items.iter().find(|item| item.state == State::Development) {
+            return Err(Exit::Keys.with(anyhow!(
+                "{} is a development key, or another that the manifest does not list, so nothing is fetched into its folder: choose another --params-dir, or delete it",
+                item.path.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Args {
+    fn gateways(&self) -> Result<Vec<Gateway>> {
+        let (own, lotus) = (self.gateway.join(","), env::var("IPFS_GATEWAY").unwrap_or_default());
+        let public = if self.folder.manifest.is_empty() { PUBLIC_GATEWAYS } else { "" };
+        let urls = first_named([&own, &lotus, public]);
+        ensure!(!urls.is_empty(), "--manifest needs the --gateway that has its files");
+        let gateway = |url| Gateway::new(url, &self.patience, self.connections.into());
+        urls.into_iter().map(gateway).collect()
+    }
+
+    /// The files that are not sound. Those whose digests are not remembered are hashed.
+    fn wanted(&self, inventory: &Inventory) -> Result<Vec<Item>> {
+        let mut items = inventory.survey(&self.kind, self.sector_size)?;
+        items.retain(|item| item.role != Role::Derived);
+        items = list::read_through(inventory, items, |item| item.state == State::Present)?;
+        items.retain(|item| item.state != State::Sound);
+        Ok(items)
+    }
+
+    fn fetch(&self, inventory: &Inventory, gateways: &mut [Gateway]) -> Result<()> {
+        let dir = inventory.dir.display();
+        refuse_mixing(inventory)?;
+        let _turn = take_turn(&inventory.dir).with_context(|| format!("cannot write in {dir}"))?;
+        let wanted = self.wanted(inventory)?;
+        let mut downloads = Vec::new();
+        for item in &wanted {
+            let unlisted = || Exit::Usage.with(anyhow!("the manifest does not list the {item}"));
+            let listed = inventory.manifest.get(&item.path).ok_or_else(unlisted)?;
+            let size = from_any(gateways, |gateway| gateway.size(&listed.cid));
+            let size = size.with_context(|| format!("cannot fetch the {item}"))?;
+            downloads.push(Download { item, cid: &listed.cid, digest: &listed.digest, size });
+        }
+        let needed = downloads.iter().map(Download::room).fold(0, u64::saturating_add);
+        let free = free_bytes(&inventory.dir)?;
+        ensure!(
+            needed <= free,
+            "the keys need {} more, and {dir} has {} free: make room, or choose another --params-dir",
+            ByteSize(needed),
+            ByteSize(free)
+        );
+        for download in downloads {
+            let Download { item, size, .. } = download;
+            if let Some(damage) = &item.damage {
+                warn!("replacing {}, since {damage}", item.path.display());
+            }
+            let size =
+                if size == UNKNOWN { "size unknown".into() } else { ByteSize(size).to_string() };
+            let once = |gateway: &Gateway| {
+                info!("fetching the {item} ({size}) from {}", gateway.name);
+                download.run(inventory, gateway, self.connections.into())
+            };
+            // Wrong bytes may be a passing fault, or an earlier run's.
+            let fetched = from_any(gateways, |gateway| match once(gateway) {
+                Err(error) if Exit::of(&error) == Exit::Keys => {
+                    warn!("starting over, since {error:#}");
+                    once(gateway)
+                }
+                outcome => outcome,
+            });
+            fetched.with_context(|| format!("cannot fetch the {item}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn run(self) -> Result<()> {
+        let inventory = self.folder.inventory()?;
+        let mut gateways = self.gateways().map_err(|error| Exit::Usage.with(error))?;
+        // Sound keys need no turn, so their folder may be read-only.
+        if !self.wanted(&inventory)?.is_empty() {
+            self.fetch(&inventory, &mut gateways)?;
+        }
+        // In a folder that cannot keep records, a survey would not know what has just been hashed.
+        let sound = |item: Item| match item.role {
+            Role::Derived => item,
+            _ => Item { state: State::Sound, ..item },
+        };
+        let items = inventory.survey(&self.kind, self.sector_size)?.into_iter().map(sound);
+        list::print(&inventory, &items.collect::<Vec<_>>(), self.json)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chosen_gateway_replaces_the_public_ones() {
+        assert_eq!(first_named(["a, b", "lotus", "public"]), ["a", "b"]);
+        assert_eq!(first_named(["", "lotus", "public"]), ["lotus"]);
+        assert_eq!(first_named([" ", "", "public"]), ["public"]);
+    }
+}

@@ -1,0 +1,196 @@
+//! A server that has each key at its CID, and the retries that it takes to get bytes from it.
+
+use std::{io::Read, ops::Range, thread, time::Duration};
+
+use anyhow::{Error, Result, anyhow, ensure};
+use ureq::{
+    Agent, Body,
+    http::{
+        StatusCode, Uri,
+        header::{CONTENT_RANGE, RANGE},
+    },
+};
+
+use crate::cli::{exit::Exit, progress::Meter};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// So that a wrong address is reported at once.
+const RETRIES_FOR_SIZE: u32 = 2;
+
+/// The end of a file whose size is unknown.
+pub const UNKNOWN: u64 = u64::MAX;
+
+#[derive(clap::Args)]
+pub struct Patience {
+    /// How long a connection may be silent before it is made again
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = crate::cli::serve::duration)]
+    stall_timeout: Duration,
+
+    /// How often a connection may fail without getting further; each pause is twice the last
+    #[arg(long, default_value_t = 8, value_name = "N")]
+    retries: u32,
+}
+
+pub struct Gateway {
+    agent: Agent,
+    url: String,
+    /// Without any password.
+    pub name: String,
+    retries: u32,
+}
+
+enum Fault {
+    Passing(Error),
+    /// Another try would do no better.
+    Lasting(Error),
+}
+
+fn passing(error: impl Into<Error>) -> Fault {
+    Fault::Passing(error.into())
+}
+
+struct Answer {
+    /// Where the body starts in the file. `None` if the range was ignored.
+    start: Option<u64>,
+    size: Option<u64>,
+    body: Body,
+}
+
+/// The first byte and the file's size, from `bytes FIRST-LAST/SIZE`.
+fn content_range(text: &str) -> Option<(u64, Option<u64>)> {
+    let (span, size) = text.strip_prefix("bytes ")?.split_once('/')?;
+    Some((span.split_once('-')?.0.parse().ok()?, size.parse().ok()))
+}
+
+/// A part of a file to get.
+pub struct Transfer<'a> {
+    pub cid: &'a str,
+    pub size: u64,
+    pub span: Range<u64>,
+    pub meter: &'a Meter,
+    /// Takes bytes and their place in the file.
+    pub write: &'a dyn Fn(&[u8], u64) -> Result<()>,
+}
+
+impl Gateway {
+    pub fn new(url: &str, patience: &Patience, connections: usize) -> Result<Self> {
+        let uri = url
+            .parse::<Uri>()
+            .ok()
+            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let authority = uri.as_ref().and_then(Uri::authority);
+        let authority = authority
+            .ok_or_else(|| anyhow!("the gateway {url:?} is not an http:// or https:// URL"))?;
+        ensure!(!patience.stall_timeout.is_zero(), "--stall-timeout must be more than zero");
+        let host = authority.as_str().rsplit('@').next().unwrap_or_default();
+        let limit = Some(patience.stall_timeout);
+        let config = Agent::config_builder()
+            .user_agent(concat!("proofd/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_idle_connections(connections)
+            .max_idle_connections_per_host(connections)
+            .timeout_resolve(limit)
+            .timeout_connect(limit)
+            .timeout_per_read(limit);
+        Ok(Self {
+            agent: config.build().into(),
+            url: url.trim_end_matches('/').into(),
+            name: url.replacen(authority.as_str(), host, 1),
+            retries: patience.retries,
+        })
+    }
+
+    fn get(&self, cid: &str, span: Range<u64>) -> Result<Answer, Fault> {
+        let last = if span.end == UNKNOWN { String::new() } else { (span.end - 1).to_string() };
+        let request = self.agent.get(format!("{}/{cid}", self.url));
+        let request = request.header(RANGE, format!("bytes={}-{last}", span.start));
+        let (head, body) = request.call().map_err(passing)?.into_parts();
+        let refusal = || anyhow!("it answers {} for {cid}", head.status);
+        match head.status {
+            StatusCode::OK if body.mime_type() == Some("text/html") => {
+                Err(self.lasting(anyhow!("it answers with a web page for {cid}")))
+            }
+            StatusCode::OK => Ok(Answer { start: None, size: body.content_length(), body }),
+            StatusCode::PARTIAL_CONTENT => {
+                let range = head.headers.get(CONTENT_RANGE);
+                let range = range.and_then(|range| content_range(range.to_str().ok()?));
+                let range = range.filter(|(start, _)| *start == span.start);
+                let (start, size) =
+                    range.ok_or_else(|| passing(anyhow!("it sends another range")))?;
+                Ok(Answer { start: Some(start), size, body })
+            }
+            StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => Err(passing(refusal())),
+            status if status.is_server_error() => Err(passing(refusal())),
+            _ => Err(self.lasting(refusal())),
+        }
+    }
+
+    fn unavailable(&self, error: Error) -> Error {
+        Exit::Unavailable.with(error.context(format!("the gateway {} failed", self.name)))
+    }
+
+    fn lasting(&self, error: Error) -> Fault {
+        Fault::Lasting(self.unavailable(error))
+    }
+
+    /// Repeats an attempt until it has failed more than `retries` times without moving `at` further.
+    fn persist<T>(
+        &self,
+        retries: u32,
+        meter: &Meter,
+        mut at: u64,
+        mut attempt: impl FnMut(&mut u64) -> Result<T, Fault>,
+    ) -> Result<T> {
+        let (mut furthest, mut failures) = (at, 0);
+        loop {
+            let error = match attempt(&mut at) {
+                Ok(value) => return Ok(value),
+                Err(Fault::Lasting(error)) => return Err(error),
+                Err(Fault::Passing(error)) => error,
+            };
+            (furthest, failures) = if at > furthest { (at, 0) } else { (furthest, failures + 1) };
+            if failures > retries {
+                return Err(self.unavailable(error));
+            }
+            meter.warn(&format!("trying {} again from byte {at}: {error:#}", self.name));
+            thread::sleep((FIRST_PAUSE * (1 << failures.min(16) >> 1)).min(LONGEST_PAUSE));
+        }
+    }
+
+    pub fn size(&self, cid: &str) -> Result<u64> {
+        let meter = Meter::new("connecting".into(), 0, None);
+        let ask = |_: &mut u64| self.get(cid, 0..1).map(|answer| answer.size.unwrap_or(UNKNOWN));
+        self.persist(self.retries.min(RETRIES_FOR_SIZE), &meter, 0, ask)
+    }
+
+    /// Returns where the bytes ended. That is `None`, with the span unfinished, if the gateway
+    /// ignores ranges and the span is not the whole file.
+    pub fn copy(&self, transfer: Transfer) -> Result<Option<u64>> {
+        let Transfer { cid, size, span, meter, write } = transfer;
+        let mut buffer = vec![0; 256 << 10];
+        self.persist(self.retries, meter, span.start, |at| {
+            let answer = self.get(cid, *at..span.end)?;
+            if let Some(stated) = answer.size.filter(|&stated| size != UNKNOWN && stated != size) {
+                return Err(self.lasting(anyhow!("it has {stated} bytes for {cid}, not {size}")));
+            }
+            if answer.start.is_none() {
+                if span != (0..size) {
+                    return Ok(None);
+                }
+                meter.rewind();
+                *at = 0;
+            }
+            let mut body = answer.body.into_reader().take(span.end - *at);
+            while let count @ 1.. = body.read(&mut buffer).map_err(passing)? {
+                write(&buffer[..count], *at).map_err(Fault::Lasting)?;
+                meter.add(count as u64);
+                *at += count as u64;
+            }
+            match *at == span.end || size == UNKNOWN {
+                true => Ok(Some(*at)),
+                false => Err(passing(anyhow!("its answer ends early"))),
+            }
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! `proofd params list` and `proofd params verify`
+
+use anyhow::{Result, anyhow};
+use bytesize::ByteSize;
+use clap::{ValueEnum, builder::BoolishValueParser};
+use rayon::prelude::*;
+use serde_json::json;
+
+use super::Folder;
+use crate::{
+    cli::{exit::Exit, output, progress::Meter},
+    filecoin::{
+        Kind, SectorSize,
+        inventory::{Inventory, Item, Role, State, fetch_command},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct List {
+    /// [default: every kind]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    kind: Vec<Kind>,
+
+    /// [default: each that the folder has keys of, else 32GiB]
+    #[arg(long, value_enum, ignore_case = true)]
+    sector_size: Option<SectorSize>,
+
+    #[command(flatten)]
+    folder: Folder,
+
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Verify {
+    #[command(flatten)]
+    list: List,
+
+    /// Accept keys that are not the network's
+    #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
+    dev_params: bool,
+}
+
+pub fn print(inventory: &Inventory, items: &[Item], json: bool) -> Result<()> {
+    if json {
+        let file = |item: &Item| {
+            let size = (item.role != Role::Srs).then(|| item.circuit.size.to_string());
+            json!({
+                "kind": item.circuit.kind, "sector_size": size, "role": item.role, "state": item.state,
+                "path": item.path.to_string_lossy(), "bytes": item.bytes, "damage": item.damage,
+            })
+        };
+        let files: Vec<_> = items.iter().map(file).collect();
+        return output::json(&json!({"dir": inventory.dir.to_string_lossy(), "files": files}));
+    }
+    let row = |item: &Item| {
+        let bytes = item.bytes.map(|bytes| ByteSize(bytes).to_string());
+        let damage = item.damage.as_ref().map(|why| format!("{}: {why}", item.path.display()));
+        [
+            item.to_string(),
+            output::name(item.state),
+            bytes.unwrap_or_default(),
+            damage.unwrap_or_default(),
+        ]
+    };
+    output::line(format_args!("In {}:", inventory.dir.display()))?;
+    output::table(&items.iter().map(row).collect::<Vec<_>>())
+}
+
+/// Reads the `chosen` items through, side by side.
+pub fn read_through(
+    inventory: &Inventory,
+    items: Vec<Item>,
+    chosen: impl Fn(&Item) -> bool + Sync,
+) -> Result<Vec<Item>> {
+    let hashed = items.iter().filter(|item| chosen(item) && inventory.is_hashed(item));
+    let meter =
+        Meter::new("checking keys".into(), 0, Some(hashed.filter_map(|item| item.bytes).sum()));
+    let read = |item: Item| match chosen(&item) {
+        true => inventory.read_through(item, |file| meter.watch(file)),
+        false => Ok(item),
+    };
+    items.into_par_iter().map(read).collect()
+}
+
+impl List {
+    fn survey(&self, inventory: &Inventory) -> Result<Vec<Item>> {
+        let kinds = if self.kind.is_empty() { Kind::value_variants() } else { &self.kind };
+        let mut items: Vec<Item> = Vec::new();
+        for &size in
+            self.sector_size.as_ref().map_or(SectorSize::value_variants(), std::slice::from_ref)
+        {
+            let mut of_size = inventory.survey(kinds, size)?;
+            if of_size.iter().any(|item| item.role != Role::Srs && item.state != State::Missing) {
+                of_size.retain(|item| items.iter().all(|earlier| earlier.path != item.path));
+                items.extend(of_size);
+            }
+        }
+        match items.is_empty() {
+            true => inventory.survey(kinds, self.sector_size.unwrap_or(SectorSize::GiB32)),
+            false => Ok(items),
+        }
+    }
+
+    pub fn run(self) -> Result<()> {
+        let inventory = self.folder.inventory()?;
+        print(&inventory, &self.survey(&inventory)?, self.json)
+    }
+}
+
+impl Verify {
+    pub fn run(self) -> Result<()> {
+        let Self { list, dev_params } = self;
+        let inventory = list.folder.inventory()?;
+        let items = read_through(&inventory, list.survey(&inventory)?, |_| true)?;
+        print(&inventory, &items, list.json)?;
+
+        // Unless keys are named, a folder may hold only some.
+        let named = !list.kind.is_empty() || list.sector_size.is_some();
+        let needed = named || items.iter().all(|item| item.state == State::Missing);
+        let fault = |item: &Item| {
+            let fetch = format!("run `{}`", fetch_command(&[item.circuit.kind], item.circuit.size));
+            let (state, fix) = match item.state {
+                State::Damaged if item.role == Role::Derived => {
+                    ("damaged", "delete it, and derive it again")
+                }
+                State::Damaged => ("damaged", &*fetch),
+                State::Missing if needed => ("missing", &*fetch),
+                State::Development if !dev_params => {
+                    ("not the network's", "give --dev-params if that is meant")
+                }
+                _ => return None,
+            };
+            Some(format!("the {item} is {state}: {fix}"))
+        };
+        match &items.iter().filter_map(fault).collect::<Vec<_>>()[..] {
+            [] => Ok(()),
+            [only] => Err(Exit::Keys.with(anyhow!("{only}"))),
+            all => {
+                Err(Exit::Keys.with(anyhow!("{} files are at fault. First, {}", all.len(), all[0])))
+            }
+        }
+    }
+}
