@@ -35,7 +35,7 @@ pub use self::exit::report;
 #[command(version, after_help = examples::PROOFD)]
 struct Cli {
     /// A TOML file of settings, named as their flags are
-    #[arg(long, global = true, env = "PROOFD_CONFIG", value_name = "FILE")]
+    #[arg(long, global = true, env = "PROOFD_CONFIG", display_order = 900, value_name = "FILE")]
     config: Option<PathBuf>,
 
     /// The form of the log on standard error
@@ -43,6 +43,7 @@ struct Cli {
         long,
         global = true,
         env = "PROOFD_LOG_FORMAT",
+        display_order = 901,
         value_enum,
         default_value = "text",
         value_name = "FORMAT"
@@ -105,7 +106,8 @@ pub fn run() -> Result<()> {
     let cli: Cli = settings::parse()?;
     let _telemetry = telemetry::start(cli.log_format)?;
     // A child's variables are its parent's, which has spoken of them.
-    if !matches!(cli.command, Command::Worker | Command::SelfTest(_)) {
+    let scratch = std::env::args_os().any(|word| word == "--scratch");
+    if !scratch && !matches!(cli.command, Command::Worker | Command::SelfTest(_)) {
         settings::check_variables(&Cli::command());
     }
     #[expect(deprecated, reason = "the post-quantum provider takes minutes to build")]

@@ -59,7 +59,8 @@ fn hint(bytes: &[u8], error: &serde_json::Error) -> String {
         }
         [b'{', ..] => String::new(),
         start => {
-            format!("; it starts with {:?}", String::from_utf8_lossy(&start[..start.len().min(24)]))
+            let start = String::from_utf8_lossy(&start[..start.len().min(24)]);
+            format!("; it starts with {:?}", start.lines().next().unwrap_or_default())
         }
     }
 }
@@ -154,16 +155,22 @@ pub fn text(value: &Value) -> Cow<'_, str> {
 }
 
 pub fn number(name: &str, value: &Value) -> Result<u64, Invalid> {
-    text(value).parse().map_err(|_| malformed(name, "is not a whole number from 0 to 2^64 - 1"))
+    let text = text(value);
+    text.parse().map_err(|_| {
+        malformed(name, format_args!("is not a whole number from 0 to 2^64 - 1, but `{text:.40}`"))
+    })
 }
 
 /// A miner's number, from itself or from an ID address.
 pub fn miner_id(miner: &Value) -> Result<u64, Invalid> {
     let text = text(miner).to_ascii_lowercase();
     let digits = text.strip_prefix("f0").or(text.strip_prefix("t0")).unwrap_or(&text);
-    digits
-        .parse()
-        .map_err(|_| malformed("miner_id", "is not a number or an ID address such as f01000"))
+    digits.parse().map_err(|_| {
+        malformed(
+            "miner_id",
+            format_args!("is not a number or an ID address such as f01000, but `{text:.40}`"),
+        )
+    })
 }
 
 pub fn prover_id(miner: &Value) -> Result<[u8; 32], Invalid> {

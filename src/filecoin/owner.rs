@@ -67,7 +67,7 @@ impl Replica {
             }),
             (None, None) => sector_of(USUAL_MINER).ok_or_else(|| {
                 format!(
-                    "a sector of the default miner, t0{USUAL_MINER}, and a bare C1 output names no other: give --miner-id or --sector-number"
+                    "a sector of the default miner, t0{USUAL_MINER}, and the file names no other: give --miner-id or --sector-number"
                 )
             }),
         };

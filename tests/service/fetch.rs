@@ -120,7 +120,7 @@ fn pieces_arrive_side_by_side_through_stalls_and_cuts_and_are_not_fetched_twice(
             _ => Conduct::default(),
         }
     });
-    let log = exits(0, folder.fetch(&gateway).arg("--stall-timeout=1s"));
+    let log = exits(0, folder.fetch(&gateway).arg("--stall-timeout=3s"));
     assert!(log.contains("fetching the 2KiB WindowPoSt key") && log.contains("timeout"), "{log}");
     folder.assert_whole();
     let asked = pieces(&gateway);
@@ -153,8 +153,14 @@ fn a_killed_fetch_leaves_no_key_and_the_next_resumes() {
         Gateway::start(&FILES, |_, _| Conduct { stops_after: Some(0), ..Conduct::default() });
     assert!(exits(5, folder.fetch(&cutting).arg("--retries=1")).contains(&cutting.url));
 
+    // The range outlasts a redirect.
     let gateway = Gateway::sound(&FILES);
-    stdout(&mut folder.fetch(&gateway));
+    let url = gateway.url.replace("/ipfs/", "");
+    let moved = Gateway::start(&FILES, move |asked, _| Conduct {
+        refuses: Some(format!("302 Found\r\nLocation: {url}{}", asked.path).leak()),
+        ..Conduct::default()
+    });
+    stdout(&mut folder.fetch(&moved));
     folder.assert_whole();
     assert_eq!(bytes_asked(&gateway), FILES["params"].len() - pieces(&stalling)[5].start);
 }

@@ -82,7 +82,11 @@ impl Candidate<'_> {
         // Any prover may be handed any task.
         for Prover { name, capacity_bytes, working } in &self.provers {
             if working.streamed_bytes > *capacity_bytes {
-                let detail = short(working.streamed_bytes, name, *capacity_bytes);
+                let detail = short(
+                    working.streamed_bytes,
+                    &format!("the memory of {name}"),
+                    *capacity_bytes,
+                );
                 let fix = format!("give {name} more memory, or prove on another device");
                 troubles.push(Trouble { fatal: true, detail, fix });
             }
@@ -135,5 +139,40 @@ impl Candidate<'_> {
             provable,
             if fixes.is_empty() { check } else { check.needing(verdict, fixes.join("; ")) },
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::filecoin::{Kind, Manifest, SectorSize};
+
+    #[test]
+    fn every_prover_must_hold_a_circuits_working_memory() {
+        let (dir, circuit) = (
+            tempfile::tempdir().unwrap(),
+            Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 },
+        );
+        let inventory =
+            Inventory { dir: dir.path().into(), manifest: Manifest::read(&[]).unwrap() };
+        let (needs, working) =
+            (Needs::of(circuit).unwrap(), &Working { resident_bytes: 90, streamed_bytes: 100 });
+        let check = |capacity_bytes: u64, dev_params: bool| {
+            let provers = vec![
+                Prover { name: "GPU 0", capacity_bytes: 999, working },
+                Prover { name: "GPU 1", capacity_bytes, working },
+            ];
+            let candidate =
+                Candidate { circuit, needs, provers, job_bytes: needs.job_bytes, dev_params };
+            let (provable, check) = candidate.check(&inventory, Verdict::Failed).unwrap();
+            assert_eq!(provable, check.status == Verdict::Ok);
+            (!provable).then_some(check.detail)
+        };
+        assert_eq!(check(100, true), None);
+        assert_eq!(
+            check(99, true).unwrap(),
+            "it needs about 100 B of the memory of GPU 1, which has 99 B"
+        );
+        assert_eq!(check(100, false).unwrap(), "the 2KiB WindowPoSt key is missing");
     }
 }

@@ -117,8 +117,7 @@ impl Args {
         let public = if self.folder.manifest.is_empty() { PUBLIC_GATEWAYS } else { "" };
         let urls = first_named([&own, &lotus, public]);
         ensure!(!urls.is_empty(), "--manifest needs the --gateway that has its files");
-        let gateway = |url| Gateway::new(url, &self.patience, self.connections.into());
-        urls.into_iter().map(gateway).collect()
+        urls.into_iter().map(|url| Gateway::new(url, &self.patience)).collect()
     }
 
     /// The files that are not sound. Those whose digests are not remembered are hashed.

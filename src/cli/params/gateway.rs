@@ -74,7 +74,7 @@ pub struct Transfer<'a> {
 }
 
 impl Gateway {
-    pub fn new(url: &str, patience: &Patience, connections: usize) -> Result<Self> {
+    pub fn new(url: &str, patience: &Patience) -> Result<Self> {
         let uri = url
             .parse::<Uri>()
             .ok()
@@ -88,8 +88,6 @@ impl Gateway {
         let config = Agent::config_builder()
             .user_agent(concat!("proofd/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            .max_idle_connections(connections)
-            .max_idle_connections_per_host(connections)
             .timeout_resolve(limit)
             .timeout_connect(limit)
             .timeout_per_read(limit);
