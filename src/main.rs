@@ -1,12 +1,14 @@
 //! proofd: an HTTP service that makes Filecoin's Groth16 proofs on NVIDIA GPUs.
 //!
-//! Each module uses only those that follow it here: `cli`, `http`, `pipeline`, `timeline`,
-//! `worker`, `store`, `filecoin`, `groth16`, `backend`, `r1cs`.
+//! Each module uses only those that follow it here: `cli`, `grpc`, `http`, `pipeline`, `fleet`,
+//! `timeline`, `worker`, `store`, `filecoin`, `groth16`, `backend`, `r1cs`.
 
 mod backend;
 mod cli;
 mod filecoin;
+mod fleet;
 mod groth16;
+mod grpc;
 mod http;
 mod pipeline;
 mod r1cs;

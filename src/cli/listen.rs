@@ -1,129 +1,132 @@
-//! Where the service listens, and who may use it.
+//! A socket, and the server on it.
 
 use std::{
-    net::{SocketAddr, TcpListener},
-    path::PathBuf,
+    fs, io,
+    net::TcpListener,
+    os::unix::{
+        fs::FileTypeExt,
+        net::{UnixListener, UnixStream},
+    },
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
 use axum::Router;
 use axum_server::{
-    Handle,
+    Address, Handle, Server,
+    accept::NoDelayAcceptor,
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
-use clap::builder::BoolishValueParser;
-use tokio::task::JoinHandle;
-use tracing::warn;
-
-use super::client::read_pem;
-use crate::http::Tokens;
+use tokio_util::sync::CancellationToken;
 
 /// How long a new connection may stay silent.
 const FIRST_REQUEST: Duration = Duration::from_secs(60);
 /// What a connection may buffer. hyper's default is six times this, and a connection keeps it.
 const BUFFER_BYTES: usize = 64 << 10;
+/// A gRPC client puts all its calls on one connection, and each may buffer this much while it waits its
+/// turn. The connection's window holds them all, so that those never stall the one that has its turn.
+const STREAM_BYTES: u32 = 256 << 10;
+const STREAMS: u32 = 512;
+/// Time for the answers about jobs that have just ended.
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Access")]
-pub struct Access {
-    /// The address to listen on; port 0 picks a free one
-    #[arg(long, env = "PROOFD_LISTEN", default_value = "127.0.0.1:9830", value_name = "ADDR")]
-    listen: String,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    /// Only version 1.1, whose uploads do not share a window.
+    Http,
+    Grpc,
+}
 
-    /// The bearer tokens that clients may use
-    #[arg(
-        long,
-        env = "PROOFD_TOKEN",
-        value_delimiter = ',',
-        value_name = "TOKEN,...",
-        hide_env_values = true,
-        hide_default_value = true
-    )]
-    token: Vec<String>,
-
-    /// Listen beyond loopback with no token
-    #[arg(long, env = "PROOFD_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new())]
-    allow_unauthenticated: bool,
-
-    /// Speak TLS, with this chain of certificates in PEM
-    #[arg(long, env = "PROOFD_TLS_CERT", value_name = "FILE")]
-    pub tls_cert: Option<PathBuf>,
-
-    /// Its private key, in PEM
-    #[arg(long, env = "PROOFD_TLS_KEY", value_name = "FILE")]
-    pub tls_key: Option<PathBuf>,
+enum Socket {
+    Tcp(TcpListener, Option<RustlsConfig>),
+    Unix(UnixListener),
 }
 
 pub struct Listener {
+    pub protocol: Protocol,
     pub url: String,
-    socket: TcpListener,
-    tls: Option<RustlsConfig>,
+    /// Whether only this machine can reach it.
+    pub is_local: bool,
+    socket: Socket,
 }
 
-impl Access {
-    pub fn tokens(&self) -> Tokens {
-        Tokens::new(&self.token)
+/// It replaces a socket that a killed service has left, but no other file.
+fn bind_unix(path: &str) -> io::Result<UnixListener> {
+    if fs::metadata(path).is_ok_and(|file| file.file_type().is_socket())
+        && UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        fs::remove_file(path)?;
     }
+    let socket = UnixListener::bind(path)?;
+    socket.set_nonblocking(true).map(|()| socket)
+}
 
-    pub async fn bind(&self) -> Result<Listener> {
-        let listen = &self.listen;
-        let sendable =
-            |token: &str| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(
-            self.token.iter().all(|token| sendable(token.trim())),
-            "a token is empty, or holds a space or a character outside ASCII"
-        );
-        let tls = self.tls().await?;
-        let socket =
-            TcpListener::bind(listen).with_context(|| format!("cannot listen on {listen}"))?;
-        if self.token.is_empty() && !socket.local_addr()?.ip().to_canonical().is_loopback() {
-            ensure!(
-                self.allow_unauthenticated,
-                "{listen} is open to the network: set PROOFD_TOKEN, or give --allow-unauthenticated"
-            );
-            warn!("{listen} is open to the network, and anyone may use it");
-        }
-        socket.set_nonblocking(true)?;
-        let scheme = if tls.is_some() { "https" } else { "http" };
-        Ok(Listener { url: format!("{scheme}://{}", socket.local_addr()?), socket, tls })
-    }
-
-    async fn tls(&self) -> Result<Option<RustlsConfig>> {
-        ensure!(
-            self.tls_cert.is_some() == self.tls_key.is_some(),
-            "--tls-cert and --tls-key go together"
-        );
-        let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
-        let config = RustlsConfig::from_pem(read_pem(cert)?, read_pem(key)?).await;
-        let config = config.with_context(|| {
-            format!("{} and {} are not a certificate and its key", cert.display(), key.display())
-        })?;
-        let mut config = rustls::ServerConfig::clone(&config.get_inner());
-        config.alpn_protocols = vec![b"http/1.1".into()];
-        Ok(Some(RustlsConfig::from_config(config.into())))
+fn configured<A>(server: Server<A>, protocol: Protocol, stop: CancellationToken) -> Server<A>
+where
+    A: Address + Send + 'static,
+{
+    let handle = Handle::new();
+    let mut server = server.first_request_timeout(FIRST_REQUEST).handle(handle.clone());
+    tokio::spawn(async move {
+        stop.cancelled().await;
+        handle.graceful_shutdown(Some(LAST_ANSWERS));
+    });
+    server.http_builder().http1().max_buf_size(BUFFER_BYTES);
+    server
+        .http_builder()
+        .http2()
+        .max_concurrent_streams(STREAMS)
+        .max_frame_size(STREAM_BYTES / 4)
+        .initial_stream_window_size(STREAM_BYTES)
+        .initial_connection_window_size(STREAMS * STREAM_BYTES);
+    match protocol {
+        Protocol::Http => server.http1_only(),
+        Protocol::Grpc => server.http2_only(),
     }
 }
 
 impl Listener {
-    /// Serves until the handle stops it.
-    pub fn serve(
-        self,
-        router: Router,
-    ) -> Result<(Handle<SocketAddr>, JoinHandle<std::io::Result<()>>)> {
-        let (handle, service) = (Handle::new(), router.into_make_service());
-        let server = axum_server::from_tcp(self.socket)?
-            .first_request_timeout(FIRST_REQUEST)
-            .handle(handle.clone());
-        // In HTTP/2, uploads that wait their turn would use up the window of one that has it.
-        let mut server = server.http1_only();
-        server.http_builder().http1().max_buf_size(BUFFER_BYTES);
-        let task = match self.tls {
-            Some(config) => {
-                tokio::spawn(server.acceptor(RustlsAcceptor::new(config)).serve(service))
+    pub fn bind(protocol: Protocol, address: &str, tls: Option<&RustlsConfig>) -> io::Result<Self> {
+        if let Some(path) = address.strip_prefix("unix:").filter(|_| protocol == Protocol::Grpc) {
+            let socket = Socket::Unix(bind_unix(path.strip_prefix("//").unwrap_or(path))?);
+            return Ok(Self { protocol, url: address.into(), is_local: true, socket });
+        }
+        let socket = TcpListener::bind(address)?;
+        socket.set_nonblocking(true)?;
+        let tls = tls.map(|config| {
+            let mut config = rustls::ServerConfig::clone(&config.get_inner());
+            let name = if protocol == Protocol::Http { "http/1.1" } else { "h2" };
+            config.alpn_protocols = vec![name.into()];
+            RustlsConfig::from_config(config.into())
+        });
+        let (scheme, bound) = (if tls.is_some() { "https" } else { "http" }, socket.local_addr()?);
+        let is_local = bound.ip().to_canonical().is_loopback();
+        Ok(Self {
+            protocol,
+            url: format!("{scheme}://{bound}"),
+            is_local,
+            socket: Socket::Tcp(socket, tls),
+        })
+    }
+
+    pub async fn serve(self, router: Router, stop: CancellationToken) -> io::Result<()> {
+        let service = router.into_make_service();
+        match self.socket {
+            Socket::Tcp(socket, tls) => {
+                let server = configured(axum_server::from_tcp(socket)?, self.protocol, stop);
+                match tls {
+                    Some(config) => {
+                        let acceptor = RustlsAcceptor::new(config).acceptor(NoDelayAcceptor);
+                        server.acceptor(acceptor).serve(service).await
+                    }
+                    None => server.acceptor(NoDelayAcceptor).serve(service).await,
+                }
             }
-            None => tokio::spawn(server.serve(service)),
-        };
-        Ok((handle, task))
+            Socket::Unix(socket) => {
+                configured(axum_server::from_unix(socket)?, self.protocol, stop)
+                    .serve(service)
+                    .await
+            }
+        }
     }
 }

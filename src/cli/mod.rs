@@ -1,6 +1,8 @@
 //! The command line.
 
+mod access;
 mod bench;
+mod bench_queue;
 mod child;
 mod client;
 mod demo;
@@ -60,6 +62,8 @@ enum Command {
     Sample(sample::Args),
     /// Measure throughput, latency and memory through the HTTP API
     Bench(bench::Args),
+    /// Measure a fleet's queue in PostgreSQL, with simulated provers
+    BenchQueue(bench_queue::Args),
     /// Draw a waterfall of jobs, and report what each GPU waited for
     Timeline(timeline::Args),
     /// Prove for the service that started this process
@@ -79,6 +83,7 @@ pub fn run() -> Result<()> {
         Command::Params(command) => command.run(),
         Command::Sample(args) => args.run(),
         Command::Bench(args) => args.run(),
+        Command::BenchQueue(args) => args.run(),
         Command::Timeline(args) => args.run(),
         // SAFETY: the service turns its workers' exporters off, so no thread has started.
         #[allow(unsafe_code)]

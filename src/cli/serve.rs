@@ -1,10 +1,11 @@
 //! `proofd serve`
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::BoolishValueParser};
+use futures_util::future::try_join_all;
 use jiff::SignedDuration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -12,19 +13,22 @@ use tokio::{
     sync::Semaphore,
     time::sleep,
 };
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
+    access::Access,
     hardware::{Hardware, Shares},
-    listen::Access,
+    listen::Protocol,
     params::ParamsDir,
     telemetry::LogFormat,
 };
 use crate::{
     filecoin::{Circuit, KeyFolder, Kind, SectorSize},
+    grpc,
     http::{self, TraceUrl, Uploads},
     pipeline::{Limits, Service},
-    store::Store,
+    store::{Postgres, Store},
     timeline,
     worker::{Device, Launch, Setup},
 };
@@ -47,6 +51,20 @@ pub struct Args {
     /// Accept keys that are not the network's, and generate missing ones. Their proofs are forgeable
     #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
     dev_params: bool,
+
+    /// Join the fleet whose queue is in this PostgreSQL database
+    #[arg(
+        long,
+        env = "PROOFD_DATABASE_URL",
+        value_name = "URL",
+        hide_env_values = true,
+        hide_default_value = true
+    )]
+    database_url: Option<String>,
+
+    /// In a fleet: how long a replica may stay silent before its jobs go to others
+    #[arg(long, env = "PROOFD_LEASE", default_value = "30s", value_name = "TIME", value_parser = duration)]
+    lease: Duration,
 
     /// The most jobs that may wait; the last tenth is kept for PoSt
     #[arg(long, env = "PROOFD_MAX_QUEUED", default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -80,7 +98,7 @@ pub struct Args {
     #[arg(long, env = "PROOFD_TRACE_URL", value_name = "URL")]
     trace_url: Option<String>,
 
-    /// For the service that `demo` or `bench` starts: ignore the settings of TLS and preloading
+    /// For the service that `demo` or `bench` starts: ignore the settings of TLS, preloading, gRPC and the fleet
     #[arg(long, hide = true)]
     scratch: bool,
 
@@ -112,6 +130,12 @@ pub fn duration(text: &str) -> Result<Duration> {
     parsed.context("it is not a time in hours, minutes or seconds, such as 48h or 90s")
 }
 
+/// Each upload takes a socket and a file.
+pub fn raise_file_limit() -> Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}
+
 fn circuit(text: &str) -> Result<Circuit> {
     let parsed = text.split_once(':').and_then(|(kind, size)| {
         let kind = Kind::from_str(&kind.trim().replace('-', "_"), true).ok()?;
@@ -124,6 +148,7 @@ impl Args {
     pub fn run(mut self, log_format: LogFormat) -> Result<()> {
         if self.scratch {
             (self.preload, self.access.tls_cert, self.access.tls_key) = (Vec::new(), None, None);
+            (self.database_url, self.access.grpc_listen) = (None, Vec::new());
         }
         let keys = self.params_dir.select(self.dev_params).caching_in(&self.data_dir);
         info!("keys are in {}", keys.dir().display());
@@ -131,13 +156,12 @@ impl Args {
             warn!("--dev-params is on: the network accepts no proof made with a development key");
         }
         ensure!(self.task_timeout != Some(Duration::ZERO), "--task-timeout must be more than zero");
+        ensure!(self.lease >= Duration::from_secs(1), "--lease must be a second or more");
         ensure!(
             self.trace_url.as_ref().is_none_or(|url| url.contains("{trace_id}")),
             "--trace-url needs {{trace_id}} where the id goes"
         );
-        // Each upload takes a socket and a file.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        raise_file_limit()?;
         if self.timeline {
             timeline::echo();
         }
@@ -175,7 +199,11 @@ impl Args {
         // First, because as PID 1 a process ignores the signals that it does not handle.
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let (store, listener) = (Store::open(&self.data_dir)?, self.access.bind().await?);
+        let fleet = match self.database_url.as_deref().filter(|url| !url.trim().is_empty()) {
+            Some(url) => Some(Postgres::connect(url, self.lease).await?),
+            None => None,
+        };
+        let (store, listeners) = (Store::open(&self.data_dir, fleet)?, self.access.bind().await?);
         for &circuit in &self.preload {
             keys.inspect(circuit).context("cannot preload")?;
         }
@@ -194,17 +222,26 @@ impl Args {
             preload: self.preload.clone(),
             key_idle_timeout: self.key_idle_timeout,
         };
-        let uploads = Uploads {
+        let uploads = Arc::new(Uploads {
             max_bytes: self.max_body_size.0,
             max_time: self.upload_timeout,
             turns: Semaphore::new(self.max_uploads.into()).into(),
-        };
+        });
         let service =
             Service::start(self.launches(devices, &keys, log_format), keys, store, limits)?;
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
-        let router = http::router(service.clone(), self.access.tokens(), uploads, traces);
-        println!("{LISTENING}{}", listener.url);
-        let (handle, server) = listener.serve(router)?;
+        println!("{LISTENING}{}", listeners[0].url);
+        let stop = CancellationToken::new();
+        let servers = listeners.into_iter().map(|listener| {
+            let (service, uploads) = (service.clone(), uploads.clone());
+            let tokens = self.access.tokens(listener.protocol);
+            let router = match listener.protocol {
+                Protocol::Http => http::router(service, tokens, uploads, traces.clone()),
+                Protocol::Grpc => grpc::router(service, tokens, uploads),
+            };
+            listener.serve(router, stop.clone())
+        });
+        let servers = tokio::spawn(try_join_all(servers));
 
         let mut signalled = async || {
             tokio::select! {
@@ -219,8 +256,8 @@ impl Args {
             () = sleep(self.drain_timeout) => warn!("the running jobs are left for the next start"),
             name = signalled() => info!("stopping at once on a further {name}"),
         }
-        // Time for the answers about jobs that have just ended.
-        handle.graceful_shutdown(Some(Duration::from_secs(1)));
-        Ok(server.await??)
+        service.leave().await;
+        stop.cancel();
+        Ok(servers.await?.map(drop)?)
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use filecoin_proofs::{DefaultPieceHasher, parameters};
 use serde::{Deserialize, Serialize};
 use storage_proofs_core::{
@@ -60,6 +61,12 @@ pub(super) fn snap_params(size: SectorSize) -> storage_proofs_update::PublicPara
 }
 
 impl Circuit {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Kind::value_variants().iter().flat_map(|&kind| {
+            SectorSize::value_variants().iter().map(move |&size| Self { kind, size })
+        })
+    }
+
     /// Upstream's name for the key, without its version and extension.
     pub(super) fn identifier(self) -> Result<String> {
         // `RegisteredUpdateProof::circuit_identifier` gives the PoRep's name.

@@ -9,7 +9,7 @@ use serde::{
 };
 
 /// Above the sectors of any WindowPoSt, which is the longest list of a request.
-const MOST_ITEMS: usize = 1 << 18;
+pub const MOST_ITEMS: usize = 1 << 18;
 
 #[derive(Serialize)]
 #[serde(transparent)]

@@ -3,7 +3,7 @@
 pub mod c1;
 mod circuit;
 mod digests;
-mod fields;
+pub mod fields;
 #[cfg(test)]
 mod fuzz;
 mod gadgets;
@@ -26,6 +26,7 @@ pub use circuit::Circuit;
 pub use fields::miner_id;
 pub use invalid::Invalid;
 pub use keys::{KeyFolder, KeyId};
+pub use lists::MOST_ITEMS;
 pub use registry::{Kind, ProofType, SectorSize};
-pub use request::{Priority, Request, RequestBody};
+pub use request::{Priority, Request, RequestBody, Text};
 pub use statement::Statement;

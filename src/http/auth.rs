@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     extract::{Request, State},
-    http::{StatusCode, header},
+    http::{HeaderMap, StatusCode, header},
     middleware::Next,
     response::{IntoResponse, Response},
 };
@@ -23,28 +23,39 @@ impl Tokens {
         Self(tokens.iter().map(|token| blake2b(token.trim().as_bytes())).collect())
     }
 
+    pub fn check(&self, headers: &HeaderMap) -> Result<(), Problem> {
+        match credentials(headers, "bearer") {
+            given if self.accept(given) => Ok(()),
+            Some(_) => Err(unauthorized("the bearer token is not one of this service's")),
+            None => {
+                Err(unauthorized("this service needs the header `Authorization: Bearer TOKEN`"))
+            }
+        }
+    }
+
     fn accept(&self, given: Option<&str>) -> bool {
         self.0.is_empty()
             || given.is_some_and(|given| self.0.contains(&blake2b(given.trim().as_bytes())))
     }
 }
 
-fn credentials<'a>(request: &'a Request, scheme: &str) -> Option<&'a str> {
-    let (found, rest) =
-        request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (found, rest) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     found.eq_ignore_ascii_case(scheme).then_some(rest.trim())
 }
 
-fn refusal(challenge: &'static str, detail: &str) -> Response {
-    let problem = Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", detail);
+fn unauthorized(detail: &str) -> Problem {
+    Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", detail)
+}
+
+fn refusal(challenge: &'static str, problem: Problem) -> Response {
     ([(header::WWW_AUTHENTICATE, challenge)], problem).into_response()
 }
 
 pub async fn require(State(tokens): State<Tokens>, request: Request, next: Next) -> Response {
-    match credentials(&request, "bearer") {
-        given if tokens.accept(given) => next.run(request).await,
-        Some(_) => refusal("Bearer", "the bearer token is not one of this service's"),
-        None => refusal("Bearer", "this service needs the header `Authorization: Bearer TOKEN`"),
+    match tokens.check(request.headers()) {
+        Ok(()) => next.run(request).await,
+        Err(problem) => refusal("Bearer", problem),
     }
 }
 
@@ -55,13 +66,14 @@ pub async fn require_in_browser(
     request: Request,
     next: Next,
 ) -> Response {
-    let login = credentials(&request, "basic")
+    let login = credentials(request.headers(), "basic")
         .and_then(|text| String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok());
     let password = login.as_ref().and_then(|login| Some(login.split_once(':')?.1));
-    match tokens.accept(password.or(credentials(&request, "bearer"))) {
+    match tokens.accept(password.or(credentials(request.headers(), "bearer"))) {
         true => next.run(request).await,
-        false => {
-            refusal("Basic realm=\"proofd\"", "give any user name, and a token as the password")
-        }
+        false => refusal(
+            "Basic realm=\"proofd\"",
+            unauthorized("give any user name, and a token as the password"),
+        ),
     }
 }

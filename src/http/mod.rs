@@ -29,7 +29,10 @@ use utoipa::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-pub use self::{auth::Tokens, job::Job, page::TraceUrl, problem::Problem, upload::Uploads};
+pub use self::{
+    auth::Tokens, job::Job, page::TraceUrl, problem::Problem, proofs::caller_context,
+    upload::Uploads,
+};
 use crate::{
     pipeline::{Service, Status},
     store::Failure,
@@ -72,7 +75,7 @@ async fn health() -> &'static str {
     path = "/readyz",
     responses(
         (status = 200, description = "It does", body = str),
-        (status = 503, description = "It is stopping or preloading, or every prover is set aside", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "It is stopping or preloading, the database gives no answer, or every prover is set aside", body = Problem, content_type = "application/problem+json"),
     )
 )]
 async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Problem> {
@@ -109,7 +112,12 @@ fn guarded(tokens: Tokens) -> OpenApiRouter<Arc<Service>> {
     router
 }
 
-pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Uploads, traces: TraceUrl) -> Router {
+pub fn router(
+    service: Arc<Service>,
+    tokens: Tokens,
+    uploads: Arc<Uploads>,
+    traces: TraceUrl,
+) -> Router {
     let (router, mut document) = guarded(tokens.clone()).split_for_parts();
     let (probes, theirs) =
         OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready)).split_for_parts();
@@ -137,7 +145,7 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Uploads, traces: T
             ServiceBuilder::new()
                 .layer(TraceLayer::new_for_http())
                 .layer(CatchPanicLayer::custom(panicked))
-                .layer(Extension(Arc::new(uploads)))
+                .layer(Extension(uploads))
                 .layer(Extension(traces)),
         )
         // Probes need no token, and their 503s are no errors for the log.

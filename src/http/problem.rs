@@ -47,6 +47,10 @@ impl Problem {
         }
     }
 
+    pub fn no_such_job() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "job_not_found", "no job has this id")
+    }
+
     pub fn malformed(detail: String) -> Self {
         Failure::from(Invalid::Malformed(detail)).into()
     }
@@ -69,7 +73,9 @@ impl From<Failure> for Problem {
             Failure::KeyReused => (StatusCode::CONFLICT, "idempotency_key_reused"),
             Failure::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
             Failure::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
-            Failure::Storage(_) => (StatusCode::SERVICE_UNAVAILABLE, "storage_unavailable"),
+            Failure::Storage(_) | Failure::Database(_) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "storage_unavailable")
+            }
             Failure::Prover(_) => (StatusCode::INTERNAL_SERVER_ERROR, "prover_failed"),
             Failure::Rejected => (StatusCode::INTERNAL_SERVER_ERROR, "proof_rejected"),
         };

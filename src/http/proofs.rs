@@ -16,7 +16,7 @@ use axum::{
     },
 };
 use futures_util::stream;
-use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::{Context, propagation::TextMapPropagator};
 use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use serde::{Deserialize, Serialize};
@@ -35,12 +35,13 @@ const MAX_PAGE: u16 = 1000;
 
 type Id = Result<Path<Uuid>, PathRejection>;
 
-fn no_such_job() -> Problem {
-    Problem::new(StatusCode::NOT_FOUND, "job_not_found", "no job has this id")
+/// The trace that a request continues, if it has a `traceparent`.
+pub fn caller_context(headers: &HeaderMap) -> Context {
+    TraceContextPropagator::new().extract(&HeaderExtractor(headers))
 }
 
 fn parsed(id: Id) -> Result<Uuid, Problem> {
-    id.map(|Path(id)| id).map_err(|_| no_such_job())
+    id.map(|Path(id)| id).map_err(|_| Problem::no_such_job())
 }
 
 /// Submit a job
@@ -76,12 +77,10 @@ pub async fn submit(
     body: Body,
 ) -> Result<impl IntoResponse, Problem> {
     let id = Uuid::new_v4();
-    let span = job_span(TraceContextPropagator::new().extract(&HeaderExtractor(&headers)), id);
+    let span = job_span(caller_context(&headers), id);
     let receive = uploads.receive(&service, &headers, body);
     let (upload, _turn) = receive.instrument(debug_span!(parent: &span, "receive")).await?;
-    // A task of its own, so that a job which is stored also runs if the caller hangs up.
-    let submitted = tokio::spawn(async move { service.submit(id, upload).await }.instrument(span));
-    let job = submitted.await.map_err(Failure::prover)??;
+    let job = service.submit(id, upload).instrument(span).await?;
     Ok((
         StatusCode::ACCEPTED,
         [(header::LOCATION, format!("/proofs/{}", job.id))],
@@ -117,7 +116,7 @@ pub async fn read(
     let seconds = seconds.filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
     let wait = seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
-    Ok(Json(service.job(parsed(id)?, wait).await?.ok_or_else(no_such_job)?.into()))
+    Ok(Json(service.job(parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?.into()))
 }
 
 /// Cancel a job
@@ -134,7 +133,7 @@ pub async fn read(
     )
 )]
 pub async fn cancel(State(service): State<Arc<Service>>, id: Id) -> Result<Json<Job>, Problem> {
-    Ok(Json(service.cancel(parsed(id)?).await?.ok_or_else(no_such_job)?.into()))
+    Ok(Json(service.cancel(parsed(id)?).await?.ok_or_else(Problem::no_such_job)?.into()))
 }
 
 #[derive(ToSchema)]
@@ -160,7 +159,7 @@ pub async fn events(
     State(service): State<Arc<Service>>,
     id: Id,
 ) -> Result<impl IntoResponse, Problem> {
-    let mut changes = service.follow(parsed(id)?).await?.ok_or_else(no_such_job)?;
+    let mut changes = service.follow(parsed(id)?).await?.ok_or_else(Problem::no_such_job)?;
     let first = changes.borrow_and_update().clone();
     let events = stream::unfold((Some(first), changes), |(first, mut changes)| async {
         let job = match first {

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader, Read, Write},
+    io::{Read, Write},
     sync::Arc,
     time::Duration,
 };
@@ -11,7 +11,6 @@ use axum::{
     body::Body,
     http::{HeaderMap, StatusCode, header},
 };
-use blake2b_simd::blake2bp;
 use bytesize::ByteSize;
 use flate2::read::MultiGzDecoder;
 use futures_util::future::OptionFuture;
@@ -27,7 +26,7 @@ use tokio::{
 use super::Problem;
 use crate::{
     pipeline::{LARGE_BODY_BYTES, Service, Upload},
-    store::{Failure, Fingerprint},
+    store::Failure,
 };
 
 const MAX_SILENCE: Duration = Duration::from_secs(60);
@@ -82,21 +81,6 @@ fn encoding(headers: &HeaderMap) -> Result<Option<Encoding>, Problem> {
     }
 }
 
-/// Puts a body on the disk itself, and hashes it if it has a key.
-fn settle(path: TempPath, key: Option<Vec<u8>>) -> io::Result<Upload> {
-    let file = File::open(&path)?;
-    file.sync_all()?;
-    let fingerprint = key.map(|idempotency_key| {
-        let mut digest = blake2bp::State::new();
-        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, &file), &mut digest)?;
-        io::Result::Ok(Fingerprint {
-            idempotency_key,
-            body_digest: digest.finalize().as_bytes().to_vec(),
-        })
-    });
-    Ok(Upload { path, bytes: file.metadata()?.len(), fingerprint: fingerprint.transpose()? })
-}
-
 impl Uploads {
     pub async fn receive(
         self: Arc<Self>,
@@ -108,24 +92,39 @@ impl Uploads {
         let stated = headers
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse().ok());
+        // Of a compressed body, the stated length says little.
         self.check_size(stated.unwrap_or(0))?;
-        let large = encoding.is_some() || stated.is_none_or(|bytes| bytes > LARGE_BODY_BYTES);
-        let turn = OptionFuture::from(large.then(|| self.turns.clone().acquire_owned())).await;
-        let create = || service.store.spool.create().map_err(Failure::storage);
-        let late = |_| too_slow(format!("the body did not arrive within {:?}", self.max_time));
-        let mut path =
-            timeout(self.max_time, self.write(create()?, body)).await.map_err(late)??;
+        let (mut path, turn) =
+            self.spool(service, stated.filter(|_| encoding.is_none()), body).await?;
 
         // Only now, so that a slow sender holds no window.
         if let Some(encoding) = encoding {
             let window =
                 if encoding == Encoding::Zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
-            let (_window, limits, out) = (service.borrow(window).await?, self.clone(), create()?);
+            let (_window, limits) = (service.borrow(window).await?, self.clone());
+            let out = service.store.spool.create().map_err(Failure::storage)?;
             let decode = spawn_blocking(move || limits.decompress(encoding, path, out));
             path = decode.await.map_err(Failure::storage)??;
         }
-        let settled = spawn_blocking(|| settle(path, key)).await.map_err(Failure::storage)?;
-        Ok((settled.map_err(Failure::storage)?, turn.and_then(Result::ok)))
+        let settled =
+            spawn_blocking(|| Upload::settle(path, key)).await.map_err(Failure::storage)?;
+        Ok((settled.map_err(Failure::storage)?, turn))
+    }
+
+    /// Writes a body to the spool. One that is large, or of no stated length, first waits for a turn.
+    pub async fn spool(
+        &self,
+        service: &Service,
+        stated: Option<u64>,
+        body: Body,
+    ) -> Result<(TempPath, Option<OwnedSemaphorePermit>), Problem> {
+        self.check_size(stated.unwrap_or(0))?;
+        let large = stated.is_none_or(|bytes| bytes > LARGE_BODY_BYTES);
+        let turn = OptionFuture::from(large.then(|| self.turns.clone().acquire_owned())).await;
+        let out = service.store.spool.create().map_err(Failure::storage)?;
+        let late = |_| too_slow(format!("the body did not arrive within {:?}", self.max_time));
+        let path = timeout(self.max_time, self.write(out, body)).await.map_err(late)??;
+        Ok((path, turn.and_then(Result::ok)))
     }
 
     fn check_size(&self, bytes: u64) -> Result<(), Problem> {

@@ -31,8 +31,14 @@ impl Run {
         &self,
         parsed: Option<Box<dyn Statement>>,
     ) -> Result<Vec<u8>, Failure> {
-        let path = self.service.store.spool.path(self.job.borrow().id);
-        let parse = blocking(move || parsed.map_or_else(|| Ok(read_request(&path)?.statement), Ok));
+        let parse = async {
+            if let Some(statement) = parsed {
+                return Ok(statement);
+            }
+            let job = self.job.borrow().clone();
+            let path = self.service.store.request(&job).await?;
+            blocking(move || Ok(read_request(&path)?.statement)).await
+        };
         let statement: Arc<dyn Statement> =
             self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
 

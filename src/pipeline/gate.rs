@@ -109,6 +109,16 @@ impl Gate {
         }
     }
 
+    /// The most that a job of this class would be granted, given what each and those before it use.
+    pub fn room(&self, class: Class, used: impl Fn(Class) -> u64) -> u64 {
+        let left = |wider: Class| match used(wider) {
+            0 => self.budget,
+            used => self.share(wider).saturating_sub(used),
+        };
+        let classes = [Class::Winning, Class::Window, Class::Sealing];
+        classes.into_iter().filter(|&wider| wider >= class).map(left).fold(self.budget, u64::min)
+    }
+
     /// Changes the state, then grants in order of rank. A claim that waits for memory holds up all
     /// behind it that could take that memory, so that small claims cannot starve a large one.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -199,6 +209,8 @@ mod tests {
     #[test]
     fn each_class_leaves_memory_for_those_after_it() {
         let gate = Gate::new(160, 8);
+        assert_eq!([0, 50].map(|used| gate.room(Sealing, |_| used)), [160, 30]);
+        assert_eq!([Window, Winning].map(|class| gate.room(class, |_| 50)), [100, 110]);
         assert!(ask(&gate, Sealing, Normal, 160).now_or_never().is_some());
         let _sealing = ask(&gate, Sealing, Normal, 50).now_or_never().unwrap();
         let mut more = pin!(ask(&gate, Sealing, Critical, 50));

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
+use crate::filecoin::KeyId;
+
 /// A job that kills its worker is one strike, so it cannot take a sound GPU out of service.
 const STRIKES: usize = 3;
 const FIRST_PAUSE: Duration = Duration::from_secs(10);
@@ -50,6 +52,11 @@ pub struct ProverStatus {
 #[derive(Default)]
 pub struct Health {
     pub status: ProverStatus,
+    /// Those that it holds, with the bytes that each takes on its device.
+    pub keys: Vec<(KeyId, u64)>,
+    pub loading: bool,
+    /// The job of the task that it is on.
+    pub task: Option<(Uuid, KeyId)>,
     /// The jobs that it has failed since it last had a part in a verified proof, and its failures
     /// outside any job.
     strikes: Vec<Option<Uuid>>,
@@ -69,6 +76,7 @@ impl Health {
         let status = &mut self.status;
         (status.pid, status.resident_keys, status.reserved_bytes) = (None, Vec::new(), 0);
         status.restarts += 1;
+        self.keys.clear();
     }
 
     pub fn credit(&mut self) {

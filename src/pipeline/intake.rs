@@ -1,7 +1,12 @@
 //! From an uploaded request to a stored job, or to the reason for refusing it.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    fs::File,
+    io::{self, BufReader},
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
+use blake2b_simd::blake2bp;
 use jiff::Timestamp;
 use tempfile::TempPath;
 use tracing::{Instrument, Span, debug_span, info};
@@ -12,7 +17,7 @@ use super::{
 };
 use crate::{
     filecoin::{Request, Statement},
-    store::{Failure, Fingerprint, Job, Progress, State, Timings},
+    store::{Entry, Failure, Fingerprint, Job, Progress, State, Timings},
 };
 
 /// Larger bodies take turns of their own. A WinningPoSt's is smaller, so it never waits behind them.
@@ -24,6 +29,21 @@ pub struct Upload {
     pub bytes: u64,
     /// If it has an Idempotency-Key.
     pub fingerprint: Option<Fingerprint>,
+}
+
+impl Upload {
+    /// Puts a body on the disk itself, and hashes it if it has a key. It blocks.
+    pub fn settle(path: TempPath, key: Option<Vec<u8>>) -> io::Result<Self> {
+        let file = File::open(&path)?;
+        file.sync_all()?;
+        let fingerprint = key.map(|idempotency_key| {
+            let mut digest = blake2bp::State::new();
+            io::copy(&mut BufReader::with_capacity(64 << 10, &file), &mut digest)?;
+            let body_digest = digest.finalize().as_bytes().to_vec();
+            io::Result::Ok(Fingerprint { idempotency_key, body_digest })
+        });
+        Ok(Self { path, bytes: file.metadata()?.len(), fingerprint: fingerprint.transpose()? })
+    }
 }
 
 /// A place among the jobs that wait, which is given up on drop.
@@ -38,32 +58,52 @@ impl Drop for Place {
 impl Service {
     /// Checks a request, stores it and queues it. The job's span is the current one.
     pub async fn submit(self: &Arc<Self>, id: Uuid, upload: Upload) -> Result<Job, Failure> {
+        // A task of its own, so that a job which is stored also runs if the caller hangs up.
+        let accepted = tokio::spawn(self.clone().accept(id, upload).in_current_span());
+        accepted.await.map_err(Failure::prover)?
+    }
+
+    async fn accept(self: Arc<Self>, id: Uuid, upload: Upload) -> Result<Job, Failure> {
         if let Some(fingerprint) = upload.fingerprint.clone()
-            && let Some(earlier) = self.stored(move |store| store.repeated(&fingerprint)).await?
+            && let Some(earlier) = self.store.repeated(fingerprint).await?
         {
             return Ok(self.current(earlier));
         }
         if self.is_draining() {
             return Err(Failure::Draining);
         }
-        let large = upload.bytes > LARGE_BODY_BYTES;
-        let _turn = self.checks[usize::from(large)].acquire().await;
-        let class = if large { Class::Window } else { Class::Winning };
-        let parsing = self.gate.borrow(class, PARSE_FACTOR * upload.bytes).await?;
+        let (_turn, parsing) = self.borrow_to_parse(upload.bytes).await?;
         let (job, statement) = self.check(id, &upload).await?;
-        self.gate.check(job_bytes(&job))?;
-        let place = self.enter_queue(job.kind.into())?;
+        let (circuit, class, host_bytes) = (statement.circuit(), job.kind.into(), job_bytes(&job));
+        self.gate.check(host_bytes)?;
+        let local = match &self.fleet {
+            None => Some((self.enter_queue(class)?, self.enrol(job.clone(), None), statement)),
+            Some(replica) => {
+                drop(statement);
+                self.check_queue(class, replica.database.queued().await?).map(|()| None)?
+            }
+        };
 
-        let (run, new) = (self.enrol(job.clone()), job.clone());
-        let insert =
-            self.stored(move |store| store.insert(&new, upload.path, upload.fingerprint.as_ref()));
-        if let Some(earlier) = insert.instrument(debug_span!("store")).await.transpose() {
-            self.live.lock().remove(&id);
+        let Upload { path: request, fingerprint, .. } = upload;
+        let entry = Entry {
+            job: job.clone(),
+            request,
+            fingerprint,
+            key: self.key_name(circuit),
+            host_bytes,
+        };
+        let insert = self.store.insert(entry).instrument(debug_span!("store"));
+        if let Some(earlier) = insert.await.transpose() {
+            if local.is_some() {
+                self.live.lock().remove(&id);
+            }
             return Ok(self.current(earlier?));
         }
         drop(parsing);
-        info!(partitions = job.progress.partitions, "accepted a {}", statement.circuit());
-        run.start(place, Some(statement));
+        info!(partitions = job.progress.partitions, "accepted a {circuit}");
+        if let Some((place, run, statement)) = local {
+            run.start(Some(place), Some(statement));
+        }
         Ok(job)
     }
 
@@ -98,24 +138,39 @@ impl Service {
         check.instrument(debug_span!("check")).await
     }
 
+    /// A turn to parse a body of this size, and the memory for it.
+    pub async fn borrow_to_parse(&self, bytes: u64) -> Result<(impl Sized, Permit<'_>), Failure> {
+        let large = bytes > LARGE_BODY_BYTES;
+        let turn = self.checks[usize::from(large)].acquire().await;
+        let class = if large { Class::Window } else { Class::Winning };
+        Ok((turn, self.gate.borrow(class, PARSE_FACTOR * bytes).await?))
+    }
+
     /// Memory for work on a body whose kind is not known yet. It is at most half of the budget.
     pub async fn borrow(&self, bytes: u64) -> Result<Permit<'_>, Failure> {
         self.gate.borrow(Class::Window, bytes.min(self.gate.budget() / 2)).await
     }
 
     /// The last tenth of the queue is kept for PoSt.
-    fn enter_queue(self: &Arc<Self>, class: Class) -> Result<Place, Failure> {
+    fn check_queue(&self, class: Class, waiting: usize) -> Result<(), Failure> {
         let limit = match class {
             Class::Sealing => self.max_queued - self.max_queued / 10,
             Class::Window | Class::Winning => self.max_queued,
         };
-        let entered = self.queued.fetch_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1));
-        entered.map(|_| Place(self.clone())).map_err(|waiting| {
-            // A place comes free once the provers have ended this many jobs.
-            let ms = (waiting + 1 - limit) as u64 * self.last_prove_ms.load(Relaxed);
-            let retry_after_seconds = ms.div_ceil(1000 * self.posts.len() as u64).max(1);
-            Failure::QueueFull { waiting, retry_after_seconds }
-        })
+        let Some(over) = waiting.checked_sub(limit) else { return Ok(()) };
+        // A place comes free once the provers have ended one job more than that.
+        let ms = (over as u64 + 1) * self.last_prove_ms.load(Relaxed);
+        let retry_after_seconds = ms.div_ceil(1000 * self.posts.len() as u64).max(1);
+        Err(Failure::QueueFull { waiting, retry_after_seconds })
+    }
+
+    fn enter_queue(self: &Arc<Self>, class: Class) -> Result<Place, Failure> {
+        let mut checked = Ok(());
+        let _ = self.queued.fetch_update(Relaxed, Relaxed, |waiting| {
+            checked = self.check_queue(class, waiting);
+            checked.is_ok().then_some(waiting + 1)
+        });
+        checked.map(|()| Place(self.clone()))
     }
 
     /// An accepted job has its place whatever the limit is now.
@@ -124,7 +179,7 @@ impl Service {
             let _span = trace::resumed_span(&job).entered();
             info!("resumed a {}", job.kind);
             self.queued.fetch_add(1, Relaxed);
-            self.enrol(job).start(Place(self.clone()), None);
+            self.enrol(job, None).start(Some(Place(self.clone())), None);
         }
     }
 }

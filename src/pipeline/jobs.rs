@@ -8,33 +8,30 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 use uuid::Uuid;
 
-use super::{Service, blocking, rank::Rank, run::Run};
-use crate::store::{Failure, Filter, Job, Store};
+use super::{Service, rank::Rank, run::Run};
+use crate::{
+    fleet::Claim,
+    store::{Failure, Filter, Job, State},
+};
 
 /// A job that has not ended.
 pub struct Live {
-    job: watch::Sender<Job>,
+    pub job: watch::Sender<Job>,
     cancel: CancellationToken,
     rank: Rank,
 }
 
 impl Service {
-    /// Calls the store off the runtime's threads.
-    pub(super) async fn stored<T: Send + 'static>(
-        self: &Arc<Self>,
-        call: impl FnOnce(&Store) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T, Failure> {
-        let service = self.clone();
-        blocking(move || call(&service.store)).await
-    }
-
     /// Makes a job live, before anyone can learn its id from the store.
-    pub(super) fn enrol(self: &Arc<Self>, job: Job) -> Run {
+    pub(super) fn enrol(self: &Arc<Self>, job: Job, claim: Option<Claim>) -> Run {
         let (id, rank) = (job.id, Rank::new(job.kind.into(), job.priority, job.deadline));
-        let (job, cancel) = (watch::Sender::new(job), CancellationToken::new());
+        let (job, cancel) = match &claim {
+            Some(claim) => (claim.job.clone(), claim.lost.clone()),
+            None => (watch::Sender::new(job), CancellationToken::new()),
+        };
         let live = Live { job: job.clone(), cancel: cancel.clone(), rank: rank.clone() };
         self.live.lock().insert(id, live);
-        Run { service: self.clone(), job, rank, cancel }
+        Run { service: self.clone(), job, rank, cancel, claim }
     }
 
     /// Counts a success in favour of the oldest job, unless that is the one that succeeded.
@@ -52,33 +49,40 @@ impl Service {
         }
     }
 
-    /// The store has no progress, so a live job's state is the newer.
+    /// SQLite has no progress, so a live job's state is the newer. In a fleet only the database knows
+    /// whether a job that runs here is still this replica's.
+    fn own(&self, id: Uuid) -> Option<watch::Receiver<Job>> {
+        self.live.lock().get(&id).filter(|_| self.fleet.is_none()).map(|live| live.job.subscribe())
+    }
+
     pub(super) fn current(&self, stored: Job) -> Job {
-        self.live.lock().get(&stored.id).map_or(stored, |live| live.job.borrow().clone())
+        self.own(stored.id).map_or(stored, |job| job.borrow().clone())
     }
 
     /// The job and its changes, the last of which is its end.
-    pub async fn follow(
-        self: &Arc<Self>,
-        id: Uuid,
-    ) -> Result<Option<watch::Receiver<Job>>, Failure> {
-        if let Some(live) = self.live.lock().get(&id) {
-            return Ok(Some(live.job.subscribe()));
+    pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Failure> {
+        if let Some(own) = self.own(id) {
+            return Ok(Some(own));
         }
-        let job = self.stored(move |store| store.get(id)).await?;
-        Ok(job.map(|job| watch::channel(job).1))
+        Ok(self.store.get(id).await?.map(|job| match &self.fleet {
+            Some(replica) => replica.followers.follow(job),
+            None => watch::channel(job).1,
+        }))
     }
 
     /// The job, as soon as it has ended or `wait` is up.
-    pub async fn job(self: &Arc<Self>, id: Uuid, wait: Duration) -> Result<Option<Job>, Failure> {
+    pub async fn job(&self, id: Uuid, wait: Duration) -> Result<Option<Job>, Failure> {
         let Some(mut job) = self.follow(id).await? else { return Ok(None) };
         let _ = tokio::time::timeout(wait, job.wait_for(Job::has_ended)).await;
         Ok(Some(job.borrow().clone()))
     }
 
     /// Ends a job, unless it has ended already, and returns it.
-    pub async fn cancel(self: &Arc<Self>, id: Uuid) -> Result<Option<Job>, Failure> {
+    pub async fn cancel(&self, id: Uuid) -> Result<Option<Job>, Failure> {
         const PATIENCE: Duration = Duration::from_secs(10);
+        if self.fleet.is_some() {
+            return self.cancel_anywhere(id).await;
+        }
         self.live.lock().get(&id).inspect(|live| live.cancel.cancel());
         match self.job(id, PATIENCE).await? {
             Some(job) if !job.has_ended() && self.is_draining() => Err(Failure::Draining),
@@ -89,11 +93,19 @@ impl Service {
         }
     }
 
-    pub async fn list(
-        self: &Arc<Self>,
-        filter: Filter,
-    ) -> Result<(Vec<Job>, Option<i64>), Failure> {
-        let (jobs, next) = self.stored(move |store| store.list(&filter)).await?;
+    /// The replica that runs it then finds its lease lost, and stops.
+    async fn cancel_anywhere(&self, id: Uuid) -> Result<Option<Job>, Failure> {
+        let Some(mut job) = self.store.get(id).await? else { return Ok(None) };
+        (job.state, job.timings.total_ms) = (State::Cancelled, job.age_ms());
+        if !self.store.end(&job, None).await? {
+            return self.store.get(id).await;
+        }
+        self.metrics.count(&job);
+        Ok(Some(job))
+    }
+
+    pub async fn list(&self, filter: Filter) -> Result<(Vec<Job>, Option<i64>), Failure> {
+        let (jobs, next) = self.store.list(filter).await?;
         Ok((jobs.into_iter().map(|job| self.current(job)).collect(), next))
     }
 
@@ -101,8 +113,7 @@ impl Service {
         let period = retention.clamp(Duration::from_millis(100), Duration::from_secs(60));
         loop {
             let oldest = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
-            let forget = self.stored(move |store| store.forget_ended_before(oldest));
-            if let Err(failure) = forget.await {
+            if let Err(failure) = self.store.forget_ended_before(oldest).await {
                 warn!("old jobs stay for now: {failure}");
             }
             tokio::time::sleep(period).await;

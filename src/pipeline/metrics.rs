@@ -1,5 +1,6 @@
 //! The service's figures, for Prometheus.
 
+use clap::ValueEnum;
 use prometheus_client::{
     encoding::text::{encode_eof, encode_registry},
     metrics::{
@@ -12,7 +13,10 @@ use prometheus_client::{
 };
 
 use super::{ProverState, Status};
-use crate::store::{Job, JobStatus, name};
+use crate::{
+    filecoin::Kind,
+    store::{Job, JobStatus, name},
+};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -52,11 +56,20 @@ impl Metrics {
         }
     }
 
+    /// How many jobs have ended so, since the start.
+    pub fn ended(&self, status: JobStatus) -> u64 {
+        let labels = |kind: &Kind| vec![("kind", name(kind)), ("status", name(status))];
+        let counters =
+            Kind::value_variants().iter().filter_map(|kind| self.ended.get(&labels(kind)));
+        counters.map(|counter| counter.get()).sum()
+    }
+
     /// In the OpenMetrics text format.
     pub fn encode(&self, status: &Status) -> Result<String, std::fmt::Error> {
         let mut now = Registry::with_prefix("proofd");
         let gauges = [
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
+            ("jobs_running", "Jobs that run in this process", status.running as u64),
             ("job_budget_bytes", "The host memory that jobs share", status.job_budget_bytes),
             ("job_used_bytes", "How much of that is taken", status.job_used_bytes),
             (

@@ -1,6 +1,8 @@
 //! Admission, scheduling and provers: from a stored request to a verified proof.
 
 mod attempts;
+mod claiming;
+mod errands;
 mod gate;
 mod health;
 mod intake;
@@ -23,7 +25,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, AtomicUsize},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -34,6 +36,13 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Span;
 use uuid::Uuid;
 
+pub use self::{
+    errands::Errand,
+    health::{ProverState, ProverStatus},
+    intake::{LARGE_BODY_BYTES, Upload},
+    status::{Activity, Status},
+    trace::job_span,
+};
 use self::{
     gate::Gate,
     jobs::Live,
@@ -41,14 +50,9 @@ use self::{
     supervisor::{Post, Shared},
     tasks::Tasks,
 };
-pub use self::{
-    health::{ProverState, ProverStatus},
-    intake::{LARGE_BODY_BYTES, Upload},
-    status::Status,
-    trace::job_span,
-};
 use crate::{
     filecoin::{Circuit, KeyFolder, Request},
+    fleet::Replica,
     store::{Failure, Job, Store},
     worker::Launch,
 };
@@ -74,6 +78,10 @@ pub struct Limits {
 
 pub struct Service {
     pub store: Store,
+    /// With it, accepted jobs go to the fleet, and the jobs that run here are claimed from there.
+    fleet: Option<Arc<Replica>>,
+    dev_params: bool,
+    started: Instant,
     shared: Arc<Shared>,
     gate: Gate,
     /// Turns to hold a batch of witnesses. Admission has counted their bytes already.
@@ -87,7 +95,7 @@ pub struct Service {
     posts: Vec<Arc<Post>>,
     /// Spreads the retries of rejected proofs over the provers.
     retries: AtomicUsize,
-    /// The jobs that have not ended. The store has the others.
+    /// The jobs that wait or run here. The store has the others.
     live: Mutex<HashMap<Uuid, Live>>,
     pub metrics: Metrics,
     runs: TaskTracker,
@@ -124,7 +132,7 @@ impl Service {
         (store, unfinished): (Store, Vec<Job>),
         limits: Limits,
     ) -> Result<Arc<Self>> {
-        let provers = launches.len();
+        let (provers, dev_params) = (launches.len(), launches[0].setup.dev_params);
         let shared = Arc::new(Shared {
             tasks: Tasks::new(provers),
             keys: keys.into(),
@@ -136,7 +144,10 @@ impl Service {
             ThreadPoolBuilder::new().thread_name(move |i| format!("{name}-{i}")).build()
         };
         let service = Arc::new(Self {
+            fleet: store.fleet().cloned().map(Replica::join),
             store,
+            dev_params,
+            started: Instant::now(),
             // A job for each prover, one being prepared, and one being verified.
             gate: Gate::new(limits.job_bytes, provers + 2),
             // A batch for each prover, and the next.
@@ -156,6 +167,9 @@ impl Service {
             max_queued: limits.max_queued,
         });
         service.resume(unfinished);
+        if let Some(replica) = service.fleet.clone() {
+            service.runs.spawn(service.clone().claim_jobs(replica));
+        }
         tokio::spawn(service.clone().forget_old_jobs(limits.retention));
         Ok(service)
     }
@@ -165,6 +179,13 @@ impl Service {
         self.draining.cancel();
         self.runs.close();
         self.runs.wait().await;
+    }
+
+    /// Leaves the jobs that still run to the fleet, if there is one, which need not wait out their leases.
+    pub async fn leave(&self) {
+        if let Some(replica) = &self.fleet {
+            let _ = tokio::time::timeout(Duration::from_secs(2), replica.hand_all_back()).await;
+        }
     }
 
     pub fn is_draining(&self) -> bool {

@@ -11,6 +11,7 @@ use std::{
 use tracing::{debug_span, error, info};
 
 use super::{
+    errands::Errand,
     health::ProverState,
     preload::Preload,
     supervisor::Post,
@@ -54,9 +55,11 @@ impl<'a> Prover<'a> {
     }
 
     fn report(&self, uploaded: u64) {
-        let (status, state) = (&mut self.post.health.lock().status, &self.worker.state);
+        let (health, state) = (&mut *self.post.health.lock(), &self.worker.state);
+        health.keys = state.keys.clone();
+        let status = &mut health.status;
         (status.name, status.pid) = (state.name.clone(), Some(self.worker.pid()));
-        status.resident_keys = state.keys.iter().map(KeyId::to_string).collect();
+        status.resident_keys = state.keys.iter().map(|(key, _)| key.to_string()).collect();
         status.resident_keys.sort();
         (status.capacity_bytes, status.reserved_bytes) =
             (state.capacity_bytes, state.reserved_bytes);
@@ -72,8 +75,10 @@ impl<'a> Prover<'a> {
         limit: Duration,
     ) -> Result<(Answer, Vec<Lap>), Trouble> {
         let uploaded = self.worker.state.uploaded_bytes;
+        self.post.health.lock().loading = matches!(call, Call::Load { .. });
         let outcome = self.worker.call(&call, files, limit);
-        self.keys.retain(|key, _| self.worker.state.keys.contains(key));
+        self.post.health.lock().loading = false;
+        self.keys.retain(|key, _| self.worker.state.keys.iter().any(|(held, _)| held == key));
         self.report(self.worker.state.uploaded_bytes - uploaded);
         outcome
     }
@@ -130,7 +135,7 @@ impl<'a> Prover<'a> {
     pub fn tidy(&mut self) -> Result<(), String> {
         let shared = &self.post.shared;
         let outcome = if let Some(preload) = self.preload_due() {
-            self.preload(preload)
+            self.warm(preload).map(|()| self.preloading.0 += 1)
         } else {
             let idle = self.keys.iter().find(|(key, held)| {
                 held.used.elapsed() >= shared.key_idle_timeout
@@ -157,7 +162,19 @@ impl<'a> Prover<'a> {
         Ok(())
     }
 
-    fn preload(&mut self, preload: &Preload) -> Result<(), Trouble> {
+    pub fn run_errand(&mut self, errand: Errand) -> Result<(), Trouble> {
+        match errand {
+            Errand::Load(circuit) => self.warm(&circuit.into()),
+            Errand::Evict(circuit) => {
+                let keys: Vec<KeyId> = self.keys.keys().copied().collect();
+                let limit = self.post.shared.task_timeout;
+                let mut keys = keys.into_iter().filter(|key| key.circuit == circuit);
+                keys.try_for_each(|key| self.call(Call::Evict(key), &[], limit).map(drop))
+            }
+        }
+    }
+
+    fn warm(&mut self, preload: &Preload) -> Result<(), Trouble> {
         let (circuit, shared) = (preload.circuit, &self.post.shared);
         if self.keys.keys().all(|key| key.circuit != circuit) {
             let derived = shared.keys.has_derived(circuit);
@@ -171,7 +188,6 @@ impl<'a> Prover<'a> {
             }
         }
         preload.warm_verifier();
-        self.preloading.0 += 1;
         Ok(())
     }
 }

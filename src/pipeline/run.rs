@@ -14,41 +14,68 @@ use tracing::{Instrument, Span, debug_span, info, warn};
 use super::{Service, intake::Place, job_bytes, rank::Rank};
 use crate::{
     filecoin::Statement,
-    store::{Failure, Job, State},
+    fleet::Claim,
+    store::{Failure, Job, Lease, State},
 };
 
 /// A job that brings the service down would otherwise do so after every restart.
 const MAX_STARTS: u32 = 10;
+
+/// Whether a job that has failed at this start may yet succeed on another replica.
+fn is_worth_another_start(failure: &Failure, starts: u32) -> bool {
+    match failure {
+        Failure::Invalid(_) => false,
+        Failure::Storage(_) | Failure::Database(_) => starts < MAX_STARTS,
+        _ => starts < 3,
+    }
+}
 
 pub struct Run {
     pub service: Arc<Service>,
     pub job: watch::Sender<Job>,
     pub rank: Rank,
     pub cancel: CancellationToken,
+    /// In a fleet.
+    pub claim: Option<Claim>,
 }
 
 impl Run {
     /// Runs a stored job, in the current span.
-    pub fn start(self, place: Place, parsed: Option<Box<dyn Statement>>) {
+    pub fn start(self, place: Option<Place>, parsed: Option<Box<dyn Statement>>) {
         self.service.runs.clone().spawn(self.finish(place, parsed).in_current_span());
     }
 
-    async fn finish(self, place: Place, parsed: Option<Box<dyn Statement>>) {
+    fn lease(&self) -> Option<Lease> {
+        self.claim.as_ref().map(|claim| claim.lease)
+    }
+
+    async fn finish(self, place: Option<Place>, parsed: Option<Box<dyn Statement>>) {
         let outcome = self.cancel.run_until_cancelled(self.outcome(place, parsed)).await;
         self.service.shared.tasks.sweep();
-        match outcome {
+        match (outcome, &self.claim) {
+            (Some(Ok(proof)), _) => return self.end(State::Succeeded(proof)).await,
+            (None, None) => return self.end(State::Cancelled).await,
             // It stays queued in the store, for the next start.
-            Some(Err(Failure::Draining)) => {}
-            Some(Ok(proof)) => self.end(State::Succeeded(proof)).await,
-            Some(Err(failure)) => self.end(State::Failed(failure)).await,
-            None => self.end(State::Cancelled).await,
+            (Some(Err(Failure::Draining)), None) => return,
+            (None, Some(_)) => info!("stopped, since it is cancelled or another replica's"),
+            (Some(Err(Failure::Draining)), Some(claim)) => claim.hand_back(false).await,
+            (Some(Err(failure)), Some(claim))
+                if is_worth_another_start(&failure, claim.lease.starts) =>
+            {
+                warn!(error = ?failure.to_string(), "left to another replica");
+                claim.hand_back(true).await
+            }
+            (Some(Err(failure)), _) => return self.end(State::Failed(failure)).await,
         }
+        let id = self.job.borrow().id;
+        self.service.store.spool.discard(id).await;
+        self.service.live.lock().remove(&id);
     }
 
     /// `parsed` is kept only if the job can start at once: a waiting job holds no memory.
     async fn outcome(
         &self,
-        place: Place,
+        place: Option<Place>,
         mut parsed: Option<Box<dyn Statement>>,
     ) -> Result<Vec<u8>, Failure> {
         let Self { service, job, rank, .. } = self;
@@ -69,7 +96,7 @@ impl Run {
             admission.instrument(debug_span!("queue")).await.ok_or(Failure::Draining)??;
         drop(place);
         job.send_modify(|job| (job.state, job.timings.queued_ms) = (State::Running, job.age_ms()));
-        let mark = service.stored(move |store| store.mark_running(id));
+        let mark = service.store.mark_running(id, self.lease());
         match mark.instrument(debug_span!("admission", bytes)).await {
             Ok(starts) if starts > MAX_STARTS => {
                 return Err(Failure::Prover(format!(
@@ -89,14 +116,21 @@ impl Run {
         const PAUSE: Duration = Duration::from_secs(1);
         let mut job = self.job.borrow().clone();
         (job.state, job.timings.total_ms) = (state, job.age_ms());
-        for attempt in 0u64.. {
-            let ended = job.clone();
-            let stored = self.service.stored(move |store| store.end(&ended));
-            let Err(failure) = stored.await else { break };
-            if attempt % 60 == 0 {
-                warn!("its end waits to be stored: {failure}");
+        let mut attempts = 0u64;
+        let stored = loop {
+            match self.service.store.end(&job, self.lease()).await {
+                Ok(stored) => break stored,
+                Err(failure) if attempts.is_multiple_of(60) => {
+                    warn!("its end waits to be stored: {failure}")
+                }
+                Err(_) => {}
             }
+            attempts += 1;
             tokio::time::sleep(PAUSE).await;
+        };
+        self.service.live.lock().remove(&job.id);
+        if !stored && self.claim.is_some() {
+            return info!("its end is dropped, since it has one or is another replica's");
         }
         match &job.state {
             State::Failed(failure) => {
@@ -111,7 +145,6 @@ impl Run {
             }
         }
         self.service.metrics.count(&job);
-        self.service.live.lock().remove(&job.id);
         self.job.send_replace(job);
     }
 }

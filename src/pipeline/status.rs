@@ -1,16 +1,25 @@
 //! The service's state, as it reports it.
 
-use std::{fs, process, sync::atomic::Ordering::Relaxed};
+use std::{fs, process, sync::atomic::Ordering::Relaxed, time::Duration};
 
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+use uuid::Uuid;
 
-use super::{ProverState, ProverStatus, Service};
+use super::{ProverState, ProverStatus, Service, health::Health};
+use crate::{
+    filecoin::{KeyId, Kind},
+    store::{Count, JobStatus},
+};
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Status {
-    /// Jobs that wait for admission.
+    /// Jobs that wait for admission. In a fleet, those that wait for any replica.
     pub queued: usize,
+    /// Jobs that run in this process.
+    #[serde(default)]
+    pub running: usize,
     /// The host memory that jobs share.
     pub job_budget_bytes: u64,
     /// How much of it is taken.
@@ -20,6 +29,13 @@ pub struct Status {
     /// The sum of the peaks of those.
     pub peak_host_bytes: Option<u64>,
     pub provers: Vec<ProverStatus>,
+}
+
+/// A prover, with its keys and their bytes, and the job of its present task.
+pub struct Activity {
+    pub status: ProverStatus,
+    pub keys: Vec<(KeyId, u64)>,
+    pub task: Option<(Uuid, KeyId)>,
 }
 
 /// A figure of `/proc/PID/status`.
@@ -34,6 +50,37 @@ impl Service {
         self.posts.iter().map(|post| post.health.lock().status.clone()).collect()
     }
 
+    fn own_census(&self) -> Vec<Count> {
+        let live = self.live.lock();
+        let count = |&kind: &Kind| {
+            let jobs = live.values().map(|live| live.job.borrow()).filter(|job| job.kind == kind);
+            let (all, queued) = jobs.fold((0, 0), |(all, queued), job| {
+                (all + 1, queued + usize::from(job.status() == JobStatus::Queued))
+            });
+            Count { kind, queued, running: all - queued }
+        };
+        Kind::value_variants().iter().map(count).collect()
+    }
+
+    /// The jobs that have not ended: in a fleet, all of its, as of a few seconds ago.
+    pub fn census(&self) -> Vec<Count> {
+        self.fleet.as_ref().map_or_else(|| self.own_census(), |replica| replica.census())
+    }
+
+    pub fn activities(&self) -> Vec<Activity> {
+        let healths = self.posts.iter().map(|post| post.health.lock());
+        let activity = |Health { status, keys, task, .. }: &Health| Activity {
+            status: status.clone(),
+            keys: keys.clone(),
+            task: *task,
+        };
+        healths.map(|health| activity(&health)).collect()
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.started.elapsed()
+    }
+
     pub fn status(&self) -> Status {
         let provers = self.provers();
         let total = |field: &str, witnesses: u64| {
@@ -41,7 +88,11 @@ impl Service {
             Some(process_bytes(process::id(), field)? + workers.sum::<u64>() + witnesses)
         };
         Status {
-            queued: self.queued.load(Relaxed),
+            queued: match &self.fleet {
+                Some(replica) => replica.census().iter().map(|count| count.queued).sum(),
+                None => self.queued.load(Relaxed),
+            },
+            running: self.own_census().iter().map(|count| count.running).sum(),
             job_budget_bytes: self.gate.budget(),
             job_used_bytes: self.gate.used(),
             host_bytes: total("VmRSS:", self.batches.used()),
@@ -52,6 +103,9 @@ impl Service {
 
     /// Why a job would be slow to start, if it would.
     pub fn unreadiness(&self) -> Option<String> {
+        if let Some(outage) = self.fleet.as_ref().and_then(|replica| replica.outage()) {
+            return Some(outage.to_string());
+        }
         let provers = self.provers();
         let (prover, what) =
             match provers.iter().find(|prover| prover.state == ProverState::Preloading) {

@@ -1,6 +1,7 @@
 //! A thread for each prover, which feeds its worker and replaces one that dies or hangs.
 
 use std::{
+    collections::VecDeque,
     mem,
     sync::{Arc, mpsc},
     thread,
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use tracing::{error, info, warn};
 
 use super::{
+    errands::Waiting,
     health::{Health, ProverState},
     preload::Preload,
     prover::Prover,
@@ -43,13 +45,19 @@ pub struct Post {
     pub index: usize,
     pub shared: Arc<Shared>,
     pub health: Mutex<Health>,
+    pub errands: Mutex<VecDeque<Waiting>>,
 }
 
 /// Returns once every prover has its first worker.
 pub fn start(launches: Vec<Launch>, shared: &Arc<Shared>) -> Result<Vec<Arc<Post>>> {
     let (report, reports) = mpsc::channel();
     let spawn = |(index, launch): (usize, Launch)| -> Result<Arc<Post>> {
-        let post = Arc::new(Post { index, shared: shared.clone(), health: Mutex::default() });
+        let post = Arc::new(Post {
+            index,
+            shared: shared.clone(),
+            health: Mutex::default(),
+            errands: Mutex::default(),
+        });
         let (own, report) = (post.clone(), report.clone());
         thread::Builder::new().name(format!("prover-{index}")).spawn(
             move || match Worker::start(&launch) {
@@ -115,6 +123,9 @@ impl Post {
             if let Some(pause) = self.health.lock().take_pause() {
                 return Some(pause);
             }
+            if let Err(fault) = self.run_errand(prover) {
+                break (None, fault);
+            }
             // At the start, preloading comes before any task. After a restart, tasks come first.
             let patience = match (prover.preload_due(), self.health.lock().status.state) {
                 (Some(_), ProverState::Preloading) => None,
@@ -132,7 +143,10 @@ impl Post {
                     Err(fault) => break (None, fault),
                 }
             };
-            match prover.run(&task) {
+            self.health.lock().task = Some((task.work.job, task.work.key));
+            let outcome = prover.run(&task);
+            self.health.lock().task = None;
+            match outcome {
                 Ok(done) => task.end(Ok(done)),
                 Err(Trouble::Failed(failure)) => task.end(Err(failure)),
                 Err(Trouble::Fault(fault)) => {

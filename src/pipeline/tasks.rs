@@ -132,8 +132,12 @@ impl Tasks {
             Step::Sums => debug_span!(parent: span, "gpu_wait", ?partitions),
             Step::Quotient => debug_span!(parent: span, "gpu_wait", partition = partitions.start),
         };
-        self.state.lock().waiting.push((task, wait));
-        self.sweep();
+        let waiting = &mut self.state.lock().waiting;
+        // One that comes back from a lost worker may have outlived its job.
+        if task.reply.is_closed() {
+            return discard(task.work.witnesses);
+        }
+        waiting.push((task, wait));
         self.changed.notify_all();
     }
 

@@ -31,7 +31,7 @@ pub fn ids(span: &Span) -> (String, String) {
     (context.trace_id().to_string(), context.span_id().to_string())
 }
 
-/// For a job that an earlier process accepted: a child of the span that it had there.
+/// For a job that another process accepted: a child of the span that it had there.
 pub fn resumed_span(job: &Job) -> Span {
     let trace = TraceId::from_hex(&job.trace_id).unwrap_or(TraceId::INVALID);
     let span = SpanId::from_hex(&job.span_id).unwrap_or(SpanId::INVALID);

@@ -24,6 +24,8 @@ pub enum Failure {
     Key(String),
     #[error("the data folder cannot be used: {0}")]
     Storage(String),
+    #[error("the database cannot be used: {0}")]
+    Database(String),
     #[error("proving failed: {0}")]
     Prover(String),
     #[error("upstream's verifier rejected the proof: check the key, and the GPU's memory")]

@@ -95,6 +95,25 @@ pub struct Job {
 }
 
 impl Job {
+    /// A new job with no request, for simulations.
+    pub fn blank(kind: Kind, priority: Priority, partitions: usize) -> Self {
+        Self {
+            id: Uuid::new_v4(),
+            kind,
+            miner_id: 0,
+            priority,
+            deadline: None,
+            accepted_at: Timestamp::now(),
+            state: State::Queued,
+            progress: Progress { partitions_done: 0, partitions },
+            timings: Timings::default(),
+            trace_id: "0".repeat(32),
+            span_id: "0".repeat(16),
+            body_bytes: 0,
+            witness_bytes: 0,
+        }
+    }
+
     pub fn status(&self) -> JobStatus {
         match self.state {
             State::Queued => JobStatus::Queued,
@@ -103,6 +122,12 @@ impl Job {
             State::Failed(_) => JobStatus::Failed,
             State::Cancelled => JobStatus::Cancelled,
         }
+    }
+
+    /// Its rank in a fleet's queue: its priority from 0, or one above all for a critical WinningPoSt.
+    pub fn urgency(&self) -> i16 {
+        let winning = (self.kind, self.priority) == (Kind::WinningPost, Priority::Critical);
+        self.priority as i16 + i16::from(winning)
     }
 
     pub fn has_ended(&self) -> bool {

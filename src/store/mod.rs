@@ -1,33 +1,34 @@
-//! Jobs and their results, in SQLite and a spool folder. Every method blocks, and what a method has
-//! written survives a crash of the machine.
+//! Jobs, their requests and their results: in SQLite and a spool folder for one service, or in
+//! PostgreSQL for a fleet. What a method has written survives a crash of the machine.
 
 mod failure;
 mod job;
+mod postgres;
 mod spool;
+mod sqlite;
+#[cfg(test)]
+mod suite;
 
 use std::{
     fs::{self, File},
-    path::Path,
+    path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use parking_lot::Mutex;
-use rusqlite::{Connection, OptionalExtension, Params, params};
-use rusqlite_migration::{M, Migrations};
 use serde::Serialize;
 use tempfile::TempPath;
 use uuid::Uuid;
 
+use self::sqlite::Sqlite;
 pub use self::{
     failure::Failure,
     job::{Job, JobStatus, Progress, State, Timings, ms},
+    postgres::{Claimed, Count, Lease, Notice, Postgres, Room, Want},
     spool::Spool,
 };
 use crate::filecoin::Kind;
-
-/// A released one never changes. SQLite's `user_version` counts those that have run.
-const MIGRATIONS: &[M] = &[M::up(include_str!("migrations/1.sql"))];
 
 /// What tells a repeated submission from a new one.
 #[derive(Clone)]
@@ -36,7 +37,19 @@ pub struct Fingerprint {
     pub body_digest: Vec<u8>,
 }
 
+/// A job to store.
+pub struct Entry {
+    pub job: Job,
+    /// Synced to the spool.
+    pub request: TempPath,
+    pub fingerprint: Option<Fingerprint>,
+    /// What a fleet's replica must have to claim it: this key, and this much host memory.
+    pub key: String,
+    pub host_bytes: u64,
+}
+
 /// Which jobs to list, from the newest.
+#[derive(Clone, Copy)]
 pub struct Filter {
     pub status: Option<JobStatus>,
     pub kind: Option<Kind>,
@@ -46,11 +59,14 @@ pub struct Filter {
     pub limit: u16,
 }
 
+enum Database {
+    Sqlite(Arc<Sqlite>),
+    Postgres(Postgres),
+}
+
 pub struct Store {
     pub spool: Spool,
-    writer: Mutex<Connection>,
-    /// A connection of its own, so that no read waits for a write to reach the disk.
-    reader: Mutex<Connection>,
+    database: Database,
     _lock: File,
 }
 
@@ -60,152 +76,125 @@ pub fn name(variant: impl Serialize) -> String {
     name.expect("the variant has no fields")
 }
 
-/// The jobs that a query's end selects, with their numbers.
-fn select(
-    connection: &Connection,
-    rest: &str,
-    values: impl Params,
-) -> Result<Vec<(i64, Job)>, Failure> {
-    let mut query = connection.prepare_cached(&format!("SELECT number, job FROM jobs {rest}"))?;
-    let rows = query.query_and_then(values, |row| Ok((row.get(0)?, decode(row.get(1)?)?)))?;
-    rows.collect()
+fn decode(json: &str) -> Result<Job, Failure> {
+    serde_json::from_str(json).map_err(Failure::storage)
 }
 
-fn decode(json: String) -> Result<Job, Failure> {
-    serde_json::from_str(&json).map_err(Failure::storage)
+fn encode(job: &Job) -> String {
+    serde_json::to_string(job).expect("a job has no map")
 }
 
-fn encode(job: &Job) -> Result<String, Failure> {
-    serde_json::to_string(job).map_err(Failure::storage)
-}
-
-fn repeated(connection: &Connection, fingerprint: &Fingerprint) -> Result<Option<Job>, Failure> {
-    let found = connection.query_one(
-        "SELECT job, body_digest = ? FROM jobs WHERE idempotency_key = ?",
-        [&fingerprint.body_digest, &fingerprint.idempotency_key],
-        |row| Ok((row.get(0)?, row.get(1)?)),
-    );
-    match found.optional()? {
-        Some((job, true)) => decode(job).map(Some),
-        Some((_, false)) => Err(Failure::KeyReused),
-        None => Ok(None),
-    }
-}
-
-impl From<rusqlite::Error> for Failure {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::storage(error)
-    }
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work).await.map_err(Failure::storage)?
 }
 
 impl Store {
-    /// Takes the data folder for this process. Also returns the jobs that have not ended, oldest
-    /// first, which are all queued again.
-    pub fn open(data_dir: &Path) -> Result<(Self, Vec<Job>)> {
+    /// Takes the data folder for this process. Also returns the jobs in it that have not ended,
+    /// oldest first, which are all queued again.
+    pub fn open(data_dir: &Path, fleet: Option<Postgres>) -> Result<(Self, Vec<Job>)> {
         let attempt = || -> Result<(Self, Vec<Job>)> {
             fs::create_dir_all(data_dir)?;
             let lock = File::open(data_dir)?;
             lock.try_lock().context("another proofd is using it")?;
             let path = data_dir.join("jobs.sqlite");
-            let mut writer = Connection::open(&path)?;
-            let version: u32 = writer.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            ensure!(
-                version as usize <= MIGRATIONS.len(),
-                "a later release of proofd has written it"
-            );
-            writer.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
-            Migrations::from_slice(MIGRATIONS).to_latest(&mut writer)?;
-            writer.execute("UPDATE jobs SET status = 'queued' WHERE status = 'running'", [])?;
-
-            let unfinished = select(&writer, "WHERE ended_at IS NULL ORDER BY number", [])?;
-            let unfinished: Vec<Job> = unfinished.into_iter().map(|(_, job)| job).collect();
+            let (database, unfinished) = match fleet {
+                None => {
+                    let (sqlite, unfinished) = Sqlite::open(&path)?;
+                    (Database::Sqlite(sqlite.into()), unfinished)
+                }
+                Some(postgres) => {
+                    let left = if path.exists() { Sqlite::open(&path)?.1.len() } else { 0 };
+                    ensure!(
+                        left == 0,
+                        "{left} of its own jobs have not ended: serve without --database-url until they have, or choose another --data-dir"
+                    );
+                    (Database::Postgres(postgres), Vec::new())
+                }
+            };
             let spool = Spool::open(data_dir, unfinished.iter().map(|job| job.id))?;
-            let reader = Connection::open(&path)?.into();
-            Ok((Self { spool, writer: writer.into(), reader, _lock: lock }, unfinished))
+            Ok((Self { spool, database, _lock: lock }, unfinished))
         };
         attempt().with_context(|| format!("cannot use the data folder {}", data_dir.display()))
     }
 
+    pub fn fleet(&self) -> Option<&Postgres> {
+        match &self.database {
+            Database::Sqlite(_) => None,
+            Database::Postgres(db) => Some(db),
+        }
+    }
+
     /// The job that this submission has already made.
-    pub fn repeated(&self, fingerprint: &Fingerprint) -> Result<Option<Job>, Failure> {
-        repeated(&self.reader.lock(), fingerprint)
+    pub async fn repeated(&self, fingerprint: Fingerprint) -> Result<Option<Job>, Failure> {
+        match &self.database {
+            Database::Sqlite(db) => db.call(move |db| db.repeated(&fingerprint)).await,
+            Database::Postgres(db) => db.repeated(&fingerprint).await,
+        }
     }
 
     /// Stores a new job and its request, unless it is [`Self::repeated`]: that job is returned.
-    pub fn insert(
-        &self,
-        job: &Job,
-        upload: TempPath,
-        fingerprint: Option<&Fingerprint>,
-    ) -> Result<Option<Job>, Failure> {
-        let mut request = self.spool.adopt(upload, job.id).map_err(Failure::storage)?;
-        let writer = self.writer.lock();
-        if let Some(earlier) = fingerprint.map_or(Ok(None), |given| repeated(&writer, given))? {
-            return Ok(Some(earlier));
+    pub async fn insert(&self, entry: Entry) -> Result<Option<Job>, Failure> {
+        let spool = self.spool.clone();
+        match &self.database {
+            Database::Sqlite(db) => db.call(move |db| db.insert(entry, &spool)).await,
+            Database::Postgres(db) => db.insert(&entry).await,
         }
-        let (key, digest) =
-            fingerprint.map(|given| (&given.idempotency_key, &given.body_digest)).unzip();
-        writer.execute(
-            "INSERT INTO jobs (job, status, idempotency_key, body_digest)
-             VALUES (?, 'queued', ?, coalesce(?, x''))",
-            params![encode(job)?, key, digest],
-        )?;
-        request.disable_cleanup(true);
-        Ok(None)
     }
 
-    /// Returns how many times the job has been started, this time included.
-    pub fn mark_running(&self, id: Uuid) -> Result<u32, Failure> {
-        let update = "UPDATE jobs SET status = 'running', starts = starts + 1
-                      WHERE id = ? AND ended_at IS NULL RETURNING starts";
-        Ok(self.writer.lock().query_one(update, [id.to_string()], |row| row.get(0))?)
+    /// The file that holds a job's request, until [`Self::end`].
+    pub async fn request(&self, job: &Job) -> Result<PathBuf, Failure> {
+        let path = self.spool.path(job.id);
+        if let Database::Postgres(db) = &self.database {
+            db.download(job, &path).await?;
+        }
+        Ok(path)
     }
 
-    /// Stores how a job ended, and then drops its request.
-    pub fn end(&self, job: &Job) -> Result<(), Failure> {
-        self.writer.lock().execute(
-            "UPDATE jobs SET job = ?, status = ?, ended_at = ? WHERE id = ? AND ended_at IS NULL",
-            params![
-                encode(job)?,
-                name(job.status()),
-                Timestamp::now().as_millisecond(),
-                job.id.to_string()
-            ],
-        )?;
-        // If this fails, the next start removes it.
-        let _ = fs::remove_file(self.spool.path(job.id));
-        Ok(())
+    /// Returns how many times the job has been started, this time included. In a fleet, claiming it
+    /// has counted that.
+    pub async fn mark_running(&self, id: Uuid, lease: Option<Lease>) -> Result<u32, Failure> {
+        match &self.database {
+            Database::Sqlite(db) => db.call(move |db| db.mark_running(id)).await,
+            Database::Postgres(_) => Ok(lease.map_or(0, |lease| lease.starts)),
+        }
     }
 
-    pub fn get(&self, id: Uuid) -> Result<Option<Job>, Failure> {
-        let mut found = select(&self.reader.lock(), "WHERE id = ?", [id.to_string()])?;
-        Ok(found.pop().map(|(_, job)| job))
+    /// Stores how a job ended, and drops its request. Returns false, and stores nothing, if it has
+    /// ended already or the lease is lost.
+    pub async fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Failure> {
+        let (spool, id, own) = (self.spool.clone(), job.id, job.clone());
+        let ended = match &self.database {
+            Database::Sqlite(db) => db.call(move |db| db.end(&own)).await?,
+            Database::Postgres(db) => db.end(job, lease).await?,
+        };
+        spool.discard(id).await;
+        Ok(ended)
+    }
+
+    pub async fn get(&self, id: Uuid) -> Result<Option<Job>, Failure> {
+        match &self.database {
+            Database::Sqlite(db) => db.call(move |db| db.get(id)).await,
+            Database::Postgres(db) => Ok(db.get(&[id]).await?.pop()),
+        }
     }
 
     /// A page of jobs, and the cursor of the next if there is one.
-    pub fn list(&self, filter: &Filter) -> Result<(Vec<Job>, Option<i64>), Failure> {
-        let Filter { status, kind, miner_id, cursor, limit } = *filter;
-        let mut page = select(
-            &self.reader.lock(),
-            "WHERE number <= ?1 AND (?2 IS NULL OR status = ?2) AND (?3 IS NULL OR kind = ?3)
-             AND (?4 IS NULL OR miner_id = ?4) ORDER BY number DESC LIMIT ?5 + 1",
-            params![
-                cursor.unwrap_or(i64::MAX),
-                status.map(name),
-                kind.map(name),
-                miner_id.map(|id| id.to_string()),
-                limit
-            ],
-        )?;
-        let next = page.get(usize::from(limit)).map(|&(number, _)| number);
-        page.truncate(limit.into());
+    pub async fn list(&self, filter: Filter) -> Result<(Vec<Job>, Option<i64>), Failure> {
+        let mut page = match &self.database {
+            Database::Sqlite(db) => db.call(move |db| db.page_and_one_more(filter)).await?,
+            Database::Postgres(db) => db.page_and_one_more(filter).await?,
+        };
+        let next = page.get(usize::from(filter.limit)).map(|&(number, _)| number);
+        page.truncate(filter.limit.into());
         Ok((page.into_iter().map(|(_, job)| job).collect(), next))
     }
 
-    pub fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {
-        self.writer
-            .lock()
-            .execute("DELETE FROM jobs WHERE ended_at < ?", [time.as_millisecond()])?;
-        Ok(())
+    pub async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {
+        match &self.database {
+            Database::Sqlite(db) => db.call(move |db| db.forget_ended_before(time)).await,
+            Database::Postgres(db) => db.forget_ended_before(time).await,
+        }
     }
 }

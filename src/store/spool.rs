@@ -10,6 +10,7 @@ use std::{
 use tempfile::{NamedTempFile, TempPath};
 use uuid::Uuid;
 
+#[derive(Clone)]
 pub struct Spool(PathBuf);
 
 impl Spool {
@@ -37,6 +38,11 @@ impl Spool {
 
     pub fn path(&self, id: Uuid) -> PathBuf {
         self.0.join(format!("{id}.request"))
+    }
+
+    /// If this fails, the next start removes the request.
+    pub async fn discard(&self, id: Uuid) {
+        let _ = tokio::fs::remove_file(self.path(id)).await;
     }
 
     /// Makes an upload that has been synced a job's request. It is still removed when it is dropped.

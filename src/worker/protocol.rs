@@ -80,7 +80,8 @@ pub struct State {
     pub reserved_bytes: u64,
     pub device_used_bytes: Option<u64>,
     pub uploaded_bytes: u64,
-    pub keys: Vec<KeyId>,
+    /// With the bytes that each takes.
+    pub keys: Vec<(KeyId, u64)>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -104,7 +104,7 @@ impl<B: Backend> Prover<B> {
             reserved_bytes: self.residents.bytes(&self.backend, Demand::default()),
             device_used_bytes: self.backend.used_bytes().ok().flatten(),
             uploaded_bytes: self.backend.uploaded_bytes(),
-            keys: self.residents.ids().collect(),
+            keys: self.residents.sizes().collect(),
         }
     }
 

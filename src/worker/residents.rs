@@ -35,8 +35,8 @@ impl<B: Backend> Residents<B> {
         self.0.get(&id).map(|resident| &resident.key)
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = KeyId> {
-        self.0.keys().copied()
+    pub fn sizes(&self) -> impl Iterator<Item = (KeyId, u64)> {
+        self.0.iter().map(|(&id, resident)| (id, resident.bytes))
     }
 
     fn demand(&self, own: Demand) -> Demand {

@@ -3,8 +3,12 @@
 mod access;
 mod api;
 mod bad_input;
+mod cluster;
 mod command_line;
 mod durability;
+mod fleet;
+mod grpc;
+mod grpc_client;
 mod jobs;
 mod keys;
 mod overload;

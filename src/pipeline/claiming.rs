@@ -1,0 +1,56 @@
+//! What the service can offer its fleet, and the start of each job that it claims.
+
+use std::{path::PathBuf, sync::Arc};
+
+use tracing::info;
+
+use super::{ProverState, Service, rank::Class, trace};
+use crate::{
+    filecoin::{Circuit, Kind},
+    fleet::{Claim, Key, Offer, Replica},
+    store::name,
+};
+
+impl Service {
+    /// How the fleet's queue names a key. A replica with development keys must never take a job that
+    /// was meant for the network's: its own verifier would accept the proof.
+    pub(super) fn key_name(&self, Circuit { kind, size }: Circuit) -> String {
+        format!("{}:{size}{}", name(kind), if self.dev_params { ":dev" } else { "" })
+    }
+
+    fn offer(&self, keys: &[(Circuit, PathBuf)], held: &[(Kind, u64)]) -> Offer {
+        let (mut provers, mut loaded) = (0, Vec::new());
+        for health in self.posts.iter().map(|post| post.health.lock()) {
+            provers += usize::from(health.status.state == ProverState::Ready);
+            // No job overtakes a key that is loading.
+            loaded
+                .extend(health.keys.iter().filter(|_| !health.loading).map(|(key, _)| key.circuit));
+        }
+        let used = |class: Class| {
+            held.iter()
+                .filter(|&&(kind, _)| Class::from(kind) <= class)
+                .map(|(_, bytes)| bytes)
+                .sum()
+        };
+        let keys = keys.iter().filter(|(_, path)| self.dev_params || path.exists());
+        let keys = keys.map(|&(circuit, _)| Key {
+            name: self.key_name(circuit),
+            loaded: loaded.contains(&circuit),
+            host_bytes: self.gate.room(circuit.kind.into(), used),
+        });
+        Offer { provers, keys: keys.collect() }
+    }
+
+    pub(super) async fn claim_jobs(self: Arc<Self>, replica: Arc<Replica>) {
+        let keys: Vec<_> = Circuit::all()
+            .filter_map(|circuit| Some((circuit, self.shared.keys.params_path(circuit).ok()?)))
+            .collect();
+        let start = |claim: Claim| {
+            let job = claim.job.borrow().clone();
+            let _span = trace::resumed_span(&job).entered();
+            info!(start = claim.lease.starts, "claimed a {}", job.kind);
+            self.enrol(job, Some(claim)).start(None, None);
+        };
+        replica.claim_jobs(|held| self.offer(&keys, held), start, &self.draining).await;
+    }
+}

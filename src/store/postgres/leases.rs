@@ -1,0 +1,159 @@
+//! Who runs which job. A claim lasts while it is renewed, and every write for it names its fence.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use sqlx::{Row, postgres::PgRow, query};
+use uuid::Uuid;
+
+use super::{Postgres, job_of};
+use crate::{
+    filecoin::Kind,
+    store::{Failure, Job, encode},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub id: Uuid,
+    pub fence: i32,
+    /// How many times the job has been started, this time included.
+    pub starts: u32,
+}
+
+pub struct Claimed {
+    pub job: Job,
+    pub lease: Lease,
+    pub host_bytes: u64,
+}
+
+/// Jobs for one key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Want {
+    pub key: String,
+    /// Among jobs of one urgency and deadline, those for a loaded key go first.
+    pub loaded: bool,
+    pub host_bytes: u64,
+    /// How long a job must have waited for a better replica.
+    pub patience: Duration,
+}
+
+/// What a replica would take.
+#[derive(Debug, PartialEq)]
+pub struct Room {
+    pub wants: Vec<Want>,
+    pub least_urgency: i16,
+    pub except: Vec<Uuid>,
+    /// Take the oldest job, whatever its rank.
+    pub oldest: bool,
+}
+
+/// The jobs of one kind that have not ended.
+#[derive(Clone)]
+pub struct Count {
+    pub kind: Kind,
+    pub queued: usize,
+    pub running: usize,
+}
+
+/// The first job for each key is read from an index, so a claim's cost is not the queue's length.
+macro_rules! claim {
+    ($within_key:literal, $among_keys:literal) => {
+        concat!(
+            "UPDATE proofd_jobs SET status = 'running', claims = claims + 1, starts = starts + 1,
+                                    lease_ends_at = now() + $7 * interval '1 s'
+             WHERE number = (
+                 SELECT first.number
+                 FROM unnest($1, $2, $3, $4) AS want (key, loaded, host_bytes, patience),
+                 LATERAL (
+                     SELECT number, urgency, deadline_ms FROM proofd_jobs
+                     WHERE status = 'queued' AND key = want.key AND urgency >= $5
+                       AND host_bytes <= want.host_bytes AND id <> ALL($6)
+                       AND accepted_at <= now() - want.patience * interval '1 s'
+                     ORDER BY ",
+            $within_key,
+            " LIMIT 1 FOR UPDATE SKIP LOCKED) first ORDER BY ",
+            $among_keys,
+            " LIMIT 1) RETURNING job, status, claims, starts, host_bytes"
+        )
+    };
+}
+
+impl Postgres {
+    pub async fn claim(&self, room: &Room) -> Result<Option<Claimed>, Failure> {
+        let wants = || room.wants.iter();
+        let claim = query(match room.oldest {
+            true => claim!("number", "first.number"),
+            false => claim!(
+                "urgency DESC, deadline_ms, number",
+                "first.urgency DESC, first.deadline_ms, want.loaded DESC, first.number"
+            ),
+        })
+        .bind(wants().map(|want| want.key.as_str()).collect::<Vec<_>>())
+        .bind(wants().map(|want| want.loaded).collect::<Vec<_>>())
+        .bind(wants().map(|want| want.host_bytes as i64).collect::<Vec<_>>())
+        .bind(wants().map(|want| want.patience.as_secs_f64()).collect::<Vec<_>>())
+        .bind(room.least_urgency)
+        .bind(&room.except)
+        .bind(self.lease.as_secs_f64());
+        let Some(row) = self.rows(claim).await?.pop() else { return Ok(None) };
+        let (job, starts) = (job_of(&row)?, row.try_get::<i32, _>("starts")? as u32);
+        let lease = Lease { id: job.id, fence: row.try_get("claims")?, starts };
+        Ok(Some(Claimed { job, lease, host_bytes: row.try_get::<i64, _>("host_bytes")? as u64 }))
+    }
+
+    /// Extends the leases and stores their jobs' progress. Returns those that still hold.
+    pub async fn renew(&self, held: &[(Lease, Job)]) -> Result<Vec<Uuid>, Failure> {
+        let renew = query(
+            "UPDATE proofd_jobs SET job = held.job, lease_ends_at = now() + $4 * interval '1 s'
+             FROM unnest($1, $2, $3) AS held (id, fence, job)
+             WHERE proofd_jobs.id = held.id AND claims = fence AND status = 'running'
+             RETURNING held.id",
+        )
+        .bind(held.iter().map(|(lease, _)| lease.id).collect::<Vec<_>>())
+        .bind(held.iter().map(|(lease, _)| lease.fence).collect::<Vec<_>>())
+        .bind(held.iter().map(|(_, job)| encode(job)).collect::<Vec<_>>())
+        .bind(self.lease.as_secs_f64());
+        self.rows(renew).await?.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    }
+
+    /// Queues a job again, in its old place, if the lease holds.
+    pub async fn hand_back(&self, lease: Lease, counts_as_start: bool) -> Result<(), Failure> {
+        let update = query(
+            "UPDATE proofd_jobs SET status = 'queued', starts = starts - (NOT $3)::int
+             WHERE id = $1 AND claims = $2 AND status = 'running' RETURNING pg_notify('proofd', '')",
+        );
+        self.rows(update.bind(lease.id).bind(lease.fence).bind(counts_as_start)).await.map(drop)
+    }
+
+    /// Queues the jobs whose leases have run out, and returns how many. A server that has just started
+    /// first gives their holders a lease's time to come back.
+    pub async fn requeue_abandoned(&self) -> Result<usize, Failure> {
+        let update = query(
+            "UPDATE proofd_jobs SET status = 'queued' WHERE number = ANY(ARRAY(
+                 SELECT number FROM proofd_jobs WHERE status = 'running' AND lease_ends_at < now()
+                   AND pg_postmaster_start_time() < now() - $1 * interval '1 s'
+                 FOR UPDATE SKIP LOCKED
+             )) RETURNING pg_notify('proofd', '')",
+        );
+        Ok(self.rows(update.bind(self.lease.as_secs_f64())).await?.len())
+    }
+
+    pub async fn census(&self) -> Result<Vec<Count>, Failure> {
+        let select = query(
+            "SELECT kind, count(*) FILTER (WHERE status = 'queued'), count(*)
+             FROM proofd_jobs WHERE status IN ('queued', 'running') GROUP BY kind",
+        );
+        let count = |row: PgRow| {
+            let kind = Kind::from_str(row.try_get(0)?, false).map_err(Failure::Database)?;
+            let (queued, all): (i64, i64) = (row.try_get(1)?, row.try_get(2)?);
+            let (queued, running) = (queued as usize, (all - queued) as usize);
+            Ok(Count { kind, queued, running })
+        };
+        self.rows(select).await?.into_iter().map(count).collect()
+    }
+
+    pub async fn queued(&self) -> Result<usize, Failure> {
+        let rows = self.rows(query("SELECT count(*) FROM proofd_jobs WHERE status = 'queued'"));
+        Ok(rows.await?[0].try_get::<i64, _>(0)? as usize)
+    }
+}

@@ -1,0 +1,70 @@
+//! Statements with a time limit, since a connection that is cut off gives no error.
+
+use std::time::Duration;
+
+use sqlx::{
+    PgPool,
+    pool::PoolConnection,
+    postgres::{PgArguments, PgRow},
+    query,
+};
+use tokio::time::timeout;
+
+use super::Postgres;
+use crate::store::Failure;
+
+pub const PATIENCE: Duration = Duration::from_secs(10);
+
+type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
+
+impl From<sqlx::Error> for Failure {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Database(error.to_string())
+    }
+}
+
+pub async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Failure> {
+    let late = |_| Failure::Database(format!("it gave no answer in {PATIENCE:?}"));
+    Ok(timeout(PATIENCE, work).await.map_err(late)??)
+}
+
+/// A connection that is closed on drop, which also rolls back. The pool would wait for it to answer,
+/// and hold its place for as long as TCP keeps trying.
+pub struct Session(Option<PoolConnection<sqlx::Postgres>>);
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        drop(self.0.take().map(PoolConnection::detach));
+    }
+}
+
+impl Session {
+    /// The server ends the transaction of a replica that falls silent, and frees its locks.
+    pub async fn begin(pool: &PgPool) -> Result<Self, Failure> {
+        let mut session = Self(Some(pool.acquire().await?));
+        session.rows(query("BEGIN")).await?;
+        session.rows(query("SET LOCAL idle_in_transaction_session_timeout = '30s'")).await?;
+        Ok(session)
+    }
+
+    pub async fn rows(&mut self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
+        in_time(query.fetch_all(&mut **self.0.as_mut().expect("only its end takes it"))).await
+    }
+
+    pub async fn commit(self) -> Result<(), Failure> {
+        self.last(query("COMMIT")).await.map(drop)
+    }
+
+    /// Returns the connection to the pool if the statement succeeds.
+    async fn last(mut self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
+        let rows = self.rows(query).await?;
+        self.0 = None;
+        Ok(rows)
+    }
+}
+
+impl Postgres {
+    pub(super) async fn rows(&self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
+        Session(Some(self.pool.acquire().await?)).last(query).await
+    }
+}

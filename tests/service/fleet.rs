@@ -1,0 +1,241 @@
+//! Replicas on one PostgreSQL.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::Shutdown,
+    os::unix::net::{UnixListener, UnixStream},
+    path::Path,
+    sync::{Arc, RwLock},
+    thread,
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    cluster::{Cluster, url_of},
+    support::{
+        Answer, PARAMS, Server, complaint, decode, encode, proofd, sample, signal, stalled_keys,
+        stdout, until,
+    },
+};
+
+fn replica(url: &str, keys: &Path, flags: &[&str]) -> Server {
+    let url = format!("--database-url={url}");
+    Server::with_keys(keys, &[&["--dev-params", "--devices=0", &url], flags].concat())
+}
+
+/// Stops or resumes a replica's prover, and nothing else of it.
+fn signal_worker(replica: &Server, name: &str) {
+    signal(name, replica.prover(0)["pid"].as_u64().unwrap());
+}
+
+fn figure(replica: &Server, name: &str) -> u64 {
+    replica.get("/status").body[name].as_u64().unwrap()
+}
+
+fn succeeded(replica: &Server) -> usize {
+    let line =
+        |line: &str| Some(line.split_once("status=\"succeeded\"} ")?.1.parse::<usize>().unwrap());
+    replica.text("/metrics").lines().filter_map(line).sum()
+}
+
+fn is_ready(replica: &Server) -> bool {
+    replica.call("GET", "/readyz", &[], &[]).status() == 200
+}
+
+/// A way to the database that passes nothing, and closes nothing, while its lock is held for writing.
+fn cable(cluster: &Cluster) -> (TempDir, Arc<RwLock<()>>) {
+    const SOCKET: &str = ".s.PGSQL.5432";
+    let (dir, cut) = (TempDir::new().unwrap(), Arc::new(RwLock::new(())));
+    let (near, far) =
+        (UnixListener::bind(dir.path().join(SOCKET)).unwrap(), cluster.0.path().join(SOCKET));
+    let own = cut.clone();
+    let pass = move |mut from: UnixStream, mut to: UnixStream| {
+        let (cut, mut buffer) = (own.clone(), [0; 8192]);
+        thread::spawn(move || {
+            loop {
+                let count = from.read(&mut buffer).unwrap_or(0);
+                drop(cut.read());
+                if count == 0 || to.write_all(&buffer[..count]).is_err() {
+                    return to.shutdown(Shutdown::Both);
+                }
+            }
+        });
+    };
+    thread::spawn(move || {
+        for client in near.incoming().flatten() {
+            if let Ok(server) = UnixStream::connect(&far) {
+                pass(client.try_clone().unwrap(), server.try_clone().unwrap());
+                pass(server, client);
+            }
+        }
+    });
+    (dir, cut)
+}
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
+fn postgres_restarts_one_replica_dies_one_is_cut_off_and_every_job_ends_once() {
+    let (cluster, request) = (Cluster::start(), sample("--kind window_post"));
+    let (socket, cut) = cable(&cluster);
+    let [doomed, cut_off, sound] = [cluster.url(), url_of(socket.path()), cluster.url()]
+        .map(|url| replica(&url, &PARAMS, &["--lease=4s"]));
+    let replicas = [&doomed, &cut_off, &sound];
+    replicas.iter().for_each(|replica| signal_worker(replica, "STOP"));
+    let jobs: Vec<Answer> = replicas.iter().cycle().take(7).map(|to| to.post(&request)).collect();
+    until(|| replicas.iter().all(|replica| figure(replica, "running") == 2));
+    assert_eq!(cluster.sql("SELECT count(*) FROM proofd_jobs WHERE status = 'queued'"), "1");
+
+    cluster.run("pg_ctl", &["stop", "-mimmediate"]);
+    drop(doomed);
+    let outage = cut.write();
+    signal_worker(&cut_off, "CONT");
+    assert_eq!(sound.post(&request).refusal(), (503, "storage_unavailable"));
+    until(|| !is_ready(&sound) && !is_ready(&cut_off));
+    cluster.run("pg_ctl", &["start", "-l", "log"]);
+    until(|| is_ready(&sound) && cut_off.text("/timeline").matches("VERIFY_END").count() == 2);
+
+    // The replica that was cut off has proofs of its own by now, and may store neither.
+    signal_worker(&sound, "CONT");
+    let ends: Vec<Value> = jobs.iter().map(|job| sound.ended(job)).collect();
+    drop(outage);
+    until(|| is_ready(&cut_off) && figure(&cut_off, "running") == 0);
+    for (job, end) in jobs.iter().zip(&ends) {
+        assert!(end["status"] == "succeeded" && cut_off.ended(job) == *end, "{end}");
+    }
+    assert_eq!((succeeded(&sound), succeeded(&cut_off)), (7, 0));
+    // The sound replica's leases outlasted the database's outage.
+    assert_eq!(cluster.sql("SELECT count(*), sum(claims) FROM proofd_jobs"), "7|11");
+
+    drop(sound);
+    assert_eq!(cut_off.prove(&request).len(), 192);
+    until(|| cut_off.spooled() == 0);
+    assert_eq!(cluster.sql("SELECT count(*) FROM proofd_requests"), "0");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
+fn postgres_lets_any_replica_answer_for_any_job() {
+    let (cluster, (keys, _stall), request) =
+        (Cluster::start(), stalled_keys(), sample("--kind window_post"));
+    let flags = ["--lease=1h", "--drain-timeout=10ms", "--max-queued=1"];
+    let mut busy = replica(&cluster.url(), keys.path(), &flags);
+    let keyed = |to: &Server| to.post_with(&[("idempotency-key", "k")], request.to_string());
+    let first = keyed(&busy);
+    busy.await_running(&first);
+    let second = busy.post(&request);
+    busy.await_running(&second);
+    let waiting = busy.post(&request);
+
+    // Without --dev-params it takes none of these jobs, though it has a file of their key's name.
+    stdout(
+        proofd().args(["params", "generate", "--kind=window_post", "--params-dir"]).arg(&*PARAMS),
+    );
+    let idle = Server::with_keys(&PARAMS, &["--database-url", &cluster.url()]);
+    until(|| figure(&idle, "queued") == 1);
+    assert_eq!(keyed(&idle).body["id"], first.body["id"]);
+    assert_eq!(busy.post(&request).refusal(), (429, "queue_full"));
+    assert_eq!(idle.get("/proofs?status=running").body["jobs"].as_array().unwrap().len(), 2);
+    let cancelled = Answer::from(idle.call("DELETE", second.location(), &[], &[])).body;
+    assert!(cancelled["status"] == "cancelled" && busy.ended(&second) == cancelled);
+    idle.await_running(&waiting);
+    idle.call("DELETE", waiting.location(), &[], &[]);
+    until(|| figure(&busy, "running") == 1);
+
+    // A replica that stops does not leave its job to wait out the lease.
+    let mut events = idle.call("GET", &format!("{}/events", first.location()), &[], &[]);
+    busy.signal("TERM");
+    assert!(busy.process.wait().unwrap().success());
+    let _heir = replica(&cluster.url(), &PARAMS, &[]);
+    let events = events.body_mut().read_to_string().unwrap();
+    assert!(
+        events.contains("\"running\"")
+            && events.trim_end().lines().last().unwrap().contains("\"succeeded\"")
+    );
+    assert_eq!(
+        cluster.sql("SELECT claims, starts FROM proofd_jobs WHERE status = 'succeeded'"),
+        "2|1"
+    );
+}
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
+fn postgres_passes_on_a_job_that_failed_for_one_replicas_key() {
+    let (cluster, (keys, _stall), request) =
+        (Cluster::start(), stalled_keys(), sample("--kind window_post"));
+    let broken = replica(&cluster.url(), keys.path(), &["--lease=1h"]);
+    signal_worker(&broken, "STOP");
+    let accepted = broken.post(&request);
+    let lock = fs::read_dir(&keys).unwrap().next().unwrap().unwrap().path();
+    fs::write(lock.with_extension(""), "no key").unwrap();
+    signal_worker(&broken, "CONT");
+    until(|| cluster.sql("SELECT status, starts FROM proofd_jobs") == "queued|1");
+    let sound = replica(&cluster.url(), &PARAMS, &[]);
+    assert_eq!(broken.ended(&accepted)["status"], "succeeded");
+
+    // No replica would do better with a damaged vanilla proof.
+    drop(broken);
+    let mut damaged = request;
+    let mut bytes = decode(&damaged["vanilla_proofs"][0]);
+    bytes[8] ^= 1;
+    damaged["vanilla_proofs"][0] = encode(bytes);
+    assert_eq!(sound.problem(damaged)["code"], "bad_sectors");
+    assert_eq!(
+        cluster.sql("SELECT count(*) FROM proofd_jobs WHERE status = 'failed' AND starts > 1"),
+        "0"
+    );
+}
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
+fn postgres_is_refused_if_jobs_would_be_lost_or_misread() {
+    let (cluster, (keys, _stall)) = (Cluster::start(), stalled_keys());
+    let alone = Server::with_keys(keys.path(), &["--dev-params"]);
+    let (accepted, data) = (alone.post(sample("--kind window_post")), alone.data.clone());
+    drop(alone);
+    let join = || {
+        complaint(
+            proofd()
+                .args(["serve", "--database-url", &cluster.url(), "--data-dir"])
+                .arg(data.path()),
+        )
+    };
+    assert!(join().contains("1 of its own jobs have not ended"));
+    assert!(
+        data.path()
+            .join(format!("spool/{}.request", accepted.body["id"].as_str().unwrap()))
+            .exists()
+    );
+
+    // Every later release must find this migration as it is.
+    let checksum = cluster.sql("SELECT md5(checksum) FROM proofd_migrations WHERE version = 1");
+    assert_eq!(checksum, "adea450595ebca73b9e4a262d690b40d");
+    cluster.sql("INSERT INTO proofd_migrations VALUES (1000, '', now(), true, '', 0)");
+    assert!(join().contains("a later release"));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
+fn postgres_feeds_the_simulated_provers_each_job_once() {
+    let cluster = Cluster::start();
+    let mut bench = proofd();
+    bench.args(["bench-queue", &cluster.url(), "--replicas=3", "--proof-time=50ms", "--count=100"]);
+    let report: Value = serde_json::from_str(&stdout(&mut bench)).unwrap();
+    assert_eq!((&report["gpus"], &report["proofs_made"]), (&json!(24), &json!(100)));
+    assert!(complaint(&mut bench).contains("holds jobs"));
+}
+
+#[test]
+fn a_bad_database_url_is_named_without_its_password() {
+    let dir = TempDir::new().unwrap();
+    for (url, cause) in [
+        ("host=db password=secret".into(), "not of the form postgres://"),
+        ("postgres://me:secret/x@db/jobs".into(), "%2F"),
+        (url_of(dir.path()) + "&password=secret", "cannot use the database"),
+    ] {
+        let error = complaint(proofd().args(["serve", "--database-url", &url]).current_dir(&dir));
+        assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+    }
+}
