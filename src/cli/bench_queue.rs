@@ -33,7 +33,7 @@ const PARTITIONS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An empty database, with up to six connections free for each replica
+    /// An empty database, with up to seven connections free for each replica
     #[arg(value_name = "DATABASE_URL")]
     url: String,
 
@@ -128,7 +128,7 @@ impl Simulation {
         let (id, start, database) = (job.id, Instant::now(), &replica.database);
         let mut request = TempPath::try_from_path(&self.request)?;
         request.disable_cleanup(true);
-        database.queued().await?;
+        database.queued(self.args.count as usize).await?;
         database
             .insert(&Entry { job, request, fingerprint: None, key: KEY.into(), host_bytes: 0 })
             .await?;

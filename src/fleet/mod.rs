@@ -126,7 +126,9 @@ impl Replica {
                 (Some(_), None) => info!("the database answers again"),
                 _ => {}
             }
-            sleep(jittered(3 * self.tick())).await;
+            // A large fleet's look costs more, and has more replicas to take turns at it.
+            let running: usize = self.census.lock().iter().map(|count| count.running).sum();
+            sleep(jittered(self.tick() * (running as u32 / 50).clamp(3, 15))).await;
         }
     }
 }

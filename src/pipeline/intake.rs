@@ -80,7 +80,8 @@ impl Service {
             None => Some((self.enter_queue(class)?, self.enrol(job.clone(), None), statement)),
             Some(replica) => {
                 drop(statement);
-                self.check_queue(class, replica.database.queued().await?).map(|()| None)?
+                let waiting = replica.database.queued(self.queue_limit(class)).await?;
+                self.check_queue(class, waiting).map(|()| None)?
             }
         };
 
@@ -152,12 +153,15 @@ impl Service {
     }
 
     /// The last tenth of the queue is kept for PoSt.
-    fn check_queue(&self, class: Class, waiting: usize) -> Result<(), Failure> {
-        let limit = match class {
+    fn queue_limit(&self, class: Class) -> usize {
+        match class {
             Class::Sealing => self.max_queued - self.max_queued / 10,
             Class::Window | Class::Winning => self.max_queued,
-        };
-        let Some(over) = waiting.checked_sub(limit) else { return Ok(()) };
+        }
+    }
+
+    fn check_queue(&self, class: Class, waiting: usize) -> Result<(), Failure> {
+        let Some(over) = waiting.checked_sub(self.queue_limit(class)) else { return Ok(()) };
         // A place comes free once the provers have ended one job more than that.
         let ms = (over as u64 + 1) * self.last_prove_ms.load(Relaxed);
         let retry_after_seconds = ms.div_ceil(1000 * self.posts.len() as u64).max(1);

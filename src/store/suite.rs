@@ -186,6 +186,8 @@ async fn postgres_gives_each_job_to_one_claim_in_order() {
     let porep = census.iter().find(|count| count.kind == Kind::Porep).unwrap();
     assert_eq!((porep.queued, porep.running, db.queued().await.unwrap()), (2, 7, 2));
 
+    assert_eq!(db.queued(100).await.unwrap(), 2);
+
     let mut added = join_all((0..40).map(|_| add("a", Normal, |_| ()))).await;
     let mut claimed: Vec<_> =
         join_all((0..60).map(|_| claim(db, room()))).await.into_iter().flatten().collect();

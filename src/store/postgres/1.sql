@@ -32,6 +32,7 @@ CREATE TABLE proofd_jobs (
 
 CREATE INDEX proofd_jobs_by_rank ON proofd_jobs (key, urgency DESC, deadline_ms, number)
     WHERE status = 'queued';
+CREATE INDEX proofd_jobs_by_age ON proofd_jobs (key, number) WHERE status = 'queued';
 CREATE INDEX proofd_jobs_by_status ON proofd_jobs (status, number);
 CREATE INDEX proofd_jobs_by_end ON proofd_jobs (ended_at) WHERE ended_at IS NOT NULL;
 

@@ -95,7 +95,7 @@ impl Postgres {
         .bind(room.least_urgency)
         .bind(&room.except)
         .bind(self.lease.as_secs_f64());
-        let Some(row) = self.rows(claim).await?.pop() else { return Ok(None) };
+        let Some(row) = self.work.rows(claim).await?.pop() else { return Ok(None) };
         let (job, starts) = (job_of(&row)?, row.try_get::<i32, _>("starts")? as u32);
         let lease = Lease { id: job.id, fence: row.try_get("claims")?, starts };
         Ok(Some(Claimed { job, lease, host_bytes: row.try_get::<i64, _>("host_bytes")? as u64 }))
@@ -113,7 +113,7 @@ impl Postgres {
         .bind(held.iter().map(|(lease, _)| lease.fence).collect::<Vec<_>>())
         .bind(held.iter().map(|(_, job)| encode(job)).collect::<Vec<_>>())
         .bind(self.lease.as_secs_f64());
-        self.rows(renew).await?.iter().map(|row| Ok(row.try_get(0)?)).collect()
+        self.work.rows(renew).await?.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
     /// Queues a job again, in its old place, if the lease holds.
@@ -122,7 +122,10 @@ impl Postgres {
             "UPDATE proofd_jobs SET status = 'queued', starts = starts - (NOT $3)::int
              WHERE id = $1 AND claims = $2 AND status = 'running' RETURNING pg_notify('proofd', '')",
         );
-        self.rows(update.bind(lease.id).bind(lease.fence).bind(counts_as_start)).await.map(drop)
+        self.work
+            .rows(update.bind(lease.id).bind(lease.fence).bind(counts_as_start))
+            .await
+            .map(drop)
     }
 
     /// Queues the jobs whose leases have run out, and returns how many. A server that has just started
@@ -135,7 +138,7 @@ impl Postgres {
                  FOR UPDATE SKIP LOCKED
              )) RETURNING pg_notify('proofd', '')",
         );
-        Ok(self.rows(update.bind(self.lease.as_secs_f64())).await?.len())
+        Ok(self.work.rows(update.bind(self.lease.as_secs_f64())).await?.len())
     }
 
     pub async fn census(&self) -> Result<Vec<Count>, Failure> {
@@ -149,11 +152,19 @@ impl Postgres {
             let (queued, running) = (queued as usize, (all - queued) as usize);
             Ok(Count { kind, queued, running })
         };
-        self.rows(select).await?.into_iter().map(count).collect()
+        self.work.rows(select).await?.into_iter().map(count).collect()
     }
 
-    pub async fn queued(&self) -> Result<usize, Failure> {
-        let rows = self.rows(query("SELECT count(*) FROM proofd_jobs WHERE status = 'queued'"));
-        Ok(rows.await?[0].try_get::<i64, _>(0)? as usize)
+    /// How many jobs wait. Below `exact_from` it may be too high: the span of their numbers is quicker
+    /// to find than their count.
+    pub async fn queued(&self, exact_from: usize) -> Result<usize, Failure> {
+        let select = query(
+            "SELECT CASE WHEN span < $1 THEN span
+                         ELSE (SELECT count(*) FROM proofd_jobs WHERE status = 'queued') END
+             FROM (SELECT coalesce(max(number) - min(number) + 1, 0) AS span
+                   FROM proofd_jobs WHERE status = 'queued') waiting",
+        );
+        let rows = self.clients.rows(select.bind(exact_from as i64)).await?;
+        Ok(rows[0].try_get::<i64, _>(0)? as usize)
     }
 }

@@ -10,15 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use sqlx::{
-    ConnectOptions, PgPool, Row, SqlSafeStr,
+    ConnectOptions, Row, SqlSafeStr,
     migrate::{MigrateError, Migration, MigrationType, Migrator},
-    postgres::{PgConnectOptions, PgPoolOptions, PgRow},
+    postgres::{PgConnectOptions, PgRow},
     query,
 };
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use self::session::{PATIENCE, Session};
+use self::session::{PATIENCE, Pool};
 pub use self::{
     leases::{Claimed, Count, Lease, Room, Want},
     notices::Notice,
@@ -28,12 +28,12 @@ use super::{Entry, Failure, Filter, Fingerprint, Job, State, decode, encode, nam
 /// A released one never changes. The table `proofd_migrations` lists those that have run.
 const MIGRATIONS: &[&str] = &[include_str!("1.sql")];
 
-/// Three may be storing large requests. One more listens.
-const CONNECTIONS: u32 = 5;
-
 #[derive(Clone)]
 pub struct Postgres {
-    pool: PgPool,
+    /// For clients' requests, three of which may be storing large bodies.
+    clients: Pool,
+    /// For the jobs that run here, so that no crowd of clients costs them a lease.
+    work: Pool,
     /// How long a claim lasts without being renewed.
     pub lease: Duration,
 }
@@ -82,18 +82,19 @@ impl Postgres {
                 options.get_port()
             );
         }
-        let pool = PgPoolOptions::new()
-            .max_connections(CONNECTIONS)
-            .acquire_timeout(PATIENCE)
-            .connect_lazy_with(options);
-        Ok(Self { pool, lease })
+        Ok(Self { clients: Pool::new(&options, 4), work: Pool::new(&options, 2), lease })
     }
 
     pub(super) async fn repeated(&self, given: &Fingerprint) -> Result<Option<Job>, Failure> {
         let select = query(
             "SELECT job, status, body_digest = $2 AS same FROM proofd_jobs WHERE idempotency_key = $1",
         );
-        match self.rows(select.bind(&given.idempotency_key).bind(&given.body_digest)).await?.pop() {
+        match self
+            .clients
+            .rows(select.bind(&given.idempotency_key).bind(&given.body_digest))
+            .await?
+            .pop()
+        {
             Some(row) if row.try_get("same")? => job_of(&row).map(Some),
             Some(_) => Err(Failure::KeyReused),
             None => Ok(None),
@@ -102,7 +103,7 @@ impl Postgres {
 
     pub async fn insert(&self, entry: &Entry) -> Result<Option<Job>, Failure> {
         let Entry { job, request, fingerprint, key, host_bytes } = entry;
-        let mut session = Session::begin(&self.pool).await?;
+        let mut session = self.clients.begin().await?;
         requests::upload(&mut session, job.id, request).await?;
         let insert = query(
             "INSERT INTO proofd_jobs (id, job, kind, miner_id, idempotency_key, body_digest,
@@ -153,12 +154,12 @@ impl Postgres {
         .bind(name(job.status()))
         .bind(lease.map(|lease| lease.fence))
         .bind(lease.is_none() || notices::is_urgent(job));
-        Ok(!self.rows(end).await?.is_empty())
+        Ok(!self.work.rows(end).await?.is_empty())
     }
 
     pub async fn get(&self, ids: &[Uuid]) -> Result<Vec<Job>, Failure> {
         let select = query("SELECT job, status FROM proofd_jobs WHERE id = ANY($1)").bind(ids);
-        self.rows(select).await?.iter().map(job_of).collect()
+        self.clients.rows(select).await?.iter().map(job_of).collect()
     }
 
     pub async fn page_and_one_more(
@@ -178,7 +179,12 @@ impl Postgres {
         .bind(kind.map(name))
         .bind(miner_id.map(|id| id.to_string()))
         .bind(i32::from(limit));
-        self.rows(select).await?.iter().map(|row| Ok((row.try_get(0)?, job_of(row)?))).collect()
+        self.clients
+            .rows(select)
+            .await?
+            .iter()
+            .map(|row| Ok((row.try_get(0)?, job_of(row)?)))
+            .collect()
     }
 
     /// In pieces, so that no statement runs long and no replica waits for another's.
@@ -189,7 +195,9 @@ impl Postgres {
                           ORDER BY ended_at LIMIT $2 FOR UPDATE SKIP LOCKED
                       )) RETURNING true";
         let seconds = time.as_duration().as_secs_f64().max(0.0);
-        while self.rows(query(delete).bind(seconds).bind(PIECE)).await?.len() == PIECE as usize {}
+        while self.clients.rows(query(delete).bind(seconds).bind(PIECE)).await?.len()
+            == PIECE as usize
+        {}
         Ok(())
     }
 }

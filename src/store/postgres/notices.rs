@@ -33,7 +33,7 @@ pub fn is_urgent(job: &Job) -> bool {
 impl Postgres {
     /// Passes on notices until the connection is lost.
     pub async fn listen(&self, hear: impl Fn(Notice)) -> Result<Infallible, Failure> {
-        let options = self.pool.connect_options().as_ref().clone();
+        let options = self.work.0.connect_options().as_ref().clone();
         let own = PgPoolOptions::new().max_connections(1).connect_lazy_with(options);
         let mut listener = in_time(PgListener::connect_with(&own)).await?;
         listener.eager_reconnect(false);

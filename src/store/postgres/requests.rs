@@ -42,7 +42,7 @@ impl Postgres {
         let file = Arc::new(File::create(path).map_err(Failure::storage)?);
         for part in 0..job.body_bytes.div_ceil(PART_BYTES) as i32 {
             let select = query("SELECT bytes FROM proofd_requests WHERE id = $1 AND part = $2");
-            let row = self.rows(select.bind(job.id).bind(part)).await?.pop();
+            let row = self.work.rows(select.bind(job.id).bind(part)).await?.pop();
             let row = row.ok_or_else(|| Failure::Database("the job's request is gone".into()))?;
             let file = file.clone();
             blocking(move || {

@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use sqlx::{
-    PgPool,
+    Connection, PgPool,
     pool::PoolConnection,
-    postgres::{PgArguments, PgRow},
+    postgres::{PgArguments, PgConnectOptions, PgPoolOptions, PgRow},
     query,
 };
 use tokio::time::timeout;
 
-use super::Postgres;
 use crate::store::Failure;
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -28,6 +27,42 @@ pub async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T
     Ok(timeout(PATIENCE, work).await.map_err(late)??)
 }
 
+#[derive(Clone)]
+pub struct Pool(pub PgPool);
+
+impl Pool {
+    pub fn new(options: &PgConnectOptions, connections: u32) -> Self {
+        let pool = PgPoolOptions::new()
+            .max_connections(connections)
+            .acquire_timeout(PATIENCE)
+            .acquire_slow_threshold(PATIENCE)
+            .idle_timeout(Duration::from_secs(30))
+            // One that has only just answered need not be asked whether it is there.
+            .test_before_acquire(false)
+            .before_acquire(|connection, state| {
+                Box::pin(async move {
+                    if state.idle_for > Duration::from_secs(1) {
+                        connection.ping().await?;
+                    }
+                    Ok(true)
+                })
+            });
+        Self(pool.connect_lazy_with(options.clone()))
+    }
+
+    pub async fn rows(&self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
+        Session(Some(self.0.acquire().await?)).last(query).await
+    }
+
+    /// The server ends the transaction of a replica that falls silent, and frees its locks.
+    pub async fn begin(&self) -> Result<Session, Failure> {
+        let mut session = Session(Some(self.0.acquire().await?));
+        session.rows(query("BEGIN")).await?;
+        session.rows(query("SET LOCAL idle_in_transaction_session_timeout = '30s'")).await?;
+        Ok(session)
+    }
+}
+
 /// A connection that is closed on drop, which also rolls back. The pool would wait for it to answer,
 /// and hold its place for as long as TCP keeps trying.
 pub struct Session(Option<PoolConnection<sqlx::Postgres>>);
@@ -39,14 +74,6 @@ impl Drop for Session {
 }
 
 impl Session {
-    /// The server ends the transaction of a replica that falls silent, and frees its locks.
-    pub async fn begin(pool: &PgPool) -> Result<Self, Failure> {
-        let mut session = Self(Some(pool.acquire().await?));
-        session.rows(query("BEGIN")).await?;
-        session.rows(query("SET LOCAL idle_in_transaction_session_timeout = '30s'")).await?;
-        Ok(session)
-    }
-
     pub async fn rows(&mut self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
         in_time(query.fetch_all(&mut **self.0.as_mut().expect("only its end takes it"))).await
     }
@@ -60,11 +87,5 @@ impl Session {
         let rows = self.rows(query).await?;
         self.0 = None;
         Ok(rows)
-    }
-}
-
-impl Postgres {
-    pub(super) async fn rows(&self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
-        Session(Some(self.pool.acquire().await?)).last(query).await
     }
 }
