@@ -1,6 +1,8 @@
 //! The command line.
 
+mod access;
 mod bench;
+mod bench_queue;
 mod child;
 mod client;
 mod demo;
@@ -76,6 +78,8 @@ enum Command {
     /// Measure throughput, latency and memory through the HTTP API
     #[command(after_help = examples::BENCH)]
     Bench(bench::Args),
+    /// Measure a fleet's queue in PostgreSQL, with simulated provers
+    BenchQueue(bench_queue::Args),
     /// Draw a waterfall of jobs, and report what each GPU waited for
     #[command(after_help = examples::TIMELINE)]
     Timeline(timeline::Args),
@@ -119,6 +123,7 @@ pub fn run() -> Result<()> {
         Command::Params(command) => command.run(),
         Command::Sample(args) => args.run(),
         Command::Bench(args) => args.run(),
+        Command::BenchQueue(args) => args.run(),
         Command::Timeline(args) => args.run(),
         Command::Doctor(args) => args.run(),
         Command::Completions { shell } => completions(shell),

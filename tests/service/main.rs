@@ -3,11 +3,15 @@
 mod access;
 mod api;
 mod bad_input;
+mod cluster;
 mod command_line;
 mod doctor;
 mod durability;
 mod fetch;
+mod fleet;
 mod gateway;
+mod grpc;
+mod grpc_client;
 mod jobs;
 mod keys;
 mod overload;
