@@ -18,7 +18,7 @@ RUN CARGO_PROFILE_RELEASE_STRIP=true \
 
 FROM ${RUN_IMAGE}
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends curl \
+    && apt-get install -y --no-install-recommends ca-certificates curl \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -o 10001 -g 10001 /data /keys
 COPY --from=build /installed/bin/proofd /usr/local/bin/

@@ -23,8 +23,7 @@ services:
     stop_grace_period: 30s
 
   jaeger:
-    image: jaegertracing/jaeger:2.21.0
-    command: [--set, "receivers.otlp.protocols.http.endpoint=0.0.0.0:4318"]
+    image: jaegertracing/jaeger:2.20.0
     ports:
       - 127.0.0.1:16686:16686
     restart: unless-stopped

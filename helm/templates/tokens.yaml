@@ -1,0 +1,10 @@
+{{- if and .Values.auth.enabled (not .Values.auth.secret) }}
+{{- $before := lookup "v1" "Secret" .Release.Namespace (include "proofd.tokenSecret" .) }}
+apiVersion: v1
+kind: Secret
+metadata: {{- include "proofd.metadata" (dict "root" . "suffix" "-tokens") | nindent 2 }}
+data:
+  {{- range .Values.auth.keys }}
+  {{ quote . }}: {{ dig "data" . (randAlphaNum 32 | b64enc) $before | quote }}
+  {{- end }}
+{{- end }}
