@@ -74,7 +74,7 @@ pub struct Args {
     #[arg(long, env = "PROOFD_RETENTION", default_value = "24h", value_name = "TIME", value_parser = duration)]
     retention: Duration,
 
-    /// How long running jobs get to end after SIGTERM; the rest start over at the next start
+    /// How long running jobs get to end after SIGTERM; the rest start over
     #[arg(long, env = "PROOFD_DRAIN_TIMEOUT", default_value = "25s", value_name = "TIME", value_parser = duration)]
     drain_timeout: Duration,
 
@@ -253,7 +253,7 @@ impl Args {
         info!("stopping on {name}, once the running jobs have ended");
         tokio::select! {
             () = service.drain() => {}
-            () = sleep(self.drain_timeout) => warn!("the running jobs are left for the next start"),
+            () = sleep(self.drain_timeout) => warn!("the running jobs will start over"),
             name = signalled() => info!("stopping at once on a further {name}"),
         }
         service.leave().await;

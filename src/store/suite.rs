@@ -184,7 +184,7 @@ async fn postgres_gives_each_job_to_one_claim_in_order() {
     }
     let census = db.census().await.unwrap();
     let porep = census.iter().find(|count| count.kind == Kind::Porep).unwrap();
-    assert_eq!((porep.queued, porep.running, db.queued().await.unwrap()), (2, 7, 2));
+    assert_eq!((porep.queued, porep.running, db.queued(0).await.unwrap()), (2, 7, 2));
 
     assert_eq!(db.queued(100).await.unwrap(), 2);
 
