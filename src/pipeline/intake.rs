@@ -111,7 +111,7 @@ impl Service {
     async fn check(&self, id: Uuid, upload: &Upload) -> Result<(Job, Box<dyn Statement>), Failure> {
         let (keys, path, body_bytes) =
             (self.shared.keys.clone(), upload.path.to_path_buf(), upload.bytes);
-        let (trace_id, span_id) = trace::ids(&Span::current());
+        let span = trace::context_of(&Span::current());
         let check = blocking(move || {
             let Request { miner_id, priority, deadline, statement } = read_request(&path)?;
             let witness_bytes = statement.witness_bytes()?;
@@ -129,8 +129,9 @@ impl Service {
                 state: State::Queued,
                 progress: Progress { partitions_done: 0, partitions: statement.partitions() },
                 timings: Timings::default(),
-                trace_id,
-                span_id,
+                trace_id: span.trace_id().to_string(),
+                span_id: span.span_id().to_string(),
+                unsampled: !span.is_sampled(),
                 body_bytes,
                 witness_bytes,
             };

@@ -21,21 +21,20 @@ pub fn job_span(parent: Context, id: Uuid) -> Span {
     let span = info_span!(parent: None, "job", %id, trace_id = field::Empty, otel.status_code = field::Empty);
     // This fails only for a span that is filtered out or has started.
     let _ = span.set_parent(parent);
-    span.record("trace_id", ids(&span).0);
+    span.record("trace_id", context_of(&span).trace_id().to_string());
     span
 }
 
-/// The trace's id and the span's, in hex.
-pub fn ids(span: &Span) -> (String, String) {
-    let context = span.context().span().span_context().clone();
-    (context.trace_id().to_string(), context.span_id().to_string())
+pub fn context_of(span: &Span) -> SpanContext {
+    span.context().span().span_context().clone()
 }
 
 /// For a job that another process accepted: a child of the span that it had there.
 pub fn resumed_span(job: &Job) -> Span {
     let trace = TraceId::from_hex(&job.trace_id).unwrap_or(TraceId::INVALID);
     let span = SpanId::from_hex(&job.span_id).unwrap_or(SpanId::INVALID);
-    let earlier = SpanContext::new(trace, span, TraceFlags::SAMPLED, true, TraceState::NONE);
+    let flags = TraceFlags::default().with_sampled(!job.unsampled);
+    let earlier = SpanContext::new(trace, span, flags, true, TraceState::NONE);
     job_span(Context::new().with_remote_span_context(earlier), job.id)
 }
 
@@ -56,4 +55,29 @@ pub fn record_lap(job: Uuid, worker: usize, &Lap { stage, start, time }: &Lap) {
     let span = tracer.span_builder(name).with_start_time(start);
     let span = span.with_attributes(query.map(|query| KeyValue::new("query", query)));
     span.start_with_context(&tracer, &Span::current().context()).end_with_timestamp(start + time);
+}
+
+#[cfg(test)]
+mod tests {
+    use opentelemetry::trace::TracerProvider;
+    use opentelemetry_sdk::trace::SdkTracerProvider;
+    use tracing_subscriber::prelude::*;
+
+    use super::*;
+    use crate::filecoin::{Kind, Priority};
+
+    #[test]
+    fn a_resumed_job_is_traced_only_if_its_start_was() {
+        let tracer = SdkTracerProvider::default().tracer("test");
+        let spans = tracing_opentelemetry::layer().with_tracer(tracer);
+        let _subscriber = tracing_subscriber::registry().with(spans).set_default();
+        for unsampled in [false, true] {
+            let (trace_id, span_id) = ("a".repeat(32), "b".repeat(16));
+            let job =
+                Job { trace_id, span_id, unsampled, ..Job::blank(Kind::Snap, Priority::Low, 1) };
+            let context = context_of(&resumed_span(&job));
+            assert_eq!(context.trace_id().to_string(), job.trace_id);
+            assert_eq!(context.is_sampled(), !unsampled);
+        }
+    }
 }

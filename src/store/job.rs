@@ -89,6 +89,9 @@ pub struct Job {
     pub timings: Timings,
     pub trace_id: String,
     pub span_id: String,
+    /// Whether the sampler passed over its trace, as whoever runs it then must.
+    #[serde(default)]
+    pub unsampled: bool,
     /// What admission goes by: the size of the request, and of a partition's witness.
     pub body_bytes: u64,
     pub witness_bytes: u64,
@@ -109,6 +112,7 @@ impl Job {
             timings: Timings::default(),
             trace_id: "0".repeat(32),
             span_id: "0".repeat(16),
+            unsampled: false,
             body_bytes: 0,
             witness_bytes: 0,
         }
