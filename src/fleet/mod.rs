@@ -112,15 +112,20 @@ impl Replica {
         }
     }
 
+    /// After an outage every lease has run out, so the holders get a lease's time to renew them.
     async fn survey(&self) {
+        let mut in_touch_since: Option<Instant> = None;
         loop {
             let look = async {
-                if let count @ 1.. = self.database.requeue_abandoned().await? {
+                if in_touch_since.is_some_and(|time| time.elapsed() >= self.database.lease)
+                    && let count @ 1.. = self.database.requeue_abandoned().await?
+                {
                     warn!("queued {count} jobs again, whose replicas have fallen silent");
                 }
                 self.database.census().await
             };
             let outage = look.await.map(|census| *self.census.lock() = census).err();
+            in_touch_since = outage.is_none().then(|| in_touch_since.unwrap_or_else(Instant::now));
             match (std::mem::replace(&mut *self.outage.lock(), outage.clone()), outage) {
                 (None, Some(failure)) => warn!("{failure}"),
                 (Some(_), None) => info!("the database answers again"),

@@ -8,6 +8,7 @@ use std::{
     path::Path,
     sync::{Arc, RwLock},
     thread,
+    time::Duration,
 };
 
 use serde_json::{Value, json};
@@ -94,7 +95,13 @@ fn postgres_restarts_one_replica_dies_one_is_cut_off_and_every_job_ends_once() {
     signal_worker(&cut_off, "CONT");
     assert_eq!(sound.post(&request).refusal(), (503, "storage_unavailable"));
     until(|| !is_ready(&sound) && !is_ready(&cut_off));
+    // As in a long recovery, the server runs for more than a lease before it lets anyone in.
+    let access = cluster.0.path().join("data/pg_hba.conf");
+    fs::write(&access, "local all all reject").unwrap();
     cluster.run("pg_ctl", &["start", "-l", "log"]);
+    thread::sleep(Duration::from_secs(4));
+    fs::write(&access, "local all all trust").unwrap();
+    cluster.run("pg_ctl", &["reload"]);
     until(|| is_ready(&sound) && cut_off.text("/timeline").matches("VERIFY_END").count() == 2);
 
     // The replica that was cut off has proofs of its own by now, and may store neither.
