@@ -18,6 +18,7 @@ use tracing::{info, warn};
 
 use super::{
     access::Access,
+    exit::Exit,
     hardware::{Hardware, Shares},
     listen::Protocol,
     params::ParamsDir,
@@ -205,7 +206,9 @@ impl Args {
         };
         let (store, listeners) = (Store::open(&self.data_dir, fleet)?, self.access.bind().await?);
         for &circuit in &self.preload {
-            keys.inspect(circuit).context("cannot preload")?;
+            keys.inspect(circuit)
+                .context("cannot preload")
+                .map_err(|error| Exit::Keys.with(error))?;
         }
         let Shares { devices, job_bytes } = self.hardware.share()?;
         info!("jobs share {} of host memory", ByteSize(job_bytes));

@@ -14,7 +14,9 @@ use storage_proofs_core::{compound_proof::CompoundProof, parameter_cache::parame
 use storage_proofs_post::fallback::FallbackPoStCompound;
 use tempfile::TempDir;
 
-use crate::support::{Server, complaint, proofd, sample, serve, stalled_keys, stdout, until};
+use crate::support::{
+    Server, complaint, exits, proofd, sample, serve, stalled_keys, stdout, until,
+};
 
 fn generated() -> (TempDir, PathBuf) {
     let dir = TempDir::new().unwrap();
@@ -205,11 +207,10 @@ fn the_service_is_ready_once_it_has_preloaded_and_keeps_only_those_keys() {
     assert_eq!(resident_keys(&preloading), r#"["2KiB WindowPoSt"]"#);
     assert_eq!(preloading.ended(&preloading.post(&request))["timings"]["key_ms"], 0);
 
-    let refusal = |flag: &str| {
-        complaint(
-            serve(keys.path(), &["--listen=127.0.0.1:0", flag, "--data-dir"]).arg(keys.path()),
-        )
+    let refusal = |code: i32, flag: &str| {
+        let mut command = serve(keys.path(), &["--listen=127.0.0.1:0", flag, "--data-dir"]);
+        exits(code, command.arg(keys.path()))
     };
-    assert!(refusal("--preload=snap:32GiB").contains("cannot preload: the 32GiB SnapDeals key"));
-    assert!(refusal("--preload=snap").contains("a colon, and a sector size"));
+    assert!(refusal(4, "--preload=snap:32GiB").contains("cannot preload: the 32GiB SnapDeals key"));
+    assert!(refusal(2, "--preload=snap").contains("a colon, and a sector size"));
 }
