@@ -114,7 +114,7 @@ fn main() -> Result<()> {
     match argument(0, "cpu") {
         "cpu" => sweep(Cpu::new(u64::MAX)?, from, to),
         #[cfg(feature = "cuda")]
-        "cuda" => sweep(backend::cuda::Cuda::open(0, 0, None, 1)?, from, to),
+        "cuda" => sweep(backend::cuda::Cuda::new(backend::cuda::Card::first()?)?, from, to),
         other => bail!("this build has no back end named {other}"),
     }
 }

@@ -99,7 +99,7 @@ impl Hardware {
     /// The outer error is that there is no GPU; the inner, that one which is asked for is not there.
     #[cfg(feature = "cuda")]
     fn gpus(&self) -> Result<Result<Vec<Device>>> {
-        let count = crate::backend::cuda::Cuda::count()?;
+        let count = crate::backend::cuda::Card::count()?;
         let numbers =
             if self.devices.is_empty() { (0..count).collect() } else { self.devices.clone() };
         let gpu = |&number: &u32| {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::Cuda;
+use crate::backend::cuda::{Card, Cuda};
 use crate::backend::{Backend, cpu::Cpu};
 
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
@@ -38,7 +38,8 @@ impl Device {
             Self::Cpu { capacity } => user.run(Cpu::new(capacity)?),
             #[cfg(feature = "cuda")]
             Self::Gpu { number, limit, sharers } => {
-                user.run(Cuda::open(if confined { 0 } else { number }, number, limit, sharers)?)
+                let ordinal = if confined { 0 } else { number };
+                user.run(Cuda::new(Card::open(ordinal, number, limit, sharers)?)?)
             }
         }
     }
@@ -63,7 +64,7 @@ impl Device {
         match self {
             #[cfg(feature = "cuda")]
             Self::Gpu { number, sharers: 2.., .. } => {
-                Self::Gpu { number, limit: Some(Cuda::limit_for(capacity)), sharers: 1 }
+                Self::Gpu { number, limit: Some(Card::limit_for(capacity)), sharers: 1 }
             }
             _ => self,
         }

@@ -59,14 +59,14 @@ impl Cuda {
                 buckets: self.work(4 * count)?,
             })
         };
-        let mut sorted = self.sort(pass, self.pairing.applies(pass))?;
+        let mut sorted = self.sort(pass, self.card.pairing.applies(pass))?;
         let groups = sorted.groups.take();
         let group_sums = groups.map(|groups| self.add_pairs::<C>(groups, points));
         let group_sums = group_sums.transpose()?;
         let buckets = self.work(bucket_bytes * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
 
-        let threads = (WAVES * POINT_BLOCKS * POINT_THREADS * self.multiprocessors)
+        let threads = (WAVES * POINT_BLOCKS * POINT_THREADS * self.card.multiprocessors)
             .min(MAX_THREADS)
             / C::LANES;
         let mut carries = carry_list(sorted.capacity().div_ceil(MIN_STRETCH).min(threads))?;

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod buckets;
+mod card;
 mod driver;
 mod keys;
 mod layout;
@@ -21,19 +22,12 @@ mod witness_msm;
 
 use std::{io::Write, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use blstrs::{G1Projective, G2Projective, Scalar};
-use bytesize::ByteSize;
-use cust::{
-    CudaFlags,
-    context::{Context, ContextFlags, CurrentContext},
-    device::{Device, DeviceAttribute},
-    error::CudaError,
-    event::Event,
-    module::Module,
-};
+use cust::{context::CurrentContext, error::CudaError, event::Event};
 use parking_lot::Mutex;
 
+pub use self::card::Card;
 use self::{
     memory::{ALIGN, Arena, Buffer},
     pairs::Pairing,
@@ -46,13 +40,6 @@ use super::{
     twiddles::Twiddles,
 };
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
-
-static KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-
-/// What the driver's context takes of a GPU before any allocation.
-const CONTEXT_BYTES: u64 = 544 << 20;
-/// Left for the kernels' code and stacks, the twiddles, and the rounding of allocations.
-const SLACK_BYTES: u64 = 256 << 20;
 
 /// Working memory. The copy stream writes the last two, and only what no queued kernel reads.
 struct Reserved {
@@ -78,77 +65,31 @@ impl Reserved {
 }
 
 pub struct Cuda {
-    name: String,
-    multiprocessors: usize,
-    pairing: Pairing,
-    capacity: u64,
     reserved: Option<Reserved>,
     twiddles: Buffer,
     first_bad: Mutex<Buffer>,
     queue: Queue,
     uploader: Uploader,
     /// Last, so that it outlives what belongs to it.
-    context: Context,
+    card: Card,
 }
 
 impl Cuda {
-    /// The number of GPUs, which is at least one, or why none can be used.
-    pub fn count() -> Result<u32> {
-        driver::load()?;
-        cust::init(CudaFlags::empty()).context("NVIDIA's driver does not start")?;
-        let count = Device::num_devices()?;
-        ensure!(count > 0, "NVIDIA's driver sees no GPU");
-        Ok(count)
-    }
-
-    /// The latest release of CUDA that the driver runs, as its major and minor numbers.
-    pub fn release() -> Result<(i32, i32)> {
-        driver::load()?;
-        let version = cust::CudaApiVersion::get()?;
-        Ok((version.major(), version.minor()))
-    }
-
-    /// The `limit` that gives this capacity.
-    pub fn limit_for(capacity: u64) -> u64 {
-        capacity + CONTEXT_BYTES + SLACK_BYTES
-    }
-
-    /// Opens the driver's GPU `ordinal`, which users know as `number`, for one of `sharers` provers.
-    /// It uses its share of the free memory, or at most `limit` bytes.
-    pub fn open(ordinal: u32, number: u32, limit: Option<u64>, sharers: u64) -> Result<Self> {
-        Self::count()?;
-        let device = Device::get_device(ordinal)?;
-        let name = format!("GPU {number} ({})", device.name()?);
-        let context = Context::new(device).with_context(|| format!("cannot open {name}"))?;
-        context.set_flags(ContextFlags::SCHED_BLOCKING_SYNC)?;
-        let module = Module::from_fatbin(KERNELS, &[])
-            .with_context(|| format!("{name} cannot load the kernels"))?;
-
-        let module = Arc::new(module);
-        let (free, _) = cust::memory::mem_get_info()?;
-        let usable =
-            limit.unwrap_or(u64::MAX).saturating_sub(CONTEXT_BYTES).min(free as u64 / sharers);
-        ensure!(usable > SLACK_BYTES, "only {} of {name} may be used", ByteSize(usable));
-
-        let uploader = Uploader::new(Queue::new(module.clone(), -1)?)?;
-
+    pub fn new(card: Card) -> Result<Self> {
+        let uploader = Uploader::new(Queue::new(card.module.clone(), -1)?)?;
         Ok(Self {
-            name,
-            multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
-            pairing: Pairing::for_bus(device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?),
-            capacity: usable - SLACK_BYTES,
             reserved: None,
             twiddles: uploader.copy(layout::scalar_bytes(&Twiddles::of(Root::Forward).0))?,
             first_bad: Mutex::new(Buffer::new(4)?),
-            queue: Queue::new(module, 0)?,
+            queue: Queue::new(card.module.clone(), 0)?,
             uploader,
-            context,
+            card,
         })
     }
 
     /// The driver keeps a current GPU for each thread, so every way in sets it.
     fn bound(&self) -> Result<&Self> {
-        CurrentContext::set_current(&self.context)?;
+        CurrentContext::set_current(&self.card.context)?;
         Ok(self)
     }
 
@@ -178,15 +119,15 @@ impl Backend for Cuda {
     type Mark = Event;
 
     fn describe(&self) -> String {
-        self.name.clone()
+        self.card.name.clone()
     }
 
     fn capacity(&self) -> u64 {
-        self.capacity
+        self.card.capacity
     }
 
     fn working_bytes(&self, demand: Demand) -> u64 {
-        (Reserved::work_bytes(demand, self.pairing) + ntt::matrix_bytes(demand.size)) as u64
+        (Reserved::work_bytes(demand, self.card.pairing) + ntt::matrix_bytes(demand.size)) as u64
             + demand.witness_bytes
             + demand.stream_bytes()
     }
@@ -224,7 +165,7 @@ impl Backend for Cuda {
         self.reserved = Some(Reserved {
             demand,
             twiddle_matrices: self.twiddle_matrices(demand.size)?,
-            work: Arena::new(Reserved::work_bytes(demand, self.pairing))?,
+            work: Arena::new(Reserved::work_bytes(demand, self.card.pairing))?,
             witnesses: Arena::new(demand.witness_bytes as usize + (MAX_BATCH + 1) * ALIGN)?,
             streamed: [Arena::new(piece)?, Arena::new(piece)?],
         });

@@ -113,7 +113,7 @@ impl Cuda {
         if n == 0 {
             return Ok(vec![C::identity(); sets.len()]);
         }
-        let groups = plan(n, sets.len(), self.pairing.may_apply(n));
+        let groups = plan(n, sets.len(), self.card.pairing.may_apply(n));
         // A window of `width` bits gives each set `width` points, at its place among these.
         let bit_bytes = sets.len() * size_of::<C>();
         let results = self.work(SCALAR_BITS as usize * bit_bytes)?;

@@ -70,8 +70,8 @@ pub fn working_bytes<C: Curve>(digits: usize, buckets: usize, bucket_bytes: usiz
 impl Cuda {
     /// The sum of each group.
     pub(super) fn add_pairs<C: Curve>(&self, groups: Groups, points: &Buffer) -> Result<Buffer> {
-        let blocks = self.multiprocessors * POINT_BLOCKS;
-        let rows = self.pairing.scratch_bytes() / ROW_BYTES / blocks;
+        let blocks = self.card.multiprocessors * POINT_BLOCKS;
+        let rows = self.card.pairing.scratch_bytes() / ROW_BYTES / blocks;
         let sums = self.work(C::BYTES * (groups.entries.bytes() / 8 / GROUP))?;
         let scratch = self.work(blocks * rows * ROW_BYTES)?;
         let claimed = self.work(4)?;

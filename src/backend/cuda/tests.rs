@@ -6,7 +6,7 @@ use ff::Field;
 use group::prime::PrimeCurveAffine;
 
 use super::{
-    Cuda, Pairing,
+    Card, Cuda, Pairing,
     queue::{Grid, launch},
 };
 use crate::backend::{
@@ -15,7 +15,7 @@ use crate::backend::{
 };
 
 fn gpu() -> Cuda {
-    Cuda::open(0, 0, None, 1).unwrap()
+    Cuda::new(Card::first().unwrap()).unwrap()
 }
 
 backend_suite!(gpu(), #[ignore = "needs a GPU"]);
@@ -24,7 +24,8 @@ backend_suite!(gpu(), #[ignore = "needs a GPU"]);
 #[test]
 #[ignore = "needs a GPU"]
 fn msms_in_pairs_match_the_same_references() {
-    let gpu = suite::reserved(Cuda { pairing: Pairing::Always, multiprocessors: 1, ..gpu() });
+    let card = Card { pairing: Pairing::Always, multiprocessors: 1, ..Card::first().unwrap() };
+    let gpu = suite::reserved(Cuda::new(card).unwrap());
     suite::msms_match_double_and_add(&gpu);
     suite::large_msms_match_their_logarithms(&gpu);
     suite::witness_msms_match_their_logarithms(&gpu);

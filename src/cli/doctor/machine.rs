@@ -27,8 +27,8 @@ const GET_A_GPU: &str = if cfg!(feature = "cuda") {
 
 #[cfg(feature = "cuda")]
 fn release() -> Result<Check> {
-    let (major, minor) = crate::backend::cuda::Cuda::release()?;
-    let count = crate::backend::cuda::Cuda::count()?;
+    let (major, minor) = crate::backend::cuda::Card::release()?;
+    let count = crate::backend::cuda::Card::count()?;
     let gpus = if count == 1 { "1 GPU".into() } else { format!("{count} GPUs") };
     let check = Check::ok("driver", format!("it runs CUDA {major}.{minor}, and sees {gpus}"));
     Ok(if major < 13 {
