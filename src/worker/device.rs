@@ -6,22 +6,26 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::{Card, Cuda};
+use crate::backend::cuda::{Card, Cuda, GpuId};
 use crate::backend::{Backend, cpu::Cpu};
-
-const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub enum Device {
     Cpu {
         capacity: u64,
     },
-    /// `number` counts the GPUs that the service can see.
     #[cfg(feature = "cuda")]
     Gpu {
+        /// What users know it as.
         number: u32,
+        /// What the driver knows it as, in a process that is not confined.
+        ordinal: u32,
+        id: GpuId,
         limit: Option<u64>,
+        /// The provers that divide what is free among themselves.
         sharers: u64,
+        /// Whether it runs the consumer cards' kernels, whatever card it is.
+        consumer: bool,
     },
 }
 
@@ -37,9 +41,9 @@ impl Device {
         match self {
             Self::Cpu { capacity } => user.run(Cpu::new(capacity)?),
             #[cfg(feature = "cuda")]
-            Self::Gpu { number, limit, sharers } => {
-                let ordinal = if confined { 0 } else { number };
-                user.run(Cuda::new(Card::open(ordinal, number, limit, sharers)?)?)
+            Self::Gpu { number, ordinal, limit, sharers, consumer, .. } => {
+                let ordinal = if confined { 0 } else { ordinal };
+                user.run(Cuda::new(Card::open(ordinal, number, limit, sharers, consumer)?)?)
             }
         }
     }
@@ -49,12 +53,9 @@ impl Device {
         let only = match self {
             Self::Cpu { .. } => String::new(),
             #[cfg(feature = "cuda")]
-            Self::Gpu { number, .. } => match std::env::var(VISIBLE) {
-                Ok(all) => all.split(',').nth(number as usize).unwrap_or_default().trim().into(),
-                Err(_) => number.to_string(),
-            },
+            Self::Gpu { id, .. } => id.to_string(),
         };
-        command.env(VISIBLE, only);
+        command.env("CUDA_VISIBLE_DEVICES", only);
     }
 
     /// For a later worker, once the first has had this capacity. By then the GPU's other provers
@@ -63,8 +64,9 @@ impl Device {
     pub fn again(self, capacity: u64) -> Self {
         match self {
             #[cfg(feature = "cuda")]
-            Self::Gpu { number, sharers: 2.., .. } => {
-                Self::Gpu { number, limit: Some(Card::limit_for(capacity)), sharers: 1 }
+            Self::Gpu { number, ordinal, id, sharers: 2.., consumer, .. } => {
+                let limit = Some(Card::limit_for(capacity));
+                Self::Gpu { number, ordinal, id, limit, sharers: 1, consumer }
             }
             _ => self,
         }

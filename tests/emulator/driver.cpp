@@ -1,6 +1,10 @@
 // A stand-in for libcuda.so.1 that runs the kernels' source on the CPU, so that their logic and the
 // host code around them are tested where there is no GPU. It shows nothing about speed, races
 // between streams or blocks, or the PTX in cuda/carry.cuh and cuda/warp.cuh.
+//
+// EMULATED_GPUS lists the GPUs in the driver's order, each as its PCI bus and compute capability,
+// such as 65:90,23:86. One on bus 0 answers no query. EMULATED_CUDA is the driver's release, such
+// as 12080 for 12.8.
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -11,8 +15,10 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "device.h"
 // After device.h, which defines CUDA's keywords.
@@ -20,7 +26,8 @@
 
 namespace {
 
-constexpr int SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500;
+constexpr int SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_BINARY_FOR_GPU = 209,
+              NOT_FOUND = 500, UNKNOWN = 999;
 constexpr size_t MEMORY_BYTES = size_t(8) << 30, PAGE_BYTES = 4096, STACK_BYTES = 256 << 10;
 constexpr uint32_t MAX_THREADS = 1024;
 
@@ -138,6 +145,53 @@ int give(T* out, T value) {
 
 int handle(void** out) { return give<void*>(out, &device); }
 
+std::vector<std::string> setting(const char* name, const char* otherwise) {
+    const char* const value = std::getenv(name);
+    std::istringstream list(value ? value : otherwise);
+    std::vector<std::string> entries;
+    for (std::string entry; std::getline(list, entry, ',');) entries.push_back(entry);
+    return entries;
+}
+
+struct Gpu {
+    int bus, capability;
+};
+
+// A GPU's UUID is its bus and then zeros.
+std::vector<Gpu> visible_gpus() {
+    std::vector<Gpu> all, visible;
+    for (const std::string& entry : setting("EMULATED_GPUS", "1:90")) {
+        all.push_back({std::stoi(entry), std::stoi(entry.substr(entry.find(':') + 1))});
+    }
+    if (!std::getenv("CUDA_VISIBLE_DEVICES")) return all;
+    for (const std::string& entry : setting("CUDA_VISIBLE_DEVICES", "")) {
+        int bus = -1;
+        std::sscanf(entry.c_str(), "GPU-%2x", reinterpret_cast<unsigned*>(&bus));
+        for (size_t i = 0; i < all.size(); i++) {
+            if (all[i].bus == bus || entry == std::to_string(i)) visible.push_back(all[i]);
+        }
+    }
+    return visible;
+}
+
+const std::vector<Gpu> gpus = visible_gpus();
+// The GPU whose context was made last.
+int opened;
+
+// Whether a fat binary has machine code or PTX that a GPU can run. After the file's header, each
+// entry has a header with its kind, that header's length, its code's length and its architecture.
+bool serves(const char* fatbin, int capability) {
+    constexpr uint16_t PTX = 1;
+    const char* entry = fatbin + argument<uint16_t>(fatbin + 6);
+    for (const char* const end = entry + argument<uint64_t>(fatbin + 8); entry < end;
+         entry += argument<uint32_t>(entry + 4) + argument<uint64_t>(entry + 8)) {
+        const int sm = argument<int>(entry + 28);
+        const bool portable = argument<uint16_t>(entry) == PTX || sm / 10 == capability / 10;
+        if (portable && sm <= capability) return true;
+    }
+    return false;
+}
+
 }  // namespace
 
 __noinline__ void __syncwarp() {
@@ -166,18 +220,45 @@ NOTHING(cuEventSynchronize)
 NOTHING(cuEventDestroy_v2)
 
 int cuGetErrorString(int, const char** text) { return give(text, "an emulated error"); }
-int cuDriverGetVersion(int* version) { return give(version, 13000); }
-int cuDeviceGetCount(int* count) { return give(count, 1); }
+int cuDeviceGetCount(int* count) { return give(count, int(gpus.size())); }
 int cuDeviceGet(int* out, int ordinal) { return give(out, ordinal); }
-int cuDeviceGetAttribute(int* value) { return give(value, 1); }
 int cuDeviceGetName(char* name, int size) { return std::snprintf(name, size, "emulated") < 0; }
-int cuDevicePrimaryCtxRetain(void** context) { return handle(context); }
-int cuModuleLoadDataEx(void** module) { return handle(module); }
 int cuStreamCreateWithPriority(void** stream) { return handle(stream); }
 int cuEventCreate(void** event) { return handle(event); }
 int cuEventElapsedTime(float* milliseconds) { return give(milliseconds, 0.0f); }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return give(free, *total = MEMORY_BYTES); }
 int cuMemAllocHost_v2(void** out, size_t bytes) { return give(out, std::malloc(bytes)); }
+
+int cuDriverGetVersion(int* version) {
+    return give(version, std::stoi(setting("EMULATED_CUDA", "13090").at(0)));
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
+    constexpr int PCI_BUS = 33, MAJOR = 75, MINOR = 76;
+    const auto [bus, capability] = gpus.at(ordinal);
+    if (bus == 0) return UNKNOWN;
+    if (attribute == MAJOR) return give(value, capability / 10);
+    if (attribute == MINOR) return give(value, capability % 10);
+    return give(value, attribute == PCI_BUS ? bus : 1);
+}
+
+int cuDeviceGetUuid(uint8_t* uuid, int ordinal) {
+    std::memset(uuid, 0, 16);
+    return gpus.at(ordinal).bus == 0 ? UNKNOWN : give(uuid, uint8_t(gpus[ordinal].bus));
+}
+
+int cuDeviceGetUuid_v2(uint8_t* uuid, int ordinal) { return cuDeviceGetUuid(uuid, ordinal); }
+
+int cuDevicePrimaryCtxRetain(void** context, int ordinal) {
+    const std::lock_guard lock(device);
+    opened = ordinal;
+    return handle(context);
+}
+
+int cuModuleLoadDataEx(void** module, const char* fatbin) {
+    const std::lock_guard lock(device);
+    return serves(fatbin, gpus.at(opened).capability) ? handle(module) : NO_BINARY_FOR_GPU;
+}
 
 int cuMemFreeHost(void* address) {
     std::free(address);

@@ -5,6 +5,7 @@ mod api;
 mod bad_input;
 mod cluster;
 mod command_line;
+mod devices;
 mod doctor;
 mod durability;
 mod fetch;

@@ -27,7 +27,7 @@ use blstrs::{G1Projective, G2Projective, Scalar};
 use cust::{context::CurrentContext, error::CudaError, event::Event};
 use parking_lot::Mutex;
 
-pub use self::card::Card;
+pub use self::card::*;
 use self::{
     memory::{ALIGN, Arena, Buffer},
     pairs::Pairing,

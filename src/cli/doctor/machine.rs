@@ -11,31 +11,47 @@ use super::{
     report::{Check, Verdict},
     self_test::{self, CIRCUIT, Passed},
 };
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::{Gpu, OldDriver, Release};
 use crate::{
-    cli::hardware::{Hardware, Shares, free_bytes},
+    cli::{
+        exit::Exit,
+        hardware::{Hardware, Shares, free_bytes},
+    },
     worker::Device,
 };
 
 /// How many of the largest requests the data folder should have room for.
 const WAITING: u64 = 100;
 
-const GET_A_GPU: &str = if cfg!(feature = "cuda") {
-    "install NVIDIA's driver, 580 or later; give a container its GPUs; check --devices and CUDA_VISIBLE_DEVICES"
-} else {
-    "for a GPU, build with `cargo build --release --features cuda`"
-};
+/// What to do about an error that keeps proofs off the GPUs.
+#[cfg(feature = "cuda")]
+fn get_a_gpu(error: &anyhow::Error) -> String {
+    match error.downcast_ref::<OldDriver>() {
+        Some(old) => old.needs.advice(),
+        None => format!(
+            "{}; give a container its GPUs; check --devices and CUDA_VISIBLE_DEVICES",
+            Release::least().advice()
+        ),
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+fn get_a_gpu(_: &anyhow::Error) -> String {
+    "for a GPU, build with `cargo build --release --features cuda`".into()
+}
 
 #[cfg(feature = "cuda")]
-fn release() -> Result<Check> {
-    let (major, minor) = crate::backend::cuda::Card::release()?;
-    let count = crate::backend::cuda::Card::count()?;
-    let gpus = if count == 1 { "1 GPU".into() } else { format!("{count} GPUs") };
-    let check = Check::ok("driver", format!("it runs CUDA {major}.{minor}, and sees {gpus}"));
-    Ok(if major < 13 {
-        check.needing(Verdict::Failed, "install NVIDIA's driver, 580 or later")
-    } else {
-        check
-    })
+fn release(hardware: &Hardware) -> Result<Check> {
+    let (release, gpus) = (Release::of_driver()?, Gpu::all()?);
+    let count = if gpus.len() == 1 { "1 GPU".into() } else { format!("{} GPUs", gpus.len()) };
+    let detail = format!("it runs {release}, and sees {count}");
+    let left_out: Vec<_> = hardware.left_out(&gpus)?.iter().map(|why| format!("{why:#}")).collect();
+    if left_out.is_empty() {
+        return Ok(Check::ok("driver", detail));
+    }
+    Ok(Check::ok("driver", format!("{detail}, but {}", left_out.join("; ")))
+        .needing(Verdict::Warning, "see `nvidia-smi`, or name only the other GPUs in --devices"))
 }
 
 /// The shares are `None` if the service would not start.
@@ -44,16 +60,20 @@ pub fn driver(hardware: &Hardware) -> (Check, Option<Shares>) {
     let shares = hardware.share_or(|why| fallback = Some(why));
     let check = shares.as_ref().map(|shares| match (shares.devices[0], fallback) {
         #[cfg(feature = "cuda")]
-        (Device::Gpu { .. }, _) => release().unwrap_or_else(|error| unusable(&error)),
+        (Device::Gpu { .. }, _) => release(hardware).unwrap_or_else(|error| unusable(&error)),
         (_, Some(why)) => Check::ok("driver", format!("proofs are made on the CPU, since {why:#}"))
-            .needing(Verdict::Warning, GET_A_GPU),
+            .needing(Verdict::Warning, get_a_gpu(&why)),
         (_, None) => Check::ok("driver", "none is needed with --backend cpu"),
     });
     (check.unwrap_or_else(unusable), shares.ok())
 }
 
 fn unusable(error: &anyhow::Error) -> Check {
-    Check::ok("driver", format!("{error:#}")).needing(Verdict::Failed, GET_A_GPU)
+    let fix = match Exit::of(error) {
+        Exit::Usage => "correct that setting".into(),
+        _ => get_a_gpu(error),
+    };
+    Check::ok("driver", format!("{error:#}")).needing(Verdict::Failed, fix)
 }
 
 fn tested(device: Device, outcome: &Result<Passed>) -> Check {

@@ -1,19 +1,25 @@
 //! Finds a GPU, and loads the kernels on it.
 
+mod code;
+mod gpus;
+
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use cust::{
-    CudaFlags,
     context::{Context, ContextFlags},
     device::{Device, DeviceAttribute},
     module::Module,
 };
 
+#[cfg(test)]
+pub use self::gpus::Identity;
+pub use self::{
+    code::{OldDriver, Release},
+    gpus::{Gpu, GpuId},
+};
 use super::{driver, pairs::Pairing};
-
-static KERNELS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 
 /// What the driver's context takes of a GPU before any allocation.
 const CONTEXT_BYTES: u64 = 544 << 20;
@@ -33,20 +39,10 @@ pub struct Card {
 }
 
 impl Card {
-    /// The number of GPUs, which is at least one, or why none can be used.
-    pub fn count() -> Result<u32> {
-        driver::load()?;
-        cust::init(CudaFlags::empty()).context("NVIDIA's driver does not start")?;
-        let count = Device::num_devices()?;
-        ensure!(count > 0, "NVIDIA's driver sees no GPU");
-        Ok(count)
-    }
-
-    /// The latest release of CUDA that the driver runs, as its major and minor numbers.
-    pub fn release() -> Result<(i32, i32)> {
-        driver::load()?;
-        let version = cust::CudaApiVersion::get()?;
-        Ok((version.major(), version.minor()))
+    /// The largest `limit` that the driver's GPU `ordinal` has room for now.
+    pub fn room(ordinal: u32) -> Result<u64> {
+        let _context = Context::new(Device::get_device(ordinal)?)?;
+        Ok(cust::memory::mem_get_info()?.0 as u64 + CONTEXT_BYTES)
     }
 
     /// The `limit` that gives this capacity.
@@ -57,28 +53,39 @@ impl Card {
     /// The driver's first GPU, with all of its free memory.
     #[allow(dead_code, reason = "tests and benchmarks use it")]
     pub fn first() -> Result<Self> {
-        Self::open(0, 0, None, 1)
+        Self::open(0, 0, None, 1, false)
     }
 
     /// Opens the driver's GPU `ordinal`, which users know as `number`, for one of `sharers` provers.
     /// It uses its share of the free memory, or at most `limit` bytes.
-    pub fn open(ordinal: u32, number: u32, limit: Option<u64>, sharers: u64) -> Result<Self> {
-        Self::count()?;
+    /// With `consumer` it runs what a Turing card with no HBM would.
+    pub fn open(
+        ordinal: u32,
+        number: u32,
+        limit: Option<u64>,
+        sharers: u64,
+        consumer: bool,
+    ) -> Result<Self> {
+        gpus::count()?;
         let device = Device::get_device(ordinal)?;
-        let name = format!("GPU {number} ({})", device.name()?);
+        let kernels = if consumer { ", consumer kernels" } else { "" };
+        let name = format!("GPU {number} ({}{kernels})", device.name()?);
+        let fatbin = code::fatbin(gpus::capability(device)?, consumer)
+            .with_context(|| format!("cannot use {name}"))?;
         let context = Context::new(device).with_context(|| format!("cannot open {name}"))?;
         context.set_flags(ContextFlags::SCHED_BLOCKING_SYNC)?;
-        let module = Module::from_fatbin(KERNELS, &[])
+        let module = Module::from_fatbin(fatbin, &[])
             .with_context(|| format!("{name} cannot load the kernels"))?;
 
         let (free, _) = cust::memory::mem_get_info()?;
         let usable =
             limit.unwrap_or(u64::MAX).saturating_sub(CONTEXT_BYTES).min(free as u64 / sharers);
         ensure!(usable > SLACK_BYTES, "only {} of {name} may be used", ByteSize(usable));
+        let bus_bits = device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?;
         Ok(Self {
             name,
             multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
-            pairing: Pairing::for_bus(device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?),
+            pairing: if consumer { Pairing::Never } else { Pairing::for_bus(bus_bits) },
             capacity: usable - SLACK_BYTES,
             module: Arc::new(module),
             context,

@@ -1,0 +1,270 @@
+//! Picks the back ends, and shares the host's memory out.
+
+mod selector;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use sysinfo::{Process, ProcessesToUpdate, System};
+use tracing::warn;
+
+use self::selector::Selector;
+use super::exit::Exit;
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::{Card, Gpu};
+use crate::worker::{Device, WithBackend};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Choice {
+    /// The GPUs if there are any, else the CPU
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Kernels {
+    /// The fastest for each card
+    Auto,
+    /// What a consumer card runs: Turing's instructions, and nothing that needs HBM
+    Consumer,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Hardware")]
+pub struct Hardware {
+    /// What to prove on
+    #[arg(long, env = "PROOFD_BACKEND", value_enum, default_value_t = Choice::Auto)]
+    backend: Choice,
+
+    /// The GPU of each prover, by nvidia-smi's number or UUID; on the CPU, only how many there are counts [default: every GPU]
+    #[arg(long, env = "PROOFD_DEVICES", value_delimiter = ',', value_name = "GPU,...")]
+    devices: Vec<Selector>,
+
+    /// Use less host memory than the machine or its cgroup allows, such as 8GiB
+    #[arg(long, env = "PROOFD_MEMORY_LIMIT", value_name = "SIZE")]
+    memory_limit: Option<ByteSize>,
+
+    /// The most GPU memory that a prover uses, as one size for all or one for each; what does not fit of a key is streamed [default: all that is free]
+    #[arg(
+        long,
+        env = "PROOFD_GPU_MEMORY_LIMIT",
+        value_delimiter = ',',
+        value_parser = |size: &str| size.trim().parse::<ByteSize>(),
+        value_name = "SIZE,..."
+    )]
+    gpu_memory_limit: Vec<ByteSize>,
+
+    /// Which kernels the GPUs run
+    #[arg(long, env = "PROOFD_KERNELS", value_enum, default_value_t = Kernels::Auto)]
+    kernels: Kernels,
+}
+
+pub struct Shares {
+    /// One for each prover.
+    pub devices: Vec<Device>,
+    /// The host memory that jobs share.
+    pub job_bytes: u64,
+}
+
+/// What this user may still write on a folder's disk.
+pub fn free_bytes(dir: &Path) -> Result<u64> {
+    let disk =
+        rustix::fs::statvfs(dir).with_context(|| format!("cannot read {}", dir.display()))?;
+    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// The most that any one prover may have, if provers with these limits are to fit in `bytes`. What
+/// those with small limits leave is divided equally among the others.
+fn ceiling(mut limits: Vec<u64>, mut bytes: u64) -> u64 {
+    limits.sort_unstable();
+    for (&limit, left) in limits.iter().zip((1..=limits.len() as u64).rev()) {
+        if limit > bytes / left {
+            return bytes / left;
+        }
+        bytes -= limit;
+    }
+    u64::MAX
+}
+
+fn name(choice: impl ValueEnum) -> String {
+    choice.to_possible_value().expect("no choice is hidden").get_name().into()
+}
+
+impl Hardware {
+    /// The lowest of the machine's memory, its cgroup's limit and the setting, and which it is.
+    pub fn memory(&self) -> Result<(u64, &'static str)> {
+        let mut system = System::new()?;
+        system.refresh_memory();
+        let pid = sysinfo::get_current_pid().map_err(anyhow::Error::msg)?;
+        system.refresh_processes(ProcessesToUpdate::Some(&[pid]), false);
+        let cgroup = system.process(pid).and_then(Process::cgroup_limits);
+        let limits = [
+            Some((system.total_memory(), "all that the machine has")),
+            cgroup.map(|cgroup| (cgroup.total_memory, "the cgroup's limit")),
+            self.memory_limit.map(|limit| (limit.0, "set by --memory-limit")),
+        ];
+        Ok(limits.into_iter().flatten().min_by_key(|(bytes, _)| *bytes).expect("there is a first"))
+    }
+
+    pub fn share(&self) -> Result<Shares> {
+        self.share_or(|why| warn!("proving on the CPU, since {why:#}"))
+    }
+
+    /// An eighth of the memory is left for the program itself and for recording matrices. Jobs get
+    /// the rest, except that on the CPU the provers' keys and vectors take five eighths.
+    /// `fall_back` learns why the CPU stands in for GPUs, if it does.
+    pub fn share_or(&self, fall_back: impl FnOnce(anyhow::Error)) -> Result<Shares> {
+        let eighth = self.memory()?.0 / 8;
+        if !self.devices.is_empty() {
+            // A wrong count is refused even where the limits go unused.
+            self.limits(self.devices.len())?;
+        }
+        if self.backend != Choice::Cpu {
+            match self.gpus() {
+                Ok(gpus) => return Ok(Shares { devices: gpus?, job_bytes: 7 * eighth }),
+                Err(why) if self.backend == Choice::Cuda => {
+                    return Err(why).context("no GPU can be used");
+                }
+                Err(why) => fall_back(why),
+            }
+        }
+        let provers = self.devices.len().max(1);
+        let limits =
+            if self.backend == Choice::Cpu { self.limits(provers)? } else { vec![None; provers] };
+        let limits: Vec<_> = limits.into_iter().map(|limit| limit.unwrap_or(u64::MAX)).collect();
+        let most = ceiling(limits.clone(), 5 * eighth);
+        let devices = limits.into_iter().map(|limit| Device::Cpu { capacity: limit.min(most) });
+        Ok(Shares { devices: devices.collect(), job_bytes: 2 * eighth })
+    }
+
+    /// The `--gpu-memory-limit` of each prover.
+    fn limits(&self, provers: usize) -> Result<Vec<Option<u64>>> {
+        match &self.gpu_memory_limit[..] {
+            [] => Ok(vec![None; provers]),
+            [all] => Ok(vec![Some(all.0); provers]),
+            each if each.len() == provers => Ok(each.iter().map(|limit| Some(limit.0)).collect()),
+            each => Err(Exit::Usage.with(anyhow!(
+                "--gpu-memory-limit has {} sizes for {provers} prover{}: give one size for all, \
+                 or one for each in the order of --devices",
+                each.len(),
+                if provers == 1 { "" } else { "s" }
+            ))),
+        }
+    }
+
+    /// Opens the first device in this process.
+    pub fn open(&self, user: impl WithBackend) -> Result<()> {
+        self.share()?.devices[0].open(false, user)
+    }
+
+    /// The outer error is that there is no GPU; the inner, that those which are there cannot be
+    /// used as asked.
+    #[cfg(feature = "cuda")]
+    fn gpus(&self) -> Result<Result<Vec<Device>>> {
+        Ok(self.provers_on(&Gpu::all()?))
+    }
+
+    /// Leaves out the GPUs that cannot run the kernels, unless none can.
+    #[cfg(feature = "cuda")]
+    fn provers_on(&self, gpus: &[Gpu]) -> Result<Vec<Device>> {
+        let chosen = selector::select(&self.devices, gpus)?;
+        let limits = self.limits(chosen.len())?;
+        let (mut devices, mut left_out) = (vec![None; chosen.len()], Vec::new());
+        for gpu in gpus {
+            let places = (0..chosen.len()).filter(|&place| chosen[place].number == gpu.number);
+            let places: Vec<_> = places.collect();
+            if places.is_empty() {
+                continue;
+            }
+            match self.provers_sharing(gpu, places.iter().map(|&place| limits[place]).collect()) {
+                Ok(provers) => {
+                    places.into_iter().zip(provers).for_each(|(at, it)| devices[at] = Some(it));
+                }
+                Err(why) => left_out.push(why),
+            }
+        }
+        let devices: Vec<_> = devices.into_iter().flatten().collect();
+        let fatal = left_out.pop_if(|_| devices.is_empty());
+        left_out.iter().for_each(|why| warn!("{why:#}"));
+        fatal.map_or(Ok(devices), Err)
+    }
+
+    /// A prover on one GPU for each limit. Several limits are fitted to the card here, before any
+    /// prover has taken of it, so that the order in which they start does not matter.
+    #[cfg(feature = "cuda")]
+    fn provers_sharing(&self, gpu: &Gpu, limits: Vec<Option<u64>>) -> Result<Vec<Device>> {
+        let consumer = self.kernels == Kernels::Consumer;
+        let (&Gpu { number, ordinal, .. }, id) = (gpu, gpu.check(consumer)?);
+        let prover = |limit, sharers| Device::Gpu { number, ordinal, id, limit, sharers, consumer };
+        let sizes: Vec<_> = limits.iter().copied().flatten().collect();
+        if sizes.len() < 2 {
+            return Ok(limits.iter().map(|&limit| prover(limit, limits.len() as u64)).collect());
+        }
+        let room = Card::room(ordinal).with_context(|| format!("cannot open {gpu}"))?;
+        let most = ceiling(sizes.clone(), room);
+        if sizes.iter().any(|&size| size > most) {
+            warn!("the limits do not fit in {gpu}, so no prover gets over {}", ByteSize(most));
+        }
+        Ok(sizes.into_iter().map(|size| prover(Some(size.min(most)), 1)).collect())
+    }
+
+    /// Why each GPU that is asked for and cannot run the kernels is left out.
+    #[cfg(feature = "cuda")]
+    pub fn left_out(&self, gpus: &[Gpu]) -> Result<Vec<anyhow::Error>> {
+        let chosen = selector::select(&self.devices, gpus)?.into_iter();
+        Ok(chosen.filter_map(|gpu| gpu.check(self.kernels == Kernels::Consumer).err()).collect())
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    fn gpus(&self) -> Result<Result<Vec<Device>>> {
+        anyhow::bail!("this program was built without `--features cuda`")
+    }
+
+    /// The flags that give another process these settings.
+    pub fn flags(&self) -> Vec<String> {
+        let mut flags = vec![
+            format!("--backend={}", name(self.backend)),
+            format!("--kernels={}", name(self.kernels)),
+        ];
+        flags.extend(self.devices.iter().map(|device| format!("--devices={device}")));
+        flags.extend(self.memory_limit.map(|limit| format!("--memory-limit={}", limit.0)));
+        let limits = self.gpu_memory_limit.iter();
+        flags.extend(limits.map(|limit| format!("--gpu-memory-limit={}", limit.0)));
+        flags
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        hardware: Hardware,
+    }
+
+    #[test]
+    fn only_the_largest_limits_are_lowered_and_only_if_they_do_not_fit() {
+        assert_eq!(ceiling(vec![30, 8], 38), u64::MAX);
+        assert_eq!(ceiling(vec![30, 8], 24), 16);
+        assert_eq!(ceiling(vec![30, 8], 10), 5);
+        assert_eq!(ceiling(vec![u64::MAX, 2, u64::MAX], 10), 4);
+    }
+
+    #[test]
+    fn the_flags_give_the_same_settings_again() {
+        let flags = |words: &str| Command::parse_from(words.split(' ')).hardware.flags().join(" ");
+        let given = "proofd --backend=cuda --kernels=consumer --devices=1,gpu-AB \
+                     --memory-limit=9 --gpu-memory-limit=1KiB,2KiB";
+        let passed = "--backend=cuda --kernels=consumer --devices=1 --devices=GPU-ab \
+                      --memory-limit=9 --gpu-memory-limit=1024 --gpu-memory-limit=2048";
+        assert_eq!(flags(given), passed);
+        assert_eq!(flags(&format!("proofd {passed}")), passed);
+    }
+}
