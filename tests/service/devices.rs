@@ -74,18 +74,34 @@ fn wrong_settings_are_usage_errors() {
     }
 }
 
-/// These describe their GPUs to the emulated driver, and so run under `tests/emulator/run`.
+/// These describe their GPUs to the emulated driver, which they use even on a machine with a GPU.
 #[cfg(feature = "cuda")]
 mod emulated {
+    use std::sync::LazyLock;
+
     use super::*;
     use crate::support::{json_of, proofd};
 
     /// The fastest is first, as the driver lists them. Their UUIDs start with c1, 17 and 1b.
     const MIXED: &str = "193:90,23:86,27:75";
 
+    /// The folder of a copy of the driver that no other test has loaded.
+    static DRIVER: LazyLock<String> = LazyLock::new(|| {
+        let mut run = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/run"));
+        run.args(["printenv", "LD_LIBRARY_PATH"]);
+        let output = run.env("CARGO_TARGET_DIR", env!("CARGO_TARGET_TMPDIR")).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim().into()
+    });
+
+    fn emulate(gpus: &str, command: &mut Command) {
+        command.env("LD_LIBRARY_PATH", &*DRIVER).env("EMULATED_GPUS", gpus);
+        command.env_remove("CUDA_VISIBLE_DEVICES");
+    }
+
     fn on(gpus: &str, flags: &str) -> Command {
         let mut command = service(flags);
-        command.env("EMULATED_GPUS", gpus).env_remove("CUDA_VISIBLE_DEVICES");
+        emulate(gpus, &mut command);
         command
     }
 
@@ -103,7 +119,6 @@ mod emulated {
     }
 
     #[test]
-    #[ignore = "needs the emulated driver"]
     fn numbers_follow_the_bus_or_else_the_visible_devices() {
         assert_eq!(workers(&mut on(MIXED, "")), ["GPU 0 17", "GPU 1 1b", "GPU 2 c1"]);
         let named = workers(on(MIXED, "").env("PROOFD_DEVICES", " gpu-C , 0"));
@@ -118,7 +133,6 @@ mod emulated {
     }
 
     #[test]
-    #[ignore = "needs the emulated driver"]
     fn a_gpu_that_cannot_be_used_is_left_out_unless_it_is_the_only_one() {
         let gpus = "23:90,0:90,27:90,29:61";
         assert_eq!(workers(&mut on(gpus, "")), ["GPU 0 17", "GPU 2 1b"]);
@@ -129,7 +143,6 @@ mod emulated {
     }
 
     #[test]
-    #[ignore = "needs the emulated driver"]
     fn every_card_from_turing_on_loads_kernels() {
         assert_eq!(workers(&mut on("1:75,2:80,3:89,4:103,5:110,6:121,7:130", "")).len(), 7);
         let consumer = workers(on("1:90", "").env("PROOFD_KERNELS", "consumer"));
@@ -137,7 +150,6 @@ mod emulated {
     }
 
     #[test]
-    #[ignore = "needs the emulated driver"]
     fn provers_on_one_card_get_their_own_limits_while_they_fit() {
         // The card has 8 GiB free beside one context. A prover's context and slack are 800 MiB.
         let limited = |sizes: &str| {
@@ -152,13 +164,13 @@ mod emulated {
     }
 
     #[test]
-    #[ignore = "needs the emulated driver"]
     fn a_driver_that_is_too_old_is_named_and_the_cpu_does_not_stand_in() {
         let said = refusal(1, on("1:90", "").env("EMULATED_CUDA", "11080"));
         let (problem, advice) = said.trim().rsplit_once("; ").unwrap();
         assert!(problem.contains("it runs CUDA 11.8, and this build needs CUDA 1"), "{said}");
 
         let mut doctor = proofd();
+        emulate("1:90", &mut doctor);
         doctor.args(["doctor", "--sector-size=2KiB", "--kind=window_post", "--backend=auto"]);
         doctor.env("PROOFD_DATA_DIR", env!("CARGO_TARGET_TMPDIR"));
         doctor.arg("--params-dir").arg(&*PARAMS).env("EMULATED_CUDA", "11080");
