@@ -1,16 +1,18 @@
 # Both bases are Debian, and the second is no older than the first.
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG RUN_IMAGE=debian:bookworm-slim
+ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2.3.3
+
+FROM ${MICROMAMBA_IMAGE} AS micromamba
 
 FROM ${BUILD_IMAGE} AS build
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends python3-pip \
-    && pip install --no-cache-dir --target /toolkit 'nvidia-cuda-nvcc==13.0.*' \
-        'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-cccl==13.0.*' 'nvidia-cuda-crt==13.0.*' \
-        'nvidia-nvvm==13.0.*' \
-    && ln -s lib /toolkit/nvidia/cu13/lib64
-ENV CUDA_LIBRARY_PATH=/toolkit/nvidia/cu13 NVCC=/toolkit/nvidia/cu13/bin/nvcc
-# Compute capabilities, oldest first, such as 80,90. Unset, it is every one that is supported.
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
+# 12.8 is the first release that knows Blackwell. A build with 13 needs driver 580.
+ARG CUDA_RELEASE=12.8
+RUN micromamba create -q -y -p /toolkit -c conda-forge cuda-nvcc-impl "cuda-version=${CUDA_RELEASE}" \
+    && mkdir /toolkit/lib64
+ENV CUDA_LIBRARY_PATH=/toolkit NVCC=/toolkit/bin/nvcc
+# Compute capabilities, such as 80,90. Unset, it is every one that is supported.
 ARG PROOFD_CUDA_ARCHS
 COPY . /source
 RUN CARGO_PROFILE_RELEASE_STRIP=true \
@@ -23,8 +25,8 @@ RUN apt-get update \
     && install -d -o 10001 -g 10001 /data /keys
 COPY --from=build /installed/bin/proofd /usr/local/bin/
 COPY LICENSE-* /usr/share/doc/proofd/
-# NVIDIA's container runtime brings the host's driver.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+# NVIDIA's container runtime reads the first two, and brings the host's GPUs and driver.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     PROOFD_LISTEN=0.0.0.0:9830 PROOFD_DATA_DIR=/data PROOFD_PARAMS_DIR=/keys
 USER 10001:10001
 VOLUME ["/data", "/keys"]

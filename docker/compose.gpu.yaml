@@ -1,6 +1,7 @@
 services:
   proofd:
     environment:
+      NVIDIA_VISIBLE_DEVICES: all
       PROOFD_BACKEND: cuda
     deploy:
       resources:

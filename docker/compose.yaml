@@ -6,6 +6,7 @@ services:
       context: ..
       dockerfile: docker/Dockerfile
     environment:
+      NVIDIA_VISIBLE_DEVICES: void
       PROOFD_TOKEN: ${PROOFD_TOKEN:?choose a token for clients}
       PROOFD_DEV_PARAMS: ${PROOFD_DEV_PARAMS:-false}
       PROOFD_PRELOAD: null

@@ -46,6 +46,8 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{/*
 A container that reads the keys, ending in its list of variables. Init containers ask for the same
 GPUs as the service, which costs nothing, since a pod is given the most that any one step needs.
+The image asks NVIDIA's runtime for every GPU. The device plugin overrides that in a container that
+asks for some, and `void` does in one that asks for none.
 */}}
 {{- define "proofd.prover" -}}
 {{- $resources := deepCopy .Values.resources }}
@@ -70,6 +72,7 @@ env:
     valueFrom:
       resourceFieldRef: {resource: limits.memory, divisor: "1"}
   {{- include "proofd.variables" (dict
+    "NVIDIA_VISIBLE_DEVICES" (ternary "void" "" (empty .Values.gpu.count))
     "PROOFD_CONFIG" "/etc/proofd/settings/proofd.toml"
     "PROOFD_PARAMS_DIR" "/keys"
     "PROOFD_DATA_DIR" "/data"

@@ -17,6 +17,7 @@ spec:
         - | {{- .Files.Get "files/test.sh" | replace "$" "$$" | trim | nindent 10 }}
       env:
         {{- include "proofd.variables" (dict
+          "NVIDIA_VISIBLE_DEVICES" "void"
           "SCHEME" (include "proofd.scheme" .)
           "HOST" (include "proofd.host" .)
           "PORT" (toJson .Values.service.port)
