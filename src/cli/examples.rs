@@ -45,7 +45,8 @@ Examples:
 
 pub const GENERATE: &str = "\
 Examples:
-  proofd params generate --kind winning_post --params-dir keys";
+  proofd params generate --kind winning_post --params-dir keys
+  proofd params generate --kind porep --sector-size 32GiB --derived --params-dir keys";
 
 pub const DERIVE: &str = "\
 Examples:

@@ -31,7 +31,7 @@ use super::{
 };
 use crate::{
     backend::Backend,
-    groth16::{self, KeyFile, Plan},
+    groth16::{self, KeyFile, Plan, Trapdoor},
 };
 
 const FOR_TESTING: &str = "or use --dev-params to make forgeable keys for testing";
@@ -181,14 +181,58 @@ impl KeyFolder {
         let found = self.inspect(circuit)?;
         let matrices = self.recordings.get(circuit)?;
         if found.is_none() {
-            self.write_new(&self.params_path(circuit)?, |out| {
-                info!("generating a forgeable {circuit} key on {}", backend.describe());
-                groth16::generate(backend, &matrices, OsRng, out)
-            })?;
+            self.generate(circuit, backend)?;
         }
         let file =
             found.map_or_else(|| self.inspect(circuit)?.context("the new key has vanished"), Ok)?;
         Plan::new(file, matrices)
+    }
+
+    /// Makes a key that `inspect` has found missing. `None` if another writer has made it first.
+    fn generate(&self, circuit: Circuit, backend: &impl Backend) -> Result<Option<Trapdoor>> {
+        let (matrices, mut trapdoor) = (self.recordings.get(circuit)?, None);
+        self.write_new(&self.params_path(circuit)?, |out| {
+            info!("generating a forgeable {circuit} key on {}", backend.describe());
+            trapdoor = Some(groth16::generate(backend, &matrices, OsRng, out)?);
+            Ok(())
+        })?;
+        Ok(trapdoor)
+    }
+
+    /// True if a key and its derived key are both present, and false if both are missing. One
+    /// without the other is an error, since they can only be generated together.
+    pub fn inspect_pair(&self, circuit: Circuit) -> Result<bool> {
+        let (public, derived) = (self.inspect(circuit)?.is_some(), self.derived_path(circuit)?);
+        ensure!(
+            !public || derived.exists(),
+            "the {circuit} key {} exists already, and its trapdoor is gone: get its derived key with `proofd params derive --dev-params`, or generate both in another --params-dir",
+            self.params_path(circuit)?.display()
+        );
+        ensure!(
+            public || !derived.exists(),
+            "{} was derived from a key that is gone: delete it",
+            derived.display()
+        );
+        Ok(public)
+    }
+
+    /// Makes a missing development key and then, from its trapdoor, its derived key. The public key
+    /// takes its name first, so an interruption leaves no derived key without it.
+    pub fn generate_pair(&self, circuit: Circuit, backend: &impl Backend) -> Result<()> {
+        if !self.inspect_pair(circuit)?
+            && let Some(trapdoor) = self.generate(circuit, backend)?
+        {
+            // Not through `inspect`, where a stale .vk file would cost the trapdoor.
+            let file = KeyFile::open(&self.params_path(circuit)?)?;
+            let plan = Plan::new(file, self.recordings.get(circuit)?)?;
+            let path = self.derived_path(circuit)?;
+            self.write_new(&path, |out| {
+                info!("writing the derived {circuit} key from its trapdoor");
+                trapdoor.write_derived(backend, &plan, out, &path)
+            })?;
+        }
+        self.inspect_pair(circuit)?;
+        self.check_derived(circuit, self.open(circuit, backend)?)
     }
 
     pub fn derived_path(&self, circuit: Circuit) -> Result<PathBuf> {
@@ -214,7 +258,11 @@ impl KeyFolder {
     pub fn derive(&self, circuit: Circuit, backend: &impl Backend, step: impl Fn()) -> Result<()> {
         let (plan, path) = (self.open(circuit, backend)?, self.derived_path(circuit)?);
         self.write_new(&path, |out| plan.derive(backend, out, &path, step))?;
-        let checked = plan.with_derived(&path).map(drop);
+        self.check_derived(circuit, plan)
+    }
+
+    fn check_derived(&self, circuit: Circuit, plan: Plan) -> Result<()> {
+        let checked = plan.with_derived(&self.derived_path(circuit)?).map(drop);
         checked.map_err(|error| anyhow!("{error:#}: delete it, and derive it again"))
     }
 

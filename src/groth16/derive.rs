@@ -37,7 +37,7 @@ use crate::{
 pub const DERIVE_STEPS: u64 = 4;
 
 /// The rows that have the shape of (1 - x) x = 0. Any set of rows gives right proofs.
-fn shift(matrices: &Matrices) -> Bits {
+pub(super) fn shift(matrices: &Matrices) -> Bits {
     let (mut shift, mut count) = (Bits::default(), 0);
     for (template, _) in matrices.instances() {
         for row in 0..template.side(Side::A).rows() {

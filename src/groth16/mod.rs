@@ -11,6 +11,7 @@ mod stopwatch;
 #[cfg(test)]
 pub mod suite;
 mod transposed;
+mod trapdoor;
 
 pub use derive::DERIVE_STEPS;
 pub use key::{Key, Plan};
@@ -18,3 +19,4 @@ pub use key_file::KeyFile;
 pub use prover::{Blinding, Header, Sums};
 pub use setup::generate;
 pub use stopwatch::{Lap, Stage, Stopwatch};
+pub use trapdoor::Trapdoor;

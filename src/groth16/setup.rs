@@ -9,6 +9,7 @@ use ff::{BatchInvert, Field, PrimeField};
 use rand::RngCore;
 use rayon::prelude::*;
 
+use super::Trapdoor;
 use crate::{
     backend::{Backend, Curve},
     r1cs::{Matrices, Side},
@@ -16,7 +17,7 @@ use crate::{
 
 const STRETCH: usize = 1 << 14;
 
-/// Writes a key in upstream's format. The trapdoor is drawn from `rng` and then forgotten.
+/// Writes a key in upstream's format. The trapdoor is drawn from `rng`, and is never stored.
 ///
 /// With u, v and w a variable's columns of A, B and C as polynomials at tau, every point is the
 /// generator times a scalar: H is tau^i Z(tau) / delta, A is u, B is v, and L is
@@ -26,7 +27,7 @@ pub fn generate(
     matrices: &Matrices,
     mut rng: impl RngCore,
     out: &mut dyn Write,
-) -> Result<()> {
+) -> Result<Trapdoor> {
     let [alpha, beta, gamma, delta, tau] = [(); 5].map(|()| Scalar::random(&mut rng));
     let domain = matrices.domain();
     let vanishing = tau.pow_vartime([domain as u64]) - Scalar::ONE;
@@ -54,7 +55,8 @@ pub fn generate(
     write_query::<G1>(backend, &l[matrices.inputs..], out)?;
     write_query::<G1>(backend, &u, out)?;
     write_query::<G1>(backend, &v, out)?;
-    write_query::<G2>(backend, &v, out)
+    write_query::<G2>(backend, &v, out)?;
+    Ok(Trapdoor { tau, over_delta, l })
 }
 
 fn write_query<C: Curve>(
@@ -67,7 +69,7 @@ fn write_query<C: Curve>(
 }
 
 /// `first * ratio^i` for i below `count`.
-fn powers(first: Scalar, ratio: Scalar, count: usize) -> Vec<Scalar> {
+pub(super) fn powers(first: Scalar, ratio: Scalar, count: usize) -> Vec<Scalar> {
     let mut powers = Vec::new();
     rayon::iter::repeat_n(Scalar::ZERO, count).collect_into_vec(&mut powers);
     powers.par_chunks_mut(STRETCH).enumerate().for_each(|(stretch, powers)| {
@@ -81,7 +83,7 @@ fn powers(first: Scalar, ratio: Scalar, count: usize) -> Vec<Scalar> {
 }
 
 /// Row j's polynomial at tau: Z(tau) w^j / (n (tau - w^j)) = Z(tau) / (n (tau w^-j - 1)).
-fn lagrange_basis(n: usize, tau: Scalar, vanishing: Scalar) -> Vec<Scalar> {
+pub(super) fn lagrange_basis(n: usize, tau: Scalar, vanishing: Scalar) -> Vec<Scalar> {
     let step = Scalar::ROOT_OF_UNITY_INV.pow_vartime([1 << (Scalar::S - n.ilog2())]);
     let scale = Scalar::from(n as u64) * vanishing.invert().expect("tau is outside the domain");
     let mut basis = powers(scale * tau, step, n);
@@ -93,7 +95,7 @@ fn lagrange_basis(n: usize, tau: Scalar, vanishing: Scalar) -> Vec<Scalar> {
 }
 
 /// A matrix's transpose times `weights`.
-fn columns(matrices: &Matrices, side: Side, weights: &[Scalar]) -> Vec<Scalar> {
+pub(super) fn columns(matrices: &Matrices, side: Side, weights: &[Scalar]) -> Vec<Scalar> {
     let mut columns = Vec::new();
     rayon::iter::repeat_n(Scalar::ZERO, matrices.variables).collect_into_vec(&mut columns);
     // Each instance sums into its own variables in place, and into its ports on the side.

@@ -1,6 +1,6 @@
 //! The commands, and where settings come from.
 
-use std::{fs, io, process::Command};
+use std::{fs, io, path::PathBuf, process::Command};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -103,6 +103,32 @@ fn bench_reports_each_concurrency() {
                 && run["peak_host_bytes"].as_u64() > Some(0)
         );
     }
+}
+
+#[test]
+fn a_key_derived_from_its_trapdoor_is_the_one_derived_from_its_points() {
+    let dir = TempDir::new().unwrap();
+    let params = |words: &str| {
+        let mut command = proofd();
+        command.arg("params").args(words.split(' '));
+        command.args(["--kind=window_post", "--sector-size=2KiB", "--params-dir"]).arg(dir.path());
+        command
+    };
+    let printed = stdout(&mut params("generate --derived"));
+    let [public, derived] = &printed.lines().map(PathBuf::from).collect::<Vec<_>>()[..] else {
+        panic!("{printed}")
+    };
+    let direct = fs::read(derived).unwrap();
+    assert_eq!(stdout(&mut params("generate --derived")), printed);
+
+    fs::remove_file(derived).unwrap();
+    assert!(exits(4, &mut params("generate --derived")).contains("`proofd params derive"));
+    stdout(&mut params("derive --dev-params"));
+    assert!(fs::read(derived).unwrap() == direct);
+
+    fs::remove_file(public).unwrap();
+    assert!(exits(4, &mut params("generate --derived")).contains("a key that is gone"));
+    assert!(!public.exists());
 }
 
 #[test]

@@ -5,7 +5,7 @@ mod fetch;
 mod gateway;
 mod list;
 
-use std::path::PathBuf;
+use std::{iter, path::PathBuf};
 
 use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
@@ -87,6 +87,10 @@ pub struct Generate {
     #[arg(long, value_enum, ignore_case = true, default_value = "2KiB")]
     sector_size: SectorSize,
 
+    /// Also write each new key's derived key, from its trapdoor: much faster than `params derive`
+    #[arg(long)]
+    derived: bool,
+
     #[command(flatten)]
     params_dir: ParamsDir,
 
@@ -155,17 +159,28 @@ fn print_made(mut paths: impl Iterator<Item = Result<PathBuf>>, json: bool) -> R
 impl WithBackend for (&Generate, KeyFolder) {
     fn run<B: Backend>(self, backend: B) -> Result<()> {
         let (args, keys) = self;
-        let generate = |&kind: &Kind| {
-            let circuit = Circuit { kind, size: args.sector_size };
-            if keys.inspect(circuit).map_err(|error| Exit::Keys.with(error))?.is_none() {
+        let circuits = args.kind.iter().map(|&kind| Circuit { kind, size: args.sector_size });
+        if args.derived {
+            // A key whose trapdoor is gone is reported before minutes go to another.
+            for circuit in circuits.clone() {
+                keys.inspect_pair(circuit).map_err(|error| Exit::Keys.with(error))?;
+            }
+        }
+        let generate = |circuit: Circuit| {
+            if args.derived {
+                keys.generate_pair(circuit, &backend)?;
+            } else if keys.inspect(circuit).map_err(|error| Exit::Keys.with(error))?.is_none() {
                 keys.open(circuit, &backend)?;
             }
-            if kind == Kind::Porep {
+            if circuit.kind == Kind::Porep {
                 keys.ensure_srs()?;
             }
             keys.params_path(circuit)
         };
-        print_made(args.kind.iter().map(generate), args.json)
+        let paths = circuits.flat_map(|circuit| {
+            iter::once(generate(circuit)).chain(args.derived.then(|| keys.derived_path(circuit)))
+        });
+        print_made(paths, args.json)
     }
 }
 
