@@ -65,6 +65,7 @@ Examples:
 pub const BENCH: &str = "\
 Examples:
   proofd bench --kind window_post --concurrency 1,2,4
+  proofd bench --sector-size 32GiB --also winning_post:1s,window_post:20s
   proofd bench c1.json --url http://127.0.0.1:9830 --count 20";
 
 pub const TIMELINE: &str = "\

@@ -106,6 +106,40 @@ fn bench_reports_each_concurrency() {
 }
 
 #[test]
+fn bench_reports_each_kind_of_a_mixed_workload() {
+    let server = Server::start(&[]);
+    let bench = |flags: &str| {
+        let mut command = proofd();
+        command.args(["bench", "--url", &server.url]).args(flags.split(' '));
+        command
+    };
+    let (code, report) =
+        json_of(&mut bench("--kind=window_post --count=2 --concurrency=1 --also=winning_post:0s"));
+    let run = &report["runs"][0];
+    let [main, further] = &run["kinds"].as_array().unwrap()[..] else { panic!("{run}") };
+    assert!(code == 0 && main["kind"] == "window_post" && main["proofs"] == 2, "{run}");
+    assert_eq!(main["latency_max_seconds"], run["latency_max_seconds"]);
+    let [median, worst] = ["p50", "max"].map(|name| &further[format!("latency_{name}_seconds")]);
+    assert!(Some(0.0) < median.as_f64() && median.as_f64() <= worst.as_f64(), "{run}");
+
+    // Every WinningPoSt that was posted is in the report, so none was a warm-up or left running.
+    let jobs = server.get("/proofs").body["jobs"].take();
+    let winning = jobs.as_array().unwrap().iter().filter(|job| job["kind"] == "winning_post");
+    assert!(further["kind"] == "winning_post" && further["proofs"] == winning.count(), "{run}");
+
+    // A file gives the sector size, and the run does not wait for an interval to pass.
+    let file = server.data.path().join("request.json");
+    fs::write(&file, sample("--kind window_post").to_string()).unwrap();
+    let table = stdout(bench("--count=1 --also=winning_post:1h").arg(&file));
+    let row = table.lines().find_map(|line| line.strip_prefix("WinningPoSt proofs"));
+    assert_eq!(row.map(str::trim), Some("1"), "{table}");
+
+    for wrong in ["porep", "snap,snap:1s", "snap:soon", "post:1s"] {
+        assert!(exits(2, bench("--also").arg(wrong)).contains("--also"));
+    }
+}
+
+#[test]
 fn a_key_derived_from_its_trapdoor_is_the_one_derived_from_its_points() {
     let dir = TempDir::new().unwrap();
     let params = |words: &str| {

@@ -1,0 +1,122 @@
+//! `proofd bench`
+
+mod also;
+mod report;
+mod workload;
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::Result;
+use rayon::prelude::*;
+
+use self::{
+    also::{Also, Stream},
+    report::Report,
+    workload::Workload,
+};
+use super::{
+    child::ChildService, client::Credentials, exit::Exit, hardware::Hardware, input::Sector,
+    output, sample::Choice,
+};
+use crate::filecoin::Request;
+
+const SAMPLE_FLAGS: [&str; 3] = ["kind", "sector_size", "registered_proof"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    choice: Choice,
+
+    /// Post this request, c1.json or bare C1 output every time, in place of a different sample each time; - for standard input
+    #[arg(conflicts_with_all = SAMPLE_FLAGS)]
+    file: Option<PathBuf>,
+
+    /// The same as FILE
+    #[arg(long, value_name = "FILE", conflicts_with = "file", conflicts_with_all = SAMPLE_FLAGS)]
+    input: Option<PathBuf>,
+
+    #[command(flatten)]
+    sector: Sector,
+
+    /// How many proofs to time at each concurrency, after one that loads the key
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    count: u32,
+
+    /// How many jobs to keep in flight; a list sweeps
+    #[arg(long, value_delimiter = ',', default_value = "3", value_name = "N,...", value_parser = clap::value_parser!(u32).range(1..))]
+    concurrency: Vec<u32>,
+
+    /// Meanwhile post a job of each of these kinds at an interval, such as winning_post:1s, with no proof to load its key first [default interval: 30s]
+    #[arg(long, value_delimiter = ',', value_name = "KIND[:EVERY],...", value_parser = Also::parse)]
+    also: Vec<Also>,
+
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+
+    /// Measure a running service, in place of one started with --dev-params
+    #[arg(long, env = "PROOFD_URL")]
+    url: Option<String>,
+
+    #[command(flatten)]
+    credentials: Credentials,
+
+    /// The started service's keys [default: a temporary folder]
+    #[arg(long, env = "PROOFD_PARAMS_DIR", value_name = "DIR")]
+    params_dir: Option<PathBuf>,
+
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let (requests, streams) = self.requests()?;
+        let (client, _service) = match &self.url {
+            Some(url) => (self.credentials.client(url)?, None),
+            None => {
+                let service = ChildService::start(&self.hardware, self.params_dir.as_deref())?;
+                (service.client(), Some(service))
+            }
+        };
+        let start = Instant::now();
+        let kind = client.prove(&requests[0], |_| ())?.kind;
+        let workload = Workload {
+            client: &client,
+            kind,
+            proofs: self.count as usize,
+            requests: &requests,
+            streams: &streams,
+        };
+        let report = Report {
+            first_proof_seconds: start.elapsed().as_secs_f64(),
+            provers: client.status()?.provers.into_iter().map(|prover| prover.name).collect(),
+            runs: self
+                .concurrency
+                .iter()
+                .map(|&jobs| workload.measure(jobs))
+                .collect::<Result<_>>()?,
+        };
+        match self.json {
+            true => output::json(&report),
+            false => output::line(report.table()),
+        }
+    }
+
+    /// The main jobs' requests, and those of `--also`.
+    fn requests(&self) -> Result<(Vec<Vec<u8>>, Vec<Stream>)> {
+        let Some(file) = self.file.as_ref().or(self.input.as_ref()) else {
+            let streams = Stream::all(&self.also, self.choice.sample(0)?.proof_type.circuit)?;
+            let seeds = (0..=u64::from(self.count)).into_par_iter();
+            let samples = seeds.map(|seed| self.choice.sample(seed)?.request());
+            return Ok((samples.collect::<Result<_>>()?, streams));
+        };
+        let request = self.sector.read_request(file)?;
+        let mut streams = Vec::new();
+        if !self.also.is_empty() {
+            let parsed = Request::parse(&request).map_err(|error| Exit::Input.with(error))?;
+            streams = Stream::all(&self.also, parsed.statement.circuit())?;
+        }
+        Ok((vec![request], streams))
+    }
+}

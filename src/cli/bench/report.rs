@@ -1,0 +1,106 @@
+//! The figures of a benchmark, as JSON and as a table.
+
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use crate::filecoin::Kind;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub provers: Vec<String>,
+    /// From its POST to its proof, with the key's load or generation.
+    pub first_proof_seconds: f64,
+    pub runs: Vec<Run>,
+}
+
+/// Its proofs, latencies and stages are the main kind's, except in `kinds`.
+#[derive(Serialize)]
+pub struct Run {
+    pub concurrency: u32,
+    pub proofs: usize,
+    /// From the first POST to the last proof, over the number of proofs.
+    pub seconds_per_proof: f64,
+    pub latency_p50_seconds: f64,
+    pub latency_p95_seconds: f64,
+    pub latency_max_seconds: f64,
+    /// Of reading the latest job, every 5 ms meanwhile.
+    pub get_p99_ms: f64,
+    /// Both peaks are since the service started.
+    pub peak_host_bytes: Option<u64>,
+    pub peak_prover_bytes: u64,
+    /// The share of the run that the provers spent in tasks.
+    pub busy_share: f64,
+    pub uploaded_bytes_per_proof: u64,
+    pub mean_stage_ms: BTreeMap<String, u64>,
+    /// The main kind, then those of `--also` in their order.
+    pub kinds: Vec<Latencies>,
+}
+
+/// One kind's times from POST to verified proof.
+#[derive(Serialize)]
+pub struct Latencies {
+    kind: Kind,
+    proofs: usize,
+    latency_p50_seconds: f64,
+    latency_max_seconds: f64,
+}
+
+impl Latencies {
+    pub fn new(kind: Kind, seconds: &mut [f64]) -> Self {
+        Self {
+            kind,
+            proofs: seconds.len(),
+            latency_p50_seconds: percentile(seconds, 50),
+            latency_max_seconds: percentile(seconds, 100),
+        }
+    }
+}
+
+pub fn percentile(values: &mut [f64], percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get((percent * values.len()).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)
+}
+
+impl Report {
+    /// A row for each measure, and a column for each concurrency.
+    pub fn table(&self) -> String {
+        let (provers, first) = (self.provers.join(", "), self.first_proof_seconds);
+        let mut table = format!("{provers}; first proof after {first:.2} s");
+        let mut row = |name: &str, cell: &dyn Fn(&Run) -> String| {
+            table += &format!("\n{name:<24}");
+            table.extend(self.runs.iter().map(|run| format!("{:>12}", cell(run))));
+        };
+        row("concurrency", &|run| run.concurrency.to_string());
+        row("proofs", &|run| run.proofs.to_string());
+        row("seconds per proof", &|run| format!("{:.2}", run.seconds_per_proof));
+        row("latency p50 (s)", &|run| format!("{:.2}", run.latency_p50_seconds));
+        row("latency p95 (s)", &|run| format!("{:.2}", run.latency_p95_seconds));
+        row("latency max (s)", &|run| format!("{:.2}", run.latency_max_seconds));
+        row("GET p99 (ms)", &|run| format!("{:.1}", run.get_p99_ms));
+        row("peak host memory", &|run| {
+            run.peak_host_bytes.map_or("unknown".into(), |bytes| ByteSize(bytes).to_string())
+        });
+        row("peak prover memory", &|run| ByteSize(run.peak_prover_bytes).to_string());
+        row("provers busy", &|run| format!("{:.1}%", 100.0 * run.busy_share));
+        row("uploaded per proof", &|run| ByteSize(run.uploaded_bytes_per_proof).to_string());
+        for stage in self.runs[0].mean_stage_ms.keys() {
+            row(&format!("mean {stage} (ms)"), &|run| run.mean_stage_ms[stage].to_string());
+        }
+        // A main kind that is alone has these figures in the rows above.
+        let kinds = &self.runs[0].kinds;
+        if kinds.len() > 1 {
+            for (index, Latencies { kind, .. }) in kinds.iter().enumerate() {
+                row(&format!("{kind} proofs"), &|run| run.kinds[index].proofs.to_string());
+                row(&format!("{kind} p50 (s)"), &|run| {
+                    format!("{:.3}", run.kinds[index].latency_p50_seconds)
+                });
+                row(&format!("{kind} max (s)"), &|run| {
+                    format!("{:.3}", run.kinds[index].latency_max_seconds)
+                });
+            }
+        }
+        table
+    }
+}
