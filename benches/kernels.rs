@@ -18,7 +18,7 @@ mod r1cs;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use backend::{Backend, Demand, PointSource, Stay, Transform, cpu::Cpu};
+use backend::{Backend, Demand, PointSource, Stay, Transform, cpu::Cpu, twiddle_bytes};
 use blstrs::{G1Projective, G2Projective, Scalar};
 use ff::Field;
 use group::Group;
@@ -51,9 +51,14 @@ fn time(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
     Ok(times[2])
 }
 
-fn sweep(mut backend: impl Backend, from: u32, to: u32) -> Result<()> {
-    println!("{}", backend.describe());
-    backend.reserve(Demand { size: 1 << to, ..Demand::default() })?;
+fn sweep(device: impl Backend, from: u32, to: u32) -> Result<()> {
+    println!("{}", device.describe());
+    let work_bytes = (100 << to).max(3 << 30);
+    let backend = device.lane(Demand {
+        twiddle_bytes: twiddle_bytes(1 << to),
+        work_bytes,
+        ..Demand::default()
+    })?;
     let (logs, scalars) = (random_scalars(1 << to, 0), random_scalars(1 << to, 1));
     let mut file = tempfile::tempfile()?;
     backend.write_multiples::<G1Projective>(&logs, &mut file)?;

@@ -35,6 +35,7 @@ struct NttPass {
     const Fr* twiddles;
     const TwiddleMatrix* matrices;
     u32 log_n, first_stage, stages, root_node;
+    u32 log_parts;  // a derivative's vector is part `root_node` of this many
 
     DEVICE u32 log_stride() const { return log_n - first_stage - stages; }
 
@@ -88,9 +89,14 @@ struct NttPass {
         }
     }
 
-    // Descends, climbs, or does both as the middle of a derivative. In that, a descent has read
-    // values as if they were coefficients, so place p holds n times the coefficient of degree
-    // -reverse(p) modulo n. It is multiplied by that degree.
+    // A derivative's descent reads values as if they were coefficients, so place p of the whole
+    // vector holds n times the coefficient of degree -reverse(p) modulo n.
+    DEVICE u32 degree(u32 place) const {
+        return -__brev((root_node << log_n) + place) >> (32 - log_n - log_parts);
+    }
+
+    // Descends, climbs, or does both as the middle of a derivative, which multiplies each
+    // coefficient by its degree.
     template <bool DESCEND, bool CLIMB>
     DEVICE void by_products() const {
         __shared__ Tile tile, factors;
@@ -98,8 +104,8 @@ struct NttPass {
         Fr u = from[place(first, false)], v = from[place(first, true)];
         if (DESCEND) levels<false>(u, v, tile, factors);
         if (DESCEND && CLIMB) {
-            u = u.times_word(-__brev(place(stages - 1, false)) >> (32 - log_n));
-            v = v.times_word(-__brev(place(stages - 1, true)) >> (32 - log_n));
+            u = u.times_word(degree(place(stages - 1, false)));
+            v = v.times_word(degree(place(stages - 1, true)));
             __syncthreads();
         }
         if (CLIMB) levels<true>(u, v, tile, factors);

@@ -14,25 +14,47 @@ struct Instance {
     u32 first_row, first_variable, first_port;
 };
 
-// A vector with an element for each row of the domain.
-struct RowValues {
-    Fr* values;
-    u32 log_domain, bit_reversed;
+enum Action : u32 { SET, SET_BIT_REVERSED, ADD, MULTIPLY, ADD_PRODUCT };
 
-    DEVICE Fr& operator[](u32 row) const {
-        return values[bit_reversed ? __brev(row) >> (32 - log_domain) : row];
+// What the value of each row in [first, end) does to a vector. Row i has element i of it, and of
+// `factors`, modulo their lengths.
+struct RowValues {
+    Fr weight;  // of an addend, if `weighted`
+    Fr* values;
+    const Fr* factors;
+    Mask shift;  // if there is one, its rows have one taken from them
+    u32 first, end, log_length, log_factors, action, weighted;
+
+    DEVICE bool has(u32 row) const { return first <= row && row < end; }
+
+    DEVICE void put(u32 row, Fr value) const {
+        if (action == SET || action == SET_BIT_REVERSED) {
+            values[action == SET ? row : __brev(row) >> (32 - log_length)] = value;
+            return;
+        }
+        if (shift.words && shift.test(row)) value = value - Fr::one();
+        Fr& out = values[row % (1u << log_length)];
+        if (value.is_zero()) {
+            if (action == MULTIPLY) out = value;
+            return;
+        }
+        if (action != ADD) {
+            value = value * (action == MULTIPLY ? out : factors[row % (1u << log_factors)]);
+        }
+        if (weighted) value = value * weight;
+        out = action == MULTIPLY ? value : out + value;
     }
 };
 
 struct SparseProduct {
+    RowValues out;
     const u32* starts;  // of each row's terms
     const Term* terms;
     const Instance* instances;
     const u32* ports;
     const Fr* coefficients;
-    Witness witness;
-    RowValues out;
-    u32 instance_count;
+    Witness head, rest;  // for the variables below `head_end`, and for the others
+    u32 head_end, instance_count;
 
     // Sums every `step`th term of a row. Only a wide variable costs a multiplication.
     DEVICE Fr sum(const Instance& instance, u32 row, u32 offset, u32 step) const {
@@ -42,6 +64,7 @@ struct SparseProduct {
             const u32 variable = term.column & PORT
                                      ? ports[instance.first_port + (term.column & ~PORT)]
                                      : instance.first_variable + term.column;
+            const Witness witness = variable < head_end ? head : rest;
             const bool wide = witness.wide.test(variable);
             if (!wide && !witness.is_one(variable)) continue;
             Fr addend = coefficients[term.coefficient];
@@ -58,28 +81,30 @@ KERNEL(256) evaluate_short_rows(SparseProduct product, const u32* rows, u32 row_
     if (i / row_count >= product.instance_count) return;
     const Instance instance = product.instances[i / row_count];
     const u32 row = rows[i % row_count];
-    product.out[instance.first_row + row] = product.sum(instance, row, 0, 1);
+    if (!product.out.has(instance.first_row + row)) return;
+    product.out.put(instance.first_row + row, product.sum(instance, row, 0, 1));
 }
 
-// LANES threads for each of `rows` in each instance.
+// ROW_THREADS threads for each of `rows` in each instance.
 KERNEL(256) evaluate_long_rows(SparseProduct product, const u32* rows, u32 row_count) {
-    constexpr u32 LANES = 16;
+    constexpr u32 ROW_THREADS = 16;
     __shared__ Fr partial[256];
-    const u32 i = thread_index() / LANES, lane = threadIdx.x % LANES;
-    const bool live = i / row_count < product.instance_count;
-    const Instance instance = product.instances[live ? i / row_count : 0];
+    const u32 i = thread_index() / ROW_THREADS, lane = threadIdx.x % ROW_THREADS;
+    const bool exists = i / row_count < product.instance_count;
+    const Instance instance = product.instances[exists ? i / row_count : 0];
     const u32 row = rows[i % row_count];
-    Fr total = live ? product.sum(instance, row, lane, LANES) : Fr::zero();
-    for (u32 half = LANES / 2; half > 0; half /= 2) {
+    const bool live = exists && product.out.has(instance.first_row + row);
+    Fr total = live ? product.sum(instance, row, lane, ROW_THREADS) : Fr::zero();
+    for (u32 half = ROW_THREADS / 2; half > 0; half /= 2) {
         if (lane >= half && lane < 2 * half) partial[threadIdx.x] = total;
         __syncthreads();
         if (lane < half) total = total + partial[threadIdx.x + half];
     }
-    if (live && lane == 0) product.out[instance.first_row + row] = total;
+    if (live && lane == 0) product.out.put(instance.first_row + row, total);
 }
 
 // Zeroes the rows between the circuit's last and the end of the domain.
-KERNEL(256) pad_rows(RowValues out, u32 rows) {
-    const u32 row = rows + thread_index();
-    if (row >> out.log_domain == 0) out[row] = Fr::zero();
+KERNEL(256) pad_rows(RowValues out) {
+    const u32 row = out.end + thread_index();
+    if (row >> out.log_length == 0) out.put(row, Fr::zero());
 }

@@ -26,3 +26,11 @@ KERNEL(256) combine(Fr* x, Fr x_weight, const Fr* y, Fr y_weight, u32 n) {
     const u32 i = thread_index();
     if (i < n) x[i] = x[i] * x_weight + y[i] * y_weight;
 }
+
+KERNEL(256) bit_reverse(Fr* x, u32 log_n) {
+    const u32 i = thread_index(), mate = __brev(i) >> (32 - log_n);
+    if (i >> log_n != 0 || mate <= i) return;
+    const Fr value = x[i];
+    x[i] = x[mate];
+    x[mate] = value;
+}

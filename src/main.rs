@@ -1,7 +1,7 @@
 //! proofd: an HTTP service that makes Filecoin's Groth16 proofs on NVIDIA GPUs.
 //!
-//! Each module uses only those that follow it here: `cli`, `grpc`, `http`, `pipeline`, `fleet`,
-//! `timeline`, `worker`, `store`, `filecoin`, `groth16`, `backend`, `r1cs`.
+//! Each module uses only those that follow it here: `cli`, `grpc`, `http`, `pipeline`, `provers`,
+//! `fleet`, `timeline`, `worker`, `store`, `filecoin`, `groth16`, `backend`, `r1cs`.
 
 mod backend;
 mod cli;
@@ -11,6 +11,7 @@ mod groth16;
 mod grpc;
 mod http;
 mod pipeline;
+mod provers;
 mod r1cs;
 mod store;
 mod timeline;

@@ -4,25 +4,44 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod curve;
+mod pacer;
 #[cfg(test)]
 pub mod suite;
 mod twiddles;
 
-use std::{fs::File, io::Write, ops::Range, os::unix::fs::FileExt, sync::Arc, time::Duration};
+use std::{
+    fs::File,
+    io::Write,
+    ops::{Range, RangeInclusive},
+    os::unix::fs::FileExt,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use blstrs::{G1Projective, Scalar};
 
-pub use self::curve::Curve;
-use crate::r1cs::{Mask, Matrices, Sparse, Witness};
+pub use self::{
+    curve::Curve,
+    pacer::{Pacer, Turn},
+    twiddles::twiddle_bytes,
+};
+use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
 
 /// The most witnesses that share one pass over a key's points.
 pub const MAX_BATCH: usize = 11;
 
-/// The bytes of the pieces in which a circuit of this `size` reads points that are not resident:
-/// a twenty-fourth of its query H, and at least the 64 points of one word of a mask.
-pub fn piece_bytes(size: usize) -> u64 {
-    4 * size.max(1 << 12) as u64
+/// The least working memory, besides its scalars, in which a back end does any MSM.
+pub const LEAST_SCRATCH_BYTES: u64 = 8 << 20;
+
+/// The greatest of `range` that fits, or else its least. All that fit come before all that do not.
+pub fn last_fitting(range: RangeInclusive<usize>, fits: impl Fn(usize) -> bool) -> usize {
+    let (mut fitting, mut too_large) = (*range.start(), range.end() + 1);
+    while too_large - fitting > 1 {
+        let middle = fitting.midpoint(too_large);
+        *if fits(middle) { &mut fitting } else { &mut too_large } = middle;
+    }
+    fitting
 }
 
 /// Consecutive points of a key file.
@@ -66,8 +85,10 @@ impl<'a> PointSource<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stay {
     Resident,
-    /// For one use, in reserved memory: two pieces of [`piece_bytes`] at a time.
+    /// In the lane's own memory, which holds two such pieces at a time.
     Streamed,
+    /// While a key is derived. If the device has no room, it reaches into the host's memory.
+    Anywhere,
 }
 
 /// Values are in bit-reversed order and coefficients in natural order. The coset is that of the
@@ -110,29 +131,62 @@ pub enum Order {
     BitReversed,
 }
 
-/// What proving needs besides a key's resident points.
+/// The memory of a lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
-    /// The larger of the domain and the number of variables, as a power of two.
-    pub size: usize,
-    /// Of all the witnesses loaded at once.
+    /// For twiddles as matrices. With less than [`twiddle_bytes`], some NTTs are a little slower.
+    pub twiddle_bytes: u64,
+    /// For vectors, and for MSMs, which go in as many chunks as what is left of it requires.
+    pub work_bytes: u64,
+    /// Of all the witnesses loaded at once, by [`Witness::loaded_bytes`].
     pub witness_bytes: u64,
-    pub streams: bool,
+    /// Of each of its two streamed pieces.
+    pub piece_bytes: u64,
 }
 
 impl Demand {
-    /// The least demand that covers both.
-    pub fn or(self, other: Self) -> Self {
-        Self {
-            size: self.size.max(other.size),
-            witness_bytes: self.witness_bytes.max(other.witness_bytes),
-            streams: self.streams || other.streams,
-        }
+    pub fn bytes(self) -> u64 {
+        self.work_bytes + self.witness_bytes + 2 * self.piece_bytes + self.twiddle_bytes
     }
+}
 
-    fn stream_bytes(self) -> u64 {
-        if self.streams { 2 * piece_bytes(self.size) } else { 0 }
+/// One of a power of two of equal parts of a transform's bit-reversed output.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub index: usize,
+    pub of: usize,
+}
+
+impl Part {
+    pub const WHOLE: Self = Self { index: 0, of: 1 };
+
+    /// The part is the transform of its input modulo X^m - z, where m is the part's length. This
+    /// is z for [`Root::Forward`], and otherwise its inverse.
+    pub fn twist(self, root: Root) -> Scalar {
+        let twiddle = twiddles::Twiddles::of(root).get(self.index);
+        twiddle * twiddle
     }
+}
+
+/// Some rows of one matrix times a witness.
+pub struct Rows<'a, B: Backend> {
+    pub matrices: &'a B::Matrices,
+    pub side: Side,
+    pub range: Range<usize>,
+    /// One is taken from each row that is in it.
+    pub shift: Option<&'a B::Mask>,
+    /// A witness's [head](Matrices::head), and the other variables that these rows read.
+    pub head: &'a B::Witness,
+    pub z: &'a B::Witness,
+}
+
+/// What a row's value does to an element of a vector. Row i has element i, modulo the length.
+pub enum Sink<'a, V> {
+    /// Adds the value times a weight.
+    Add(Scalar),
+    Multiply,
+    /// Adds the value times a weight and another vector's element.
+    AddProduct(Scalar, &'a V),
 }
 
 /// The variables of a range that have points: one each, in order, for those in `used`.
@@ -140,15 +194,20 @@ impl Demand {
 pub struct Selection<'a, M> {
     pub used: &'a M,
     pub variables: Range<usize>,
+    /// The place of the first of those points.
+    pub first_point: usize,
 }
 
-/// One thread computes. Others may call the `load_` methods meanwhile.
-pub trait Backend: Send + Sync + 'static {
+/// A lane of a device: a queue of work with memory of its own. The lanes of a device run side by
+/// side, and each may use the keys that another has loaded.
+///
+/// One thread computes on a lane. Others may call its `load_` methods meanwhile.
+pub trait Backend: Send + Sync + Sized + 'static {
     type Matrices: Send + Sync;
     type Mask: Send + Sync;
     type Points<C: Curve>: Send + Sync;
     type Witness: Send + Sync;
-    /// A power of two of scalars. At most three exist at a time, and one during `msm`.
+    /// A power of two of scalars, in the lane's working memory.
     type Vector;
     /// A moment on the device's own clock.
     type Mark;
@@ -158,9 +217,18 @@ pub trait Backend: Send + Sync + 'static {
     /// The bytes that keys and working memory may take together.
     fn capacity(&self) -> u64;
 
-    fn working_bytes(&self, demand: Demand) -> u64;
+    /// Another lane, with its memory set aside so that proving allocates none. A device's first
+    /// lane has no memory, and serves only to make keys and lanes.
+    fn lane(&self, demand: Demand) -> Result<Self>;
 
-    /// All that has been copied from the host to a device.
+    fn pacer(&self) -> &Pacer;
+
+    /// Lets this thread drop what the device holds.
+    fn attach(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// All that has been copied from the host to the device, by any lane.
     fn uploaded_bytes(&self) -> u64 {
         0
     }
@@ -181,8 +249,10 @@ pub trait Backend: Send + Sync + 'static {
     /// Waits for `end`.
     fn between(&self, start: &Self::Mark, end: &Self::Mark) -> Result<Duration>;
 
-    /// Sets the working memory aside, so that proving allocates none. No witness may be loaded.
-    fn reserve(&mut self, demand: Demand) -> Result<()>;
+    /// Waits for any work that is still queued.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
 
     fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<Self::Matrices>;
 
@@ -191,7 +261,18 @@ pub trait Backend: Send + Sync + 'static {
     /// Fails on a point that is not on the curve.
     fn load_points<C: Curve>(&self, source: PointSource, stay: Stay) -> Result<Self::Points<C>>;
 
-    fn load_witness(&self, witness: &Witness) -> Result<Self::Witness>;
+    /// The range starts at a multiple of 64.
+    fn load_witness(&self, witness: &Witness, variables: Range<usize>) -> Result<Self::Witness>;
+
+    fn zeros(&self, len: usize) -> Result<Self::Vector>;
+
+    /// No two of the rows may have one element of `out`.
+    fn evaluate_into(
+        &self,
+        rows: Rows<Self>,
+        sink: &Sink<Self::Vector>,
+        out: &mut Self::Vector,
+    ) -> Result<()>;
 
     /// A z and B z, as values on the domain.
     fn evaluate(
@@ -202,6 +283,15 @@ pub trait Backend: Send + Sync + 'static {
     ) -> Result<[Self::Vector; 2]>;
 
     fn ntt(&self, vector: &mut Self::Vector, transform: Transform) -> Result<()>;
+
+    fn bit_reverse(&self, vector: &mut Self::Vector) -> Result<()>;
+
+    /// From a polynomial f's values on the domain, in natural order, to those of n X f'.
+    ///
+    /// That is linear, so it can be done in parts of length m. A part's input is the sum of each
+    /// run q of m values times z^q, where z is its twist. Run q of the result is the sum of each
+    /// part's output times z^-q.
+    fn slopes(&self, vector: &mut Self::Vector, part: Part) -> Result<()>;
 
     /// The element-wise product.
     fn product(&self, a: &Self::Vector, b: &Self::Vector) -> Result<Self::Vector>;
@@ -268,12 +358,6 @@ pub trait Backend: Send + Sync + 'static {
         count: usize,
         out: &mut dyn Write,
     ) -> Result<()>;
-
-    /// Waits for any work that is still queued.
-    #[cfg(test)]
-    fn finish(&self) -> Result<()> {
-        Ok(())
-    }
 
     #[cfg(test)]
     fn vector(&self, values: &[Scalar]) -> Self::Vector;

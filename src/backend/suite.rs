@@ -9,11 +9,19 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{
-    Backend, Curve, Demand, MAX_BATCH, Order, PointSource, Root, Selection, Stay, Transform,
+    Backend, Curve, Demand, LEAST_SCRATCH_BYTES, MAX_BATCH, Order, Part, PointSource, Root,
+    Selection, Stay, Transform,
 };
 use crate::r1cs::{
     Bits, Mask, Sparse, Term, record,
     reference::{Synthesis, Toy, pack},
+};
+
+const DEMAND: Demand = Demand {
+    twiddle_bytes: 64 << 10,
+    work_bytes: 256 << 20,
+    witness_bytes: 16 << 20,
+    piece_bytes: 0,
 };
 
 /// Defines a test for each case, on the back end that `$open` gives.
@@ -23,6 +31,7 @@ macro_rules! backend_suite {
             backend::scalar_arithmetic_matches_blst,
             backend::ntts_match_horners_rule,
             backend::slopes_match_the_product_rule,
+            backend::slopes_in_parts_add_up_to_the_whole,
             backend::maps_of_points_match_their_logarithms,
             backend::msms_match_double_and_add,
             backend::large_msms_match_their_logarithms,
@@ -41,15 +50,14 @@ macro_rules! backend_suite {
         #[test]
         $($attribute)*
         fn $case() {
-            crate::$module::suite::$case(&crate::backend::suite::reserved($open));
+            crate::$module::suite::$case(&crate::backend::suite::lane($open));
         }
     };
 }
 pub(crate) use backend_suite;
 
-pub fn reserved<B: Backend>(mut backend: B) -> B {
-    backend.reserve(Demand { size: 1 << 19, witness_bytes: 16 << 20, streams: true }).unwrap();
-    backend
+pub fn lane<B: Backend>(device: B) -> B {
+    device.lane(DEMAND).unwrap()
 }
 
 pub fn rng() -> ChaCha8Rng {
@@ -210,6 +218,32 @@ pub fn slopes_match_the_product_rule(backend: &impl Backend) {
     }
 }
 
+pub fn slopes_in_parts_add_up_to_the_whole(backend: &impl Backend) {
+    // With the last, the later parts are beyond a GPU's twiddle matrices.
+    for (n, of) in [(8, 4), (1 << 11, 2), (1 << 16, 4)] {
+        let slopes = |values: &[Scalar], part: Part| {
+            let mut vector = backend.vector(values);
+            backend.slopes(&mut vector, part).unwrap();
+            backend.values(&vector)
+        };
+        let (values, m) = (random_scalars(n, &mut rng()), n / of);
+        let mut sum = vec![Scalar::ZERO; n];
+        for part in (0..of).map(|index| Part { index, of }) {
+            let powers =
+                |root: Root| (0..of as u64).map(move |q| part.twist(root).pow_vartime([q]));
+            let mut folded = vec![Scalar::ZERO; m];
+            for (run, weight) in values.chunks(m).zip(powers(Root::Forward)) {
+                folded.iter_mut().zip(run).for_each(|(sum, value)| *sum += value * weight);
+            }
+            let found = slopes(&folded, part);
+            for (run, weight) in sum.chunks_mut(m).zip(powers(Root::Inverse)) {
+                run.iter_mut().zip(&found).for_each(|(sum, value)| *sum += value * weight);
+            }
+        }
+        assert!(sum == slopes(&values, Part::WHOLE), "{n} values in {of} parts");
+    }
+}
+
 pub fn maps_of_points_match_their_logarithms<B: Backend>(backend: &B) {
     type G1 = G1Projective;
     let points = |logs: &[Scalar]| logs.iter().map(|log| G1::generator() * log).collect::<Vec<_>>();
@@ -295,6 +329,11 @@ pub fn msms_match_double_and_add<B: Backend>(backend: &B) {
     cases::<B, G2Projective>(backend);
 }
 
+/// A lane in which the largest cases here go in chunks.
+fn cramped<B: Backend>(device: &B) -> B {
+    device.lane(Demand { work_bytes: LEAST_SCRATCH_BYTES * 7 / 16, ..DEMAND }).unwrap()
+}
+
 pub fn large_msms_match_their_logarithms<B: Backend>(backend: &B) {
     fn cases<B: Backend, C: Curve>(backend: &B, count: usize) {
         let (points, logs) = known_points::<B, C>(backend, count);
@@ -308,6 +347,7 @@ pub fn large_msms_match_their_logarithms<B: Backend>(backend: &B) {
     }
     cases::<B, G1Projective>(backend, 40_001);
     cases::<B, G2Projective>(backend, 3_001);
+    cases::<B, G1Projective>(&cramped(backend), 40_001);
 }
 
 pub fn witness_msms_match_their_logarithms<B: Backend>(backend: &B) {
@@ -328,28 +368,25 @@ pub fn witness_msms_match_their_logarithms<B: Backend>(backend: &B) {
         };
         let mut witnesses = vec![mixed(), vec![Scalar::ZERO; len], vec![Scalar::ONE; len]];
         witnesses.resize_with(MAX_BATCH, mixed);
-        let loaded: Vec<_> =
-            witnesses.iter().map(|values| backend.load_witness(&pack(values)).unwrap()).collect();
+        let packed: Vec<_> = witnesses.iter().map(|values| pack(values)).collect();
         let mask = backend.load_mask(&used).unwrap();
 
         for (variables, batch) in [(0..len, MAX_BATCH), (0..len, 1), (128..192, 3), (64..len, 2)] {
             let chosen: Vec<usize> = variables.clone().filter(|&i| used.bits().get(i)).collect();
-            let (points, logs) = known_points::<B, C>(backend, chosen.len());
-            let selection = Selection { used: &mask, variables };
-            let sums = backend
-                .witness_msm::<C>(
-                    &points,
-                    selection,
-                    &loaded.iter().take(batch).collect::<Vec<_>>(),
-                )
-                .unwrap();
+            let (points, logs) = known_points::<B, C>(backend, batch + chosen.len());
+            let load = |z| backend.load_witness(z, variables.clone()).unwrap();
+            let loaded: Vec<_> = packed[..batch].iter().map(load).collect();
+            let selection = Selection { used: &mask, variables, first_point: batch };
+            let loaded: Vec<_> = loaded.iter().collect();
+            let sums = backend.witness_msm::<C>(&points, selection, &loaded).unwrap();
             let expected = witnesses[..batch]
                 .iter()
-                .map(|z| C::generator() * dot(chosen.iter().map(|&i| &z[i]), &logs));
+                .map(|z| C::generator() * dot(chosen.iter().map(|&i| &z[i]), &logs[batch..]));
             assert_eq!(sums, expected.collect::<Vec<_>>());
         }
     }
     cases::<B, G1Projective>(backend, 20_003);
+    cases::<B, G1Projective>(&cramped(backend), 40_003);
     cases::<B, G2Projective>(backend, 333);
 }
 
@@ -391,7 +428,7 @@ pub fn the_sparse_product_matches_plain_synthesis(backend: &impl Backend) {
     let (synthesis, matrices) =
         (Synthesis::of(toy), record(Toy { blocks: 1, ..toy }, toy.blocks).unwrap());
     let n = matrices.domain();
-    let witness = backend.load_witness(&synthesis.witness()).unwrap();
+    let witness = backend.load_witness(&synthesis.witness(), 0..matrices.variables).unwrap();
     let matrices = backend.load_matrices(&matrices.into()).unwrap();
     for order in [Order::Natural, Order::BitReversed] {
         let vectors = backend.evaluate(&matrices, &witness, order).unwrap();

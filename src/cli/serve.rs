@@ -29,6 +29,7 @@ use crate::{
     grpc,
     http::{self, TraceUrl, Uploads},
     pipeline::{Limits, Service},
+    provers::Settings,
     store::{Postgres, Store},
     timeline,
     worker::{Device, Launch, Setup},
@@ -217,13 +218,15 @@ impl Args {
             job_bytes,
             max_queued: self.max_queued as usize,
             retention: self.retention,
-            task_timeout: self.task_timeout.unwrap_or(Duration::from_mins(if on_cpu {
-                12 * 60
-            } else {
-                2
-            })),
-            preload: self.preload.clone(),
-            key_idle_timeout: self.key_idle_timeout,
+            provers: Settings {
+                task_timeout: self.task_timeout.unwrap_or(Duration::from_mins(if on_cpu {
+                    12 * 60
+                } else {
+                    2
+                })),
+                preload: self.preload.clone(),
+                key_idle_timeout: self.key_idle_timeout,
+            },
         };
         let uploads = Arc::new(Uploads {
             max_bytes: self.max_body_size.0,

@@ -18,7 +18,7 @@ use tempfile::NamedTempFile;
 use super::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample};
 use crate::{
     backend::cpu::Cpu,
-    groth16::{KeyFile, Plan, generate},
+    groth16::{KeyFile, Need, Plan, generate},
     r1cs::{Assignment, record, reference::Toy},
 };
 
@@ -144,7 +144,7 @@ fn fuzz_requests(kind: Kind) {
     let sample = Sample::new(ProofType::current(Circuit { kind, size: SectorSize::KiB2 }), 0);
     let clean = sample.request().unwrap();
     // What is computed once for the process is no part of any input's cost.
-    Request::parse(&clean).unwrap().statement.witness_bytes().unwrap();
+    Request::parse(&clean).unwrap().statement.need().unwrap();
     fuzz(|rng| {
         let mut request: Value = serde_json::from_slice(&clean).unwrap();
         let text = request
@@ -213,6 +213,7 @@ fn keys() {
         let opened = frugally(&files[changed], || {
             if changed == 0 { plan() } else { plan()?.with_derived(derived.path()) }
         });
-        opened.and_then(|plan| plan.load(&cpu, u64::MAX)).is_ok()
+        let need = Need { size: 0, witness_bytes: 0, batch: 1 };
+        opened.and_then(|plan| plan.load(&cpu, plan.lay_out(need, u64::MAX).unwrap().0)).is_ok()
     });
 }

@@ -5,8 +5,11 @@ use std::{io, ops::Range};
 use anyhow::Result;
 use rayon::{iter::Either, prelude::*};
 
-use super::{Circuit, Invalid, invalid::Fault};
-use crate::r1cs::{Assignment, Draft, Witness};
+use super::{Circuit, Invalid, Kind, invalid::Fault};
+use crate::{
+    groth16::{Need, batch_limit},
+    r1cs::{Assignment, Draft, Witness},
+};
 
 /// A claim and its vanilla proof. Each partition's witness is a head and then equal blocks, one for
 /// each challenge or sector, with the variables of upstream's circuit in upstream's order.
@@ -41,12 +44,18 @@ pub trait Statement: Send + Sync {
 }
 
 impl dyn Statement + '_ {
-    /// The size of one partition's witness, rounded up.
-    pub fn witness_bytes(&self) -> Result<u64, Invalid> {
-        let mut block = Assignment::default();
+    /// The same for every statement of its circuit. A witness's bytes are rounded up.
+    pub fn need(&self) -> Result<Need, Invalid> {
+        let (head, mut block) = (self.head(0)?, Assignment::default());
         // A fault here is reported later, together with all the others.
         let _ = self.block(0, 0, &mut block);
-        Ok(self.head(0)?.bytes() + self.blocks() as u64 * block.bytes())
+        let witness_bytes = head.bytes() + self.blocks() as u64 * block.bytes();
+        let has_one_partition = self.circuit().kind == Kind::WinningPost;
+        Ok(Need {
+            size: (head.variables() + self.blocks() * block.variables()).next_power_of_two(),
+            witness_bytes,
+            batch: if has_one_partition { 1 } else { batch_limit(witness_bytes) },
+        })
     }
 
     /// The witnesses of the partitions in `keep`, if there is no fault in those of `check`, which

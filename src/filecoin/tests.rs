@@ -24,10 +24,7 @@ use super::{
     fields, porep,
     sample::Sample,
 };
-use crate::{
-    backend::{Backend, cpu::Cpu},
-    r1cs::{Matrices, Side, Witness, record, reference::Synthesis},
-};
+use crate::r1cs::{Matrices, Side, Witness, record, reference::Synthesis};
 
 fn current(kind: Kind, size: SectorSize) -> Sample {
     Sample::new(ProofType::current(Circuit { kind, size }), 1)
@@ -61,7 +58,7 @@ fn assert_same(ours: &[Scalar], upstreams: &[Scalar], what: &str) {
 }
 
 fn assert_rows(matrices: &Matrices, witness: &Witness, synthesis: &Synthesis) {
-    let witness = Cpu::new(0).unwrap().load_witness(witness).unwrap();
+    let witness = witness.unpack(0..witness.shape.variables).unwrap();
     for (side, rows) in [Side::A, Side::B, Side::C].into_iter().zip(&synthesis.rows) {
         assert_same(&witness.rows(matrices, side)[..matrices.rows], rows, "row");
     }
@@ -71,7 +68,7 @@ fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) 
     let witness =
         statement.witnesses(0..statement.partitions(), k..k + 1).unwrap().unwrap().remove(0);
     assert_same(&witness.scalars(), &synthesis.variables(), "variable");
-    assert!(witness.shape.bytes() <= statement.witness_bytes().unwrap());
+    assert!(witness.shape.bytes() <= statement.need().unwrap().witness_bytes);
     assert_rows(&statement.circuit().matrices().unwrap(), &witness, synthesis);
 }
 

@@ -29,7 +29,7 @@ use rayon::prelude::*;
 
 use super::{Plan, derived_file::DerivedFile, key_file::Section, transposed::add_transposed};
 use crate::{
-    backend::{Backend, Curve, Root, Stay, cpu},
+    backend::{Backend, Curve, Part, Root, Stay, cpu},
     r1cs::{Bits, Matrices, Side},
 };
 
@@ -64,7 +64,7 @@ impl Plan {
         let DerivedFile { shift, h, l } = DerivedFile::start(out, path, self, shift(matrices))?;
         let load = |section: &Section| {
             let points = section.points::<G1>(0..section.count).padded(n);
-            let loaded = backend.load_points::<G1>(points, Stay::Resident);
+            let loaded = backend.load_points::<G1>(points, Stay::Anywhere);
             loaded.with_context(|| format!("reading {}", section.path.display()))
         };
         let ntt = |points: &mut _, root: Root| backend.ntt_points(points, root).map(|()| step());
@@ -78,7 +78,7 @@ impl Plan {
             let slopes = shifted.then(|| {
                 scope.spawn(|| {
                     let mut values: Vec<Scalar> = (0..n).into_par_iter().map(s).collect();
-                    cpu::slopes(&mut values);
+                    cpu::slopes(&mut values, Part::WHOLE);
                     values
                 })
             });

@@ -2,7 +2,7 @@
 
 use std::{
     path::Path,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     thread::{self, ScopedJoinHandle},
 };
 
@@ -12,11 +12,14 @@ use blstrs::{G1Projective, G2Projective};
 use super::{
     Header, KeyFile,
     derived_file::DerivedFile,
-    query::{Query, Room},
+    lane::Lane,
+    layout::{Layout, Need, PointBytes},
+    lean,
+    query::{QuotientQuery, WitnessQuery},
 };
 use crate::{
-    backend::{Backend, piece_bytes},
-    r1cs::{Bits, Mask, Matrices, Side},
+    backend::Backend,
+    r1cs::{Bits, Mask, Matrices, Side, Stretch},
 };
 
 /// A key file and the matrices that it was made for.
@@ -27,17 +30,34 @@ pub struct Plan {
     shift: Option<Mask>,
 }
 
+/// It has lanes of its own, so it proves beside any other key of its device.
 pub struct Key<B: Backend> {
     pub header: Header,
-    pub variables: usize,
+    pub(super) layout: Layout,
+    pub(super) head: usize,
+    pub(super) variables: usize,
     pub(super) domain: usize,
     pub(super) matrices: B::Matrices,
+    /// The rows, in runs whose variables the main lane holds at once.
+    pub(super) stretches: Vec<Stretch>,
     /// Only a derived key has one.
     pub(super) shift: Option<B::Mask>,
-    pub(super) h: Query<B, G1Projective>,
-    pub(super) l: Query<B, G1Projective>,
-    pub(super) a: Query<B, G1Projective>,
-    pub(super) b: Query<B, G2Projective>,
+    pub(super) h: QuotientQuery<B>,
+    pub(super) l: WitnessQuery<B, G1Projective>,
+    pub(super) a: WitnessQuery<B, G1Projective>,
+    pub(super) b: WitnessQuery<B, G2Projective>,
+    /// Which way the next sums go through the key. They take turns, so that each starts with what
+    /// the last left in the page cache: a scan in one direction never hits a cache smaller than it.
+    pub(super) backwards: AtomicBool,
+    pub(super) side: Option<Lane<B>>,
+    pub(super) main: Lane<B>,
+}
+
+impl<B: Backend> Drop for Key<B> {
+    fn drop(&mut self) {
+        // If this fails, so has the device, and its memory goes with the process.
+        let _ = self.main.backend.attach();
+    }
 }
 
 fn joined<T>(task: ScopedJoinHandle<T>) -> T {
@@ -68,43 +88,54 @@ impl Plan {
         Ok(Self { file: KeyFile { h, l, ..self.file }, shift: Some(shift.into()), ..self })
     }
 
-    /// The `size` of this circuit's demand.
-    pub fn size(&self) -> usize {
-        self.matrices.domain().max(self.matrices.variables.next_power_of_two())
-    }
-
-    /// What the loaded key takes even with no point resident.
-    pub fn fixed_bytes(&self) -> u64 {
-        self.matrices.bytes() + 5 * Mask::bytes(self.size())
-    }
-
-    /// The size of the points that proving reads.
-    pub fn point_bytes(&self) -> u64 {
+    pub fn point_bytes(&self) -> PointBytes {
         self.file.point_bytes()
     }
 
-    /// Loads the key with at most `room` bytes of its points resident.
-    pub fn load<B: Backend>(&self, backend: &B, room: u64) -> Result<Key<B>> {
-        let mut room = Room { resident: room, piece: piece_bytes(self.size()) };
+    /// How to prove in `room` bytes, and how many of them that takes; or the least room that serves.
+    pub fn lay_out(&self, need: Need, room: u64) -> Result<(Layout, u64), u64> {
+        let size = self.matrices.domain().max(self.matrices.variables.next_power_of_two());
+        let need = Need { size, ..need };
+        let fixed = need.fixed_bytes(self.matrices.bytes());
+        let layout = Layout::within(need, self.point_bytes(), room.saturating_sub(fixed));
+        layout.map(|layout| (layout, fixed + layout.bytes())).ok_or(fixed + need.least_room())
+    }
+
+    pub fn load<B: Backend>(&self, device: &B, layout: Layout) -> Result<Key<B>> {
         let Self { file, matrices, shift } = self;
         let variables = matrices.variables;
-        let last = |count: usize, len: usize| Mask::from(Bits::span(len - count..len, len));
-        thread::scope(|scope| {
+        let main = Lane::new(device, layout.main)?;
+        let side = layout.side.map(|side| Lane::new(device, side)).transpose()?;
+        let (backend, room) = (&main.backend, &mut { layout.resident.sums });
+        let (h, b, a, l, loaded) = thread::scope(|scope| {
             // These take the CPU seconds, which pass while H is read.
             let [a, b] = [Side::A, Side::B].map(|side| scope.spawn(move || matrices.used(side)));
             let loaded = scope.spawn(|| backend.load_matrices(matrices));
-            // H comes first: every partition reads it, while a batch shares a pass over the rest.
-            Ok(Key {
-                header: file.header,
-                variables,
-                domain: matrices.domain(),
-                shift: shift.as_ref().map(|shift| backend.load_mask(shift)).transpose()?,
-                h: Query::load(backend, &file.h, &last(file.h.count, file.h.count), &mut room)?,
-                b: Query::load(backend, &file.b, &joined(b), &mut room)?,
-                a: Query::load(backend, &file.a, &joined(a), &mut room)?,
-                l: Query::load(backend, &file.l, &last(file.l.count, variables), &mut room)?,
-                matrices: joined(loaded)?,
-            })
+            let private = Bits::span(variables - file.l.count..variables, variables);
+            anyhow::Ok((
+                QuotientQuery::load(&main, &file.h, layout.resident.h)?,
+                WitnessQuery::load(backend, &file.b, joined(b), room)?,
+                WitnessQuery::load(backend, &file.a, joined(a), room)?,
+                WitnessQuery::load(backend, &file.l, private.into(), room)?,
+                joined(loaded)?,
+            ))
+        })?;
+        Ok(Key {
+            header: file.header,
+            layout,
+            head: matrices.head(),
+            variables,
+            domain: matrices.domain(),
+            matrices: loaded,
+            stretches: lean::stretches(matrices, layout.main)?,
+            shift: shift.as_ref().map(|shift| backend.load_mask(shift)).transpose()?,
+            h,
+            l,
+            a,
+            b,
+            backwards: AtomicBool::new(false),
+            side,
+            main,
         })
     }
 }

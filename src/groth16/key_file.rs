@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use blstrs::{G1Projective, G2Projective};
 use group::prime::PrimeCurveAffine;
 
-use super::Header;
+use super::{Header, layout::PointBytes};
 use crate::backend::{Curve, PointSource};
 
 const G1: usize = G1Projective::BYTES;
@@ -78,8 +78,9 @@ impl KeyFile {
     }
 
     /// The size of the points that proving reads.
-    pub fn point_bytes(&self) -> u64 {
-        ((self.h.count + self.l.count + self.a.count) * G1 + self.b.count * G2) as u64
+    pub fn point_bytes(&self) -> PointBytes {
+        let sums = (self.l.count + self.a.count) * G1 + self.b.count * G2;
+        PointBytes { h: (self.h.count * G1) as u64, sums: sums as u64 }
     }
 }
 

@@ -1,13 +1,16 @@
 //! The prover. Its two steps are independent, so they may run in any order and on different GPUs.
 
-use anyhow::Result;
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+
+use anyhow::{Result, ensure};
 use bellperson::groth16::Proof;
 use blstrs::{Bls12, G1Projective, G2Projective, Scalar};
 use ff::Field;
+use group::Group;
 use rand::{CryptoRng, RngCore};
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Stage, Stopwatch};
+use super::{Key, Lap, Stage, Task, lane::Running, lean::Lean};
 use crate::backend::{Backend, Order, Transform};
 
 /// The points of the verifying key that a proof is built on.
@@ -45,29 +48,84 @@ impl Blinding {
 }
 
 impl<B: Backend> Key<B> {
+    fn check(&self, task: &Task) -> Result<()> {
+        let fits = task.own.iter().all(|(_, z)| z.shape.variables == self.variables);
+        ensure!(fits, "a witness does not fit its circuit");
+        Ok(())
+    }
+
     /// The queries A, B and L times each witness of a batch.
-    pub fn sums(&self, watch: &mut Stopwatch<B>, witnesses: &[&B::Witness]) -> Result<Vec<Sums>> {
-        let a = watch.time(Stage::Msm('A'), |backend| self.a.witness_msm(backend, witnesses))?;
-        let b = watch.time(Stage::Msm('B'), |backend| self.b.witness_msm(backend, witnesses))?;
-        let l = watch.time(Stage::Msm('L'), |backend| self.l.witness_msm(backend, witnesses))?;
-        Ok(a.into_iter().zip(b).zip(l).map(|((a, b), l)| Sums { a, b, l }).collect())
+    pub fn sums(&self, task: &Task) -> Result<(Vec<Sums>, Vec<Lap>)> {
+        self.check(task)?;
+        let lane = self.side.as_ref().unwrap_or(&self.main);
+        lane.run(task, |Running { watch, turn, whole }| {
+            if self.side.is_none() {
+                self.h.forget();
+            }
+            let backwards = self.backwards.fetch_not(Relaxed);
+            let [mut a, mut l] = [(); 2].map(|()| vec![G1Projective::identity(); task.own.len()]);
+            let mut b = vec![G2Projective::identity(); task.own.len()];
+            let mut add = |z: &[&B::Witness], variables: &Range<usize>| {
+                let (on, of) = ((lane, *turn), (z, variables));
+                let queries = if backwards { ['L', 'B', 'A'] } else { ['A', 'B', 'L'] };
+                queries.into_iter().try_for_each(|query| {
+                    watch.time(Stage::Msm(query), |_| match query {
+                        'A' => self.a.add_to(&mut a, on, of, backwards),
+                        'B' => self.b.add_to(&mut b, on, of, backwards),
+                        _ => self.l.add_to(&mut l, on, of, backwards),
+                    })
+                })
+            };
+            match whole {
+                Some(z) => add(z, &(0..self.variables))?,
+                None => {
+                    let mut slices = lane.slices(task.own);
+                    if backwards {
+                        slices.reverse();
+                    }
+                    for slice in slices {
+                        let load = |(_, z): &(u64, _)| lane.backend.load_witness(z, slice.clone());
+                        let z: Vec<_> = task.own.iter().map(load).collect::<Result<_>>()?;
+                        add(&z.iter().collect::<Vec<_>>(), &slice)?;
+                    }
+                }
+            }
+            Ok(a.into_iter().zip(b).zip(l).map(|((a, b), l)| Sums { a, b, l }).collect())
+        })
     }
 
     /// The part of C that is not linear in the witness. How C is split between this and the sums
     /// depends on whether the key is derived, so a proof takes both from one kind of key.
-    pub fn quotient(&self, watch: &mut Stopwatch<B>, witness: &B::Witness) -> Result<G1Projective> {
+    pub fn quotient(&self, task: &Task) -> Result<(G1Projective, Vec<Lap>)> {
+        self.check(task)?;
         let over_n = Scalar::from(self.domain as u64).invert().expect("the domain is not empty");
-        let order = if self.shift.is_some() { Order::Natural } else { Order::BitReversed };
-        let [a, b] = watch
-            .time(Stage::Evaluate, |backend| backend.evaluate(&self.matrices, witness, order))?;
-        let (scalars, scale) = watch.time(Stage::Ntt, |backend| {
-            Ok(match &self.shift {
-                None => (Self::coefficients(backend, [a, b], over_n)?, Scalar::ONE),
-                // `derive.rs` explains this.
-                Some(shift) => (backend.product_slopes(a, b, shift)?, over_n.cube()),
-            })
-        })?;
-        Ok(watch.time(Stage::Msm('H'), |backend| self.h.msm(backend, &scalars))? * scale)
+        self.main.run(task, |Running { watch, turn, whole }| {
+            let (witness, whole) = (&task.own[0].1, whole.map(|whole| whole[0]));
+            let (scalars, scale) = match (self.layout.parts, whole) {
+                (None, Some(z)) => {
+                    let order =
+                        if self.shift.is_some() { Order::Natural } else { Order::BitReversed };
+                    let evaluate = |backend: &B| backend.evaluate(&self.matrices, z, order);
+                    let [a, b] = watch.time(Stage::Evaluate, evaluate)?;
+                    watch.time(Stage::Ntt, |backend| {
+                        Ok(match &self.shift {
+                            None => (Self::coefficients(backend, [a, b], over_n)?, Scalar::ONE),
+                            // `derive.rs` explains this.
+                            Some(shift) => (backend.product_slopes(a, b, shift)?, over_n.cube()),
+                        })
+                    })?
+                }
+                (parts, whole) => {
+                    let lean = Lean { key: self, parts: parts.unwrap_or(1), witness, whole };
+                    let scalars = watch.time(Stage::Ntt, |_| match self.shift {
+                        None => lean.coefficients(),
+                        Some(_) => lean.product_slopes(),
+                    })?;
+                    (scalars, over_n.cube())
+                }
+            };
+            Ok(watch.time(Stage::Msm('H'), |backend| self.h.msm(backend, turn, &scalars))? * scale)
+        })
     }
 
     /// The coefficients of h = (a b - c) / (X^n - 1).

@@ -1,57 +1,152 @@
-//! One of a key's lists of points: as much as fits stays loaded, and the rest is streamed.
+//! A key's lists of points: as much as fits stays loaded, and the rest is streamed.
 
-use std::{ops::Range, thread};
+use std::{
+    mem,
+    ops::Range,
+    path::Path,
+    sync::{Arc, mpsc},
+    thread,
+};
 
 use anyhow::{Context, Result, ensure};
+use blstrs::G1Projective as G1;
+use group::Group;
+use parking_lot::Mutex;
 
-use super::key_file::Section;
+use super::{key_file::Section, lane::Lane};
 use crate::{
-    backend::{Backend, Curve, Selection, Stay},
+    backend::{Backend, Curve, Selection, Stay, Turn},
     r1cs::Mask,
 };
 
-/// A run of variables, and their points' places in the query.
-struct Piece {
-    variables: Range<usize>,
+/// How many pieces a lane holds at a time.
+const SLOTS: usize = 2;
+
+/// The context of any error in loading a key's points.
+#[derive(Debug, thiserror::Error)]
+#[error("reading {}", .0.display())]
+pub struct Unreadable(Arc<Path>);
+
+fn load<B: Backend, C: Curve>(
+    backend: &B,
+    section: &Section,
     points: Range<usize>,
+    stay: Stay,
+) -> Result<B::Points<C>> {
+    let loaded = backend.load_points(section.points::<C>(points), stay);
+    loaded.with_context(|| Unreadable(section.path.clone()))
 }
 
-impl Piece {
-    /// The longest piece from variable `start` whose points take at most `bytes`.
-    fn within<C: Curve>(used: &Mask, start: usize, bytes: u64) -> Self {
-        let end = used.reach(start, (bytes / C::BYTES as u64) as usize);
-        Self { variables: start..end, points: used.rank(start)..used.rank(end) }
+/// Pieces of a query, which a thread loads in order as slots come free.
+struct Reader<'a, P> {
+    loaded: mpsc::Receiver<Result<P>>,
+    freed: mpsc::Sender<()>,
+    turn: &'a Turn<'a>,
+}
+
+impl<P> Reader<'_, P> {
+    fn next(&self) -> Result<P> {
+        self.turn.aside(|| self.loaded.recv()).context("the key's reader has stopped")?
     }
 
-    fn load<B: Backend, C: Curve>(
-        &self,
-        backend: &B,
-        section: &Section,
-        stay: Stay,
-    ) -> Result<B::Points<C>> {
-        let source = section.points::<C>(self.points.clone());
-        backend
-            .load_points(source, stay)
-            .with_context(|| format!("reading {}", section.path.display()))
+    fn release(&self, points: P) {
+        drop(points);
+        // This fails only if every piece has been read.
+        let _ = self.freed.send(());
     }
 }
 
-/// The bytes left for resident points, and the bytes of a streamed piece.
-pub struct Room {
-    pub resident: u64,
-    pub piece: u64,
+fn reading<B: Backend, C: Curve, T>(
+    (backend, turn): (&B, &Turn),
+    section: &Section,
+    pieces: &[Range<usize>],
+    free_slots: usize,
+    body: impl FnOnce(Reader<B::Points<C>>) -> Result<T>,
+) -> Result<T> {
+    let ((freed, slots), (deliver, loaded)) = (mpsc::channel(), mpsc::channel());
+    thread::scope(|scope| {
+        if !pieces.is_empty() {
+            scope.spawn(move || {
+                let slots = std::iter::repeat_n((), free_slots).chain(slots);
+                pieces.iter().zip(slots).try_for_each(|(piece, ())| {
+                    deliver.send(load::<B, C>(backend, section, piece.clone(), Stay::Streamed)).ok()
+                })
+            });
+        }
+        body(Reader { loaded, freed, turn })
+    })
 }
 
-pub struct Query<B: Backend, C: Curve> {
+/// A streamed piece that is on a lane, with its place in its query.
+type Kept<B> = (Range<usize>, <B as Backend>::Points<G1>);
+
+/// Query H, which has a point for each element of a vector.
+pub struct QuotientQuery<B: Backend> {
     section: Section,
-    used: B::Mask,
-    resident: (Piece, B::Points<C>),
-    streamed: Vec<Piece>,
+    resident: B::Points<G1>,
+    streamed: Vec<Range<usize>>,
+    /// The pieces that the last MSM ended on, which the next one starts with.
+    kept: Mutex<Vec<Kept<B>>>,
 }
 
-impl<B: Backend, C: Curve> Query<B, C> {
-    /// Loads the points of the variables in `used` while there is room, and takes their size off it.
-    pub fn load(backend: &B, section: &Section, used: &Mask, room: &mut Room) -> Result<Self> {
+impl<B: Backend> QuotientQuery<B> {
+    pub fn load(lane: &Lane<B>, section: &Section, resident_bytes: u64) -> Result<Self> {
+        let first = section.count.min(resident_bytes as usize / G1::BYTES);
+        let rest = section.count - first;
+        let pieces = rest.div_ceil(lane.piece_points::<G1>().max(1));
+        let start = |piece: usize| first + piece * rest / pieces;
+        Ok(Self {
+            section: section.clone(),
+            resident: load(&lane.backend, section, 0..first, Stay::Resident)?,
+            streamed: (0..pieces).map(|piece| start(piece)..start(piece + 1)).collect(),
+            kept: Mutex::default(),
+        })
+    }
+
+    /// Frees the lane's slots for another query.
+    pub fn forget(&self) {
+        self.kept.lock().clear();
+    }
+
+    /// The sum of each point times the scalar of its index.
+    pub fn msm(&self, backend: &B, turn: &Turn, scalars: &B::Vector) -> Result<G1> {
+        let mut kept = self.kept.lock();
+        let (found, mut missing) = (mem::take(&mut *kept), self.streamed.clone());
+        missing.retain(|piece| found.iter().all(|(other, _)| other != piece));
+        let free_slots = SLOTS - found.len();
+        reading::<B, G1, _>((backend, turn), &self.section, &missing, free_slots, |reader| {
+            let (mut sum, mut left) = (G1::identity(), self.streamed.len());
+            let mut visit = |(piece, points): Kept<B>| {
+                sum += backend.msm::<G1>(&points, scalars, piece.start)?;
+                left -= 1;
+                if left < SLOTS {
+                    kept.push((piece, points))
+                } else {
+                    reader.release(points)
+                };
+                anyhow::Ok(())
+            };
+            found.into_iter().try_for_each(&mut visit)?;
+            let resident = backend.msm::<G1>(&self.resident, scalars, 0)?;
+            missing.iter().try_for_each(|piece| visit((piece.clone(), reader.next()?)))?;
+            Ok(sum + resident)
+        })
+    }
+}
+
+/// Query A, B or L, which has a point for each variable in a set.
+pub struct WitnessQuery<B: Backend, C: Curve> {
+    section: Section,
+    used: Mask,
+    loaded_mask: B::Mask,
+    /// The points of the variables before `resident_end`.
+    resident: B::Points<C>,
+    resident_end: usize,
+}
+
+impl<B: Backend, C: Curve> WitnessQuery<B, C> {
+    /// Loads points while there is `room`, and takes their size off it.
+    pub fn load(backend: &B, section: &Section, used: Mask, room: &mut u64) -> Result<Self> {
         ensure!(
             section.count == used.count(),
             "{} is for another circuit: a query has {} points, not {}",
@@ -59,68 +154,52 @@ impl<B: Backend, C: Curve> Query<B, C> {
             section.count,
             used.count()
         );
-        let resident = Piece::within::<C>(used, 0, room.resident);
-        room.resident -= (resident.points.len() * C::BYTES) as u64;
-        let next = |last: &Piece| {
-            (last.points.end < section.count)
-                .then(|| Piece::within::<C>(used, last.variables.end, room.piece))
-        };
-        let streamed = std::iter::successors(next(&resident), next).collect();
-        let points = resident.load(backend, section, Stay::Resident)?;
+        let resident_end = used.reach(0, *room as usize / C::BYTES);
+        *room -= (used.rank(resident_end) * C::BYTES) as u64;
         Ok(Self {
             section: section.clone(),
-            used: backend.load_mask(used)?,
-            resident: (resident, points),
-            streamed,
+            resident: load(backend, section, 0..used.rank(resident_end), Stay::Resident)?,
+            resident_end,
+            loaded_mask: backend.load_mask(&used)?,
+            used,
         })
     }
 
-    /// Visits every piece, reading the next while `visit` works on one.
-    fn for_each(
+    /// Adds to each witness's sum each point of some `variables` times its variable.
+    pub fn add_to(
         &self,
-        backend: &B,
-        mut visit: impl FnMut(&Piece, &B::Points<C>) -> Result<()>,
+        sums: &mut [C],
+        (lane, turn): (&Lane<B>, &Turn),
+        (witnesses, variables): (&[&B::Witness], &Range<usize>),
+        backwards: bool,
     ) -> Result<()> {
-        let mut current: Option<(&Piece, B::Points<C>)> = None;
-        for upcoming in self.streamed.iter().map(Some).chain([None]) {
-            current = thread::scope(|scope| {
-                let reader = upcoming.map(|piece| {
-                    scope.spawn(move || {
-                        anyhow::Ok((piece, piece.load(backend, &self.section, Stay::Streamed)?))
-                    })
-                });
-                let (piece, points) = match &current {
-                    Some((piece, points)) => (*piece, points),
-                    None => (&self.resident.0, &self.resident.1),
-                };
-                if !piece.points.is_empty() {
-                    visit(piece, points)?;
-                }
-                reader.map(|reader| reader.join().expect("the key's reader panicked")).transpose()
-            })?;
+        let Self { used, section, .. } = self;
+        let split = self.resident_end.clamp(variables.start, variables.end);
+        let (mut runs, mut start) = (Vec::new(), split);
+        while used.rank(start) < used.rank(variables.end) {
+            let end = used.reach(start, lane.piece_points::<C>()).min(variables.end);
+            runs.push(mem::replace(&mut start, end)..end);
         }
-        Ok(())
-    }
+        if backwards {
+            runs.reverse();
+        }
+        let pieces: Vec<_> =
+            runs.iter().map(|run| used.rank(run.start)..used.rank(run.end)).collect();
 
-    /// The sum of each point times the scalar of its index.
-    pub fn msm(&self, backend: &B, scalars: &B::Vector) -> Result<C> {
-        let mut sum = C::identity();
-        self.for_each(backend, |piece, points| {
-            sum += backend.msm::<C>(points, scalars, piece.points.start)?;
-            Ok(())
-        })?;
-        Ok(sum)
-    }
-
-    /// For each witness, the sum of each point times its variable.
-    pub fn witness_msm(&self, backend: &B, witnesses: &[&B::Witness]) -> Result<Vec<C>> {
-        let mut sums = vec![C::identity(); witnesses.len()];
-        self.for_each(backend, |piece, points| {
-            let selection = Selection { used: &self.used, variables: piece.variables.clone() };
-            let parts = backend.witness_msm::<C>(points, selection, witnesses)?;
+        let mut add = |points: &B::Points<C>, variables: Range<usize>, first_point: usize| {
+            let selection = Selection { used: &self.loaded_mask, variables, first_point };
+            let parts = lane.backend.witness_msm::<C>(points, selection, witnesses)?;
             sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
-            Ok(())
-        })?;
-        Ok(sums)
+            anyhow::Ok(())
+        };
+        reading::<B, C, _>((&lane.backend, turn), section, &pieces, SLOTS, |reader| {
+            if variables.start < split {
+                add(&self.resident, variables.start..split, used.rank(variables.start))?;
+            }
+            runs.into_iter().try_for_each(|run| {
+                let points = reader.next()?;
+                add(&points, run, 0).map(|()| reader.release(points))
+            })
+        })
     }
 }

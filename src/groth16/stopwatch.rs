@@ -13,7 +13,7 @@ pub enum Stage {
     Upload,
     /// The matrices times a witness.
     Evaluate,
-    /// With the element-wise products between them.
+    /// With the element-wise products between them and, in a lean quotient, the matrices too.
     Ntt,
     /// Over the key's query of this name.
     Msm(char),
@@ -34,7 +34,7 @@ pub struct Stopwatch<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Stopwatch<'a, B> {
-    /// The device is idle, so its clock and the host's can be set side by side.
+    /// The lane is idle, so the device's clock and the host's can be set side by side.
     pub fn start(backend: &'a B) -> Result<Self> {
         Ok(Self { backend, started: SystemTime::now(), origin: backend.mark()?, ends: Vec::new() })
     }

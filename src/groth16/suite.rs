@@ -8,9 +8,12 @@ use blstrs::{Bls12, Scalar};
 use ff::Field;
 use tempfile::NamedTempFile;
 
-use super::{Blinding, KeyFile, Plan, Stopwatch, generate};
+use super::{
+    Blinding, KeyFile, Need, Plan, Task, generate,
+    layout::{LaneLayout, Layout, PointBytes},
+};
 use crate::{
-    backend::{Backend, suite::rng},
+    backend::{Backend, Demand, suite::rng},
     r1cs::{
         Matrices, record,
         reference::{Synthesis, Toy},
@@ -34,7 +37,28 @@ fn accepts(key: &Parameters<Bls12>, toy: Toy, proof: &Proof<Bls12>) -> bool {
     verify_proof(&prepare_verifying_key(&key.vk), proof, inputs).unwrap()
 }
 
-/// With bellperson's key and the one derived from it: resident, partly streamed, and all streamed.
+/// All resident; then lean in each number of parts, with more and more streamed or sliced.
+fn layouts(plan: &Plan, witness_bytes: u64) -> [Layout; 4] {
+    let need = Need { size: 0, witness_bytes, batch: TOYS.len() };
+    let ((ample, _), all) = (plan.lay_out(need, u64::MAX).unwrap(), plan.point_bytes());
+    let lane = |slots: usize, witness_bytes: u64, piece_bytes: u64| LaneLayout {
+        demand: Demand { witness_bytes, piece_bytes, ..ample.main.demand },
+        slots,
+    };
+    let (whole, piece) = (ample.main.demand.witness_bytes, (all.h / 4).max(64 * 192));
+    let (kept, side) = (lane(2, whole, piece), Some(lane(0, witness_bytes, piece)));
+    let sliced = lane(0, 24 * plan.matrices.variables as u64, piece);
+    assert!(super::lean::stretches(&plan.matrices, sliced).unwrap().len() > 1);
+    let resident = |h: u64, sums: u64| PointBytes { h, sums };
+    [
+        ample,
+        Layout { main: kept, side, parts: Some(1), resident: resident(all.h, all.sums / 2) },
+        Layout { main: kept, side, parts: Some(2), resident: resident(all.h / 5, 0) },
+        Layout { main: sliced, side: None, parts: Some(4), resident: resident(0, 0) },
+    ]
+}
+
+/// With bellperson's key and the one derived from it, in every kind of layout.
 pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let rng = &mut rng();
     let theirs = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
@@ -44,19 +68,25 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let derived = NamedTempFile::new().unwrap();
     public().derive(backend, derived.as_file(), derived.path(), || ()).unwrap();
     let plans = [public(), public().with_derived(derived.path()).unwrap()];
-    let witnesses = TOYS.map(|toy| backend.load_witness(&Synthesis::of(toy).witness()).unwrap());
+    let witnesses = TOYS.map(|toy| (toy.seed, Synthesis::of(toy).witness()));
+    let witness_bytes = witnesses[0].1.shape.bytes();
+    let task = |own, ahead| Task { own, ahead, urgency: 0, progress: &|| () };
 
-    for (plan, halves) in plans.iter().flat_map(|plan| [2, 1, 0].map(|halves| (plan, halves))) {
-        let key = plan.load(backend, plan.point_bytes() * halves / 2).unwrap();
-        let watch = &mut Stopwatch::start(backend).unwrap();
-        let sums = key.sums(watch, &witnesses.each_ref()).unwrap();
-        for ((toy, witness), sums) in TOYS.into_iter().zip(&witnesses).zip(sums) {
-            let quotient = key.quotient(watch, witness).unwrap();
+    let cases = plans.iter().flat_map(|plan| layouts(plan, witness_bytes).map(|at| (plan, at)));
+    for (plan, layout) in cases {
+        let key = plan.load(backend, layout).unwrap();
+        let (sums, _) = key.sums(&task(&witnesses, &[])).unwrap();
+        if layout.parts == Some(2) {
+            assert!(key.sums(&task(&witnesses, &[])).unwrap().0 == sums, "backwards");
+        }
+        for (index, (toy, sums)) in TOYS.into_iter().zip(sums).enumerate() {
+            let (own, ahead) = witnesses[index..].split_at(1);
+            let (quotient, _) = key.quotient(&task(own, ahead)).unwrap();
             let random = Blinding::random(&mut *rng);
             let expected = create_proof(toy, &theirs, Scalar::ZERO, random.shift).unwrap();
             let unscaled =
                 key.header.assemble(&sums, quotient, Blinding { scale: Scalar::ONE, ..random });
-            assert_eq!(bytes(&unscaled), bytes(&expected));
+            assert_eq!(bytes(&unscaled), bytes(&expected), "{layout:?}");
 
             let proof = key.header.assemble(&sums, quotient, random);
             let a = (expected.a * random.scale.invert().unwrap()).into();

@@ -11,7 +11,8 @@ use super::{
 use crate::{
     filecoin::{Circuit, Kind, SectorSize},
     http::Problem,
-    pipeline::{Activity, Errand, Service},
+    pipeline::Service,
+    provers::Activity,
     store::{JobStatus, ms},
 };
 
@@ -59,11 +60,11 @@ fn resident(service: &Service, circuit: Circuit) -> Vec<u64> {
     let bytes = |Activity { keys, .. }: Activity| {
         keys.iter().filter(|(key, _)| key.circuit == circuit).map(|(_, bytes)| bytes).sum()
     };
-    service.activities().into_iter().map(bytes).collect()
+    service.provers.activities().into_iter().map(bytes).collect()
 }
 
 pub async fn status(State(service): State<Arc<Service>>, _: Message<()>) -> Message<Engine> {
-    let (activities, status) = (service.activities(), service.status());
+    let (activities, status) = (service.provers.activities(), service.status());
     let mut keys = BTreeMap::<String, LoadedKey>::new();
     for Activity { keys: held, task, .. } in &activities {
         for &(key, size_bytes) in held {
@@ -109,7 +110,7 @@ pub async fn preload(
 ) -> Reply<Preloaded> {
     let (circuit, start) = (circuit_of(&about)?, Instant::now());
     let already_loaded = !resident(&service, circuit).contains(&0);
-    service.run_errand(Errand::Load(circuit)).await?;
+    service.provers.load(circuit).await?;
     Ok(Message(Preloaded { already_loaded, load_time_ms: ms(start.elapsed()) }))
 }
 
@@ -119,6 +120,6 @@ pub async fn evict(
 ) -> Reply<Evicted> {
     let circuit = circuit_of(&about)?;
     let freed_bytes = resident(&service, circuit).iter().sum();
-    service.run_errand(Errand::Evict(circuit)).await?;
+    service.provers.evict(circuit).await;
     Ok(Message(Evicted { was_loaded: freed_bytes > 0, freed_bytes }))
 }

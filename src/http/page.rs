@@ -15,7 +15,8 @@ use uuid::Uuid;
 
 use super::{Job, Problem};
 use crate::{
-    pipeline::{ProverStatus, Service, Status},
+    pipeline::{Service, Status},
+    provers::ProverStatus,
     store::{Filter, JobStatus, name},
     timeline::{self, Report, Timeline, Waterfall},
 };

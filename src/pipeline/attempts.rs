@@ -1,18 +1,34 @@
 //! From an admitted job to its verified proof: the attempts at it, and who is to blame for one that
 //! is rejected.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use tracing::{Instrument, Span, debug_span, warn};
 
-use super::{blocking, proving::Attempt, read_request, run::Run, tasks::Done};
+use super::{blocking, proving::Attempt, read_request, run::Run};
 use crate::{
-    filecoin::{KeyId, Statement},
+    filecoin::{KeyId, Kind, Statement},
+    groth16::Need,
+    provers::Done,
     store::{Failure, Timings, ms},
 };
+
+/// Why a key gave no proof.
+struct Setback {
+    failure: Failure,
+    /// Whether the key is the cause, and not a prover.
+    is_the_keys: bool,
+}
+
+impl From<Failure> for Setback {
+    fn from(failure: Failure) -> Self {
+        Self { is_the_keys: matches!(failure, Failure::Key(_)), failure }
+    }
+}
+
+fn provers_of(answers: &[Done]) -> BTreeSet<usize> {
+    answers.iter().map(|done| done.prover).collect()
+}
 
 impl Run {
     pub async fn stage<T>(
@@ -42,17 +58,20 @@ impl Run {
         let statement: Arc<dyn Statement> =
             self.stage(debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
 
-        let (circuit, keys) = (statement.circuit(), self.service.shared.keys.clone());
+        let (provers, source) = (self.service.provers.clone(), statement.clone());
+        let need = blocking(move || Ok(provers.need(&*source)?)).await?;
+
+        let (circuit, keys) = (statement.circuit(), self.service.provers.keys.clone());
         let mut derived_failure = None;
         if keys.has_derived(circuit) {
-            match self.with_key(&statement, KeyId { circuit, derived: true }).await {
-                Err(failure @ (Failure::Key(_) | Failure::Prover(_) | Failure::Rejected)) => {
-                    derived_failure = Some(failure)
-                }
-                outcome => return outcome,
+            match self.with_key(&statement, KeyId { circuit, derived: true }, need).await {
+                Err(Setback { failure, is_the_keys: true }) => derived_failure = Some(failure),
+                Err(Setback { failure: Failure::Prover(_) | Failure::Rejected, .. }) => {}
+                outcome => return outcome.map_err(|setback| setback.failure),
             }
         }
-        let outcome = self.with_key(&statement, KeyId { circuit, derived: false }).await;
+        let outcome = self.with_key(&statement, KeyId { circuit, derived: false }, need).await;
+        let outcome = outcome.map_err(|setback| setback.failure);
         match (&outcome, derived_failure) {
             (Ok(_), Some(failure)) => {
                 warn!("the derived {circuit} key is set aside until the next start: {failure}");
@@ -66,45 +85,68 @@ impl Run {
         outcome
     }
 
-    /// A rejected proof is made again on one prover alone, with the key read afresh, and then on a
-    /// second one. A task's answer is the same on every sound prover, so the proof that is accepted
-    /// shows whose answers were wrong.
+    /// A rejected proof is made again on one prover alone, then on a second, then on the first
+    /// again. Only a prover that has gone wrong by itself reads the key afresh. A task's answer is
+    /// the same on every sound prover, so the proof that is accepted shows whose answers were wrong,
+    /// and a wrong answer that repeats comes from the key.
     async fn with_key(
         &self,
         statement: &Arc<dyn Statement>,
         key: KeyId,
-    ) -> Result<Vec<u8>, Failure> {
-        let (posts, job) = (&self.service.posts, self.job.borrow().id);
-        let mut rejected: Vec<Vec<Done>> = Vec::new();
-        let mut first_retry = 0;
-        for retry in 0..=posts.len().min(2) {
-            if retry == 1 {
-                first_retry = self.service.retries.fetch_add(1, Relaxed);
-            }
-            let others =
-                |&prover: &usize| retry > 0 && prover != (first_retry + retry) % posts.len();
-            let attempt = Attempt {
-                run: self,
-                statement,
-                key,
-                avoid: (0..posts.len()).filter(others).collect(),
-            };
+        need: Need,
+    ) -> Result<Vec<u8>, Setback> {
+        let provers = &self.service.provers;
+        let (mut rejected, mut retries) = (Vec::<Vec<Done>>::new(), Vec::new());
+        loop {
+            let only = retries.pop();
+            let avoid = (0..provers.count()).filter(|&other| only.is_some_and(|one| one != other));
+            let attempt = Attempt { run: self, statement, key, need, avoid: avoid.collect() };
             let made = attempt.partition_proofs().await;
-            self.service.shared.tasks.sweep();
+            provers.sweep();
             let (proofs, answers) = made?;
-            let Some(proof) = self.verify(statement.clone(), key, proofs).await? else {
-                self.service.shared.tasks.distrust(key);
-                rejected.push(answers);
-                continue;
-            };
-            answers.iter().for_each(|done| posts[done.prover].health.lock().credit());
-            let pairs = rejected.iter().flat_map(|earlier| earlier.iter().zip(&answers));
-            for (wrong, _) in pairs.filter(|(earlier, right)| earlier.answer != right.answer) {
-                posts[wrong.prover].health.lock().blame(Some(job), "it gave a wrong point".into());
+            if let Some(proof) = self.verify(statement.clone(), key, proofs).await? {
+                self.judge(key, &rejected, &answers);
+                return Ok(proof);
             }
-            return Ok(proof);
+
+            let authors = provers_of(&answers);
+            if authors.len() == 1 {
+                provers.distrust(answers[0].prover, key);
+            }
+            match rejected.last() {
+                None => {
+                    let mut able = provers.able(key, need);
+                    able.sort_by_key(|prover| authors.len() == 1 && authors.contains(prover));
+                    retries = if let [first, second, ..] = able[..] {
+                        vec![first, second, first]
+                    } else {
+                        able
+                    };
+                }
+                Some(last) if retries.is_empty() => {
+                    let repeats = last.iter().zip(&answers).all(|(a, b)| a.answer == b.answer);
+                    return Err(Setback { failure: Failure::Rejected, is_the_keys: repeats });
+                }
+                Some(_) => {}
+            }
+            rejected.push(answers);
         }
-        Err(Failure::Rejected)
+    }
+
+    /// Blames the provers whose answers differ from the `accepted` ones, and credits the others.
+    fn judge(&self, key: KeyId, rejected: &[Vec<Done>], accepted: &[Done]) {
+        let (provers, mut sound) = (&self.service.provers, provers_of(accepted));
+        for answers in rejected {
+            let pairs = answers.iter().zip(accepted);
+            for (wrong, _) in pairs.filter(|(earlier, right)| earlier.answer != right.answer) {
+                provers.blame(wrong.prover, self.job.borrow().id);
+                sound.remove(&wrong.prover);
+                if provers_of(answers).len() > 1 {
+                    provers.distrust(wrong.prover, key);
+                }
+            }
+        }
+        sound.into_iter().for_each(|prover| provers.credit(prover));
     }
 
     /// The proof, if upstream's verifier accepts it.
@@ -114,9 +156,16 @@ impl Run {
         key: KeyId,
         proofs: Vec<u8>,
     ) -> Result<Option<Vec<u8>>, Failure> {
+        let (service, pool) = (self.service.clone(), self.pool());
         let verify = blocking(move || {
             let proof = statement.finish(proofs).map_err(Failure::prover)?;
-            match statement.verify(&proof) {
+            // Upstream's verifier uses the pool that it is called in, and the global one may be busy
+            // with a WindowPoSt's.
+            let verdict = match key.circuit.kind {
+                Kind::WinningPost => service.pools[pool].install(|| statement.verify(&proof)),
+                _ => statement.verify(&proof),
+            };
+            match verdict {
                 Ok(true) => return Ok(Some(proof)),
                 Ok(false) => warn!("the verifier rejected a proof made with the {key} key"),
                 // As for a point that is not in its group.

@@ -4,10 +4,11 @@ use std::{path::PathBuf, sync::Arc};
 
 use tracing::info;
 
-use super::{ProverState, Service, rank::Class, trace};
+use super::{Service, trace};
 use crate::{
     filecoin::{Circuit, Kind},
     fleet::{Claim, Key, Offer, Replica},
+    provers::{Activity, Class, ProverState},
     store::name,
 };
 
@@ -20,11 +21,9 @@ impl Service {
 
     fn offer(&self, keys: &[(Circuit, PathBuf)], held: &[(Kind, u64)]) -> Offer {
         let (mut provers, mut loaded) = (0, Vec::new());
-        for health in self.posts.iter().map(|post| post.health.lock()) {
-            provers += usize::from(health.status.state == ProverState::Ready);
-            // No job overtakes a key that is loading.
-            loaded
-                .extend(health.keys.iter().filter(|_| !health.loading).map(|(key, _)| key.circuit));
+        for Activity { status, keys, .. } in self.provers.activities() {
+            provers += usize::from(status.state == ProverState::Ready);
+            loaded.extend(keys.iter().map(|(key, _)| key.circuit));
         }
         let used = |class: Class| {
             held.iter()
@@ -43,7 +42,7 @@ impl Service {
 
     pub(super) async fn claim_jobs(self: Arc<Self>, replica: Arc<Replica>) {
         let keys: Vec<_> = Circuit::all()
-            .filter_map(|circuit| Some((circuit, self.shared.keys.params_path(circuit).ok()?)))
+            .filter_map(|circuit| Some((circuit, self.provers.keys.params_path(circuit).ok()?)))
             .collect();
         let start = |claim: Claim| {
             let job = claim.job.borrow().clone();

@@ -3,8 +3,10 @@
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::rank::{Class, Rank};
-use crate::store::Failure;
+use crate::{
+    provers::{Class, Rank},
+    store::Failure,
+};
 
 struct Claim {
     ticket: u64,
@@ -31,7 +33,8 @@ impl State {
 pub struct Gate {
     budget: u64,
     /// More jobs than this at once would hold memory and finish no sooner. Jobs of a lower level do
-    /// not count against one that overtakes them.
+    /// not count against one that overtakes them, nor those of another class, which may be waiting
+    /// for their key.
     most_running: usize,
     state: Mutex<State>,
 }
@@ -127,8 +130,11 @@ impl Gate {
         state.waiting.sort_by_cached_key(|(claim, _)| claim.rank.order());
         let (mut index, mut held_up) = (0, None);
         while let Some((Claim { rank, bytes, is_job, .. }, _)) = state.waiting.get(index) {
-            let peers =
-                state.held.iter().filter(|held| held.is_job && held.rank.level() >= rank.level());
+            let peers = state.held.iter().filter(|held| {
+                held.is_job
+                    && held.rank.class() == rank.class()
+                    && held.rank.level() >= rank.level()
+            });
             if Some(rank.class()) <= held_up || (*is_job && peers.count() >= self.most_running) {
                 index += 1;
                 continue;
@@ -201,6 +207,7 @@ mod tests {
         let running = ask(&gate, Sealing, Normal, 1).now_or_never();
         assert!(ask(&gate, Sealing, Normal, 1).now_or_never().is_none());
         assert!(ask(&gate, Sealing, Critical, 1).now_or_never().is_some());
+        assert!(ask(&gate, Window, Low, 1).now_or_never().is_some());
         assert!(gate.borrow(Window, 1).now_or_never().is_some());
         drop(running);
         assert!(ask(&gate, Sealing, Normal, 1).now_or_never().is_some());

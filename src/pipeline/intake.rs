@@ -12,11 +12,11 @@ use tempfile::TempPath;
 use tracing::{Instrument, Span, debug_span, info};
 use uuid::Uuid;
 
-use super::{
-    PARSE_FACTOR, Service, blocking, gate::Permit, job_bytes, rank::Class, read_request, trace,
-};
+use super::{PARSE_FACTOR, Service, blocking, gate::Permit, job_bytes, read_request, trace};
 use crate::{
     filecoin::{Request, Statement},
+    groth16::Need,
+    provers::Class,
     store::{Entry, Failure, Fingerprint, Job, Progress, State, Timings},
 };
 
@@ -73,11 +73,15 @@ impl Service {
             return Err(Failure::Draining);
         }
         let (_turn, parsing) = self.borrow_to_parse(upload.bytes).await?;
-        let (job, statement) = self.check(id, &upload).await?;
+        let (job, statement, need) = self.check(id, &upload).await?;
         let (circuit, class, host_bytes) = (statement.circuit(), job.kind.into(), job_bytes(&job));
         self.gate.check(host_bytes)?;
         let local = match &self.fleet {
-            None => Some((self.enter_queue(class)?, self.enrol(job.clone(), None), statement)),
+            None => {
+                self.provers.check(circuit, need)?;
+                Some((self.enter_queue(class)?, self.enrol(job.clone(), None), statement))
+            }
+            // Another replica may have a larger card.
             Some(replica) => {
                 drop(statement);
                 let waiting = replica.database.queued(self.queue_limit(class)).await?;
@@ -108,13 +112,17 @@ impl Service {
         Ok(job)
     }
 
-    async fn check(&self, id: Uuid, upload: &Upload) -> Result<(Job, Box<dyn Statement>), Failure> {
-        let (keys, path, body_bytes) =
-            (self.shared.keys.clone(), upload.path.to_path_buf(), upload.bytes);
+    async fn check(
+        &self,
+        id: Uuid,
+        upload: &Upload,
+    ) -> Result<(Job, Box<dyn Statement>, Need), Failure> {
+        let (provers, path, body_bytes) =
+            (self.provers.clone(), upload.path.to_path_buf(), upload.bytes);
         let span = trace::context_of(&Span::current());
         let check = blocking(move || {
             let Request { miner_id, priority, deadline, statement } = read_request(&path)?;
-            let witness_bytes = statement.witness_bytes()?;
+            let (keys, need) = (&provers.keys, provers.need(&*statement)?);
             keys.inspect(statement.circuit()).map_err(Failure::key)?;
             if statement.aggregates() {
                 keys.ensure_srs().map_err(Failure::key)?;
@@ -133,9 +141,9 @@ impl Service {
                 span_id: span.span_id().to_string(),
                 unsampled: !span.is_sampled(),
                 body_bytes,
-                witness_bytes,
+                witness_bytes: need.witness_bytes,
             };
-            Ok((job, statement))
+            Ok((job, statement, need))
         });
         check.instrument(debug_span!("check")).await
     }
@@ -165,7 +173,7 @@ impl Service {
         let Some(over) = waiting.checked_sub(self.queue_limit(class)) else { return Ok(()) };
         // A place comes free once the provers have ended one job more than that.
         let ms = (over as u64 + 1) * self.last_prove_ms.load(Relaxed);
-        let retry_after_seconds = ms.div_ceil(1000 * self.posts.len() as u64).max(1);
+        let retry_after_seconds = ms.div_ceil(1000 * self.provers.count() as u64).max(1);
         Err(Failure::QueueFull { waiting, retry_after_seconds })
     }
 

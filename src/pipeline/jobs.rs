@@ -8,7 +8,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 use uuid::Uuid;
 
-use super::{Service, rank::Rank, run::Run};
+use super::{Service, run::Run};
+use crate::provers::Rank;
 use crate::{
     fleet::Claim,
     store::{Failure, Filter, Job, State},

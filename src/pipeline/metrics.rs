@@ -12,7 +12,8 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{ProverState, Status};
+use super::Status;
+use crate::provers::ProverState;
 use crate::{
     filecoin::Kind,
     store::{Job, JobStatus, name},

@@ -1,21 +1,14 @@
-//! Admission, scheduling and provers: from a stored request to a verified proof.
+//! Admission and attempts: from a stored request to a verified proof.
 
 mod attempts;
 mod claiming;
-mod errands;
 mod gate;
-mod health;
 mod intake;
 mod jobs;
 mod metrics;
-mod preload;
-mod prover;
 mod proving;
-mod rank;
 mod run;
 mod status;
-mod supervisor;
-mod tasks;
 mod trace;
 
 use std::{
@@ -36,23 +29,17 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Span;
 use uuid::Uuid;
 
+use self::{gate::Gate, jobs::Live, metrics::Metrics};
 pub use self::{
-    errands::Errand,
-    health::{ProverState, ProverStatus},
     intake::{LARGE_BODY_BYTES, Upload},
-    status::{Activity, Status},
+    status::Status,
     trace::job_span,
 };
-use self::{
-    gate::Gate,
-    jobs::Live,
-    metrics::Metrics,
-    supervisor::{Post, Shared},
-    tasks::Tasks,
-};
 use crate::{
-    filecoin::{Circuit, KeyFolder, Request},
+    filecoin::{KeyFolder, Request},
     fleet::Replica,
+    groth16::batch_limit,
+    provers::{Provers, Settings},
     store::{Failure, Job, Store},
     worker::Launch,
 };
@@ -69,11 +56,7 @@ pub struct Limits {
     pub max_queued: usize,
     /// How long a job can be read after it ends.
     pub retention: Duration,
-    /// How long a worker may take over a task before it counts as hung.
-    pub task_timeout: Duration,
-    /// The circuits whose keys stay loaded. Any other's goes after `key_idle_timeout`.
-    pub preload: Vec<Circuit>,
-    pub key_idle_timeout: Duration,
+    pub provers: Settings,
 }
 
 pub struct Service {
@@ -82,7 +65,7 @@ pub struct Service {
     fleet: Option<Arc<Replica>>,
     dev_params: bool,
     started: Instant,
-    shared: Arc<Shared>,
+    pub provers: Arc<Provers>,
     gate: Gate,
     /// Turns to hold a batch of witnesses. Admission has counted their bytes already.
     batches: Gate,
@@ -90,11 +73,8 @@ pub struct Service {
     makers: Gate,
     /// The second is for large bodies.
     checks: [Semaphore; 2],
-    /// The second is for critical jobs, which would otherwise wait for the first to run dry.
-    witness_pools: [ThreadPool; 2],
-    posts: Vec<Arc<Post>>,
-    /// Spreads the retries of rejected proofs over the provers.
-    retries: AtomicUsize,
+    /// For witnesses. The second is for critical jobs, which would otherwise wait for the first to run dry.
+    pools: [ThreadPool; 2],
     /// The jobs that wait or run here. The store has the others.
     live: Mutex<HashMap<Uuid, Live>>,
     pub metrics: Metrics,
@@ -115,9 +95,13 @@ async fn blocking<T: Send + 'static>(
 }
 
 /// The host memory that a job needs while it runs: its request, and two batches of witnesses.
+pub fn host_bytes(body_bytes: u64, partitions: usize, witness_bytes: u64) -> u64 {
+    let witnesses = partitions.min(2 * batch_limit(witness_bytes));
+    PARSE_FACTOR * body_bytes + witnesses as u64 * witness_bytes
+}
+
 fn job_bytes(job: &Job) -> u64 {
-    let witnesses = job.progress.partitions.min(2 * tasks::batch_limit(job.witness_bytes));
-    PARSE_FACTOR * job.body_bytes + witnesses as u64 * job.witness_bytes
+    host_bytes(job.body_bytes, job.progress.partitions, job.witness_bytes)
 }
 
 fn read_request(path: &Path) -> Result<Request, Failure> {
@@ -133,13 +117,6 @@ impl Service {
         limits: Limits,
     ) -> Result<Arc<Self>> {
         let (provers, dev_params) = (launches.len(), launches[0].setup.dev_params);
-        let shared = Arc::new(Shared {
-            tasks: Tasks::new(provers),
-            keys: keys.into(),
-            preloads: limits.preload.into_iter().map(Into::into).collect(),
-            task_timeout: limits.task_timeout,
-            key_idle_timeout: limits.key_idle_timeout,
-        });
         let pool = |name: &'static str| {
             ThreadPoolBuilder::new().thread_name(move |i| format!("{name}-{i}")).build()
         };
@@ -154,10 +131,8 @@ impl Service {
             batches: Gate::new(u64::MAX, provers + 1),
             makers: Gate::new(0, provers),
             checks: [CHECKS; 2].map(Semaphore::new),
-            posts: supervisor::start(launches, &shared)?,
-            shared,
-            retries: AtomicUsize::new(0),
-            witness_pools: [pool("witness")?, pool("urgent-witness")?],
+            provers: Provers::start(launches, keys, limits.provers)?,
+            pools: [pool("witness")?, pool("urgent-witness")?],
             live: Mutex::default(),
             metrics: Metrics::default(),
             runs: TaskTracker::new(),

@@ -6,16 +6,11 @@ use futures_util::future::{BoxFuture, FutureExt, try_join};
 use rand::rngs::OsRng;
 use tracing::{Instrument, Span, debug_span, warn};
 
-use super::{
-    blocking,
-    gate::Permit,
-    rank::Level,
-    run::Run,
-    tasks::{Done, Numbered, Work, batch_limit},
-};
+use super::{blocking, gate::Permit, run::Run};
 use crate::{
-    filecoin::{KeyId, Priority, Statement},
-    groth16::Blinding,
+    filecoin::{KeyId, Statement},
+    groth16::{Blinding, Need},
+    provers::{Done, Expectation, Numbered, Work},
     store::{Failure, ms},
     worker::{Answer, Step},
 };
@@ -24,6 +19,7 @@ pub struct Attempt<'a> {
     pub run: &'a Run,
     pub statement: &'a Arc<dyn Statement>,
     pub key: KeyId,
+    pub need: Need,
     pub avoid: Vec<usize>,
 }
 
@@ -32,6 +28,7 @@ type Pending = BoxFuture<'static, Result<Done, Failure>>;
 /// The tasks of some partitions, in the provers' queue.
 struct Batch<'a> {
     _turn: Permit<'a>,
+    _expected: Expectation<'a>,
     sums: Pending,
     quotients: Vec<Pending>,
 }
@@ -43,7 +40,7 @@ impl Attempt<'_> {
     /// Keeps one batch queued behind the one that the provers are on.
     pub async fn partition_proofs(&self) -> Result<Made, Failure> {
         let partitions = self.statement.partitions();
-        let batches = partitions.div_ceil(batch_limit(self.run.job.borrow().witness_bytes));
+        let batches = partitions.div_ceil(self.need.batch);
         let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
         self.run.job.send_modify(|job| job.progress.partitions_done = 0);
 
@@ -61,36 +58,26 @@ impl Attempt<'_> {
 
     async fn queue(&self, check: Range<usize>, keep: Range<usize>) -> Result<Batch<'_>, Failure> {
         let Run { service, rank, job, .. } = self.run;
-        let (job, witness_bytes) = {
-            let job = job.borrow();
-            (job.id, job.witness_bytes)
-        };
+        let (job, witness_bytes) = (job.borrow().id, self.need.witness_bytes);
         let turns = async {
             let turn = service.batches.admit(rank, keep.len() as u64 * witness_bytes).await?;
             Ok::<_, Failure>((turn, service.makers.admit(rank, 0).await?))
         };
         let (turn, making) = turns.instrument(debug_span!("turn", partitions = ?keep)).await?;
+        // Not before its turn, which a job of a lower rank may hold while it waits to evict this key.
+        let expected = service.provers.expect(job, rank, self.key);
         let witnesses = self.witnesses(check, keep.clone()).await?;
         drop(making);
 
-        let push = |step: Step, partitions: Range<usize>, witnesses: Vec<Arc<Numbered>>| {
+        let work = |step: Step, partitions: Range<usize>, witnesses: Vec<Arc<Numbered>>| {
             let (rank, span, avoid) = (rank.clone(), Span::current(), self.avoid.clone());
-            let work = Work {
-                job,
-                rank,
-                span,
-                key: self.key,
-                witness_bytes,
-                step,
-                partitions,
-                witnesses,
-                avoid,
-            };
-            service.shared.tasks.push(work).boxed()
+            Work { job, rank, span, step, partitions, witnesses, avoid }
         };
-        let sums = push(Step::Sums, keep.clone(), witnesses.clone());
-        let quotients = keep.zip(witnesses).map(|(k, z)| push(Step::Quotient, k..k + 1, vec![z]));
-        Ok(Batch { _turn: turn, sums, quotients: quotients.collect() })
+        let mut works = vec![work(Step::Sums, keep.clone(), witnesses.clone())];
+        works.extend(keep.zip(witnesses).map(|(k, z)| work(Step::Quotient, k..k + 1, vec![z])));
+        let pending = service.provers.push((self.key, self.need), works).into_iter();
+        let mut quotients: Vec<Pending> = pending.map(FutureExt::boxed).collect();
+        Ok(Batch { _turn: turn, _expected: expected, sums: quotients.remove(0), quotients })
     }
 
     async fn witnesses(
@@ -99,14 +86,15 @@ impl Attempt<'_> {
         keep: Range<usize>,
     ) -> Result<Vec<Arc<Numbered>>, Failure> {
         const PAUSE: Duration = Duration::from_secs(1);
-        let pool = usize::from(self.run.rank.level() >= Level::Asked(Priority::Critical));
+        let pool = self.run.pool();
         loop {
             let (service, source) = (self.run.service.clone(), self.statement.clone());
             let (span, check, keep) =
                 (debug_span!("witness", partitions = ?keep), check.clone(), keep.clone());
-            let make = blocking(move || {
-                Ok(service.witness_pools[pool].install(|| source.witnesses(check, keep))?)
-            });
+            let make =
+                blocking(
+                    move || Ok(service.pools[pool].install(|| source.witnesses(check, keep))?),
+                );
             match self.run.stage(span, |t| &mut t.witness_ms, make).await? {
                 Ok(made) => return Ok(made.into_iter().map(|z| Arc::new(z.into())).collect()),
                 // As when connections have taken every file descriptor, which is no fault of the job.

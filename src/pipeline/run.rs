@@ -11,10 +11,11 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span, debug_span, info, warn};
 
-use super::{Service, intake::Place, job_bytes, rank::Rank};
+use super::{Service, intake::Place, job_bytes};
 use crate::{
-    filecoin::Statement,
+    filecoin::{Priority, Statement},
     fleet::Claim,
+    provers::{Level, Rank},
     store::{Failure, Job, Lease, State},
 };
 
@@ -45,13 +46,18 @@ impl Run {
         self.service.runs.clone().spawn(self.finish(place, parsed).in_current_span());
     }
 
+    /// Which of the service's pools it uses.
+    pub fn pool(&self) -> usize {
+        usize::from(self.rank.level() >= Level::Asked(Priority::Critical))
+    }
+
     fn lease(&self) -> Option<Lease> {
         self.claim.as_ref().map(|claim| claim.lease)
     }
 
     async fn finish(self, place: Option<Place>, parsed: Option<Box<dyn Statement>>) {
         let outcome = self.cancel.run_until_cancelled(self.outcome(place, parsed)).await;
-        self.service.shared.tasks.sweep();
+        self.service.provers.sweep();
         match (outcome, &self.claim) {
             (Some(Ok(proof)), _) => return self.end(State::Succeeded(proof)).await,
             (None, None) => return self.end(State::Cancelled).await,

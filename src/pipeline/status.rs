@@ -5,11 +5,11 @@ use std::{fs, process, sync::atomic::Ordering::Relaxed, time::Duration};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use uuid::Uuid;
 
-use super::{ProverState, ProverStatus, Service, health::Health};
+use super::Service;
 use crate::{
-    filecoin::{KeyId, Kind},
+    filecoin::Kind,
+    provers::{ProverState, ProverStatus},
     store::{Count, JobStatus},
 };
 
@@ -31,13 +31,6 @@ pub struct Status {
     pub provers: Vec<ProverStatus>,
 }
 
-/// A prover, with its keys and their bytes, and the job of its present task.
-pub struct Activity {
-    pub status: ProverStatus,
-    pub keys: Vec<(KeyId, u64)>,
-    pub task: Option<(Uuid, KeyId)>,
-}
-
 /// A figure of `/proc/PID/status`.
 fn process_bytes(pid: u32, field: &str) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
@@ -46,8 +39,8 @@ fn process_bytes(pid: u32, field: &str) -> Option<u64> {
 }
 
 impl Service {
-    fn provers(&self) -> Vec<ProverStatus> {
-        self.posts.iter().map(|post| post.health.lock().status.clone()).collect()
+    fn statuses(&self) -> Vec<ProverStatus> {
+        self.provers.activities().into_iter().map(|activity| activity.status).collect()
     }
 
     fn own_census(&self) -> Vec<Count> {
@@ -67,22 +60,12 @@ impl Service {
         self.fleet.as_ref().map_or_else(|| self.own_census(), |replica| replica.census())
     }
 
-    pub fn activities(&self) -> Vec<Activity> {
-        let healths = self.posts.iter().map(|post| post.health.lock());
-        let activity = |Health { status, keys, task, .. }: &Health| Activity {
-            status: status.clone(),
-            keys: keys.clone(),
-            task: *task,
-        };
-        healths.map(|health| activity(&health)).collect()
-    }
-
     pub fn uptime(&self) -> Duration {
         self.started.elapsed()
     }
 
     pub fn status(&self) -> Status {
-        let provers = self.provers();
+        let provers = self.statuses();
         let total = |field: &str, witnesses: u64| {
             let workers = provers.iter().filter_map(|prover| process_bytes(prover.pid?, field));
             Some(process_bytes(process::id(), field)? + workers.sum::<u64>() + witnesses)
@@ -106,7 +89,7 @@ impl Service {
         if let Some(outage) = self.fleet.as_ref().and_then(|replica| replica.outage()) {
             return Some(outage.to_string());
         }
-        let provers = self.provers();
+        let provers = self.statuses();
         let (prover, what) =
             match provers.iter().find(|prover| prover.state == ProverState::Preloading) {
                 Some(prover) => (prover, "is preloading keys"),

@@ -1,20 +1,14 @@
 //! A job's span, which is the root of its stages' spans.
 
 use opentelemetry::{
-    Context, KeyValue, global,
-    trace::{
-        Span as _, SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState, Tracer,
-    },
+    Context,
+    trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState},
 };
-use tracing::{Span, debug, field, info_span};
+use tracing::{Span, field, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use uuid::Uuid;
 
-use crate::{
-    groth16::{Lap, Stage},
-    store::Job,
-    timeline,
-};
+use crate::store::Job;
 
 /// It continues the trace in `parent`, if there is one.
 pub fn job_span(parent: Context, id: Uuid) -> Span {
@@ -36,25 +30,6 @@ pub fn resumed_span(job: &Job) -> Span {
     let flags = TraceFlags::default().with_sampled(!job.unsampled);
     let earlier = SpanContext::new(trace, span, flags, true, TraceState::NONE);
     job_span(Context::new().with_remote_span_context(earlier), job.id)
-}
-
-/// Makes a worker's lap a child of the current span. `tracing` cannot give a span times of our own.
-pub fn record_lap(job: Uuid, worker: usize, &Lap { stage, start, time }: &Lap) {
-    let (name, query) = match stage {
-        Stage::Upload => ("upload", None),
-        Stage::Evaluate => ("evaluate", None),
-        Stage::Ntt => ("ntt", None),
-        Stage::Msm(query) => ("msm", Some(query.to_string())),
-    };
-    debug!(query, ms = time.as_secs_f64() * 1e3, "{name}");
-    let extra = query
-        .iter()
-        .fold(format!("worker={worker}"), |extra, query| format!("{extra},query={query}"));
-    timeline::record_past(job, name, &extra, start..start + time);
-    let tracer = global::tracer("proofd");
-    let span = tracer.span_builder(name).with_start_time(start);
-    let span = span.with_attributes(query.map(|query| KeyValue::new("query", query)));
-    span.start_with_context(&tracer, &Span::current().context()).end_with_timestamp(start + time);
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! A circuit's matrices A, B and C, with each repeated gadget stored once.
 
+use std::ops::Range;
+
 use blstrs::Scalar;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
@@ -80,6 +82,24 @@ impl Template {
     }
 }
 
+/// Consecutive rows, and a range that has every variable after the head that they read.
+#[derive(Clone, Debug)]
+pub struct Stretch {
+    pub rows: Range<usize>,
+    pub variables: Range<usize>,
+}
+
+impl Stretch {
+    /// With the rows that follow it.
+    pub fn joined(&self, next: &Self) -> Self {
+        let variables = match (&self.variables, &next.variables) {
+            (only, none) | (none, only) if none.is_empty() => only.clone(),
+            (a, b) => a.start.min(b.start)..a.end.max(b.end),
+        };
+        Self { rows: self.rows.start..next.rows.end, variables }
+    }
+}
+
 /// `filecoin/recordings.rs` stores these fields, in this order.
 #[derive(Deserialize, Serialize)]
 pub struct Matrices {
@@ -99,6 +119,11 @@ impl Matrices {
         self.rows.next_power_of_two().max(2)
     }
 
+    /// The first variables, which any row may read: the public inputs, to the end of their last word.
+    pub fn head(&self) -> usize {
+        self.inputs.next_multiple_of(64).min(self.variables)
+    }
+
     pub fn variable(&self, instance: &Instance, term: Term) -> usize {
         match term.own() {
             Some(offset) => instance.first_variable as usize + offset,
@@ -112,6 +137,32 @@ impl Matrices {
             .flat_map(|template| template.instances.iter().map(move |at| (template, at)))
             .collect();
         all.sort_by_key(|(_, instance)| instance.first_row);
+        all
+    }
+
+    /// A stretch for each instance, in the order of their rows. Each range of variables starts at a
+    /// multiple of 64.
+    pub fn stretches(&self) -> Vec<Stretch> {
+        let mut all = Vec::new();
+        for template in &self.templates {
+            let terms = template.sides.iter().flat_map(|side| &side.terms);
+            let ports = terms.filter(|term| term.own().is_none()).map(|term| term.column & !PORT);
+            let ports = ports.max().map_or(0, |last| last as usize + 1);
+            all.extend(template.instances.iter().map(|at| {
+                let (row, own) = (at.first_row as usize, at.first_variable as usize);
+                let own = own.max(self.head())..own + template.variables;
+                let outside = self.ports[at.first_port as usize..][..ports].iter();
+                let read = (outside.map(|&variable| variable as usize))
+                    .chain([own.clone().next(), own.clone().next_back()].into_iter().flatten())
+                    .filter(|&variable| variable >= self.head());
+                let ends = read.clone().min().zip(read.max());
+                Stretch {
+                    rows: row..row + template.side(Side::A).rows(),
+                    variables: ends.map_or(0..0, |(first, last)| first / 64 * 64..last + 1),
+                }
+            }));
+        }
+        all.sort_by_key(|stretch| (stretch.rows.start, stretch.rows.end));
         all
     }
 
@@ -135,10 +186,14 @@ impl Matrices {
         used.into()
     }
 
+    /// What a prover loads: the matrices A and B, each with a list of its rows and its instances.
     pub fn bytes(&self) -> u64 {
-        let sides = self.templates.iter().flat_map(|template| &template.sides);
-        let sparse: usize = sides.map(|side| 4 * side.starts.len() + 8 * side.terms.len()).sum();
-        let instances: usize = self.templates.iter().map(|t| 12 * t.instances.len()).sum();
-        (sparse + instances + 4 * self.ports.len() + 32 * self.coefficients.len()) as u64
+        let sides = |template: &Template| {
+            let sides = [Side::A, Side::B].map(|side| template.side(side));
+            let sparse: usize = sides.iter().map(|at| 8 * (at.starts.len() + at.terms.len())).sum();
+            sparse + 2 * size_of_val(&template.instances[..])
+        };
+        let templates: usize = self.templates.iter().map(sides).sum();
+        (templates + 4 * self.ports.len() + 32 * self.coefficients.len()) as u64
     }
 }

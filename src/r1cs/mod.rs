@@ -11,6 +11,6 @@ pub mod reference;
 mod witness;
 
 pub use bits::{Bits, Mask};
-pub use matrices::{Instance, Matrices, Side, Sparse, Term};
+pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
 pub use recorder::record;
 pub use witness::{Assignment, Draft, Shape, Unpacked, Witness};

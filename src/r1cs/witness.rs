@@ -1,6 +1,6 @@
 //! Packed witnesses: a bit for each boolean variable, a field element for each of the rest.
 
-use std::{fs::File, io, iter, os::unix::fs::FileExt, slice, sync::Arc};
+use std::{fs::File, io, iter, ops::Range, os::unix::fs::FileExt, slice, sync::Arc};
 
 use blst::blst_fr;
 use blstrs::Scalar;
@@ -94,8 +94,10 @@ pub struct Witness {
     pub shape: Shape,
 }
 
-/// A witness in this process's own memory.
+/// A run of a witness's variables, in this process's own memory.
 pub struct Unpacked {
+    /// The variable that the sets' first bit stands for.
+    pub first: usize,
     pub ones: Bits,
     pub wide: Mask,
     pub values: Vec<Scalar>,
@@ -177,32 +179,55 @@ impl Draft {
 }
 
 impl Witness {
+    /// The most that alignment adds to a loaded witness.
+    pub const PADDING_BYTES: u64 = 256;
+
     fn read<T: Pod>(&self, offset: u64, count: usize) -> io::Result<Vec<T>> {
         let mut items = bytemuck::zeroed_vec(count);
         self.file.read_exact_at(cast_slice_mut(&mut items), offset)?;
         Ok(items)
     }
 
-    /// The number of wide variables before each word, then the total.
-    #[cfg(feature = "cuda")]
-    pub fn wide_ranks(&self) -> io::Result<Vec<u32>> {
-        self.read(self.shape.offsets()[2], self.shape.variables.div_ceil(64) + 1)
+    /// The number of wide variables before each of these words, then before the next.
+    pub fn wide_ranks(&self, words: Range<usize>) -> io::Result<Vec<u32>> {
+        self.read(self.shape.offsets()[2] + 4 * words.start as u64, words.len() + 1)
     }
 
-    pub fn unpack(&self) -> io::Result<Unpacked> {
-        let Shape { variables, wide } = self.shape;
-        let set = |index: usize| {
-            let words = self.read(self.shape.offsets()[index], variables.div_ceil(64));
-            words.map(|words| Bits::from_words(words, variables))
+    /// Where the file has the values, the ones, the wide set and the ranks of some variables, from
+    /// a multiple of 64.
+    pub fn extents(&self, variables: &Range<usize>) -> io::Result<[Range<u64>; 4]> {
+        let (first, end) = (variables.start / 64, variables.end.div_ceil(64));
+        let value = |word: usize| {
+            self.wide_ranks(word..word).map(|ranks| VALUE_BYTES * u64::from(ranks[0]))
         };
-        let values = self.read(0, wide)?.into_iter().map(|l| blst_fr { l }.into()).collect();
-        Ok(Unpacked { ones: set(0)?, wide: set(1)?.into(), values })
+        let [ones, wide, ranks] = self.shape.offsets();
+        let table = |at: u64, width: u64| at + width * first as u64..at + width * end as u64;
+        Ok([value(first)?..value(end)?, table(ones, 8), table(wide, 8), table(ranks, 4)])
+    }
+
+    /// What those variables take of a lane's memory.
+    pub fn loaded_bytes(&self, variables: &Range<usize>) -> io::Result<u64> {
+        let extents = self.extents(variables)?;
+        Ok(Self::PADDING_BYTES + extents.iter().map(|bytes| bytes.end - bytes.start).sum::<u64>())
+    }
+
+    /// The variables start at a multiple of 64.
+    pub fn unpack(&self, variables: Range<usize>) -> io::Result<Unpacked> {
+        let [values, ones, wide, _] = self.extents(&variables)?;
+        let len = self.shape.variables.min(variables.end.next_multiple_of(64)) - variables.start;
+        let set = |bytes: Range<u64>| {
+            self.read(bytes.start, len.div_ceil(64)).map(|words| Bits::from_words(words, len))
+        };
+        let values =
+            self.read(values.start, ((values.end - values.start) / VALUE_BYTES) as usize)?;
+        let values = values.into_iter().map(|l| blst_fr { l }.into()).collect();
+        Ok(Unpacked { first: variables.start, ones: set(ones)?, wide: set(wide)?.into(), values })
     }
 
     /// Every variable as a field element.
     #[cfg(test)]
     pub fn scalars(&self) -> Vec<Scalar> {
-        let Unpacked { ones, wide, values } = self.unpack().unwrap();
+        let Unpacked { ones, wide, values, .. } = self.unpack(0..self.shape.variables).unwrap();
         let mut values = values.into_iter();
         (0..ones.len())
             .map(|i| match wide.bits().get(i) {

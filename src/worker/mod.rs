@@ -6,11 +6,10 @@ mod device;
 mod process;
 mod protocol;
 mod prover;
-mod residents;
 
 pub use self::{
     device::{Device, WithBackend},
-    process::{Launch, Worker},
-    protocol::{Answer, Call, Sent, Setup, Step, Trouble},
+    process::{Caller, Launch, Worker},
+    protocol::{Answer, Call, Footing, Message, Outcome, Sent, Setup, State, Step, Trouble},
     prover::serve,
 };

@@ -7,21 +7,27 @@ use std::{
         unix::{net::UnixStream, process::CommandExt},
     },
     process::{Child, Command, Stdio},
+    sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow};
-use serde::{Serialize, de::DeserializeOwned};
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, recv},
+};
+use serde::de::DeserializeOwned;
 
 use super::{
     channel,
-    protocol::{Answer, Call, Reply, Setup, State, Trouble},
+    protocol::{Call, Message, Setup, State},
 };
-use crate::groth16::Lap;
 
 /// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
 const START_LIMIT: Duration = Duration::from_secs(600);
+/// For the rest of a message that has begun, in either direction.
+const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
 /// How to start a worker.
 pub struct Launch {
@@ -30,66 +36,26 @@ pub struct Launch {
     pub setup: Setup,
 }
 
-struct Process {
-    child: Child,
-    socket: UnixStream,
-}
-
-/// It is killed when it is dropped, or when the thread that started it ends.
+/// It is killed when the thread that started it ends.
 pub struct Worker {
-    process: Process,
-    /// As of its last reply.
-    pub state: State,
+    child: Child,
+    socket: Arc<UnixStream>,
 }
 
-impl Process {
-    /// The error says what became of the worker.
-    fn ask<T: DeserializeOwned>(
-        &mut self,
-        message: &impl Serialize,
-        files: &[BorrowedFd],
-        limit: Duration,
-    ) -> Result<T, String> {
-        let exchange = || {
-            self.socket.set_read_timeout(Some(limit))?;
-            channel::send(&self.socket, message, files)?;
-            channel::receive(&self.socket)
-        };
-        let error = match exchange() {
-            Ok(Some((reply, _))) => return Ok(reply),
-            Ok(None) => anyhow!("it closed its socket"),
-            Err(error) => error,
-        };
-        if error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == ErrorKind::WouldBlock)
-        {
-            return Err(format!("the worker gave no answer within {limit:?}"));
+/// Calls a worker, while another thread listens to it.
+pub struct Caller(Arc<UnixStream>);
+
+impl Caller {
+    /// If it cannot be sent, the socket is shut, and so the listener learns that the worker is lost.
+    pub fn call(&self, number: u64, call: &Call, files: &[BorrowedFd]) {
+        if channel::send(&self.0, &(number, call), files).is_err() {
+            let _ = self.0.shutdown(std::net::Shutdown::Both);
         }
-        // A process's socket closes before its status is known, by as long as the driver takes to
-        // free its memory.
-        let ended = (0..100).find_map(|_| {
-            thread::sleep(Duration::from_millis(20));
-            self.ended()
-        });
-        Err(ended.unwrap_or_else(|| format!("the worker is lost: {error:#}")))
-    }
-
-    fn ended(&mut self) -> Option<String> {
-        Some(format!("the worker ended with {}", self.child.try_wait().ok()??))
-    }
-}
-
-impl Drop for Process {
-    /// It waits, so that the next worker finds the device's memory free.
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 
 impl Worker {
-    pub fn start(launch: &Launch) -> Result<Self> {
+    pub fn spawn(launch: &Launch) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         // The running program, even if an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
@@ -101,32 +67,68 @@ impl Worker {
         // The service has read the settings, and exports the worker's spans.
         command.env_remove("PROOFD_CONFIG").env("OTEL_SDK_DISABLED", "true");
         launch.setup.device.confine(&mut command);
-        let mut process = Process { child: command.spawn()?, socket };
-        // It holds a copy of the worker's end, which would hide that end's closing.
-        drop(command);
-        let started = process.ask::<Result<State, String>>(&launch.setup, &[], START_LIMIT);
-        Ok(Self { state: started.flatten().map_err(anyhow::Error::msg)?, process })
+        socket.set_write_timeout(Some(MESSAGE_LIMIT))?;
+        channel::send(&socket, &launch.setup, &[])?;
+        Ok(Self { child: command.spawn()?, socket: socket.into() })
+    }
+
+    /// Waits until it has opened its device. The error says why it has not.
+    pub fn started(&mut self) -> Result<State, String> {
+        let first = self.receive::<Result<State, String>>(START_LIMIT)?;
+        first.unwrap_or_else(|| Err(format!("the worker gave no answer within {START_LIMIT:?}")))
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.child.id()
+        self.child.id()
     }
 
-    /// How it ended, if it has.
-    pub fn ended(&mut self) -> Option<String> {
-        self.process.ended()
+    pub fn caller(&self) -> Caller {
+        Caller(self.socket.clone())
     }
 
-    /// No reply within `limit` is a fault.
-    pub fn call(
-        &mut self,
-        call: &Call,
-        files: &[BorrowedFd],
-        limit: Duration,
-    ) -> Result<(Answer, Vec<Lap>), Trouble> {
-        let Reply { outcome, state } =
-            self.process.ask(call, files, limit).map_err(Trouble::Fault)?;
-        self.state = state;
-        outcome
+    /// Its next message, if one comes in time. The error says what became of the worker.
+    pub fn listen(&mut self, patience: Duration) -> Result<Option<Message>, String> {
+        self.receive(patience)
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self, patience: Duration) -> Result<Option<T>, String> {
+        let receive = || {
+            self.socket.set_read_timeout(Some(patience))?;
+            if let Err(Errno::AGAIN | Errno::INTR) = recv(&self.socket, &mut [0], RecvFlags::PEEK) {
+                return Ok(None);
+            }
+            self.socket.set_read_timeout(Some(MESSAGE_LIMIT))?;
+            let message = channel::receive(&self.socket)?.ok_or(anyhow!("it closed its socket"))?;
+            anyhow::Ok(Some(message.0))
+        };
+        receive().map_err(|error| {
+            let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+            if kind == Some(ErrorKind::WouldBlock) {
+                return format!("the worker gave no answer within {MESSAGE_LIMIT:?}");
+            }
+            // A process's socket closes before its status is known, by as long as the driver takes
+            // to free its memory.
+            let ended = self.ended(Duration::from_secs(2));
+            ended.unwrap_or_else(|| format!("the worker is lost: {error:#}"))
+        })
+    }
+
+    /// How it ended, if it does in time.
+    fn ended(&mut self, patience: Duration) -> Option<String> {
+        let start = Instant::now();
+        loop {
+            match self.child.try_wait() {
+                Ok(Some(status)) => return Some(format!("the worker ended with {status}")),
+                _ if start.elapsed() >= patience => return None,
+                _ => thread::sleep(Duration::from_millis(20)),
+            }
+        }
+    }
+
+    /// Kills it, and says whether it has gone in time. Until it has, it holds its device's memory. A
+    /// process that is stuck in the driver, as when its GPU has fallen off the bus, never goes.
+    pub fn stop(&mut self, patience: Duration) -> bool {
+        let _ = self.child.kill();
+        self.ended(patience).is_some()
     }
 }

@@ -1,6 +1,6 @@
 //! What the service and a worker say to each other. Both are one program, so it has no versions.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, time::Duration};
 
 use blstrs::G1Projective;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Device;
 use crate::{
     filecoin::KeyId,
-    groth16::{Header, Lap, Sums},
+    groth16::{Header, Lap, Need, Sums},
     r1cs::Shape,
     store::Failure,
 };
@@ -24,7 +24,7 @@ pub struct Setup {
     pub wrong_points: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Step {
     /// For a batch of partitions.
     Sums,
@@ -39,28 +39,35 @@ pub struct Sent {
     pub shape: Shape,
 }
 
+/// Each is sent with a number, which its [`Message`]s repeat. Calls run side by side.
 #[derive(Deserialize, Serialize)]
 pub enum Call {
-    /// Reads a key, afresh if it is resident, with room for this many bytes of witnesses.
-    Load {
-        key: KeyId,
-        witness_bytes: u64,
-    },
+    /// Reads a key that is not loaded into at most `room` bytes.
+    Load { key: KeyId, need: Need, room: u64 },
+    /// Of a key that no call uses.
     Evict(KeyId),
     /// The step is for the first `own` witnesses. The others are the next step's, to load
-    /// meanwhile. At most `slots` are kept.
-    Prove {
-        step: Step,
-        key: KeyId,
-        witnesses: Vec<Sent>,
-        own: usize,
-        slots: usize,
-    },
+    /// meanwhile. It stands still while a call of a higher `urgency` computes.
+    Prove { step: Step, key: KeyId, witnesses: Vec<Sent>, own: usize, urgency: u8 },
+}
+
+/// How a key was loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Footing {
+    /// With its working memory.
+    pub bytes: u64,
+    /// Whether some of its points are not resident.
+    pub streams: bool,
+    /// Whether it makes sums and a quotient at once.
+    pub has_side_lane: bool,
 }
 
 #[derive(PartialEq, Deserialize, Serialize)]
 pub enum Answer {
-    Done,
+    Loaded(Footing),
+    /// The key was not loaded, since it takes at least this many bytes.
+    Needs(u64),
+    Evicted,
     Sums(Box<Header>, Vec<Sums>),
     Quotient(G1Projective),
 }
@@ -77,15 +84,18 @@ pub enum Trouble {
 pub struct State {
     pub name: String,
     pub capacity_bytes: u64,
-    pub reserved_bytes: u64,
     pub device_used_bytes: Option<u64>,
+    /// These count from the worker's start.
     pub uploaded_bytes: u64,
-    /// With the bytes that each takes.
-    pub keys: Vec<(KeyId, u64)>,
+    pub busy: Duration,
 }
 
+pub type Outcome = Result<(Answer, Vec<Lap>), Trouble>;
+
 #[derive(Deserialize, Serialize)]
-pub struct Reply {
-    pub outcome: Result<(Answer, Vec<Lap>), Trouble>,
+pub struct Message {
+    pub call: u64,
+    /// `None` says that the call goes on, as fast as its key can be read.
+    pub outcome: Option<Outcome>,
     pub state: State,
 }

@@ -1,29 +1,32 @@
-//! A worker's own side: it answers calls on one back end, and loads the next call's witnesses
-//! meanwhile.
+//! A worker's own side: it answers each call on a thread of its own, so that none waits for another.
 
 use std::{
-    cmp::Reverse,
+    collections::HashMap,
     fs::File,
     io,
     os::{fd::AsFd, unix::net::UnixStream},
+    panic::{self, AssertUnwindSafe},
     path::Path,
+    sync::Arc,
     thread,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use blstrs::G1Projective;
+use bytesize::ByteSize;
 use group::Group;
+use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
+use tracing::{debug, info};
 
 use super::{
     WithBackend, channel,
-    protocol::{Answer, Call, Reply, Setup, State, Step, Trouble},
-    residents::Residents,
+    protocol::{Answer, Call, Footing, Message, Outcome, Setup, State, Step, Trouble},
 };
 use crate::{
-    backend::{Backend, Demand},
+    backend::Backend,
     filecoin::{KeyFolder, KeyId},
-    groth16::{Lap, Stage, Stopwatch},
+    groth16::{Key, Lap, Need, Task, Unreadable},
     r1cs::Witness,
     store::Failure,
 };
@@ -60,127 +63,108 @@ struct Session<'a> {
 }
 
 impl WithBackend for Session<'_> {
-    fn run<B: Backend>(self, backend: B) -> Result<()> {
+    fn run<B: Backend>(self, device: B) -> Result<()> {
         let Self { socket, keys, wrong_points } = self;
-        let (staged, residents) = (Vec::new(), Residents::default());
-        let mut prover =
-            Prover { staged, staged_key: None, residents, backend, keys, wrong_points };
+        let (loaded, replies) = (Mutex::default(), Mutex::new(socket.try_clone()?));
+        let prover = Arc::new(Prover { loaded, device, keys, replies, wrong_points });
         channel::send(socket, &Ok::<_, String>(prover.state()), &[])?;
-        while let Some((call, files)) = channel::receive(socket)? {
-            let outcome = prover.answer(call, files);
-            channel::send(socket, &Reply { outcome, state: prover.state() }, &[])?;
+        while let Some(((number, call), files)) = channel::receive(socket)? {
+            let prover = prover.clone();
+            thread::Builder::new().spawn(move || {
+                let answer = AssertUnwindSafe(|| prover.answer(number, call, files));
+                let panicked = |_| Err(Trouble::Fault("the worker panicked".into()));
+                prover.tell(number, Some(panic::catch_unwind(answer).unwrap_or_else(panicked)));
+            })?;
         }
         Ok(())
     }
 }
 
 struct Prover<B: Backend> {
-    /// Witnesses on the back end, by id. All are of one circuit, and so of one size.
-    staged: Vec<(u64, B::Witness)>,
-    staged_key: Option<KeyId>,
-    residents: Residents<B>,
-    backend: B,
+    loaded: Mutex<HashMap<KeyId, Arc<Key<B>>>>,
+    device: B,
     keys: KeyFolder,
+    replies: Mutex<UnixStream>,
     wrong_points: bool,
 }
 
 /// An error is a fault if it is the device's, and otherwise a `failure` of the job.
 fn trouble<B: Backend>(error: anyhow::Error, failure: fn(anyhow::Error) -> Failure) -> Trouble {
-    match B::is_fault(&error) {
-        true => Trouble::Fault(format!("{error:#}")),
-        false => Trouble::Failed(error.downcast().unwrap_or_else(failure)),
+    match error {
+        _ if B::is_fault(&error) => Trouble::Fault(format!("{error:#}")),
+        _ if error.is::<Unreadable>() => Trouble::Failed(Failure::key(error)),
+        _ => Trouble::Failed(failure(error)),
     }
-}
-
-fn find<W>(staged: &[(u64, W)], id: u64) -> Option<&W> {
-    staged.iter().find(|(other, _)| *other == id).map(|(_, loaded)| loaded)
 }
 
 impl<B: Backend> Prover<B> {
     fn state(&self) -> State {
         State {
-            name: self.backend.describe(),
-            capacity_bytes: self.backend.capacity(),
-            reserved_bytes: self.residents.bytes(&self.backend, Demand::default()),
-            device_used_bytes: self.backend.used_bytes().ok().flatten(),
-            uploaded_bytes: self.backend.uploaded_bytes(),
-            keys: self.residents.sizes().collect(),
+            name: self.device.describe(),
+            capacity_bytes: self.device.capacity(),
+            device_used_bytes: self.device.used_bytes().ok().flatten(),
+            uploaded_bytes: self.device.uploaded_bytes(),
+            busy: self.device.pacer().busy(),
         }
     }
 
-    fn answer(&mut self, call: Call, files: Vec<File>) -> Result<(Answer, Vec<Lap>), Trouble> {
-        let done = match call {
-            Call::Load { key, witness_bytes } => {
-                self.staged.clear();
-                self.residents.load(&mut self.backend, &self.keys, key, witness_bytes)
-            }
+    /// The state is read under the lock, so that its counts never go back.
+    fn tell(&self, call: u64, outcome: Option<Outcome>) {
+        let socket = self.replies.lock();
+        // This fails only if the service has gone, which ends the worker.
+        let _ = channel::send(&socket, &Message { call, outcome, state: self.state() }, &[]);
+    }
+
+    fn answer(&self, number: u64, call: Call, files: Vec<File>) -> Outcome {
+        match call {
+            Call::Load { key, need, room } => match self.load(key, need, room) {
+                Ok(answer) => Ok((answer, Vec::new())),
+                Err(error) => Err(trouble::<B>(error, Failure::key)),
+            },
             Call::Evict(key) => {
-                self.staged.clear();
-                self.residents.evict(&mut self.backend, key)
+                let evicted = self.loaded.lock().remove(&key);
+                drop(evicted);
+                Ok((Answer::Evicted, Vec::new()))
             }
-            Call::Prove { step, key, witnesses, own, slots } => {
+            Call::Prove { step, key, witnesses, own, urgency } => {
                 let witnesses = witnesses.into_iter().zip(files);
                 let witnesses: Vec<_> = witnesses
                     .map(|(sent, file)| (sent.id, Witness { file, shape: sent.shape }))
                     .collect();
-                let proved = self.prove(step, key, witnesses.split_at(own), slots);
-                return proved.map_err(|error| trouble::<B>(error, Failure::prover));
+                let (own, ahead) = witnesses.split_at(own);
+                let task = Task { own, ahead, urgency, progress: &|| self.tell(number, None) };
+                self.prove(step, key, &task).map_err(|error| trouble::<B>(error, Failure::prover))
             }
-        };
-        done.map(|()| (Answer::Done, Vec::new())).map_err(|error| trouble::<B>(error, Failure::key))
+        }
     }
 
-    fn prove(
-        &mut self,
-        step: Step,
-        key: KeyId,
-        (own, ahead): (&Numbered, &Numbered),
-        slots: usize,
-    ) -> Result<(Answer, Vec<Lap>)> {
-        if self.staged_key.replace(key) != Some(key) {
-            self.staged.clear();
-        }
-        let Self { staged, backend, residents, wrong_points, .. } = self;
-        let key = residents.get(key).context("the key is not loaded")?;
-        ensure!(
-            own.iter().all(|(_, z)| z.shape.variables == key.variables),
-            "a witness does not fit its circuit"
-        );
-
-        let wanted = || own.iter().chain(ahead).map(|&(id, _)| id);
-        let missing = wanted().filter(|&id| find(staged, id).is_none()).count();
-        staged.sort_by_key(|&(id, _)| Reverse((wanted().any(|other| other == id), id)));
-        staged.truncate(slots - missing);
-        let load_missing = |witnesses: &Numbered, staged: &[(u64, B::Witness)]| -> Result<Vec<_>> {
-            let missing = witnesses.iter().filter(|&&(id, _)| find(staged, id).is_none());
-            missing.map(|(id, z)| Ok((*id, backend.load_witness(z)?))).collect()
+    fn load(&self, id: KeyId, need: Need, room: u64) -> Result<Answer> {
+        let plan = self.keys.plan(id, &self.device)?;
+        let (layout, bytes) = match plan.lay_out(need, room) {
+            Ok(found) => found,
+            Err(least) => return Ok(Answer::Needs(least)),
         };
+        debug!(?layout, bytes, "loading the {id} key");
+        let key = plan.load(&self.device, layout)?;
+        let [resident, all] = [layout.resident, plan.point_bytes()].map(|at| ByteSize(at.total()));
+        info!("loaded the {id} key on {}: {resident} of {all} resident", self.device.describe());
+        self.loaded.lock().insert(id, key.into());
+        let has_side_lane = layout.side.is_some();
+        Ok(Answer::Loaded(Footing { bytes, streams: resident < all, has_side_lane }))
+    }
 
-        let mut watch = Stopwatch::start(&*backend)?;
-        staged.extend(watch.time(Stage::Upload, |_| load_missing(own, staged))?);
-        let z: Vec<&B::Witness> =
-            own.iter().map(|&(id, _)| find(staged, id).expect("it is loaded")).collect();
+    fn prove(&self, step: Step, key: KeyId, task: &Task) -> Result<(Answer, Vec<Lap>)> {
+        let key = self.loaded.lock().get(&key).cloned().context("the key is not loaded")?;
         let error =
-            if *wrong_points { G1Projective::generator() } else { G1Projective::identity() };
-        let (answer, prefetched) = thread::scope(|scope| {
-            let prefetch = scope.spawn(|| load_missing(ahead, staged));
-            let answer = match step {
-                Step::Sums => key.sums(&mut watch, &z).map(|mut sums| {
-                    sums[0].l += error;
-                    Answer::Sums(key.header.into(), sums)
-                }),
-                Step::Quotient => {
-                    key.quotient(&mut watch, z[0]).map(|h| Answer::Quotient(h + error))
-                }
-            };
-            (answer, prefetch.join())
-        });
-        // A load that failed is tried again, and reported, by the call that needs it.
-        if let Ok(Ok(prefetched)) = prefetched {
-            staged.extend(prefetched);
+            if self.wrong_points { G1Projective::generator() } else { G1Projective::identity() };
+        match step {
+            Step::Sums => key.sums(task).map(|(mut sums, laps)| {
+                sums[0].l += error;
+                (Answer::Sums(key.header.into(), sums), laps)
+            }),
+            Step::Quotient => {
+                key.quotient(task).map(|(h, laps)| (Answer::Quotient(h + error), laps))
+            }
         }
-        Ok((answer?, watch.laps()?))
     }
 }
-
-type Numbered = [(u64, Witness)];

@@ -65,6 +65,7 @@ std::map<std::string, Kernel> kernels = {
     ONE(twiddle_matrices),
     ONE(multiply),
     ONE(combine),
+    ONE(bit_reverse),
     ONE(window_digits),
     ONE(pattern_digits),
     ONE(wide_points),

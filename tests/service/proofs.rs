@@ -77,7 +77,7 @@ fn several_provers_share_one_jobs_partitions() {
 }
 
 #[test]
-fn keys_are_evicted_or_refused_within_a_small_budget() {
+fn keys_are_streamed_and_jobs_refused_within_a_small_budget() {
     let server = Server::start(&["--backend=cpu", "--memory-limit=150MiB"]);
     for kind in ["window_post", "winning_post", "window_post"] {
         server.prove(sample(&format!("--kind {kind}")));
@@ -85,7 +85,7 @@ fn keys_are_evicted_or_refused_within_a_small_budget() {
         assert!(prover["peak_reserved_bytes"].as_u64() <= prover["capacity_bytes"].as_u64());
     }
     let tiny = Server::start(&["--backend=cpu", "--memory-limit=32MiB"]);
-    tiny.refuses(sample("--kind winning_post"), "job_too_large", "bytes) of memory on CPU");
+    assert_eq!(tiny.prove(sample("--kind winning_post")).len(), 192);
     tiny.refuses(
         sample("--kind window_post --sectors 40"),
         "job_too_large",

@@ -2,10 +2,11 @@
 
 mod msm;
 mod ntt;
+mod r1cs;
 
 use std::{
     io::Write,
-    mem,
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,77 +19,37 @@ use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 pub use self::ntt::slopes;
 use super::{
-    Backend, Curve, Demand, Order, PointSource, Root, Selection, Stay, Transform,
-    twiddles::Twiddles,
+    Backend, Curve, Demand, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink, Stay,
+    Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Term, Unpacked, Witness};
 
 /// The variables or points that one task handles.
 const STRETCH: usize = 1 << 14;
 
+/// What an MSM takes for each point: a copy of its scalar, and a share of every thread's buckets.
+const MSM_BYTES: u64 = 128;
+/// The same with a witness, whose wide variables are gathered with their points, which may be in G2.
+const WITNESS_MSM_BYTES: u64 = 512;
+
 pub struct Cpu {
     pool: ThreadPool,
+    pacer: Pacer,
     capacity: u64,
+    work_bytes: u64,
 }
 
 impl Cpu {
     /// A back end whose keys and working memory stay within `capacity` bytes.
     pub fn new(capacity: u64) -> Result<Self> {
-        Ok(Self {
-            pool: ThreadPoolBuilder::new().thread_name(|i| format!("cpu-prover-{i}")).build()?,
-            capacity,
-        })
-    }
-}
-
-impl Unpacked {
-    fn wide(&self, variable: usize) -> Option<Scalar> {
-        self.wide.bits().get(variable).then(|| self.values[self.wide.rank(variable)])
+        let pool = ThreadPoolBuilder::new().thread_name(|i| format!("cpu-prover-{i}")).build()?;
+        Ok(Self { pool, pacer: Pacer::default(), capacity, work_bytes: 0 })
     }
 
-    /// One matrix times the witness, in the order of the rows and padded to the domain.
-    pub fn rows(&self, matrices: &Matrices, side: Side) -> Vec<Scalar> {
-        let mut rows = vec![Scalar::ZERO; matrices.domain()];
-        let mut rest = &mut rows[..];
-        let mut tasks = Vec::new();
-        for (template, instance) in matrices.instances() {
-            let sparse = template.side(side);
-            let own;
-            (own, rest) = mem::take(&mut rest).split_at_mut(sparse.rows());
-            tasks.push((sparse, instance, own));
-        }
-        tasks.into_par_iter().for_each(|(sparse, instance, own)| {
-            own.par_iter_mut().enumerate().with_min_len(STRETCH).for_each(|(row, sum)| {
-                for &term in sparse.row(row) {
-                    let variable = matrices.variable(instance, term);
-                    let coefficient = &matrices.coefficients[term.coefficient as usize];
-                    if self.ones.get(variable) {
-                        *sum += coefficient;
-                    } else if let Some(value) = self.wide(variable) {
-                        *sum += value * coefficient;
-                    }
-                }
-            });
-        });
-        rows
-    }
-
-    fn msm<C: Curve>(&self, points: &[C::Affine], selection: &Selection<Mask>) -> C {
-        let Selection { used, variables } = selection;
-        let first = used.rank(variables.start);
-        let point = |variable: usize| points[used.rank(variable) - first];
-        let selected =
-            variables.clone().into_par_iter().filter(|&variable| used.bits().get(variable));
-        let (wide_points, scalars): (Vec<_>, Vec<_>) = selected
-            .filter_map(|variable| self.wide(variable).map(|s| (point(variable), s)))
-            .unzip();
-        let ones = variables.clone().into_par_iter().step_by(STRETCH).map(|start| {
-            let stretch = start..variables.end.min(start + STRETCH);
-            let chosen =
-                stretch.filter(|&variable| self.ones.get(variable) && used.bits().get(variable));
-            C::sum_affine(&chosen.map(point).collect::<Vec<_>>())
-        });
-        ones.sum::<C>() + msm::msm::<C>(&wide_points, &scalars)
+    /// Runs one step of a proof.
+    fn step<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.pacer.give_way();
+        self.pool.install(work)
     }
 }
 
@@ -120,18 +81,13 @@ impl Backend for Cpu {
         self.capacity
     }
 
-    fn working_bytes(&self, demand: Demand) -> u64 {
-        // The larger of three vectors and a copy of one witness's wide variables with their G2
-        // points (256 bytes each); and at most 2^17 G2 buckets a thread.
-        let copies = (96 * demand.size as u64)
-            .max(256 * (demand.size as u64).min(demand.witness_bytes / 32));
-        let buckets =
-            384 * (demand.size as u64 / 32).min(1 << 17) * self.pool.current_num_threads() as u64;
-        copies + buckets + demand.witness_bytes + demand.stream_bytes()
+    fn lane(&self, demand: Demand) -> Result<Self> {
+        let (pacer, work_bytes) = (self.pacer.sibling(), demand.work_bytes);
+        Ok(Self { pacer, work_bytes, ..Self::new(self.capacity)? })
     }
 
-    fn reserve(&mut self, _: Demand) -> Result<()> {
-        Ok(())
+    fn pacer(&self) -> &Pacer {
+        &self.pacer
     }
 
     fn mark(&self) -> Result<Instant> {
@@ -165,8 +121,36 @@ impl Backend for Cpu {
         Ok(points)
     }
 
-    fn load_witness(&self, witness: &Witness) -> Result<Unpacked> {
-        Ok(witness.unpack()?)
+    fn load_witness(&self, witness: &Witness, variables: Range<usize>) -> Result<Unpacked> {
+        Ok(witness.unpack(variables)?)
+    }
+
+    fn zeros(&self, len: usize) -> Result<Vec<Scalar>> {
+        Ok(vec![Scalar::ZERO; len])
+    }
+
+    fn evaluate_into(
+        &self,
+        Rows { matrices, side, range, shift, head, z }: Rows<Self>,
+        sink: &Sink<Vec<Scalar>>,
+        out: &mut Vec<Scalar>,
+    ) -> Result<()> {
+        let visit = |row: usize, mut value: Scalar, out: &mut Scalar| {
+            if shift.is_some_and(|shift| shift.bits().get(row)) {
+                value -= Scalar::ONE;
+            }
+            match sink {
+                Sink::Add(weight) => *out += value * weight,
+                Sink::Multiply => *out *= value,
+                Sink::AddProduct(weight, other) => {
+                    *out += value * weight * other[row % other.len()]
+                }
+            }
+        };
+        let first = range.start % out.len();
+        let out = &mut out[first..first + range.len()];
+        self.step(|| z.each_row(head, (matrices, side), range.start, out, visit));
+        Ok(())
     }
 
     fn evaluate(
@@ -175,7 +159,7 @@ impl Backend for Cpu {
         z: &Unpacked,
         order: Order,
     ) -> Result<[Vec<Scalar>; 2]> {
-        Ok(self.pool.install(|| {
+        Ok(self.step(|| {
             [Side::A, Side::B].map(|side| match order {
                 Order::Natural => z.rows(matrices, side),
                 Order::BitReversed => ntt::bit_reversed(&z.rows(matrices, side)),
@@ -185,10 +169,20 @@ impl Backend for Cpu {
 
     fn ntt(&self, vector: &mut Vec<Scalar>, transform: Transform) -> Result<()> {
         let node = transform.root_node();
-        self.pool.install(|| match transform.is_inverse() {
+        self.step(|| match transform.is_inverse() {
             true => ntt::transform::<true, _>(vector, node, Twiddles::of(Root::Inverse)),
             false => ntt::transform::<false, _>(vector, node, Twiddles::of(Root::Forward)),
         });
+        Ok(())
+    }
+
+    fn bit_reverse(&self, vector: &mut Vec<Scalar>) -> Result<()> {
+        ntt::bit_reverse(vector);
+        Ok(())
+    }
+
+    fn slopes(&self, vector: &mut Vec<Scalar>, part: Part) -> Result<()> {
+        self.step(|| slopes(vector, part));
         Ok(())
     }
 
@@ -219,13 +213,13 @@ impl Backend for Cpu {
         shift: &Mask,
     ) -> Result<Vec<Scalar>> {
         let shift = shift.bits();
-        Ok(self.pool.install(|| {
+        Ok(self.step(|| {
             let rows = a[..shift.len()].par_iter_mut().enumerate();
             rows.filter(|&(row, _)| shift.get(row)).for_each(|(_, a)| *a -= Scalar::ONE);
             let mut sum = a.clone();
-            slopes(&mut sum);
+            slopes(&mut sum, Part::WHOLE);
             sum.par_iter_mut().zip(&b).for_each(|(slope, b)| *slope *= b);
-            slopes(&mut b);
+            slopes(&mut b, Part::WHOLE);
             (&mut sum, a, b).into_par_iter().for_each(|(sum, a, slope)| *sum += a * slope);
             sum
         }))
@@ -237,16 +231,25 @@ impl Backend for Cpu {
         scalars: &Vec<Scalar>,
         first: usize,
     ) -> Result<C> {
-        Ok(self.pool.install(|| msm::msm(points, &scalars[first..first + points.len()])))
+        let scratch = self.work_bytes.saturating_sub(32 * scalars.len() as u64);
+        let most = ((scratch / MSM_BYTES) as usize).max(STRETCH);
+        let chunks = points.chunks(most).zip(scalars[first..first + points.len()].chunks(most));
+        Ok(chunks.map(|(points, scalars)| self.step(|| msm::msm::<C>(points, scalars))).sum())
     }
 
     fn witness_msm<C: Curve>(
         &self,
         points: &Vec<C::Affine>,
-        selection: Selection<Mask>,
+        Selection { used, variables, first_point }: Selection<Mask>,
         witnesses: &[&Unpacked],
     ) -> Result<Vec<C>> {
-        Ok(self.pool.install(|| witnesses.iter().map(|z| z.msm(points, &selection)).collect()))
+        let most = ((self.work_bytes / WITNESS_MSM_BYTES) as usize).max(STRETCH);
+        let chunk = |z: &Unpacked, start: usize| {
+            let points = &points[first_point + used.rank(start) - used.rank(variables.start)..];
+            self.step(|| z.msm::<C>(points, used, start..variables.end.min(start + most)))
+        };
+        let sum = |z: &&Unpacked| variables.clone().step_by(most).map(|at| chunk(z, at)).sum();
+        Ok(witnesses.iter().map(sum).collect())
     }
 
     fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()> {

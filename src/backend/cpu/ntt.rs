@@ -5,7 +5,7 @@ use std::ops::{AddAssign, MulAssign, Sub};
 use blstrs::{G1Projective, Scalar};
 use rayon::prelude::*;
 
-use crate::backend::{Root, twiddles::Twiddles};
+use crate::backend::{Part, Root, twiddles::Twiddles};
 
 /// A scalar or a point.
 pub trait Element:
@@ -80,13 +80,19 @@ pub fn bit_reversed<T: Element>(values: &[T]) -> Vec<T> {
     (0..values.len()).into_par_iter().map(|i| values[reversed(i, values.len())]).collect()
 }
 
-/// From a polynomial f's values on the domain, in natural order, to those of n X f'.
-pub fn slopes(values: &mut [Scalar]) {
-    let n = values.len();
+pub fn bit_reverse(values: &mut [Scalar]) {
+    for index in 0..values.len() {
+        values.swap(index, index.max(reversed(index, values.len())));
+    }
+}
+
+/// As [`Backend::slopes`](crate::backend::Backend::slopes).
+pub fn slopes(values: &mut [Scalar], part: Part) {
+    let (first, n) = (part.index * values.len(), part.of * values.len());
     // Read as coefficients, the values transform to n times the coefficients of f(1 / X).
-    transform::<false, _>(values, 0, Twiddles::of(Root::Forward));
+    transform::<false, _>(values, part.index, Twiddles::of(Root::Forward));
     values.par_iter_mut().enumerate().for_each(|(place, coefficient)| {
-        *coefficient *= Scalar::from(((n - reversed(place, n)) % n) as u64);
+        *coefficient *= Scalar::from(((n - reversed(first + place, n)) % n) as u64);
     });
-    transform::<true, _>(values, 0, Twiddles::of(Root::Inverse));
+    transform::<true, _>(values, part.index, Twiddles::of(Root::Inverse));
 }

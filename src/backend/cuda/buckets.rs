@@ -44,12 +44,7 @@ impl CarryList {
 impl Cuda {
     /// Writes `bits + 1` Jacobian points for each row to `out`: the sum of the buckets that have
     /// each bit in their number, then the sum of all.
-    pub(super) fn sum_buckets<C: Curve>(
-        &self,
-        points: &Buffer,
-        pass: &Pass,
-        out: u64,
-    ) -> Result<()> {
+    pub(super) fn sum_buckets<C: Curve>(&self, points: u64, pass: &Pass, out: u64) -> Result<()> {
         let bucket_bytes = 2 * C::BYTES;
         let kernel = |name: &str| format!("{name}_{}", C::NAME);
         let workers = Grid::of_points::<C>;
@@ -59,9 +54,11 @@ impl Cuda {
                 buckets: self.work(4 * count)?,
             })
         };
+        self.pace()?;
         let mut sorted = self.sort(pass, self.card.pairing.applies(pass))?;
         let groups = sorted.groups.take();
-        let group_sums = groups.map(|groups| self.add_pairs::<C>(groups, points));
+        let group_sums =
+            groups.map(|groups| self.add_pairs::<C>(groups, points, pass.scratch_bytes));
         let group_sums = group_sums.transpose()?;
         let buckets = self.work(bucket_bytes * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
@@ -81,7 +78,7 @@ impl Cuda {
                 carries.view(),
                 sorted.entries.address(),
                 sorted.count(),
-                points.address(),
+                points,
                 group_sums.as_ref().map_or(0, Buffer::address)
             )?;
         }

@@ -8,19 +8,29 @@ use blstrs::Scalar;
 use super::{
     Cuda,
     layout::{affine_bytes, scalar_bytes},
-    memory::Buffer,
+    memory::{Arena, Buffer},
     queue::{Grid, launch},
 };
 use crate::backend::{Curve, PointSource, Stay};
 
+/// What deriving a key takes of the GPU besides its list of points.
+const DERIVING_BYTES: u64 = 2 << 30;
 const MULTIPLES_PER_THREAD: usize = 8;
 const MULTIPLES_PER_LAUNCH: usize = 1 << 21;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the GPU finds a sound point to be off the curve")]
+pub struct Misread;
+
 impl Cuda {
     pub(super) fn read_points<C: Curve>(&self, source: PointSource, stay: Stay) -> Result<Buffer> {
+        let bytes = source.count * C::BYTES;
         let points = match stay {
-            Stay::Resident => Buffer::new(source.count * C::BYTES)?,
-            Stay::Streamed => self.reserved()?.streamed_piece(source.count * C::BYTES)?,
+            Stay::Streamed => self.reserved()?.streamed_piece(bytes)?,
+            Stay::Anywhere if bytes as u64 + DERIVING_BYTES > self.card.capacity => {
+                Arena::on_host(bytes)?.take(bytes)?
+            }
+            Stay::Resident | Stay::Anywhere => Buffer::new(bytes)?,
         };
         self.uploader.fill(&points, |start, out| source.read::<C>(start, out))?;
 
@@ -40,9 +50,16 @@ impl Cuda {
         };
         let mut index = [0; 4];
         queue.download(&first_bad, &mut index)?;
-        match u32::from_le_bytes(index) {
-            u32::MAX => Ok(points),
-            index => Err(source.bad_point::<C>(index as usize)),
+        let index = match u32::from_le_bytes(index) {
+            u32::MAX => return Ok(points),
+            index => index as usize,
+        };
+        // A sound key must not take the blame for a GPU's bad memory.
+        let mut encoded = vec![0; C::BYTES];
+        source.read::<C>(index * C::BYTES, &mut encoded)?;
+        match C::decode(&encoded) {
+            Some(_) => Err(Misread.into()),
+            None => Err(source.bad_point::<C>(index)),
         }
     }
 

@@ -20,7 +20,7 @@ pub fn point_bytes_mut<C: Curve>(points: &mut [C]) -> &mut [u8] {
     unsafe { std::slice::from_raw_parts_mut(points.as_mut_ptr().cast(), size_of_val(points)) }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Mask {
     pub words: u64,
@@ -36,22 +36,41 @@ pub struct Witness {
 }
 
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(u32)]
+pub enum Action {
+    Set,
+    SetBitReversed,
+    Add,
+    Multiply,
+    AddProduct,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
 pub struct RowValues {
+    pub weight: Scalar,
     pub values: u64,
-    pub log_domain: u32,
-    pub bit_reversed: u32,
+    pub factors: u64,
+    pub shift: Mask,
+    pub first: u32,
+    pub end: u32,
+    pub log_length: u32,
+    pub log_factors: u32,
+    pub action: Action,
+    pub weighted: u32,
 }
 
 #[repr(C)]
 pub struct SparseProduct {
+    pub out: RowValues,
     pub starts: u64,
     pub terms: u64,
     pub instances: u64,
     pub ports: u64,
     pub coefficients: u64,
-    pub witness: Witness,
-    pub out: RowValues,
+    pub head: Witness,
+    pub rest: Witness,
+    pub head_end: u32,
     pub instance_count: u32,
 }
 
@@ -65,6 +84,7 @@ pub struct NttPass {
     pub first_stage: u32,
     pub stages: u32,
     pub root_node: u32,
+    pub log_parts: u32,
 }
 
 #[derive(Clone, Copy, Debug)]

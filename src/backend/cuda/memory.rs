@@ -5,14 +5,26 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
-use cust::memory::{DeviceBuffer, DeviceSlice};
+use cust::memory::{DeviceBuffer, LockedBuffer};
 use parking_lot::Mutex;
 
 /// What every piece's address and size is a multiple of.
 pub const ALIGN: usize = 256;
 
+enum Memory {
+    Device(DeviceBuffer<u8>),
+    /// Pinned, so kernels reach it over the bus at the same addresses.
+    Host(LockedBuffer<u8>),
+}
+
+// SAFETY: either belongs to the context, not to a thread, and only the GPU reads or writes it.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
 pub struct Arena {
-    memory: DeviceBuffer<u8>,
+    memory: Memory,
+    size: usize,
     /// The start and end of each piece in use.
     taken: Mutex<BTreeMap<usize, usize>>,
 }
@@ -34,7 +46,27 @@ impl Arena {
         // SAFETY: any bytes are valid `u8`s, and only the GPU reads them.
         let memory = unsafe { DeviceBuffer::uninitialized(rounded(bytes)) }
             .with_context(|| format!("cannot allocate {} on the GPU", ByteSize(bytes as u64)))?;
-        Ok(Arc::new(Self { memory, taken: Mutex::default() }))
+        Ok(Self::of(Memory::Device(memory), bytes))
+    }
+
+    pub fn on_host(bytes: usize) -> Result<Arc<Self>> {
+        // SAFETY: as above.
+        let memory = unsafe { LockedBuffer::uninitialized(rounded(bytes)) }
+            .with_context(|| format!("cannot pin {} of host memory", ByteSize(bytes as u64)))?;
+        Ok(Self::of(Memory::Host(memory), bytes))
+    }
+
+    fn of(memory: Memory, bytes: usize) -> Arc<Self> {
+        Arc::new(Self { memory, size: rounded(bytes), taken: Mutex::default() })
+    }
+
+    /// The bytes after the last piece in use.
+    pub fn tail(&self) -> usize {
+        self.size - self.taken.lock().last_key_value().map_or(0, |(_, &end)| end)
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.taken.lock().is_empty()
     }
 
     /// The first gap that holds `bytes`.
@@ -47,7 +79,7 @@ impl Arena {
             }
             start = end;
         }
-        let size = DeviceSlice::len(&self.memory);
+        let size = self.size;
         if start + rounded(bytes) > size {
             return Err(anyhow!("{bytes} bytes do not fit the {size} reserved on the GPU"));
         }
@@ -63,7 +95,11 @@ impl Buffer {
     }
 
     pub fn address(&self) -> u64 {
-        self.arena.memory.as_device_ptr().as_raw() + self.start as u64
+        let base = match &self.arena.memory {
+            Memory::Device(memory) => memory.as_device_ptr().as_raw(),
+            Memory::Host(memory) => memory.as_ptr() as u64,
+        };
+        base + self.start as u64
     }
 
     pub fn bytes(&self) -> usize {

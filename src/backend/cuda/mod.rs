@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod buckets;
+mod budget;
 mod card;
 mod driver;
 mod keys;
@@ -20,30 +21,37 @@ mod tests;
 mod upload;
 mod witness_msm;
 
-use std::{io::Write, sync::Arc, time::Duration};
+use std::{
+    io::Write,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result};
-use blstrs::{G1Projective, G2Projective, Scalar};
+use blstrs::{G1Projective, Scalar};
 use cust::{context::CurrentContext, error::CudaError, event::Event};
 use parking_lot::Mutex;
 
 pub use self::card::*;
 use self::{
-    memory::{ALIGN, Arena, Buffer},
-    pairs::Pairing,
+    keys::Misread,
+    memory::{Arena, Buffer},
     queue::{DriverError, Grid, Queue, launch},
     r1cs::{GpuMask, GpuMatrices, GpuWitness},
     upload::Uploader,
 };
 use super::{
-    Backend, Curve, Demand, MAX_BATCH, Order, PointSource, Root, Selection, Stay, Transform,
-    twiddles::Twiddles,
+    Backend, Curve, Demand, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink, Stay,
+    Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
 
-/// Working memory. The copy stream writes the last two, and only what no queued kernel reads.
+/// A lane with no NTTs has only small kernels, which go first and fit between another's large ones.
+const SMALL_KERNELS_PRIORITY: i32 = -1;
+
+/// A lane's memory. The copy stream writes the last two, and only what no queued kernel reads.
 struct Reserved {
-    demand: Demand,
     twiddle_matrices: Buffer,
     work: Arc<Arena>,
     witnesses: Arc<Arena>,
@@ -51,40 +59,66 @@ struct Reserved {
 }
 
 impl Reserved {
-    /// Three vectors, or one beside an MSM in G1, or a witness's list of points beside one in G2.
-    fn work_bytes(demand: Demand, pairing: Pairing) -> usize {
-        let vector = (32 * demand.size).max(ALIGN);
-        let g1 = vector + msm::working_bytes::<G1Projective>(demand.size, pairing);
-        let g2 = vector / 8 + msm::working_bytes::<G2Projective>(demand.size, pairing);
-        g1.max(g2).max(3 * vector)
-    }
-
     fn streamed_piece(&self, bytes: usize) -> Result<Buffer> {
-        self.streamed[0].take(bytes).or_else(|_| self.streamed[1].take(bytes))
+        let free = self.streamed.iter().find(|slot| slot.is_unused());
+        free.context("two pieces of a key are on the GPU already")?.take(bytes)
     }
 }
 
+/// An event may be waited for by any thread that has its context.
+struct Paced(Option<Event>);
+
+// SAFETY: events belong to the context, not to the thread that made them.
+unsafe impl Send for Paced {}
+
 pub struct Cuda {
     reserved: Option<Reserved>,
-    twiddles: Buffer,
+    twiddles: Arc<Buffer>,
     first_bad: Mutex<Buffer>,
     queue: Queue,
     uploader: Uploader,
+    pacer: Pacer,
+    /// The end of the work that was queued before the last call of `pace`.
+    paced: Mutex<Paced>,
     /// Last, so that it outlives what belongs to it.
-    card: Card,
+    card: Arc<Card>,
 }
 
 impl Cuda {
     pub fn new(card: Card) -> Result<Self> {
-        let uploader = Uploader::new(Queue::new(card.module.clone(), -1)?)?;
+        let card = Arc::new(card);
+        let uploader = Uploader::new(card.clone(), Arc::default())?;
+        let twiddles = uploader.copy(layout::scalar_bytes(&Twiddles::of(Root::Forward).0))?;
+        Self::on(card, uploader, twiddles.into(), Pacer::default(), 0)
+    }
+
+    fn on(
+        card: Arc<Card>,
+        uploader: Uploader,
+        twiddles: Arc<Buffer>,
+        pacer: Pacer,
+        priority: i32,
+    ) -> Result<Self> {
         Ok(Self {
             reserved: None,
-            twiddles: uploader.copy(layout::scalar_bytes(&Twiddles::of(Root::Forward).0))?,
+            twiddles,
             first_bad: Mutex::new(Buffer::new(4)?),
-            queue: Queue::new(card.module.clone(), 0)?,
+            queue: Queue::new(card.module.clone(), priority)?,
             uploader,
+            pacer,
+            paced: Mutex::new(Paced(None)),
             card,
         })
+    }
+
+    /// Comes before each step of some tens of milliseconds. It keeps the queue to two of them, which
+    /// is all that a more urgent lane can find in its way.
+    fn pace(&self) -> Result<()> {
+        if let Some(before_last) = self.paced.lock().0.replace(self.queue.mark()?) {
+            before_last.synchronize()?;
+        }
+        self.pacer.give_way();
+        Ok(())
     }
 
     /// The driver keeps a current GPU for each thread, so every way in sets it.
@@ -126,14 +160,32 @@ impl Backend for Cuda {
         self.card.capacity
     }
 
-    fn working_bytes(&self, demand: Demand) -> u64 {
-        (Reserved::work_bytes(demand, self.card.pairing) + ntt::matrix_bytes(demand.size)) as u64
-            + demand.witness_bytes
-            + demand.stream_bytes()
+    fn lane(&self, demand: Demand) -> Result<Self> {
+        let Self { card, twiddles, uploader, pacer, .. } = self.bound()?;
+        let uploader = Uploader::new(card.clone(), uploader.total_bytes.clone())?;
+        let priority = if demand.twiddle_bytes == 0 { SMALL_KERNELS_PRIORITY } else { 0 };
+        let mut lane =
+            Self::on(card.clone(), uploader, twiddles.clone(), pacer.sibling(), priority)?;
+        let arena = |bytes: u64| Arena::new(bytes as usize);
+        lane.reserved = Some(Reserved {
+            twiddle_matrices: lane.twiddle_matrices(demand.twiddle_bytes as usize)?,
+            work: arena(demand.work_bytes)?,
+            witnesses: arena(demand.witness_bytes)?,
+            streamed: [arena(demand.piece_bytes)?, arena(demand.piece_bytes)?],
+        });
+        Ok(lane)
+    }
+
+    fn pacer(&self) -> &Pacer {
+        &self.pacer
+    }
+
+    fn attach(&self) -> Result<()> {
+        self.bound().map(drop)
     }
 
     fn uploaded_bytes(&self) -> u64 {
-        self.uploader.total_bytes()
+        self.uploader.total_bytes.load(Relaxed)
     }
 
     fn used_bytes(&self) -> Result<Option<u64>> {
@@ -143,7 +195,9 @@ impl Backend for Cuda {
     }
 
     fn is_fault(error: &anyhow::Error) -> bool {
-        error.chain().any(|cause| cause.is::<CudaError>() || cause.is::<DriverError>())
+        error.chain().any(|cause| {
+            cause.is::<CudaError>() || cause.is::<DriverError>() || cause.is::<Misread>()
+        })
     }
 
     fn mark(&self) -> Result<Event> {
@@ -155,21 +209,9 @@ impl Backend for Cuda {
         Ok(Duration::try_from_secs_f32(end.elapsed_time_f32(start)? / 1e3)?)
     }
 
-    fn reserve(&mut self, demand: Demand) -> Result<()> {
-        if self.reserved.as_ref().is_some_and(|reserved| reserved.demand == demand) {
-            return Ok(());
-        }
-        self.bound()?.queue.finish()?;
-        self.reserved = None;
-        let piece = demand.stream_bytes() as usize / 2;
-        self.reserved = Some(Reserved {
-            demand,
-            twiddle_matrices: self.twiddle_matrices(demand.size)?,
-            work: Arena::new(Reserved::work_bytes(demand, self.card.pairing))?,
-            witnesses: Arena::new(demand.witness_bytes as usize + (MAX_BATCH + 1) * ALIGN)?,
-            streamed: [Arena::new(piece)?, Arena::new(piece)?],
-        });
-        Ok(())
+    #[cfg(not(test))]
+    fn finish(&self) -> Result<()> {
+        self.bound()?.queue.finish()
     }
 
     fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<GpuMatrices> {
@@ -184,8 +226,18 @@ impl Backend for Cuda {
         self.bound()?.read_points::<C>(source, stay)
     }
 
-    fn load_witness(&self, witness: &Witness) -> Result<GpuWitness> {
-        self.bound()?.upload_witness(witness)
+    fn load_witness(&self, witness: &Witness, variables: Range<usize>) -> Result<GpuWitness> {
+        self.bound()?.upload_witness(witness, variables)
+    }
+
+    fn zeros(&self, len: usize) -> Result<Buffer> {
+        let zeros = self.work(32 * len)?;
+        self.bound()?.queue.fill(&zeros, 0)?;
+        Ok(zeros)
+    }
+
+    fn evaluate_into(&self, rows: Rows<Self>, sink: &Sink<Buffer>, out: &mut Buffer) -> Result<()> {
+        self.bound()?.sink_rows(rows, sink, out)
     }
 
     fn evaluate(
@@ -200,6 +252,16 @@ impl Backend for Cuda {
 
     fn ntt(&self, vector: &mut Buffer, transform: Transform) -> Result<()> {
         self.bound()?.transform(vector, transform)
+    }
+
+    fn bit_reverse(&self, vector: &mut Buffer) -> Result<()> {
+        let (queue, n) = (&self.bound()?.queue, vector.bytes() / 32);
+        // SAFETY: the vector holds `n` scalars, a power of two.
+        unsafe { launch!(queue, "bit_reverse", Grid::of(n, 256), vector.address(), n.ilog2()) }
+    }
+
+    fn slopes(&self, vector: &mut Buffer, part: Part) -> Result<()> {
+        self.bound()?.derivative(vector, vector, part)
     }
 
     fn product(&self, a: &Buffer, b: &Buffer) -> Result<Buffer> {
@@ -250,19 +312,16 @@ impl Backend for Cuda {
                 rows as u32
             )?
         };
-        self.slopes(&a, &sum)?;
+        self.derivative(&a, &sum, Part::WHOLE)?;
         self.element_wise("multiply", [&sum, &sum, &b], rows)?;
-        self.slopes(&b, &b)?;
+        self.derivative(&b, &b, Part::WHOLE)?;
         // In a's place, so that the MSM finds the rest of the memory in one piece.
         self.element_wise("multiply_add", [&a, &b, &sum], rows)?;
         Ok(a)
     }
 
     fn msm<C: Curve>(&self, points: &Buffer, scalars: &Buffer, first: usize) -> Result<C> {
-        let count = points.bytes() / C::BYTES;
-        assert!(32 * (first + count) <= scalars.bytes());
-        let address = scalars.address() + 32 * first as u64;
-        Ok(self.bound()?.pippenger(points, &[msm::Scalars { address, count }], None)?[0])
+        self.bound()?.dense_msm(points, scalars, first)
     }
 
     fn witness_msm<C: Curve>(

@@ -1,16 +1,16 @@
 //! Pippenger's method: scalars to digits, digits to buckets, buckets to one point a bit, and those
 //! to the result on the host.
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use blst::blst_fr;
 use blstrs::Scalar;
 use rayon::prelude::*;
 
 use super::{
-    Cuda, buckets,
+    Cuda,
+    budget::{Budget, MAX_WIDTH, MAX_WINDOWS},
     layout::{self, Windows, point_bytes_mut},
-    memory::Buffer,
-    pairs::{self, Pairing},
+    memory::{ALIGN, Buffer},
     queue::{Grid, launch},
     sort::Pass,
 };
@@ -18,48 +18,19 @@ use crate::backend::{Curve, MAX_BATCH};
 
 /// Scalars are halved by their sign to 254 bits, and signed digits need one more.
 const SCALAR_BITS: u32 = 255;
-const MAX_WINDOWS: u32 = 64;
-const MAX_WIDTH: u32 = 22;
-
-/// The most digits that one pass over `n` points sorts. Small MSMs take many windows in a pass, to
-/// fill the GPU.
-fn pass_digits(n: usize) -> usize {
-    n.max((MAX_WINDOWS as usize * n).min(1 << 25))
-}
-
-/// The most digits that are cut from one reading of the scalars.
-fn group_digits(n: usize) -> usize {
-    pass_digits(n).max(3 * n)
-}
-
-/// The most buckets that a pass over `n` points fills.
-fn pass_buckets(n: usize) -> usize {
-    (pass_digits(n) / 4).clamp(1 << MAX_BATCH, 1 << (MAX_WIDTH - 1))
-}
-
-/// The working memory of any MSM over at most `n` points.
-pub fn working_bytes<C: Curve>(n: usize, pairing: Pairing) -> usize {
-    const SMALL_BUFFERS: usize = 32 << 20;
-    let (digits, buckets) =
-        (pass_digits(n), buckets::working_bytes::<C>(pass_digits(n), pass_buckets(n)));
-    let sorted_and_summed = match pairing.may_apply(n) {
-        true => pairs::working_bytes::<C>(digits, pass_buckets(n), buckets),
-        false => 16 * digits + buckets,
-    };
-    4 * group_digits(n) + sorted_and_summed + SMALL_BUFFERS
-}
 
 /// The windows of each group, for `n` scalars in all of `sets` MSMs. Widths differ by at most one, so
 /// no window is nearly empty.
-fn plan(n: usize, sets: usize, paired: bool) -> Vec<Windows> {
-    // In multiplications. A bucket costs two additions of 14, and their traffic.
-    let (point, bucket) = (if paired { 8 } else { 10 }, 40);
+fn plan(n: usize, sets: usize, budget: Budget) -> Vec<Windows> {
+    // In multiplications. A bucket costs two additions of 14 and their traffic, and with pairs it
+    // leaves some of its points to the slower additions.
+    let (point, bucket) = if budget.scratch_bytes > 0 { (8, 72) } else { (10, 48) };
     let cost = |windows: u32| {
         let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
         point * n * windows as usize
             + bucket * sets * (((windows + wider) as usize) << (narrow - 1))
     };
-    let fits = |windows: &u32| sets << (SCALAR_BITS.div_ceil(*windows) - 1) <= pass_buckets(n);
+    let fits = |windows: &u32| sets << (SCALAR_BITS.div_ceil(*windows) - 1) <= budget.buckets;
     let candidates = (SCALAR_BITS.div_ceil(MAX_WIDTH)..MAX_WINDOWS).filter(fits);
     let windows = candidates.min_by_key(|&windows| cost(windows)).unwrap_or(MAX_WINDOWS);
 
@@ -67,8 +38,9 @@ fn plan(n: usize, sets: usize, paired: bool) -> Vec<Windows> {
     let (mut groups, mut first_bit) = (Vec::new(), 0);
     for (width, mut left) in [(narrow, windows - wider), (narrow + 1, wider)] {
         while left > 0 {
-            let per_pass = (pass_digits(n) / n).min((pass_buckets(n) / sets) >> (width - 1)) as u32;
-            let count = left.min((group_digits(n) / n) as u32 / per_pass * per_pass);
+            let per_pass =
+                (budget.pass_digits / n).min((budget.buckets / sets) >> (width - 1)) as u32;
+            let count = left.min((budget.group_digits / n) as u32 / per_pass * per_pass);
             groups.push(Windows { first_bit, width, count, per_pass });
             first_bit += count * width;
             left -= count;
@@ -100,11 +72,45 @@ fn total<C: Curve>(groups: &[Windows], results: &[C], set: usize, sets: usize) -
 }
 
 impl Cuda {
+    pub(super) fn budget<C: Curve>(&self, n: usize) -> Result<Budget> {
+        Budget::within::<C>(n, self.reserved()?.work.tail(), self.card.pairing)
+            .context("an MSM does not fit the memory reserved on the GPU")
+    }
+
+    /// The most of `n` scalars that one MSM has room for, if each needs `extra` bytes besides. That
+    /// is all of them, or at least a word of each witness of a batch.
+    pub(super) fn chunk<C: Curve>(&self, n: usize, extra: usize) -> Result<usize> {
+        // Rounding may add to the extra bytes.
+        let free = self.reserved()?.work.tail().saturating_sub(ALIGN);
+        let most = Budget::most::<C>(n, extra, free, self.card.pairing);
+        ensure!(most >= n.min(64 * MAX_BATCH), "no MSM fits the memory reserved on the GPU");
+        Ok(most.max(1))
+    }
+
+    /// As [`Backend::msm`](crate::backend::Backend::msm), in equal chunks.
+    pub(super) fn dense_msm<C: Curve>(
+        &self,
+        points: &Buffer,
+        scalars: &Buffer,
+        first: usize,
+    ) -> Result<C> {
+        let n = points.bytes() / C::BYTES;
+        assert!(32 * (first + n) <= scalars.bytes());
+        let chunks = n.div_ceil(self.chunk::<C>(n, 0)?);
+        let sum = |chunk: usize| {
+            let (start, end) = (chunk * n / chunks, (chunk + 1) * n / chunks);
+            let address = scalars.address() + 32 * (first + start) as u64;
+            let points = points.address() + (start * C::BYTES) as u64;
+            Ok(self.pippenger::<C>(points, &[Scalars { address, count: end - start }], None)?[0])
+        };
+        (0..chunks).map(sum).sum()
+    }
+
     /// An MSM for each of `sets`. They share their passes, so that small ones fill the GPU.
     /// `point_of` has the point of every scalar, set after set, if not the one of its own index.
     pub(super) fn pippenger<C: Curve>(
         &self,
-        points: &Buffer,
+        points: u64,
         sets: &[Scalars],
         point_of: Option<&Buffer>,
     ) -> Result<Vec<C>> {
@@ -113,7 +119,8 @@ impl Cuda {
         if n == 0 {
             return Ok(vec![C::identity(); sets.len()]);
         }
-        let groups = plan(n, sets.len(), self.card.pairing.may_apply(n));
+        let budget = self.budget::<C>(n)?;
+        let groups = plan(n, sets.len(), budget);
         // A window of `width` bits gives each set `width` points, at its place among these.
         let bit_bytes = sets.len() * size_of::<C>();
         let results = self.work(SCALAR_BITS as usize * bit_bytes)?;
@@ -127,6 +134,7 @@ impl Cuda {
                     windows: windows.per_pass.min(windows.count - first),
                     sets: sets.len() as u32,
                     bits: windows.width - 1,
+                    scratch_bytes: budget.scratch_bytes,
                 };
                 let bit = u64::from(windows.first_bit + first * windows.width);
                 self.sum_buckets::<C>(points, &pass, results.address() + bit * bit_bytes as u64)?;
@@ -179,19 +187,23 @@ impl Cuda {
 
 #[cfg(test)]
 mod tests {
+    use blstrs::G1Projective;
+
     use super::*;
+    use crate::backend::cuda::pairs::Pairing;
 
     #[test]
     fn every_plan_covers_the_scalar_within_its_memory() {
         let sizes = (0..=28).flat_map(|log| [1 << log, (3 << log) / 2 + 1]);
         for (n, sets) in sizes.flat_map(|n| [(n, 1), (n, MAX_BATCH)]) {
-            let mut bit = 0;
-            for windows in plan(n, sets, n % 2 == 0) {
+            let (mut bit, free) = (0, (8 << 20) + if n % 2 == 0 { 80 * n } else { 4000 * n });
+            let budget = Budget::within::<G1Projective>(n, free, Pairing::WhenLarge).unwrap();
+            for windows in plan(n, sets, budget) {
                 assert_eq!(windows.first_bit, bit);
-                assert!(windows.count as usize * n <= group_digits(n));
-                assert!(windows.per_pass as usize * n <= pass_digits(n));
+                assert!(windows.count as usize * n <= budget.group_digits);
+                assert!(windows.per_pass as usize * n <= budget.pass_digits);
                 assert!(
-                    (windows.per_pass as usize * sets) << (windows.width - 1) <= pass_buckets(n)
+                    (windows.per_pass as usize * sets) << (windows.width - 1) <= budget.buckets
                 );
                 bit += windows.count * windows.width;
             }

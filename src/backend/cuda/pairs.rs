@@ -1,12 +1,14 @@
 //! Shrinks a large pass to an eighth by batched affine additions.
 
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
 
 use super::{
     Cuda, layout,
     memory::Buffer,
     queue::{Grid, POINT_BLOCKS, POINT_THREADS, launch},
-    sort::{self, Groups, Pass},
+    sort::{Groups, Pass},
 };
 use crate::backend::Curve;
 
@@ -15,7 +17,9 @@ pub const GROUP: usize = 8;
 
 /// The scratch is rows of one element of Fp for each thread of a block.
 const ROW_BYTES: usize = 48 * POINT_THREADS;
-const SCRATCH_BYTES: usize = 2560 << 20;
+const MOST_SCRATCH_BYTES: usize = 2560 << 20;
+/// With less, the threads share their inversions among too few additions.
+const SCRATCH_BYTES_PER_DIGIT: usize = 30;
 /// With fewer, a thread has too few additions to share an inversion among.
 const MIN_DIGITS: usize = 1 << 23;
 const MIN_POINTS: usize = 1 << 20;
@@ -36,18 +40,18 @@ impl Pairing {
         if bits >= 4096 { Self::WhenLarge } else { Self::Never }
     }
 
-    fn scratch_bytes(self) -> usize {
-        // So little that a small pass takes several turns.
-        #[cfg(test)]
-        if self == Self::Always {
-            return 1 << 20;
+    /// The scratch for passes of up to this many `digits` over `n` points: none if they are not
+    /// paired.
+    pub fn scratch_bytes(self, n: usize, digits: usize) -> RangeInclusive<usize> {
+        match self {
+            // So little that a small pass takes several turns.
+            #[cfg(test)]
+            Self::Always => 1 << 20..=1 << 20,
+            Self::WhenLarge if n >= MIN_POINTS && digits >= MIN_DIGITS => {
+                (SCRATCH_BYTES_PER_DIGIT * digits).min(MOST_SCRATCH_BYTES)..=MOST_SCRATCH_BYTES
+            }
+            _ => 0..=0,
         }
-        SCRATCH_BYTES
-    }
-
-    /// Whether an MSM of `n` points may have a pass that is paired.
-    pub fn may_apply(self, n: usize) -> bool {
-        self != Self::Never && n >= MIN_POINTS
     }
 
     pub fn applies(self, pass: &Pass) -> bool {
@@ -55,23 +59,21 @@ impl Pairing {
         if self == Self::Always {
             return true;
         }
-        self.may_apply(pass.n)
+        pass.scratch_bytes > 0
             && pass.digit_count() >= MIN_DIGITS.max(MIN_DIGITS_PER_BUCKET * pass.bucket_count())
     }
 }
 
-/// What a paired pass takes besides its digits: two whole lists of entries while it sorts, the split
-/// and its second list, the groups' sums, and first the scratch, then the buckets.
-pub fn working_bytes<C: Curve>(digits: usize, buckets: usize, bucket_bytes: usize) -> usize {
-    let split = 16 * buckets + 8 * sort::rest_capacity(digits, buckets);
-    16 * digits + split + C::BYTES * digits / GROUP + SCRATCH_BYTES.max(bucket_bytes)
-}
-
 impl Cuda {
     /// The sum of each group.
-    pub(super) fn add_pairs<C: Curve>(&self, groups: Groups, points: &Buffer) -> Result<Buffer> {
+    pub(super) fn add_pairs<C: Curve>(
+        &self,
+        groups: Groups,
+        points: u64,
+        scratch_bytes: usize,
+    ) -> Result<Buffer> {
         let blocks = self.card.multiprocessors * POINT_BLOCKS;
-        let rows = self.card.pairing.scratch_bytes() / ROW_BYTES / blocks;
+        let rows = scratch_bytes / ROW_BYTES / blocks;
         let sums = self.work(C::BYTES * (groups.entries.bytes() / 8 / GROUP))?;
         let scratch = self.work(blocks * rows * ROW_BYTES)?;
         let claimed = self.work(4)?;
@@ -79,7 +81,7 @@ impl Cuda {
         let pairs = layout::Pairs {
             entries: groups.entries.address(),
             entry_count: groups.count,
-            points: points.address(),
+            points,
             sums: sums.address(),
             claimed: claimed.address(),
             scratch: scratch.address(),

@@ -1,31 +1,35 @@
 //! Matrices and witnesses on the GPU, and their product.
 
-use std::os::unix::fs::FileExt;
+use std::{ops::Range, os::unix::fs::FileExt};
 
 use anyhow::Result;
+use blstrs::Scalar;
 use bytemuck::cast_slice;
+use ff::Field;
 
 use super::{
     Cuda,
-    layout::{self, scalar_bytes},
+    layout::{self, Action, RowValues, scalar_bytes},
     memory::Buffer,
     queue::{Grid, launch},
 };
 use crate::{
-    backend::Order,
+    backend::{Order, Rows, Sink},
     r1cs::{Instance, Mask, Matrices, Side, Sparse, Witness},
 };
 
-/// A row with more terms than this is shared among `LANES` threads.
+/// A row with more terms than this is shared among `ROW_THREADS` threads.
 const SHORT_ROW: usize = 12;
-const LANES: usize = 16;
+const ROW_THREADS: usize = 16;
 
 /// One matrix of one template, as offsets into the circuit's buffer.
-struct Rows {
+struct TemplateSide {
     starts: u64,
     terms: u64,
     instances: u64,
-    instance_count: usize,
+    /// The first row of each instance, in rising order, and how many each has.
+    first_rows: Vec<u32>,
+    rows: usize,
     /// The short rows' numbers and how many there are, then the long rows'.
     by_length: [(u64, usize); 2],
 }
@@ -33,7 +37,8 @@ struct Rows {
 pub struct GpuMatrices {
     buffer: Buffer,
     ports: u64,
-    sides: [Vec<Rows>; 2],
+    sides: [Vec<TemplateSide>; 2],
+    head: usize,
     rows: usize,
     domain: usize,
 }
@@ -42,13 +47,40 @@ pub struct GpuMask {
     _buffer: Buffer,
     pub view: layout::Mask,
     pub len: usize,
+    /// The number of members before each word, then the total.
+    pub ranks: Vec<u32>,
 }
 
 pub struct GpuWitness {
     _buffer: Buffer,
+    /// Its addresses are those that a whole witness would start at.
     pub view: layout::Witness,
-    /// The number of wide variables before each word.
-    pub wide_ranks: Vec<u32>,
+    first_word: usize,
+    wide_ranks: Vec<u32>,
+}
+
+impl GpuWitness {
+    /// The number of wide variables before a word. It panics if that is not loaded.
+    pub fn wide_rank(&self, word: usize) -> usize {
+        self.wide_ranks[word - self.first_word] as usize
+    }
+}
+
+impl RowValues {
+    fn new(out: &Buffer, rows: Range<usize>, action: Action) -> Self {
+        Self {
+            weight: Scalar::ONE,
+            values: out.address(),
+            factors: 0,
+            shift: layout::Mask::default(),
+            first: rows.start as u32,
+            end: rows.end as u32,
+            log_length: (out.bytes() / 32).ilog2(),
+            log_factors: 0,
+            action,
+            weighted: 0,
+        }
+    }
 }
 
 /// Arrays laid end to end, each at a multiple of 16 bytes.
@@ -62,14 +94,16 @@ impl Image {
         (self.0.len() - bytes.len()) as u64
     }
 
-    fn add_rows(&mut self, sparse: &Sparse, instances: &[Instance]) -> Rows {
+    fn add_rows(&mut self, sparse: &Sparse, instances: &[Instance]) -> TemplateSide {
         let (short, long): (Vec<u32>, Vec<u32>) =
             (0..sparse.rows() as u32).partition(|&row| sparse.row(row as usize).len() <= SHORT_ROW);
-        Rows {
+        assert!(instances.is_sorted_by_key(|instance| instance.first_row));
+        TemplateSide {
             starts: self.add(cast_slice(&sparse.starts)),
             terms: self.add(cast_slice(&sparse.terms)),
             instances: self.add(cast_slice(instances)),
-            instance_count: instances.len(),
+            first_rows: instances.iter().map(|instance| instance.first_row).collect(),
+            rows: sparse.rows(),
             by_length: [short, long].map(|rows| (self.add(cast_slice(&rows)), rows.len())),
         }
     }
@@ -84,7 +118,8 @@ impl Cuda {
             matrices.templates.iter().map(|t| image.add_rows(t.side(side), &t.instances)).collect()
         });
         let buffer = self.uploader.copy(&image.0)?;
-        Ok(GpuMatrices { buffer, ports, sides, rows: matrices.rows, domain: matrices.domain() })
+        let (head, rows) = (matrices.head(), matrices.rows);
+        Ok(GpuMatrices { buffer, ports, sides, head, rows, domain: matrices.domain() })
     }
 
     pub(super) fn upload_mask(&self, mask: &Mask) -> Result<GpuMask> {
@@ -93,19 +128,47 @@ impl Cuda {
         let buffer = self.uploader.copy(&[words, ranks].concat())?;
         let view =
             layout::Mask { words: buffer.address(), ranks: buffer.address() + words.len() as u64 };
-        Ok(GpuMask { _buffer: buffer, view, len: mask.bits().len() })
+        Ok(GpuMask { _buffer: buffer, view, len: mask.bits().len(), ranks: mask.ranks().into() })
     }
 
-    pub(super) fn upload_witness(&self, witness: &Witness) -> Result<GpuWitness> {
-        let buffer = self.reserved()?.witnesses.take(witness.shape.bytes() as usize)?;
-        self.uploader
-            .fill(&buffer, |offset, out| Ok(witness.file.read_exact_at(out, offset as u64)?))?;
-        let values = buffer.address();
-        let [ones, words, ranks] = witness.shape.offsets().map(|offset| values + offset);
-        let view = layout::Witness { ones, wide: layout::Mask { words, ranks }, values };
-        Ok(GpuWitness { _buffer: buffer, view, wide_ranks: witness.wide_ranks()? })
+    pub(super) fn upload_witness(
+        &self,
+        witness: &Witness,
+        variables: Range<usize>,
+    ) -> Result<GpuWitness> {
+        let extents = witness.extents(&variables)?;
+        let mut bytes = 0;
+        let places = extents.each_ref().map(|extent| {
+            bytes += extent.end - extent.start;
+            bytes - (extent.end - extent.start)..bytes
+        });
+        let buffer = self.reserved()?.witnesses.take(bytes as usize)?;
+        self.uploader.fill(&buffer, |start, out| {
+            let (start, end) = (start as u64, (start + out.len()) as u64);
+            for (extent, place) in extents.iter().zip(&places) {
+                let (from, to) = (place.start.max(start), place.end.min(end));
+                if from < to {
+                    let out = &mut out[(from - start) as usize..(to - start) as usize];
+                    witness.file.read_exact_at(out, extent.start + from - place.start)?;
+                }
+            }
+            Ok(())
+        })?;
+        let [ones, words, ranks] = witness.shape.offsets();
+        let origin = |table: usize, offset: u64| {
+            (buffer.address() + places[table].start).wrapping_sub(extents[table].start - offset)
+        };
+        let view = layout::Witness {
+            values: origin(0, 0),
+            ones: origin(1, ones),
+            wide: layout::Mask { words: origin(2, words), ranks: origin(3, ranks) },
+        };
+        let first_word = variables.start / 64;
+        let wide_ranks = witness.wide_ranks(first_word..variables.end.div_ceil(64))?;
+        Ok(GpuWitness { _buffer: buffer, view, first_word, wide_ranks })
     }
 
+    /// One matrix times a whole witness.
     pub(super) fn sparse_product(
         &self,
         matrices: &GpuMatrices,
@@ -114,34 +177,71 @@ impl Cuda {
         order: Order,
     ) -> Result<Buffer> {
         let out = self.work(32 * matrices.domain)?;
-        let base = matrices.buffer.address();
-        let values = layout::RowValues {
-            values: out.address(),
-            log_domain: matrices.domain.ilog2(),
-            bit_reversed: (order == Order::BitReversed).into(),
-        };
-        for rows in &matrices.sides[side as usize] {
-            let product = layout::SparseProduct {
-                starts: base + rows.starts,
-                terms: base + rows.terms,
-                instances: base + rows.instances,
-                ports: base + matrices.ports,
-                coefficients: base,
-                witness: z.view,
-                out: values,
-                instance_count: rows.instance_count as u32,
-            };
-            let kernels = [("evaluate_short_rows", 1), ("evaluate_long_rows", LANES)];
-            for ((kernel, lanes), (list, count)) in kernels.into_iter().zip(rows.by_length) {
-                let grid = Grid::of(rows.instance_count * count * lanes, 256);
-                // SAFETY: rows are below the domain, and the prover checks that the witness has
-                // every variable.
-                unsafe { launch!(self.queue, kernel, grid, product, base + list, count as u32)? };
-            }
-        }
+        let action = if order == Order::Natural { Action::Set } else { Action::SetBitReversed };
+        let values = RowValues::new(&out, 0..matrices.rows, action);
+        self.put_rows(matrices, side, [z, z], values)?;
         let grid = Grid::of(matrices.domain - matrices.rows, 256);
         // SAFETY: `out` holds the domain.
-        unsafe { launch!(self.queue, "pad_rows", grid, values, matrices.rows as u32)? };
+        unsafe { launch!(self.queue, "pad_rows", grid, values)? };
         Ok(out)
+    }
+
+    pub(super) fn sink_rows(
+        &self,
+        Rows { matrices, side, range, shift, head, z }: Rows<Self>,
+        sink: &Sink<Buffer>,
+        out: &Buffer,
+    ) -> Result<()> {
+        assert!(32 * range.len() <= out.bytes() && shift.is_none_or(|s| range.end <= s.len));
+        let (action, weight, factors) = match *sink {
+            Sink::Add(weight) => (Action::Add, weight, out),
+            Sink::Multiply => (Action::Multiply, Scalar::ONE, out),
+            Sink::AddProduct(weight, factors) => (Action::AddProduct, weight, factors),
+        };
+        let values = RowValues {
+            weight,
+            weighted: (weight != Scalar::ONE).into(),
+            factors: factors.address(),
+            log_factors: (factors.bytes() / 32).ilog2(),
+            shift: shift.map(|shift| shift.view).unwrap_or_default(),
+            ..RowValues::new(out, range, action)
+        };
+        self.put_rows(matrices, side, [head, z], values)
+    }
+
+    fn put_rows(
+        &self,
+        matrices: &GpuMatrices,
+        side: Side,
+        [head, rest]: [&GpuWitness; 2],
+        out: RowValues,
+    ) -> Result<()> {
+        self.pace()?;
+        let base = matrices.buffer.address();
+        for template in &matrices.sides[side as usize] {
+            let starts = &template.first_rows;
+            let first = starts.partition_point(|&row| row + template.rows as u32 <= out.first);
+            let count = starts[first..].partition_point(|&row| row < out.end);
+            let product = layout::SparseProduct {
+                out,
+                starts: base + template.starts,
+                terms: base + template.terms,
+                instances: base + template.instances + (first * size_of::<Instance>()) as u64,
+                ports: base + matrices.ports,
+                coefficients: base,
+                head: head.view,
+                rest: rest.view,
+                head_end: matrices.head as u32,
+                instance_count: count as u32,
+            };
+            let kernels = [("evaluate_short_rows", 1), ("evaluate_long_rows", ROW_THREADS)];
+            for ((kernel, threads), (list, rows)) in kernels.into_iter().zip(template.by_length) {
+                let grid = Grid::of(count * rows * threads, 256);
+                // SAFETY: each row has an element, and the prover has loaded every variable that
+                // these rows read.
+                unsafe { launch!(self.queue, kernel, grid, product, base + list, rows as u32)? };
+            }
+        }
+        Ok(())
     }
 }

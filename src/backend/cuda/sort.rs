@@ -1,7 +1,5 @@
 //! Sorts a pass's digits by bucket.
 
-use std::mem;
-
 use anyhow::Result;
 
 use super::{
@@ -26,6 +24,8 @@ pub struct Pass {
     /// A window has a row of 2^bits buckets for each of this many MSMs.
     pub sets: u32,
     pub bits: u32,
+    /// For additions in pairs, or zero if there is no room for them.
+    pub scratch_bytes: usize,
 }
 
 impl Pass {
@@ -42,10 +42,10 @@ impl Pass {
     }
 }
 
-/// Entries grouped by bucket, or by a prefix of it.
+/// Entries grouped by bucket.
 pub struct Sorted {
     pub entries: Buffer,
-    /// Its last word is the number of entries. Between levels, it has where each prefix's end.
+    /// Its last word is the number of entries.
     ends: Buffer,
     /// If the buckets are split, `entries` is the second list, and this has the first.
     pub groups: Option<Groups>,
@@ -77,59 +77,69 @@ pub fn rest_capacity(digits: usize, buckets: usize) -> usize {
 
 impl Cuda {
     /// With `split`, each bucket's whole groups go to a list of their own.
+    ///
+    /// What outlives the sort is allocated first, so that the rest leaves one gap.
     pub(super) fn sort(&self, pass: &Pass, split: bool) -> Result<Sorted> {
-        let bucket_bits = pass.bucket_count().next_power_of_two().ilog2();
-        let (mut shift, mut parent) = (bucket_bits, None::<Sorted>);
-        for levels_left in (1..=bucket_bits.div_ceil(MAX_LEVEL_BITS)).rev() {
-            let (parents, bits) = (1 << (bucket_bits - shift), shift.div_ceil(levels_left));
+        let (digits, buckets) = (pass.digit_count(), pass.bucket_count().next_power_of_two());
+        let last_list = self.work(8 * digits)?;
+        let ends = self.work(4 * (buckets + if split { 2 } else { 0 }))?;
+        let count = ends.address() + ends.bytes() as u64 - 4;
+        let rest = 8 * rest_capacity(digits, pass.bucket_count());
+        let split = split.then(|| anyhow::Ok((self.work(rest)?, self.work(8 * buckets)?)));
+        let (split, other_list) = (split.transpose()?, self.work(8 * digits)?);
+
+        // Each level groups the entries by a longer prefix of their buckets. This has the last
+        // level's list, and where each of its prefixes ends.
+        let (mut shift, mut parent) = (buckets.ilog2(), None::<(&Buffer, Buffer)>);
+        for levels_left in (1..=shift.div_ceil(MAX_LEVEL_BITS)).rev() {
+            let (parents, bits) = (buckets >> shift, shift.div_ceil(levels_left));
             shift -= bits;
-            let (splits, prefixes) = (split && shift == 0, parents << bits);
-            let mut next = Sorted {
-                entries: self.work(8 * pass.digit_count())?,
-                ends: self.work(4 * (prefixes + if splits { 2 } else { 0 }))?,
-                groups: None,
-            };
+            let list = if levels_left % 2 == 1 { &last_list } else { &other_list };
+            let own_ends = (shift > 0).then(|| self.work(4 * (parents << bits))).transpose()?;
+            let cursors = own_ends.as_ref().unwrap_or(&ends);
             let mut level = layout::Level {
-                cursors: next.ends.address(),
-                out: next.entries.address(),
+                cursors: cursors.address(),
+                out: list.address(),
                 n: pass.n as u32,
                 shift,
                 bits,
                 ..Default::default()
             };
-            if splits {
-                let rest = self.work(8 * rest_capacity(pass.digit_count(), pass.bucket_count()))?;
-                let (entries, splits) =
-                    (mem::replace(&mut next.entries, rest), self.work(8 * prefixes)?);
-                (level.splits, level.rest) = (splits.address(), next.entries.address());
-                next.groups = Some(Groups { entries, count: next.count() - 4, _splits: splits });
+            let split = split.as_ref().filter(|_| shift == 0);
+            if let Some((rest, splits)) = split {
+                (level.splits, level.rest) = (splits.address(), rest.address());
             }
             let (blocks, parent_ends) = match &parent {
                 None => {
                     (level.digits, level.points) = (pass.digits, pass.point_of);
                     ((pass.n.div_ceil(TILE), pass.windows as usize), 0)
                 }
-                Some(parent) => {
-                    (level.entries, level.count) = (parent.entries.address(), parent.count());
-                    ((pass.digit_count().div_ceil(TILE), 1), parent.ends.address())
+                Some((entries, ends)) => {
+                    level.entries = entries.address();
+                    level.count = ends.address() + ends.bytes() as u64 - 4;
+                    ((digits.div_ceil(TILE), 1), ends.address())
                 }
             };
             let (tiles, parents) =
                 (Grid { blocks, block: THREADS }, Grid::of(parents * THREADS, THREADS));
-            self.queue.fill(&next.ends, 0)?;
+            self.queue.fill(cursors, 0)?;
             // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
             unsafe {
                 launch!(self.queue, "count_prefixes", tiles, level)?;
-                match &next.groups {
-                    Some(groups) => {
-                        launch!(self.queue, "place_groups", parents, level, groups.count)?
-                    }
+                match split {
+                    Some(_) => launch!(self.queue, "place_groups", parents, level, count - 4)?,
                     None => launch!(self.queue, "place_prefixes", parents, level, parent_ends)?,
                 }
                 launch!(self.queue, "move_entries", tiles, level)?;
             }
-            parent = Some(next);
+            parent = own_ends.map(|ends| (list, ends));
         }
-        Ok(parent.expect("a pass has at least two buckets"))
+        Ok(match split {
+            None => Sorted { entries: last_list, ends, groups: None },
+            Some((rest, splits)) => {
+                let groups = Groups { entries: last_list, count: count - 4, _splits: splits };
+                Sorted { entries: rest, ends, groups: Some(groups) }
+            }
+        })
     }
 }

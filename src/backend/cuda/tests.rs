@@ -6,7 +6,8 @@ use ff::Field;
 use group::prime::PrimeCurveAffine;
 
 use super::{
-    Card, Cuda, Pairing,
+    Card, Cuda,
+    pairs::Pairing,
     queue::{Grid, launch},
 };
 use crate::backend::{
@@ -25,7 +26,7 @@ backend_suite!(gpu(), #[ignore = "needs a GPU"]);
 #[ignore = "needs a GPU"]
 fn msms_in_pairs_match_the_same_references() {
     let card = Card { pairing: Pairing::Always, multiprocessors: 1, ..Card::first().unwrap() };
-    let gpu = suite::reserved(Cuda::new(card).unwrap());
+    let gpu = suite::lane(Cuda::new(card).unwrap());
     suite::msms_match_double_and_add(&gpu);
     suite::large_msms_match_their_logarithms(&gpu);
     suite::witness_msms_match_their_logarithms(&gpu);

@@ -1,50 +1,50 @@
 //! Copies to the GPU through pinned memory, on a stream of their own, so that they run under the
-//! kernels. Host threads fill one half of the staging area while the other half is in flight.
+//! kernels. Each host thread has its own staging area, so none waits for another's read.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
 
 use anyhow::Result;
-use cust::{event::Event, memory::LockedBuffer};
+use cust::{context::CurrentContext, memory::LockedBuffer};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
-use super::{memory::Buffer, queue::Queue};
+use super::{Card, memory::Buffer, queue::Queue};
 
-const HALF_BYTES: usize = 32 << 20;
-const TASK_BYTES: usize = 1 << 20;
 const THREADS: usize = 16;
+/// A thread stages between these many bytes at a time.
+const LEAST_BYTES: usize = 256 << 10;
+const MOST_BYTES: usize = 4 << 20;
+/// Pieces of a key must not wait to be decoded. A stream with a lower number goes first.
+const PRIORITY: i32 = -2;
 
-struct Half {
-    bytes: LockedBuffer<u8>,
-    in_flight: Option<Event>,
-}
+struct Staging(LockedBuffer<u8>);
 
-// SAFETY: pinned memory and events belong to the context, not to the thread that made them.
-unsafe impl Send for Half {}
+// SAFETY: pinned memory belongs to the context, not to the thread that made it.
+unsafe impl Send for Staging {}
 
 pub struct Uploader {
     pub queue: Queue,
-    halves: Mutex<[Half; 2]>,
+    staging: Mutex<Staging>,
     pool: ThreadPool,
-    total_bytes: AtomicU64,
+    /// By every lane of the card.
+    pub total_bytes: Arc<AtomicU64>,
+    card: Arc<Card>,
 }
 
 impl Uploader {
-    pub fn new(queue: Queue) -> Result<Self> {
-        let half =
-            || anyhow::Ok(Half { bytes: LockedBuffer::new(&0, HALF_BYTES)?, in_flight: None });
+    pub fn new(card: Arc<Card>, total_bytes: Arc<AtomicU64>) -> Result<Self> {
         let pool =
             ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|i| format!("gpu-copy-{i}"));
         Ok(Self {
-            queue,
-            halves: Mutex::new([half()?, half()?]),
+            queue: Queue::new(card.module.clone(), PRIORITY)?,
+            staging: Mutex::new(Staging(LockedBuffer::new(&0, THREADS * MOST_BYTES)?)),
             pool: pool.build()?,
-            total_bytes: AtomicU64::new(0),
+            total_bytes,
+            card,
         })
-    }
-
-    pub fn total_bytes(&self) -> u64 {
-        self.total_bytes.load(Relaxed)
     }
 
     /// Fills `buffer` with what `read(offset, out)` gives, and waits until it is there.
@@ -53,24 +53,26 @@ impl Uploader {
         buffer: &Buffer,
         read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
-        self.total_bytes.fetch_add(buffer.bytes() as u64, Relaxed);
-        let mut halves = self.halves.lock();
-        let queued = (0..buffer.bytes()).step_by(HALF_BYTES).try_for_each(|start| {
-            let half = &mut halves[start / HALF_BYTES % 2];
-            if let Some(copy) = half.in_flight.take() {
-                copy.synchronize()?;
+        let (bytes, next) = (buffer.bytes(), AtomicUsize::new(0));
+        self.total_bytes.fetch_add(bytes as u64, Relaxed);
+        let step = (bytes / THREADS).next_multiple_of(LEAST_BYTES).clamp(LEAST_BYTES, MOST_BYTES);
+        let copy = |area: &mut [u8]| -> Result<()> {
+            CurrentContext::set_current(&self.card.context)?;
+            while let start = next.fetch_add(step, Relaxed)
+                && start < bytes
+            {
+                let staged = &mut area[..step.min(bytes - start)];
+                read(start, staged).inspect_err(|_| next.store(bytes, Relaxed))?;
+                // SAFETY: the area is not written again before this wait, or the one below.
+                unsafe { self.queue.upload(buffer, start, staged)? };
+                self.queue.mark()?.synchronize()?;
             }
-            let staged = &mut half.bytes[..HALF_BYTES.min(buffer.bytes() - start)];
-            let tasks = staged.par_chunks_mut(TASK_BYTES).enumerate();
-            self.pool.install(|| {
-                tasks.try_for_each(|(task, out)| read(start + task * TASK_BYTES, out))
-            })?;
-            // SAFETY: this half is not written again before its event, or the wait below.
-            unsafe { self.queue.upload(buffer, start, staged)? };
-            half.in_flight = Some(self.queue.mark()?);
             Ok(())
-        });
-        self.queue.finish().and(queued)
+        };
+        let mut staging = self.staging.lock();
+        let areas = staging.0.par_chunks_mut(MOST_BYTES).take(bytes.div_ceil(step));
+        let copied = self.pool.install(|| areas.with_max_len(1).try_for_each(copy));
+        self.queue.finish().and(copied)
     }
 
     /// A new allocation that holds `bytes`.

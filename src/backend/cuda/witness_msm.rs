@@ -1,6 +1,8 @@
 //! A query times a batch of witnesses: one pass for all their bits, and one MSM for their field
 //! elements.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use super::{
@@ -12,17 +14,28 @@ use super::{
     r1cs::{GpuMask, GpuWitness},
     sort::Pass,
 };
-use crate::backend::{Curve, MAX_BATCH, Selection};
+use crate::backend::{Curve, MAX_BATCH, Selection, last_fitting};
+
+/// Cuts `words` into runs of at most `most` members, given how many come `before` each word.
+fn runs(words: &Range<usize>, most: usize, before: impl Fn(usize) -> usize) -> Vec<Range<usize>> {
+    let (mut runs, mut start) = (Vec::new(), words.start);
+    while start < words.end {
+        let end = last_fitting(start + 1..=words.end, |end| before(end) - before(start) <= most);
+        runs.push(start..end);
+        start = end;
+    }
+    runs
+}
 
 impl Cuda {
-    /// For each witness, the sum of the points whose variables are boolean ones.
+    /// For each witness, the sum of those of `n` points whose variables are boolean ones.
     fn subset_sums<C: Curve>(
         &self,
-        points: &Buffer,
+        (points, n): (u64, usize),
         selection: &layout::Selection,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
-        let n = points.bytes() / C::BYTES;
+        let scratch_bytes = self.budget::<C>(n)?.scratch_bytes;
         let mut batch = layout::Batch { ones: [0; MAX_BATCH], count: witnesses.len() as u32 };
         for (index, witness) in witnesses.iter().enumerate() {
             batch.ones[index] = witness.view.ones;
@@ -42,6 +55,7 @@ impl Cuda {
             windows: 1,
             sets: 1,
             bits: batch.count,
+            scratch_bytes,
         };
         self.sum_buckets::<C>(points, &pass, results.address())?;
         self.queue.download(&results, point_bytes_mut(&mut sums))?;
@@ -49,39 +63,55 @@ impl Cuda {
         Ok(sums)
     }
 
+    /// For each witness, the sum of each point times its variable, if that is wide.
+    fn wide_sums<C: Curve>(
+        &self,
+        points: u64,
+        selection: &layout::Selection,
+        witnesses: &[&GpuWitness],
+    ) -> Result<Vec<C>> {
+        let words = selection.first as usize / 64..(selection.end as usize).div_ceil(64);
+        let values = |z: &&GpuWitness| {
+            let (first, end) = (z.wide_rank(words.start), z.wide_rank(words.end));
+            Scalars { address: z.view.values.wrapping_add(32 * first as u64), count: end - first }
+        };
+        let sets: Vec<Scalars> = witnesses.iter().map(values).collect();
+        let point_of = self.work(4 * sets.iter().map(|set| set.count).sum::<usize>())?;
+        let (grid, mut out) = (Grid::of(words.len(), 256), point_of.address());
+        for (set, z) in sets.iter().zip(witnesses) {
+            // SAFETY: `set.count` is the number of wide variables in those words.
+            unsafe { launch!(self.queue, "wide_points", grid, out, *selection, z.view.wide)? };
+            out += 4 * set.count as u64;
+        }
+        self.pippenger::<C>(points, &sets, Some(&point_of))
+    }
+
     pub(super) fn witness_sums<C: Curve>(
         &self,
         points: &Buffer,
-        Selection { used, variables }: Selection<GpuMask>,
+        Selection { used, variables, first_point }: Selection<GpuMask>,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
-        let selection = layout::Selection {
-            used: used.view,
-            first: variables.start as u32,
-            end: variables.end as u32,
-        };
         let words = variables.start / 64..variables.end.div_ceil(64);
-        let mut sums = self.subset_sums::<C>(points, &selection, witnesses)?;
-        let wide_values = |z: &GpuWitness| {
-            let (first, end) = (z.wide_ranks[words.start], z.wide_ranks[words.end]);
-            Scalars {
-                address: z.view.values + 32 * u64::from(first),
-                count: (end - first) as usize,
-            }
-        };
-        // The working memory serves as many scalars as the largest circuit has variables.
-        let most = witnesses.iter().map(|z| wide_values(z).count).fold(1, usize::max);
-        let together = (self.reserved()?.demand.size / most).max(1);
-        for (sums, witnesses) in sums.chunks_mut(together).zip(witnesses.chunks(together)) {
-            let sets: Vec<Scalars> = witnesses.iter().map(|z| wide_values(z)).collect();
-            let point_of = self.work(4 * sets.iter().map(|set| set.count).sum::<usize>())?;
-            let (grid, mut out) = (Grid::of(words.len(), 256), point_of.address());
-            for (set, z) in sets.iter().zip(witnesses) {
-                // SAFETY: `set.count` is the number of wide variables in those words.
-                unsafe { launch!(self.queue, "wide_points", grid, out, selection, z.view.wide)? };
-                out += 4 * set.count as u64;
-            }
-            let parts = self.pippenger::<C>(points, &sets, Some(&point_of))?;
+        let point =
+            |word: usize| first_point + (used.ranks[word] - used.ranks[words.start]) as usize;
+        let wide = |word: usize| witnesses.iter().map(|z| z.wide_rank(word)).sum::<usize>();
+        assert!(point(words.end) * C::BYTES <= points.bytes());
+        let most_points = self.chunk::<C>(point(words.end) - point(words.start), 0)?;
+        let most_wide = self.chunk::<C>(wide(words.end) - wide(words.start), 4)?;
+
+        let bits = runs(&words, most_points, point).into_iter().map(|run| (run, true));
+        let fields = runs(&words, most_wide, wide).into_iter().map(|run| (run, false));
+        let mut sums = vec![C::identity(); witnesses.len()];
+        for (run, is_bits) in bits.chain(fields) {
+            let (first, end) = (64 * run.start as u32, variables.end.min(64 * run.end) as u32);
+            let selection = layout::Selection { used: used.view, first, end };
+            let address = points.address() + (point(run.start) * C::BYTES) as u64;
+            let parts = match point(run.end) - point(run.start) {
+                0 => continue,
+                n if is_bits => self.subset_sums::<C>((address, n), &selection, witnesses)?,
+                _ => self.wide_sums::<C>(address, &selection, witnesses)?,
+            };
             sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
         }
         Ok(sums)

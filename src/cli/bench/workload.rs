@@ -21,7 +21,8 @@ use super::{
 use crate::{
     cli::{client::Client, progress},
     filecoin::Kind,
-    pipeline::{ProverStatus, Status},
+    pipeline::Status,
+    provers::ProverStatus,
     store::Timings,
 };
 

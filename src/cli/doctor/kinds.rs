@@ -7,7 +7,7 @@ use super::{
     machine::writable,
     needs::Needs,
     report::{Check, Verdict},
-    self_test::Working,
+    self_test::Passed,
 };
 use crate::{
     filecoin::{
@@ -15,19 +15,13 @@ use crate::{
         inventory::{Inventory, Item, Role, State, fetch_command},
     },
     groth16::KeyFile,
+    provers::share,
 };
-
-/// A device that has passed, as one circuit finds it.
-pub struct Prover<'a> {
-    pub name: &'a str,
-    pub capacity_bytes: u64,
-    pub working: &'a Working,
-}
 
 pub struct Candidate<'a> {
     pub circuit: Circuit,
     pub needs: Needs,
-    pub provers: Vec<Prover<'a>>,
+    pub provers: &'a [Passed],
     /// What the host has for jobs.
     pub job_bytes: u64,
     pub dev_params: bool,
@@ -66,6 +60,10 @@ impl Candidate<'_> {
         Some(Trouble { fatal, detail: format!("the {item}{only} is {state}"), fix })
     }
 
+    fn room(&self, prover: &Passed) -> u64 {
+        share(prover.capacity_bytes, self.circuit.kind)
+    }
+
     fn memory_troubles(&self) -> Vec<Trouble> {
         let mut troubles = Vec::new();
         let short = |needed: u64, of: &str, has: u64| {
@@ -79,22 +77,17 @@ impl Candidate<'_> {
                 fix: "raise the host's memory limit".into(),
             });
         }
-        // Any prover may be handed any task.
-        for Prover { name, capacity_bytes, working } in &self.provers {
-            if working.streamed_bytes > *capacity_bytes {
-                let detail = short(
-                    working.streamed_bytes,
-                    &format!("the memory of {name}"),
-                    *capacity_bytes,
-                );
-                let fix = format!("give {name} more memory, or prove on another device");
-                troubles.push(Trouble { fatal: true, detail, fix });
-            }
+        let least = self.needs.of_prover.least_bytes();
+        let largest = self.provers.iter().max_by_key(|prover| prover.capacity_bytes);
+        if let Some(prover) = largest.filter(|prover| self.room(prover) < least) {
+            let detail = short(least, &format!("the memory of {}", prover.name), self.room(prover));
+            let fix = format!("give {} more memory, or prove on another device", prover.name);
+            troubles.push(Trouble { fatal: true, detail, fix });
         }
         troubles
     }
 
-    /// What its key is, and where it does not fit.
+    /// What its key is, and how each prover holds it.
     fn outlook(&self, items: &[Item]) -> String {
         let params = items.iter().find(|item| item.role == Role::Params).expect("it has a key");
         let mut words = vec![String::from(match params.state {
@@ -107,13 +100,20 @@ impl Candidate<'_> {
             items.iter().filter(|item| item.role == Role::Derived).map(|_| "a derived key".into()),
         );
         words.push(format!("a job takes about {} of host memory", ByteSize(self.needs.job_bytes)));
-        if let Ok(points) = KeyFile::open(&params.path).map(|key| key.point_bytes()) {
-            let tight =
-                |prover: &&Prover| prover.working.resident_bytes + points > prover.capacity_bytes;
-            let streamed =
-                |prover: &Prover| format!("part of the key is streamed to {}", prover.name);
-            words.extend(self.provers.iter().filter(tight).map(streamed));
-        }
+        let (need, key) = (self.needs.of_prover, KeyFile::open(&params.path).ok());
+        let points = key.map(|key| key.point_bytes());
+        words.extend(self.provers.iter().map(|prover| {
+            let (name, room) = (&prover.name, self.room(prover));
+            match points.and_then(|points| need.streamed_bytes(points, room)) {
+                _ if room < need.least_bytes() => format!("{name} is too small for it"),
+                None => format!("{name} proves it"),
+                Some(0) => format!("{name} holds the whole key"),
+                Some(streamed) => format!(
+                    "{name} streams {} of the key, from the disk unless the page cache has room for that",
+                    ByteSize(streamed)
+                ),
+            }
+        }));
         words.join("; ")
     }
 
@@ -148,31 +148,39 @@ mod tests {
     use crate::filecoin::{Kind, Manifest, SectorSize};
 
     #[test]
-    fn every_prover_must_hold_a_circuits_working_memory() {
+    fn one_prover_that_holds_a_circuit_is_enough() {
         let (dir, circuit) = (
             tempfile::tempdir().unwrap(),
             Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 },
         );
         let inventory =
             Inventory { dir: dir.path().into(), manifest: Manifest::read(&[]).unwrap() };
-        let (needs, working) =
-            (Needs::of(circuit).unwrap(), &Working { resident_bytes: 90, streamed_bytes: 100 });
-        let check = |capacity_bytes: u64, dev_params: bool| {
-            let provers = vec![
-                Prover { name: "GPU 0", capacity_bytes: 999, working },
-                Prover { name: "GPU 1", capacity_bytes, working },
-            ];
+        let needs = Needs::of(circuit).unwrap();
+        let check = |capacities: [u64; 2], dev_params: bool| {
+            let provers = &[0, 1].map(|index| Passed {
+                name: format!("GPU {index}"),
+                capacity_bytes: capacities[index],
+                seconds: 1.0,
+            });
             let candidate =
                 Candidate { circuit, needs, provers, job_bytes: needs.job_bytes, dev_params };
             let (provable, check) = candidate.check(&inventory, Verdict::Failed).unwrap();
             assert_eq!(provable, check.status == Verdict::Ok);
-            (!provable).then_some(check.detail)
+            (provable, check.detail)
         };
-        assert_eq!(check(100, true), None);
-        assert_eq!(
-            check(99, true).unwrap(),
-            "it needs about 100 B of the memory of GPU 1, which has 99 B"
+        let (provable, detail) = check([80, 1 << 30], true);
+        assert!(
+            provable && detail.ends_with("GPU 0 is too small for it; GPU 1 proves it"),
+            "{detail}"
         );
-        assert_eq!(check(100, false).unwrap(), "the 2KiB WindowPoSt key is missing");
+        let (provable, detail) = check([80, 8], true);
+        assert!(
+            !provable && detail.ends_with("of the memory of GPU 0, which has 70 B"),
+            "{detail}"
+        );
+        assert_eq!(
+            check([1 << 30; 2], false),
+            (false, "the 2KiB WindowPoSt key is missing".into())
+        );
     }
 }

@@ -7,7 +7,6 @@ use bytesize::ByteSize;
 use rustix::fs::{Access, access};
 
 use super::{
-    needs::Needs,
     report::{Check, Verdict},
     self_test::{self, CIRCUIT, Passed},
 };
@@ -101,9 +100,9 @@ fn tested(device: Device, outcome: &Result<Passed>) -> Check {
 }
 
 /// Tests the devices side by side, and returns those that pass.
-pub fn devices(devices: &[Device], needs: &[Needs]) -> (Vec<Check>, Vec<Passed>) {
+pub fn devices(devices: &[Device]) -> (Vec<Check>, Vec<Passed>) {
     let outcomes: Vec<_> = thread::scope(|scope| {
-        let start = |&device: &Device| scope.spawn(move || self_test::run(device, needs));
+        let start = |&device: &Device| scope.spawn(move || self_test::run(device));
         let tests: Vec<_> = devices.iter().map(start).collect();
         tests.into_iter().map(|test| test.join().expect("a self-test's thread panicked")).collect()
     });

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 pub use self::self_test::SelfTest;
 use self::{
-    kinds::{Candidate, Prover},
+    kinds::Candidate,
     needs::Needs,
     report::{Check, Report, Verdict},
 };
@@ -63,7 +63,7 @@ impl Args {
         spinner.set_message("testing each device");
         let (driver, shares) = machine::driver(&self.hardware);
         let devices = shares.as_ref().map_or(&[][..], |shares| &shares.devices);
-        let (tests, passed) = machine::devices(devices, &needs);
+        let (tests, passed) = machine::devices(devices);
 
         let (memory, source) = self.hardware.memory()?;
         let job_bytes = shares.map(|shares| shares.job_bytes);
@@ -82,13 +82,8 @@ impl Args {
 
         let mut can_prove = Vec::new();
         let otherwise = if self.kind.is_empty() { Verdict::Warning } else { Verdict::Failed };
-        for (index, (circuit, needs)) in circuits.into_iter().zip(needs).enumerate() {
-            let provers = passed.iter().map(|device| Prover {
-                name: &device.name,
-                capacity_bytes: device.capacity_bytes,
-                working: &device.working[index],
-            });
-            let (provers, job_bytes) = (provers.collect(), job_bytes.unwrap_or(memory));
+        for (circuit, needs) in circuits.into_iter().zip(needs) {
+            let (provers, job_bytes) = (&passed[..], job_bytes.unwrap_or(memory));
             let candidate =
                 Candidate { circuit, needs, provers, job_bytes, dev_params: self.dev_params };
             let (provable, check) =

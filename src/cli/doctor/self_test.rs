@@ -9,17 +9,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
 use rand::rngs::OsRng;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
-use super::needs::Needs;
 use crate::{
-    backend::{Backend, Demand},
+    backend::Backend,
     cli::{output, params::ParamsDir},
     filecoin::{Circuit, KeyFolder, Kind, ProofType, Request, SectorSize, sample::Sample},
-    groth16::{Blinding, Stopwatch},
+    groth16::{Blinding, Task},
     worker::{Device, WithBackend},
 };
 
@@ -32,14 +32,6 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 struct Order {
     device: Device,
     scratch: PathBuf,
-    needs: Vec<Needs>,
-}
-
-/// What a circuit takes of a device besides its key's points.
-#[derive(Deserialize, Serialize)]
-pub struct Working {
-    pub resident_bytes: u64,
-    pub streamed_bytes: u64,
 }
 
 /// A device that has passed.
@@ -48,8 +40,6 @@ pub struct Passed {
     pub name: String,
     pub capacity_bytes: u64,
     pub seconds: f64,
-    /// For each of the needs that it was asked about.
-    pub working: Vec<Working>,
 }
 
 #[derive(clap::Args)]
@@ -60,48 +50,46 @@ pub struct SelfTest {
 impl SelfTest {
     pub fn run(self) -> Result<()> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        let Order { device, scratch, needs } = serde_json::from_str(&self.order)?;
-        device.open(false, (ParamsDir { params_dir: Some(scratch) }.select(true), needs))
+        let Order { device, scratch } = serde_json::from_str(&self.order)?;
+        device.open(false, Trial(ParamsDir { params_dir: Some(scratch) }.select(true)))
     }
 }
 
-fn prove<B: Backend>(keys: &KeyFolder, backend: &mut B) -> Result<()> {
+fn prove<B: Backend>(keys: &KeyFolder, backend: &B) -> Result<()> {
     let request = Sample::new(ProofType::current(CIRCUIT), rand::random()).request()?;
     let statement = Request::parse(&request)?.statement;
-    let (plan, witness_bytes) = (keys.open(CIRCUIT, backend)?, statement.witness_bytes()?);
-    backend.reserve(Demand { size: plan.size(), witness_bytes, streams: false })?;
-    let key = plan.load(backend, plan.point_bytes())?;
-    let witness = backend.load_witness(&statement.witnesses(0..1, 0..1)??[0])?;
-    let watch = &mut Stopwatch::start(&*backend)?;
-    let (sums, quotient) = (key.sums(watch, &[&witness])?, key.quotient(watch, &witness)?);
+    let plan = keys.open(CIRCUIT, backend)?;
+    let (layout, _) = plan
+        .lay_out(statement.need()?, backend.capacity())
+        .map_err(|least| anyhow!("even a {CIRCUIT} needs {} of its memory", ByteSize(least)))?;
+    let key = plan.load(backend, layout)?;
+    let own = &[(0, statement.witnesses(0..1, 0..1)??.remove(0))];
+    let task = Task { own, ahead: &[], urgency: 0, progress: &|| () };
+    let ((sums, _), (quotient, _)) = (key.sums(&task)?, key.quotient(&task)?);
     let mut proof = Vec::new();
     key.header.assemble(&sums[0], quotient, Blinding::random(OsRng)).write(&mut proof)?;
     ensure!(statement.verify(&proof)?, "upstream's verifier rejected its proof");
     Ok(())
 }
 
-impl WithBackend for (KeyFolder, Vec<Needs>) {
-    fn run<B: Backend>(self, mut backend: B) -> Result<()> {
-        let ((keys, needs), start) = (self, Instant::now());
-        prove(&keys, &mut backend)?;
-        let working = |needs: Needs| {
-            let [resident_bytes, streamed_bytes] = [false, true]
-                .map(|streams| backend.working_bytes(needs.demand(streams)) + needs.fixed_bytes());
-            Working { resident_bytes, streamed_bytes }
-        };
+struct Trial(KeyFolder);
+
+impl WithBackend for Trial {
+    fn run<B: Backend>(self, backend: B) -> Result<()> {
+        let start = Instant::now();
+        prove(&self.0, &backend)?;
         output::json(&Passed {
             name: backend.describe(),
             capacity_bytes: backend.capacity(),
             seconds: start.elapsed().as_secs_f64(),
-            working: needs.into_iter().map(working).collect(),
         })
     }
 }
 
 /// Tests a device in a child process.
-pub fn run(device: Device, needs: &[Needs]) -> Result<Passed> {
+pub fn run(device: Device) -> Result<Passed> {
     let scratch = tempfile::Builder::new().prefix("proofd-").tempdir()?;
-    let order = Order { device, scratch: scratch.path().into(), needs: needs.into() };
+    let order = Order { device, scratch: scratch.path().into() };
     let mut errors = tempfile::tempfile()?;
     let mut child = Command::new("/proc/self/exe")
         .args(["self-test", &serde_json::to_string(&order)?])

@@ -41,6 +41,17 @@ pub enum Level {
     Winning,
 }
 
+impl Level {
+    /// The same order, as workers know it.
+    pub fn urgency(self) -> u8 {
+        match self {
+            Self::Asked(priority) => priority as u8,
+            Self::Overdue => Priority::Critical as u8 + 1,
+            Self::Winning => Priority::Critical as u8 + 2,
+        }
+    }
+}
+
 struct Standing {
     class: Class,
     priority: Priority,

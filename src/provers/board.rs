@@ -1,0 +1,233 @@
+//! The tasks that wait and the provers that there are. Every change ends in the moves that it allows.
+
+use std::collections::HashMap;
+
+use tracing::Span;
+use uuid::Uuid;
+
+use super::{
+    Rank, laps,
+    placement::{Goal, Move, Want, place, share},
+    post::{Pending, Post, Subject},
+    task::{Done, Purpose, Task},
+};
+use crate::{
+    filecoin::{Circuit, KeyId},
+    groth16::Need,
+    store::Failure,
+    worker::{Answer, Outcome, Trouble},
+};
+
+/// How many workers one task may cost before its job fails.
+const MOST_FAULTS: u32 = 3;
+
+/// A job that has tasks, or is making them.
+pub struct Expected {
+    pub job: Uuid,
+    pub rank: Rank,
+    pub key: KeyId,
+}
+
+pub struct Board {
+    pub posts: Vec<Post>,
+    /// A job is here once for each of its batches.
+    pub expected: Vec<Expected>,
+    pub needs: HashMap<Circuit, Need>,
+    /// Each with the span of its wait.
+    waiting: Vec<(Task, Span)>,
+    /// The least memory of each circuit whose key has taken more than its need suggests.
+    corrections: HashMap<Circuit, u64>,
+}
+
+impl Board {
+    pub fn new(posts: Vec<Post>) -> Self {
+        let (expected, needs, waiting, corrections) = Default::default();
+        Self { posts, expected, needs, waiting, corrections }
+    }
+
+    fn least(&self, circuit: Circuit, need: Need) -> u64 {
+        self.corrections.get(&circuit).copied().unwrap_or_else(|| need.least_bytes())
+    }
+
+    pub fn can_hold(&self, post: &Post, circuit: Circuit, need: Need) -> bool {
+        share(post.status.capacity_bytes, circuit.kind) >= self.least(circuit, need)
+    }
+
+    /// Refuses what no prover can hold, whether or not it is in service now.
+    pub fn check(&self, circuit: Circuit, need: Need) -> Result<(), Failure> {
+        let largest = self.posts.iter().max_by_key(|post| post.status.capacity_bytes);
+        match largest.filter(|largest| !self.can_hold(largest, circuit, need)) {
+            None => Ok(()),
+            Some(Post { status, .. }) => Err(Failure::TooLarge {
+                what: format!("a {circuit}"),
+                memory: format!("memory on {}", status.name),
+                needed: self.least(circuit, need),
+                available: share(status.capacity_bytes, circuit.kind),
+            }),
+        }
+    }
+
+    pub fn put(&mut self, task: Task) {
+        let wait = task.work().map_or_else(Span::none, |work| work.wait_span());
+        self.waiting.push((task, wait));
+    }
+
+    fn take(&mut self, id: u64) -> Option<Task> {
+        let place = self.waiting.iter().position(|(task, _)| task.id == id)?;
+        Some(self.waiting.remove(place).0)
+    }
+
+    fn next_move(&self) -> Option<Move> {
+        let mut jobs: Vec<&Expected> = self.expected.iter().collect();
+        jobs.sort_by_cached_key(|job| job.rank.order());
+        jobs.dedup_by_key(|job| job.job);
+        let wants = self.waiting.iter().map(|(task, _)| Want {
+            goal: task.goal(),
+            key: task.key,
+            least: self.least(task.key.circuit, task.need),
+            most: task.need.most_bytes(),
+            avoid: task.work().map_or(&[], |work| &work.avoid),
+            alone: task.runs_alone(),
+            behind: task
+                .work()
+                .map_or(0, |work| jobs.iter().take_while(|other| other.job != work.job).count()),
+        });
+        let seats: Vec<_> = self.posts.iter().map(Post::seat).collect();
+        place(
+            &seats,
+            &wants.collect::<Vec<_>>(),
+            &jobs.iter().map(|job| job.key).collect::<Vec<_>>(),
+        )
+    }
+
+    /// Makes every move that can be made.
+    pub fn dispatch(&mut self) {
+        for (task, wait) in std::mem::take(&mut self.waiting) {
+            match self.check(task.key.circuit, task.need) {
+                _ if task.is_abandoned() => {}
+                Ok(()) => self.waiting.push((task, wait)),
+                Err(failure) => task.fail(failure),
+            }
+        }
+        self.waiting.sort_by_cached_key(|(task, _)| task.order());
+        while let Some(next) = self.next_move() {
+            match next {
+                Move::Load { task, prover, room } => {
+                    self.posts[prover].load(&self.waiting[task].0, room)
+                }
+                Move::Evict { prover, keys } => {
+                    self.posts[prover].dismiss(|place, _, _| keys.contains(&place));
+                    self.posts[prover].rewarm.notify_one();
+                }
+                Move::Run { task, prover } => self.start(task, Some(prover)),
+                Move::Skip { task } => self.start(task, None),
+            }
+        }
+        self.posts.iter_mut().for_each(Post::evict_dismissed);
+    }
+
+    fn start(&mut self, place: usize, prover: Option<usize>) {
+        let (task, _) = self.waiting.remove(place);
+        if let Purpose::Load(_, reply) = task.purpose {
+            return drop(reply.send(Ok(())));
+        }
+        let post = &mut self.posts[prover.expect("no job's task is skipped")];
+        let has_side_lane = post.footing(task.key).is_some_and(|footing| footing.has_side_lane);
+        let mut later =
+            self.waiting.iter().map(|(next, _)| next).filter(|next| {
+                next.key == task.key && (!has_side_lane || next.goal() == task.goal())
+            });
+        let ahead = later.find_map(Task::work).map_or(&[][..], |next| &next.witnesses);
+        post.prove(task, ahead);
+    }
+
+    /// Takes a call's outcome, and returns the key that it has loaded, if any. The error is the
+    /// worker's fault.
+    pub fn answer(
+        &mut self,
+        prover: usize,
+        number: u64,
+        outcome: Outcome,
+    ) -> Result<Option<KeyId>, String> {
+        let outcome = match outcome {
+            Ok(answered) => Ok(answered),
+            Err(Trouble::Failed(failure)) => Err(failure),
+            Err(Trouble::Fault(fault)) => return Err(fault),
+        };
+        let footing = match outcome {
+            Ok((Answer::Loaded(footing), _)) => Some(footing),
+            _ => None,
+        };
+        let call = self.posts[prover].close(number, footing);
+        let Pending { subject, key, span, start, .. } =
+            call.ok_or("the worker answered no call")?;
+        match (subject, outcome) {
+            (Subject::Load { .. }, Ok((Answer::Needs(least), _))) => {
+                self.corrections.insert(key.circuit, least);
+            }
+            (Subject::Load { task: id, .. }, Ok(_)) => {
+                let caused = self.waiting.iter_mut().filter(|(task, _)| task.id == id);
+                caused.for_each(|(task, _)| task.loading += start.elapsed());
+            }
+            (Subject::Load { task: id, .. }, Err(failure)) => {
+                self.take(id).into_iter().for_each(|task| task.fail(failure.clone()))
+            }
+            (Subject::Prove { task, .. }, Ok((answer, laps))) => {
+                if let Purpose::Prove(work, reply) = task.purpose {
+                    span.in_scope(|| {
+                        laps.iter().for_each(|lap| laps::record(work.job, prover, lap))
+                    });
+                    drop(span);
+                    let (loading, proving) = (task.loading, start.elapsed());
+                    // This fails only if the job has ended.
+                    let _ = reply.send(Ok(Done { answer, prover, loading, proving }));
+                }
+            }
+            (Subject::Prove { task, .. }, Err(failure)) => task.fail(failure),
+            (Subject::Evict, _) => {}
+        }
+        Ok(footing.map(|_| key))
+    }
+
+    /// Takes a prover out of service, and has its tasks wait again. With a `fault`, each of them may
+    /// have been the cause, and this returns the job of the likeliest.
+    pub fn withdraw(&mut self, prover: usize, fault: Option<&str>) -> Option<Uuid> {
+        let calls = self.posts[prover].leave_service().into_iter();
+        let mut tasks: Vec<Task> = calls
+            .filter_map(|call| match call.subject {
+                Subject::Load { task, .. } => self.take(task),
+                Subject::Prove { task, .. } => Some(task),
+                Subject::Evict => None,
+            })
+            .collect();
+        tasks.sort_by_key(|task| task.faults);
+        let suspect = tasks.iter().rev().find_map(|task| Some(task.work()?.job));
+        for mut task in tasks {
+            let Some(fault) = fault else {
+                self.put(task);
+                continue;
+            };
+            task.faults += 1;
+            match &mut task.purpose {
+                Purpose::Prove(work, _) if task.faults < MOST_FAULTS => {
+                    work.avoid.push(prover);
+                    self.put(task);
+                }
+                Purpose::Prove(..) => task.fail(Failure::Prover(format!(
+                    "{MOST_FAULTS} workers were lost to this job; the last time, {fault}"
+                ))),
+                Purpose::Load(..) => task.fail(Failure::Prover(fault.into())),
+            }
+        }
+        suspect
+    }
+
+    /// Ends the loads on request that wait for a prover which is set aside.
+    pub fn excuse(&mut self, prover: usize) {
+        while let Some(at) =
+            self.waiting.iter().position(|(task, _)| task.goal() == Goal::Load(prover))
+        {
+            self.start(at, None);
+        }
+    }
+}

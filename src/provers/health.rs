@@ -1,0 +1,115 @@
+//! What is known of a prover, and when its faults are too many.
+
+use std::{collections::VecDeque, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+/// A job that kills its worker is one strike, so it cannot take a sound GPU out of service.
+const STRIKES: usize = 3;
+/// How many verified proofs take one strike away.
+const PROOFS_PER_STRIKE: usize = 10;
+const FIRST_PAUSE: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ProverState {
+    /// It has not yet loaded every key in `--preload`.
+    #[default]
+    Preloading,
+    Ready,
+    Restarting,
+    /// It has failed too often, or its worker does not end. It is tried again later.
+    SetAside,
+}
+
+/// A prover, as of its last task.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct ProverStatus {
+    pub name: String,
+    pub state: ProverState,
+    /// Of its worker process, while it has one.
+    pub pid: Option<u32>,
+    pub restarts: u64,
+    pub last_fault: Option<String>,
+    /// The circuits whose keys it holds.
+    pub resident_keys: Vec<String>,
+    /// What it may use of its device's memory.
+    pub capacity_bytes: u64,
+    /// What it has set aside for keys and work.
+    pub reserved_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    /// What the driver reports in use on its GPU, by any process.
+    pub device_used_bytes: Option<u64>,
+    /// Copied from the host to its device, since the start.
+    pub uploaded_bytes: u64,
+    /// Spent proving, since the start.
+    pub busy_ms: u64,
+}
+
+#[derive(Default)]
+pub struct Strikes {
+    /// The jobs that it has failed, and its failures outside any job, from the oldest.
+    all: VecDeque<Option<Uuid>>,
+    /// How many of them have come since it last had a part in a verified proof.
+    in_a_row: usize,
+    /// Its verified proofs since a strike came or went.
+    proofs: usize,
+    /// Whether it has failed since it was last set aside.
+    fresh: bool,
+}
+
+impl Strikes {
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn add(&mut self, job: Option<Uuid>) {
+        if job.is_none() || !self.all.contains(&job) {
+            self.all.push_back(job);
+            self.in_a_row += 1;
+        }
+        (self.proofs, self.fresh) = (0, true);
+    }
+
+    pub fn credit(&mut self) {
+        (self.in_a_row, self.proofs) = (0, (self.proofs + 1) % PROOFS_PER_STRIKE);
+        if self.proofs == 0 {
+            self.all.pop_front();
+        }
+    }
+
+    /// How long it must be set aside now, if at all. Each further strike doubles it. A prover that
+    /// still proves between its faults is better than none, so only a stand-in lets those count.
+    pub fn take_pause(&mut self, has_stand_in: bool) -> Option<Duration> {
+        let strikes = if has_stand_in { self.all.len() } else { self.in_a_row };
+        let fresh = std::mem::take(&mut self.fresh);
+        let beyond = strikes.checked_sub(STRIKES).filter(|_| fresh)?;
+        Some((FIRST_PAUSE * (1 << beyond.min(16))).min(LONGEST_PAUSE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The pause after each of four faults, with this many proofs between them.
+    fn pauses(proofs: usize, has_stand_in: bool) -> [u64; 4] {
+        let mut strikes = Strikes::default();
+        [(); 4].map(|()| {
+            (0..proofs).for_each(|_| strikes.credit());
+            strikes.add(Some(Uuid::new_v4()));
+            strikes.take_pause(has_stand_in).unwrap_or_default().as_secs()
+        })
+    }
+
+    #[test]
+    fn a_flaky_prover_is_set_aside_if_another_can_do_its_work() {
+        assert_eq!(pauses(0, false), [0, 0, 10, 20]);
+        assert_eq!(pauses(3, true), [0, 0, 10, 20]);
+        assert_eq!(pauses(3, false), [0; 4]);
+        assert_eq!(pauses(PROOFS_PER_STRIKE, true), [0; 4]);
+    }
+}

@@ -1,0 +1,330 @@
+//! Which prover does what next. It is a function of its arguments alone.
+//!
+//! Each prover keeps a reserve for WinningPoSt keys, and the other kinds share the rest. A key takes
+//! as much of the free room as it can use, so one that comes later may be a guest: it streams most of
+//! its points, and proves beside the resident key. Only if even that does not fit is a key evicted.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+
+use crate::{
+    filecoin::{KeyId, Kind},
+    worker::{Footing, Step},
+};
+
+/// How many of a prover's last tasks decide which key it is best spent on.
+pub const RECENT_TASKS: usize = 32;
+/// A guest that has this many of them is loaded again, with all the room.
+const MAJORITY: usize = 28;
+
+/// A key on a prover.
+#[derive(Clone)]
+pub struct Held {
+    pub key: KeyId,
+    /// While it loads, all the room that it was given.
+    pub bytes: u64,
+    /// `None` while it loads.
+    pub footing: Option<Footing>,
+    pub running: Vec<Step>,
+    /// It takes no more tasks, and is evicted once it has none.
+    pub leaving: bool,
+}
+
+/// A prover.
+#[derive(Clone, Default)]
+pub struct Seat {
+    pub in_service: bool,
+    pub capacity: u64,
+    /// The least recently used first.
+    pub keys: Vec<Held>,
+    /// The keys of its last tasks since it loaded one, WinningPoSts apart.
+    pub recent: Vec<KeyId>,
+    /// Whether it is working for a task that must run alone.
+    pub is_taken: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    Prove(Step),
+    /// To have the key on this prover.
+    Load(usize),
+    /// The same, unless that would evict another.
+    Preload(usize),
+}
+
+/// A task that waits.
+#[derive(Clone)]
+pub struct Want<'a> {
+    pub goal: Goal,
+    pub key: KeyId,
+    /// The least memory that the key proves in, and the most that it can use.
+    pub least: u64,
+    pub most: u64,
+    /// The provers that may take it only if no other can.
+    pub avoid: &'a [usize],
+    /// A worker was lost under it. Alone, it shows whether it was the cause.
+    pub alone: bool,
+    /// How many jobs rank before its own.
+    pub behind: usize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Move {
+    /// The prover has the task's key, and a lane that is free for it.
+    Run {
+        task: usize,
+        prover: usize,
+    },
+    Load {
+        task: usize,
+        prover: usize,
+        room: u64,
+    },
+    /// These are places in the prover's list of keys.
+    Evict {
+        prover: usize,
+        keys: Vec<usize>,
+    },
+    /// A task that is only to load a key has no room for it.
+    Skip {
+        task: usize,
+    },
+}
+
+pub fn is_winning(key: KeyId) -> bool {
+    key.circuit.kind == Kind::WinningPost
+}
+
+/// The least of it holds a 64 GiB WinningPoSt's key whole, with its working memory.
+fn reserve(capacity: u64) -> u64 {
+    (capacity / 50).max(320 << 20).min(capacity / 8)
+}
+
+/// The most that a key of this kind can have of a prover.
+pub fn share(capacity: u64, kind: Kind) -> u64 {
+    if kind == Kind::WinningPost { capacity } else { capacity - reserve(capacity) }
+}
+
+impl Held {
+    fn has_lane_for(&self, goal: Goal) -> bool {
+        match (self.footing, goal) {
+            (None, _) => false,
+            (Some(Footing { has_side_lane: true, .. }), Goal::Prove(step)) => {
+                !self.running.contains(&step)
+            }
+            (Some(_), Goal::Prove(_)) => self.running.is_empty(),
+            (Some(_), Goal::Load(_) | Goal::Preload(_)) => true,
+        }
+    }
+}
+
+impl Seat {
+    fn holding(&self, key: KeyId) -> Option<&Held> {
+        self.keys.iter().find(|held| held.key == key && !held.leaving)
+    }
+
+    /// The keys other than WinningPoSts', with their places.
+    fn large_keys(&self) -> impl Iterator<Item = (usize, &Held)> {
+        self.keys.iter().enumerate().filter(|(_, held)| !is_winning(held.key))
+    }
+
+    fn calls(&self) -> usize {
+        let calls = |held: &Held| held.running.len() + usize::from(held.footing.is_none());
+        self.large_keys().map(|(_, held)| calls(held)).sum()
+    }
+
+    /// What a key would be given once those that are leaving have gone, and these others too.
+    fn room(&self, want: &Want, evicted: &[usize]) -> u64 {
+        let bytes = |winning: bool| {
+            let staying = self.keys.iter().enumerate().filter(|(place, held)| {
+                is_winning(held.key) == winning && !held.leaving && !evicted.contains(place)
+            });
+            staying.map(|(_, held)| held.bytes).sum::<u64>()
+        };
+        let (free, reserve) = (self.capacity.saturating_sub(bytes(false)), reserve(self.capacity));
+        let room = match is_winning(want.key) {
+            true => free.saturating_sub(bytes(true)).min(reserve.max(want.least)),
+            false => free.saturating_sub(bytes(true).max(reserve)),
+        };
+        room.min(want.most.max(want.least))
+    }
+
+    /// Whether a load must wait for memory that is about to come free.
+    fn is_clearing_for(&self, want: &Want) -> bool {
+        let leaving = || self.keys.iter().filter(|held| held.leaving);
+        let taken: u64 = self.keys.iter().map(|held| held.bytes).sum();
+        match is_winning(want.key) {
+            true => {
+                leaving().any(|held| held.key == want.key)
+                    || taken + self.room(want, &[]) > self.capacity
+            }
+            false => leaving().next().is_some(),
+        }
+    }
+
+    /// Whether this key streams for want of room that it has earned.
+    fn has_outgrown(&self, held: &Held) -> bool {
+        let share = share(self.capacity, held.key.circuit.kind);
+        held.footing.is_some_and(|footing| footing.streams && footing.bytes < share - share / 8)
+            && self.recent.iter().filter(|&&key| key == held.key).count() >= MAJORITY
+    }
+}
+
+struct Round<'a> {
+    seats: &'a [Seat],
+    jobs: &'a [KeyId],
+    /// For each prover, the key of an earlier task that waits for it to clear or to fall idle.
+    claims: Vec<Option<KeyId>>,
+}
+
+impl Round<'_> {
+    fn holders(&self, key: KeyId) -> usize {
+        self.seats.iter().filter(|seat| seat.in_service && seat.holding(key).is_some()).count()
+    }
+
+    fn demand(&self, key: KeyId) -> usize {
+        self.jobs.iter().filter(|&&other| other == key).count()
+    }
+
+    /// Whether fewer provers would hold it for as many jobs as want it.
+    fn is_spare(&self, key: KeyId) -> bool {
+        self.holders(key) > self.demand(key)
+    }
+
+    fn may_evict(&self, victim: KeyId, want: &Want) -> bool {
+        self.is_spare(victim) || !self.jobs[..want.behind].contains(&victim)
+    }
+
+    fn eligible(&self, want: &Want) -> Vec<usize> {
+        let able = (0..self.seats.len()).filter(|&prover| {
+            let seat = &self.seats[prover];
+            let is_meant = match want.goal {
+                Goal::Prove(_) => true,
+                Goal::Load(only) | Goal::Preload(only) => prover == only,
+            };
+            is_meant && seat.in_service && share(seat.capacity, want.key.circuit.kind) >= want.least
+        });
+        let (avoided, preferred): (Vec<_>, Vec<_>) = able.partition(|at| want.avoid.contains(at));
+        if preferred.is_empty() { avoided } else { preferred }
+    }
+
+    /// Whether a task may start a call there. Nothing keeps a WinningPoSt out.
+    fn is_open(&self, prover: usize, want: &Want) -> bool {
+        let seat = &self.seats[prover];
+        is_winning(want.key)
+            || (!seat.is_taken
+                && self.claims[prover].is_none()
+                && (!want.alone || seat.calls() == 0))
+    }
+
+    /// The fewest keys that `allowed` lets go, and whose going makes room: those that fewest jobs
+    /// want, and of those the least recently used. Only a WinningPoSt's key evicts another's.
+    fn victims(
+        &self,
+        seat: &Seat,
+        want: &Want,
+        allowed: impl Fn(KeyId) -> bool,
+    ) -> Option<Vec<usize>> {
+        let mut places: Vec<usize> = (0..seat.keys.len()).collect();
+        places.retain(|&place| {
+            let Held { key, leaving, .. } = seat.keys[place];
+            !leaving && allowed(key) && (is_winning(want.key) || !is_winning(key))
+        });
+        places.sort_by_key(|&at| (!is_winning(seat.keys[at].key), self.demand(seat.keys[at].key)));
+        let enough = |count: &usize| seat.room(want, &places[..*count]) >= want.least;
+        (0..=places.len()).find(enough).map(|count| places[..count].to_vec())
+    }
+
+    /// The keys that must go if this prover is to load the task's, or `None` if it is not to.
+    fn price(&self, prover: usize, want: &Want, is_first: bool) -> Option<Vec<usize>> {
+        let seat = &self.seats[prover];
+        match want.goal {
+            Goal::Preload(_) => self.victims(seat, want, |_| false),
+            _ if is_first => self.victims(seat, want, |key| self.may_evict(key, want)),
+            _ if is_winning(want.key) || want.alone => None,
+            // One job spreads only to provers that have nothing to lose by it.
+            _ if self.demand(want.key) <= self.holders(want.key) => {
+                self.victims(seat, want, |_| false).filter(|_| seat.large_keys().next().is_none())
+            }
+            _ => self.victims(seat, want, |key| self.is_spare(key)),
+        }
+    }
+
+    /// `earlier` counts the tasks before it that wait for the same key.
+    fn next_for(&mut self, task: usize, want: &Want, earlier: usize) -> Option<Move> {
+        let (seats, eligible) = (self.seats, self.eligible(want));
+        let held = |prover: usize| Some((prover, seats[prover].holding(want.key)?));
+        let holders: Vec<_> = eligible.iter().copied().filter_map(held).collect();
+
+        let free = holders
+            .iter()
+            .filter(|(at, held)| held.has_lane_for(want.goal) && self.is_open(*at, want));
+        if let Some(&(prover, held)) =
+            free.min_by_key(|(at, held)| (seats[*at].calls(), Reverse(held.bytes)))
+        {
+            let large = || seats[prover].large_keys();
+            let grows = matches!(want.goal, Goal::Prove(_))
+                && seats[prover].has_outgrown(held)
+                && large()
+                    .all(|(_, other)| other.key == want.key || self.may_evict(other.key, want));
+            return Some(match grows {
+                true => Move::Evict { prover, keys: large().map(|(place, _)| place).collect() },
+                false => Move::Run { task, prover },
+            });
+        }
+        if let (true, Some(&(prover, _))) = (want.alone, holders.first()) {
+            self.claims[prover].get_or_insert(want.key);
+        }
+
+        // Each load that is under way will take one of the tasks.
+        let claimed = eligible.iter().filter(|&&prover| self.claims[prover] == Some(want.key));
+        let coming =
+            claimed.count() + holders.iter().filter(|(_, at)| at.footing.is_none()).count();
+        if earlier < coming {
+            return None;
+        }
+        let is_first = holders.is_empty() && coming == 0;
+        let offers = eligible.iter().copied().filter(|&prover| {
+            held(prover).is_none() && (is_winning(want.key) || self.claims[prover].is_none())
+        });
+        let offers = offers.filter_map(|at| Some((at, self.price(at, want, is_first)?)));
+        let best = offers.min_by_key(|(prover, victims)| {
+            let seat = &seats[*prover];
+            let wanted: usize = victims.iter().map(|&at| self.demand(seat.keys[at].key)).sum();
+            (wanted, victims.len(), Reverse(seat.room(want, victims)), seat.calls())
+        });
+        match (best, want.goal) {
+            (Some((prover, keys)), _) if !keys.is_empty() => Some(Move::Evict { prover, keys }),
+            (Some((prover, _)), _) => {
+                if self.is_open(prover, want) && !seats[prover].is_clearing_for(want) {
+                    return Some(Move::Load { task, prover, room: seats[prover].room(want, &[]) });
+                }
+                if !is_winning(want.key) {
+                    self.claims[prover] = Some(want.key);
+                }
+                None
+            }
+            (None, Goal::Prove(_)) => None,
+            // A key that is loading may leave room when it is done.
+            (None, Goal::Load(prover) | Goal::Preload(prover)) => {
+                let seat = &seats[prover];
+                let is_settled = seat.in_service
+                    && self.claims[prover].is_none()
+                    && seat.keys.iter().all(|held| held.footing.is_some());
+                (holders.is_empty() && is_settled).then_some(Move::Skip { task })
+            }
+        }
+    }
+}
+
+/// The next move, if any can be made now. `waiting` is in order of rank, as is `jobs`, which has the
+/// key of each job that has tasks or is making them.
+pub fn place(seats: &[Seat], waiting: &[Want], jobs: &[KeyId]) -> Option<Move> {
+    let mut round = Round { seats, jobs, claims: vec![None; seats.len()] };
+    waiting.iter().enumerate().find_map(|(task, want)| {
+        let earlier = waiting[..task].iter().filter(|other| other.key == want.key).count();
+        round.next_for(task, want, earlier)
+    })
+}

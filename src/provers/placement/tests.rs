@@ -1,0 +1,153 @@
+use super::*;
+use crate::filecoin::{Circuit, Kind::*, SectorSize};
+
+const GIB: u64 = 1 << 30;
+
+fn key(kind: Kind) -> KeyId {
+    KeyId { circuit: Circuit { kind, size: SectorSize::GiB32 }, derived: false }
+}
+
+fn want(kind: Kind) -> Want<'static> {
+    let (least, most) = if kind == WinningPost { (GIB / 16, 2 * GIB) } else { (6 * GIB, 75 * GIB) };
+    let goal = Goal::Prove(Step::Quotient);
+    Want { goal, key: key(kind), least, most, avoid: &[], alone: false, behind: 0 }
+}
+
+fn idle(kind: Kind, bytes: u64) -> Held {
+    let footing = Some(Footing { bytes, streams: bytes < 50 * GIB, has_side_lane: false });
+    Held { key: key(kind), bytes, footing, running: Vec::new(), leaving: false }
+}
+
+fn busy(kind: Kind, bytes: u64) -> Held {
+    Held { running: vec![Step::Quotient], ..idle(kind, bytes) }
+}
+
+fn loading(kind: Kind, bytes: u64) -> Held {
+    Held { footing: None, ..idle(kind, bytes) }
+}
+
+fn seat<const N: usize>(gib: u64, keys: [Held; N]) -> Seat {
+    Seat { in_service: true, capacity: gib * GIB, keys: keys.into(), ..Seat::default() }
+}
+
+fn run(task: usize, prover: usize) -> Option<Move> {
+    Some(Move::Run { task, prover })
+}
+
+fn load(task: usize, prover: usize, room: u64) -> Option<Move> {
+    Some(Move::Load { task, prover, room })
+}
+
+fn evict(prover: usize, keys: &[usize]) -> Option<Move> {
+    Some(Move::Evict { prover, keys: keys.into() })
+}
+
+#[test]
+fn a_task_goes_to_a_prover_that_has_its_key_or_else_to_the_roomiest_that_can_hold_it() {
+    let (porep, jobs) = (&[want(Porep)], &[key(Porep)]);
+    assert_eq!(place(&[seat(80, []), seat(9, [idle(Porep, 8 * GIB)])], porep, jobs), run(0, 1));
+    let room = share(23 * GIB, Porep);
+    assert_eq!(place(&[seat(9, []), seat(23, []), seat(4, [])], porep, jobs), load(0, 1, room));
+    let away = Seat { in_service: false, ..seat(23, []) };
+    assert_eq!(place(&[seat(4, []), away], porep, jobs), None);
+}
+
+#[test]
+fn a_prover_to_avoid_is_the_last_resort() {
+    let wary = &[Want { avoid: &[0], ..want(Porep) }];
+    let holder = || seat(9, [idle(Porep, 8 * GIB)]);
+    assert_eq!(place(&[holder(), holder()], wary, &[]), run(0, 1));
+    assert_eq!(place(&[holder(), seat(4, [])], wary, &[]), run(0, 0));
+}
+
+#[test]
+fn a_winning_post_waits_for_no_load_no_task_and_no_eviction() {
+    let full = share(9 * GIB, Porep);
+    let leaving = Held { leaving: true, ..busy(Porep, full) };
+    let waiting = &[want(WindowPost), want(WinningPost)];
+    for other in [loading(WindowPost, full), busy(WindowPost, full), leaving] {
+        let taken = Seat { is_taken: true, ..seat(9, [other.clone(), idle(WinningPost, GIB / 4)]) };
+        assert_eq!(place(&[taken], waiting, &[]), run(1, 0));
+        assert_eq!(place(&[seat(9, [other])], waiting, &[]), load(1, 0, 320 << 20));
+    }
+}
+
+#[test]
+fn a_key_is_a_guest_where_there_is_room_and_evicts_only_where_there_is_none() {
+    let (window, winning) = (&[want(WindowPost)], || idle(WinningPost, GIB / 4));
+    let room = share(80 * GIB, Porep) - 55 * GIB;
+    assert_eq!(place(&[seat(80, [busy(Porep, 55 * GIB)])], window, &[]), load(0, 0, room));
+    let mut small = seat(23, [winning(), busy(Porep, 22 * GIB)]);
+    assert_eq!(place(&[small.clone()], window, &[]), evict(0, &[1]));
+
+    // While that one clears, no second prover does, and its own tasks do not bring the key back.
+    small.keys[1].leaving = true;
+    let seats = &[small, seat(23, [busy(Porep, 22 * GIB)])];
+    let waiting = &[want(WindowPost), want(WindowPost), want(Porep)];
+    assert_eq!(place(seats, waiting, &[WindowPost, Porep, Porep].map(key)), None);
+}
+
+#[test]
+fn a_key_stays_while_a_job_of_a_higher_rank_wants_it() {
+    let (seats, jobs) = (&[seat(9, [idle(WindowPost, 8 * GIB)])], [WindowPost, Porep].map(key));
+    let later = Want { behind: 1, ..want(Porep) };
+    assert_eq!(place(seats, &[later], &jobs), None);
+    assert_eq!(place(seats, &[want(Porep)], &jobs[1..]), evict(0, &[0]));
+}
+
+#[test]
+fn one_job_spreads_only_to_empty_provers_and_several_take_what_others_can_spare() {
+    let (first, snaps) = (|| seat(23, [busy(Snap, 22 * GIB)]), &[want(Snap), want(Snap)]);
+    let other = || seat(23, [idle(Porep, 22 * GIB)]);
+    assert_eq!(place(&[first(), other()], snaps, &[key(Snap)]), None);
+    assert_eq!(
+        place(&[first(), seat(23, [])], snaps, &[key(Snap)]),
+        load(0, 1, share(23 * GIB, Snap))
+    );
+    assert_eq!(place(&[first(), other()], snaps, &[Snap, Snap].map(key)), evict(1, &[0]));
+    assert_eq!(place(&[first(), other()], snaps, &[Snap, Snap, Porep].map(key)), None);
+
+    let warming = &[seat(23, [loading(Snap, 22 * GIB)]), seat(23, [])];
+    assert_eq!(place(warming, &snaps[..1], &[key(Snap)]), None);
+}
+
+#[test]
+fn a_side_lane_takes_sums_beside_a_quotient() {
+    let mut held = busy(Porep, 22 * GIB);
+    let waiting = &[want(Porep), Want { goal: Goal::Prove(Step::Sums), ..want(Porep) }];
+    assert_eq!(place(&[seat(23, [held.clone()])], waiting, &[]), None);
+    held.footing.as_mut().unwrap().has_side_lane = true;
+    assert_eq!(place(&[seat(23, [held])], waiting, &[]), run(1, 0));
+}
+
+#[test]
+fn a_guest_that_gets_nearly_all_the_tasks_is_given_all_the_room() {
+    let mut crowded = seat(80, [idle(WindowPost, 68 * GIB), idle(Porep, 8 * GIB)]);
+    crowded.recent = vec![key(Porep); MAJORITY - 1];
+    assert_eq!(place(&[crowded.clone()], &[want(Porep)], &[]), run(0, 0));
+    crowded.recent.push(key(Porep));
+    assert_eq!(place(&[crowded.clone()], &[want(Porep)], &[]), evict(0, &[0, 1]));
+    let small = Seat { recent: crowded.recent, ..seat(9, [idle(Porep, 8 * GIB)]) };
+    assert_eq!(place(&[small], &[want(Porep)], &[]), run(0, 0));
+}
+
+#[test]
+fn a_task_that_lost_a_worker_runs_alone() {
+    let waiting = &[Want { alone: true, ..want(Porep) }, want(Snap)];
+    let keys = [idle(Porep, 8 * GIB), idle(Snap, 8 * GIB), busy(WindowPost, 8 * GIB)];
+    let mut crowded = seat(80, keys);
+    assert_eq!(place(&[crowded.clone()], waiting, &[]), None);
+    crowded.keys.pop();
+    assert_eq!(place(&[crowded.clone()], waiting, &[]), run(0, 0));
+    assert_eq!(place(&[Seat { is_taken: true, ..crowded }], &waiting[1..], &[]), None);
+}
+
+#[test]
+fn a_preload_takes_only_free_room_and_a_load_on_request_evicts() {
+    let seats = &[seat(23, []), seat(23, [idle(Porep, 22 * GIB)]), seat(4, [])];
+    let next = |goal: Goal| place(seats, &[Want { goal, ..want(Snap) }], &[]);
+    assert_eq!(next(Goal::Preload(0)), load(0, 0, share(23 * GIB, Snap)));
+    assert_eq!(next(Goal::Preload(1)), Some(Move::Skip { task: 0 }));
+    assert_eq!(next(Goal::Load(1)), evict(1, &[0]));
+    assert_eq!(next(Goal::Load(2)), Some(Move::Skip { task: 0 }));
+}

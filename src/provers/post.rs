@@ -1,0 +1,323 @@
+//! A prover's place, which outlives its workers: the keys that it holds and the calls that it has out.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::sync::Notify;
+use tracing::{Span, debug_span, info};
+use uuid::Uuid;
+
+use super::{
+    health::{ProverState, ProverStatus, Strikes},
+    placement::{Held, RECENT_TASKS, Seat, is_winning},
+    task::{Numbered, Task},
+};
+use crate::{
+    backend::MAX_BATCH,
+    filecoin::KeyId,
+    store::ms,
+    worker::{Call, Caller, Footing, State},
+};
+
+/// A load may generate a key, or read tens of GiB from a slow disk.
+const LOAD_TIMEOUTS: u32 = 15;
+
+/// A prover, with its keys and their bytes, and the job of its most urgent task.
+pub struct Activity {
+    pub status: ProverStatus,
+    pub keys: Vec<(KeyId, u64)>,
+    pub task: Option<(Uuid, KeyId)>,
+}
+
+struct Resident {
+    key: KeyId,
+    bytes: u64,
+    footing: Option<Footing>,
+    used: Instant,
+    leaving: bool,
+}
+
+pub enum Subject {
+    /// For the task with this id, which still waits.
+    Load {
+        task: u64,
+        job: Option<Uuid>,
+    },
+    Evict,
+    Prove {
+        task: Task,
+        urgency: u8,
+    },
+}
+
+/// A call that has not been answered.
+pub struct Pending {
+    pub subject: Subject,
+    pub key: KeyId,
+    pub span: Span,
+    pub start: Instant,
+    /// Whether its task must run alone.
+    pub alone: bool,
+    /// It counts as hung once it has been silent for `limit`, apart from the time that it was held up.
+    limit: Duration,
+    heard: Instant,
+    held_up: Duration,
+}
+
+impl Pending {
+    fn urgency(&self) -> Option<u8> {
+        match self.subject {
+            Subject::Prove { urgency, .. } => Some(urgency),
+            Subject::Load { .. } | Subject::Evict => None,
+        }
+    }
+}
+
+pub struct Post {
+    index: usize,
+    task_timeout: Duration,
+    pub status: ProverStatus,
+    pub strikes: Strikes,
+    /// Tells its preloader that a key may be missing.
+    pub rewarm: Arc<Notify>,
+    has_preloaded: bool,
+    /// While it is in service.
+    caller: Option<Caller>,
+    /// Its worker's uploads and busy time, as of its last message.
+    counted: (u64, Duration),
+    keys: Vec<Resident>,
+    recent: VecDeque<KeyId>,
+    calls: BTreeMap<u64, Pending>,
+    calls_made: u64,
+}
+
+impl Post {
+    pub fn new(index: usize, task_timeout: Duration, has_preloaded: bool) -> Self {
+        let (name, state) = (format!("prover {index}"), ProverState::Restarting);
+        Self {
+            index,
+            task_timeout,
+            status: ProverStatus { name, state, ..ProverStatus::default() },
+            strikes: Strikes::default(),
+            rewarm: Arc::default(),
+            has_preloaded,
+            caller: None,
+            counted: Default::default(),
+            keys: Vec::new(),
+            recent: VecDeque::new(),
+            calls: BTreeMap::new(),
+            calls_made: 0,
+        }
+    }
+
+    pub fn in_service(&self) -> bool {
+        self.caller.is_some()
+    }
+
+    pub fn enter_service(&mut self, pid: u32, caller: Caller, state: State) {
+        (self.caller, self.status.pid, self.counted) =
+            (Some(caller), Some(pid), Default::default());
+        self.status.state =
+            if self.has_preloaded { ProverState::Ready } else { ProverState::Preloading };
+        self.note(state);
+        self.rewarm.notify_one();
+    }
+
+    pub fn finish_preloading(&mut self) {
+        self.has_preloaded = true;
+        if self.status.state == ProverState::Preloading {
+            self.status.state = ProverState::Ready;
+        }
+    }
+
+    /// Returns the calls that its worker leaves unanswered.
+    pub fn leave_service(&mut self) -> Vec<Pending> {
+        (self.caller, self.status.pid) = (None, None);
+        self.status.state = ProverState::Restarting;
+        self.status.restarts += 1;
+        self.keys.clear();
+        mem::take(&mut self.calls).into_values().collect()
+    }
+
+    pub fn blame(&mut self, job: Option<Uuid>, fault: String) {
+        self.strikes.add(job);
+        self.status.last_fault = Some(fault);
+    }
+
+    pub fn note(&mut self, state: State) {
+        let (uploaded, busy) = mem::replace(&mut self.counted, (state.uploaded_bytes, state.busy));
+        let status = &mut self.status;
+        (status.name, status.capacity_bytes) = (state.name, state.capacity_bytes);
+        status.device_used_bytes = state.device_used_bytes;
+        status.uploaded_bytes += state.uploaded_bytes - uploaded;
+        status.busy_ms += ms(state.busy) - ms(busy);
+    }
+
+    fn loaded(&self) -> impl Iterator<Item = (KeyId, u64)> {
+        self.keys.iter().filter(|held| held.footing.is_some()).map(|held| (held.key, held.bytes))
+    }
+
+    pub fn activity(&self) -> Activity {
+        let mut status = self.status.clone();
+        status.reserved_bytes = self.loaded().map(|(_, bytes)| bytes).sum();
+        status.resident_keys = self.loaded().map(|(key, _)| key.to_string()).collect();
+        status.resident_keys.sort();
+        let task = match self.calls.values().rev().max_by_key(|call| call.urgency()) {
+            Some(Pending { subject: Subject::Prove { task, .. }, .. }) => {
+                task.work().map(|work| (work.job, task.key))
+            }
+            Some(&Pending { subject: Subject::Load { job, .. }, key, .. }) => job.zip(Some(key)),
+            _ => None,
+        };
+        Activity { status, keys: self.loaded().collect(), task }
+    }
+
+    pub fn seat(&self) -> Seat {
+        let held = |&Resident { key, bytes, footing, leaving, .. }: &Resident| {
+            let calls = self.calls.values().filter(|call| call.key == key);
+            let running = calls.filter_map(|call| match &call.subject {
+                Subject::Prove { task, .. } => task.work().map(|work| work.step),
+                Subject::Load { .. } | Subject::Evict => None,
+            });
+            Held { key, bytes, footing, running: running.collect(), leaving }
+        };
+        Seat {
+            in_service: self.in_service(),
+            capacity: self.status.capacity_bytes,
+            keys: self.keys.iter().map(held).collect(),
+            recent: self.recent.iter().copied().collect(),
+            is_taken: self.calls.values().any(|call| call.alone),
+        }
+    }
+
+    pub fn footing(&self, key: KeyId) -> Option<Footing> {
+        self.keys.iter().find(|held| held.key == key && !held.leaving)?.footing
+    }
+
+    fn call(&mut self, call: &Call, files: &[BorrowedFd], pending: Pending) {
+        self.calls_made += 1;
+        self.caller.as_ref().expect("it is in service").call(self.calls_made, call, files);
+        self.calls.insert(self.calls_made, pending);
+    }
+
+    /// A task that was only slow gets longer at each try.
+    fn pending(
+        &self,
+        subject: Subject,
+        key: KeyId,
+        span: Span,
+        (faults, alone): (u32, bool),
+    ) -> Pending {
+        let timeouts = if matches!(subject, Subject::Load { .. }) { LOAD_TIMEOUTS } else { 1 };
+        let (start, limit) = (Instant::now(), self.task_timeout.saturating_mul(timeouts << faults));
+        Pending { subject, key, span, start, alone, limit, heard: start, held_up: Duration::ZERO }
+    }
+
+    pub fn load(&mut self, task: &Task, room: u64) {
+        let (&Task { id, key, need, .. }, worker) = (task, self.index);
+        let span = task.work().map_or_else(
+            Span::none,
+            |work| debug_span!(parent: &work.span, "key_load", worker, circuit = %key),
+        );
+        let used = Instant::now();
+        self.keys.push(Resident { key, bytes: room, footing: None, used, leaving: false });
+        self.recent.retain(|_| is_winning(key));
+        let tries = (task.faults, task.runs_alone());
+        let pending = self.pending(
+            Subject::Load { task: id, job: task.work().map(|work| work.job) },
+            key,
+            span,
+            tries,
+        );
+        self.call(&Call::Load { key, need, room }, &[], pending);
+    }
+
+    /// `ahead` has the witnesses of the task that is likely to follow it.
+    pub fn prove(&mut self, task: Task, ahead: &[Arc<Numbered>]) {
+        let (key, work) = (task.key, task.work().expect("it is a job's"));
+        let (step, own, urgency) = (work.step, work.witnesses.len(), work.rank.level().urgency());
+        let ahead = ahead.iter().filter(|z| !work.witnesses.iter().any(|own| Arc::ptr_eq(own, z)));
+        let all: Vec<_> = work.witnesses.iter().chain(ahead).take(MAX_BATCH + 1).cloned().collect();
+        let (witnesses, files): (Vec<_>, Vec<_>) =
+            all.iter().map(|z| (z.sent, z.file.as_fd())).unzip();
+        if !is_winning(key) {
+            self.recent.push_front(key);
+            self.recent.truncate(RECENT_TASKS);
+        }
+        let (span, tries) = (work.run_span(self.index), (task.faults, task.runs_alone()));
+        let pending = self.pending(Subject::Prove { task, urgency }, key, span, tries);
+        self.call(&Call::Prove { step, key, witnesses, own, urgency }, &files, pending);
+    }
+
+    /// Has each key that is `chosen`, by its place, its id and the time since its last use, evicted
+    /// once its tasks have ended.
+    pub fn dismiss(&mut self, chosen: impl Fn(usize, KeyId, Duration) -> bool) -> bool {
+        let mut any = false;
+        for (place, held) in self.keys.iter_mut().enumerate().filter(|(_, held)| !held.leaving) {
+            let is_used = self.calls.values().any(|call| call.key == held.key);
+            if chosen(place, held.key, if is_used { Duration::ZERO } else { held.used.elapsed() }) {
+                info!("evicting the {} key from {}", held.key, self.status.name);
+                (held.leaving, any) = (true, true);
+            }
+        }
+        any
+    }
+
+    pub fn is_evicting(&self) -> bool {
+        self.keys.iter().any(|held| held.leaving)
+    }
+
+    pub fn evict_dismissed(&mut self) {
+        let is_free = |key: &KeyId| self.calls.values().all(|call| call.key != *key);
+        let leaving = self.keys.iter().filter(|held| held.leaving).map(|held| held.key);
+        for key in leaving.filter(is_free).collect::<Vec<_>>() {
+            let pending = self.pending(Subject::Evict, key, Span::none(), (0, false));
+            self.call(&Call::Evict(key), &[], pending);
+        }
+    }
+
+    /// Notes a sign of life from a call. Those that are less urgent may have stood still for it.
+    pub fn hear(&mut self, number: u64) {
+        let Some(call) = self.calls.get_mut(&number) else { return };
+        let (now, urgency) = (Instant::now(), call.urgency());
+        let since = mem::replace(&mut call.heard, now);
+        call.held_up = Duration::ZERO;
+        for other in self.calls.values_mut() {
+            if other.urgency().is_some() && other.urgency() < urgency {
+                other.held_up += now - since.max(other.heard);
+            }
+        }
+    }
+
+    /// The limit of a call that has hung, if one has.
+    pub fn overdue(&self) -> Option<Duration> {
+        let most_urgent = self.calls.values().filter_map(Pending::urgency).max();
+        let runs = |call: &&Pending| call.urgency().is_none() || call.urgency() == most_urgent;
+        let is_late =
+            |call: &&Pending| call.heard.elapsed().saturating_sub(call.held_up) > call.limit;
+        self.calls.values().filter(runs).find(is_late).map(|call| call.limit)
+    }
+
+    /// Takes a call that has been answered. `footing` is its key's, if it has loaded one.
+    pub fn close(&mut self, number: u64, footing: Option<Footing>) -> Option<Pending> {
+        let call = self.calls.remove(&number)?;
+        let place = self.keys.iter().position(|held| held.key == call.key)?;
+        let mut held = Resident { used: Instant::now(), ..self.keys.remove(place) };
+        match (&call.subject, footing) {
+            (Subject::Evict, _) | (Subject::Load { .. }, None) => return Some(call),
+            (Subject::Load { .. }, Some(Footing { bytes, .. })) => {
+                (held.bytes, held.footing) = (bytes, footing)
+            }
+            (Subject::Prove { .. }, _) => {}
+        }
+        self.keys.push(held);
+        let reserved = self.loaded().map(|(_, bytes)| bytes).sum();
+        self.status.peak_reserved_bytes = self.status.peak_reserved_bytes.max(reserved);
+        Some(call)
+    }
+}

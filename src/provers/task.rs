@@ -1,0 +1,163 @@
+//! What jobs ask of provers, and what they get back.
+
+use std::{
+    fs::File,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::sync::oneshot;
+use tracing::{Span, debug_span};
+use uuid::Uuid;
+
+use super::{
+    Rank,
+    placement::{Goal, is_winning},
+};
+use crate::{
+    filecoin::KeyId,
+    groth16::Need,
+    r1cs::Witness,
+    store::Failure,
+    worker::{Answer, Sent, Step},
+};
+
+/// A witness, with the id that workers know it by.
+pub struct Numbered {
+    pub sent: Sent,
+    pub file: File,
+}
+
+impl From<Witness> for Numbered {
+    fn from(Witness { file, shape }: Witness) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self { sent: Sent { id: IDS.fetch_add(1, Relaxed), shape }, file }
+    }
+}
+
+/// A step's result, and the time that it took.
+pub struct Done {
+    pub answer: Answer,
+    pub prover: usize,
+    pub loading: Duration,
+    pub proving: Duration,
+}
+
+/// One step of a job.
+pub struct Work {
+    pub job: Uuid,
+    pub rank: Rank,
+    pub span: Span,
+    pub step: Step,
+    pub partitions: Range<usize>,
+    pub witnesses: Vec<Arc<Numbered>>,
+    /// The provers that may take it only if no other can.
+    pub avoid: Vec<usize>,
+}
+
+pub enum Purpose {
+    Prove(Work, oneshot::Sender<Result<Done, Failure>>),
+    /// Only to have the key loaded, if there is room.
+    Load(Goal, oneshot::Sender<Result<(), Failure>>),
+}
+
+pub struct Task {
+    pub id: u64,
+    pub key: KeyId,
+    pub need: Need,
+    pub purpose: Purpose,
+    /// How many workers have been lost under it.
+    pub faults: u32,
+    /// The time of the loads that it has caused.
+    pub loading: Duration,
+}
+
+impl Work {
+    /// For the time that it waits.
+    pub fn wait_span(&self) -> Span {
+        let Self { span, partitions, .. } = self;
+        match self.step {
+            Step::Sums => debug_span!(parent: span, "gpu_wait", ?partitions),
+            Step::Quotient => debug_span!(parent: span, "gpu_wait", partition = partitions.start),
+        }
+    }
+
+    /// For the time that it runs.
+    pub fn run_span(&self, worker: usize) -> Span {
+        let Self { span, partitions, .. } = self;
+        match self.step {
+            Step::Sums => debug_span!(parent: span, "sums", worker, ?partitions),
+            Step::Quotient => {
+                debug_span!(parent: span, "partition", worker, partition = partitions.start)
+            }
+        }
+    }
+}
+
+impl Drop for Work {
+    /// Freeing gigabytes takes long enough to hold up a prover or the runtime.
+    fn drop(&mut self) {
+        let witnesses = std::mem::take(&mut self.witnesses);
+        rayon::spawn(move || drop(witnesses));
+    }
+}
+
+impl Task {
+    pub fn new(key: KeyId, need: Need, purpose: Purpose) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: IDS.fetch_add(1, Relaxed),
+            key,
+            need,
+            purpose,
+            faults: 0,
+            loading: Duration::ZERO,
+        }
+    }
+
+    pub fn work(&self) -> Option<&Work> {
+        match &self.purpose {
+            Purpose::Prove(work, _) => Some(work),
+            Purpose::Load(..) => None,
+        }
+    }
+
+    pub fn goal(&self) -> Goal {
+        match &self.purpose {
+            Purpose::Prove(work, _) => Goal::Prove(work.step),
+            Purpose::Load(goal, _) => *goal,
+        }
+    }
+
+    /// The least goes first: loads on request, then the jobs' tasks, then preloads.
+    pub fn order(&self) -> impl Ord + use<> {
+        let among_jobs =
+            self.work().map(|work| (work.rank.order(), work.partitions.start, work.step));
+        (matches!(self.goal(), Goal::Preload(_)), among_jobs, self.id)
+    }
+
+    /// A WinningPoSt has no time to wait for an idle prover.
+    pub fn runs_alone(&self) -> bool {
+        self.faults > 0 && !is_winning(self.key)
+    }
+
+    /// Whether nothing waits for it any more.
+    pub fn is_abandoned(&self) -> bool {
+        match &self.purpose {
+            Purpose::Prove(_, reply) => reply.is_closed(),
+            Purpose::Load(_, reply) => reply.is_closed(),
+        }
+    }
+
+    /// Sending fails only if it is abandoned.
+    pub fn fail(self, failure: Failure) {
+        match self.purpose {
+            Purpose::Prove(_, reply) => drop(reply.send(Err(failure))),
+            Purpose::Load(_, reply) => drop(reply.send(Err(failure))),
+        }
+    }
+}
