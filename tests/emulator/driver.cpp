@@ -3,8 +3,8 @@
 // between streams or blocks, or the PTX in cuda/carry.cuh and cuda/warp.cuh.
 //
 // EMULATED_GPUS lists the GPUs in the driver's order, each as its PCI bus and compute capability,
-// such as 65:90,23:86. One on bus 0 answers no query. EMULATED_CUDA is the driver's release, such
-// as 12080 for 12.8.
+// such as 65:90,23:86. One on bus 0 answers no query, and one on bus 255 loads no kernels.
+// EMULATED_CUDA is the driver's release, such as 12080 for 12.8.
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -258,7 +258,8 @@ int cuDevicePrimaryCtxRetain(void** context, int ordinal) {
 
 int cuModuleLoadDataEx(void** module, const char* fatbin) {
     const std::lock_guard lock(device);
-    return serves(fatbin, gpus.at(opened).capability) ? handle(module) : NO_BINARY_FOR_GPU;
+    const auto [bus, capability] = gpus.at(opened);
+    return bus != 255 && serves(fatbin, capability) ? handle(module) : NO_BINARY_FOR_GPU;
 }
 
 int cuMemFreeHost(void* address) {

@@ -80,7 +80,7 @@ mod emulated {
     use std::sync::LazyLock;
 
     use super::*;
-    use crate::support::{json_of, proofd};
+    use crate::support::{json_of, proofd, until};
 
     /// The fastest is first, as the driver lists them. Their UUIDs start with c1, 17 and 1b.
     const MIXED: &str = "193:90,23:86,27:75";
@@ -140,6 +140,16 @@ mod emulated {
         assert_eq!(capacities(&mut on(gpus, limited)), [(2048 - 800) * MIB]);
         assert!(refusal(1, &mut on(gpus, "--devices=1")).contains("cannot be queried"));
         assert!(refusal(1, &mut on(gpus, "--devices=3")).contains("need 7.5 (Turing) or later"));
+    }
+
+    #[test]
+    fn a_gpu_that_loads_no_kernels_stops_the_service_only_if_it_is_the_only_one() {
+        let server = Server::of(&mut on("1:90,255:90", ""));
+        until(|| of_provers(&server, "state") == ["ready", "set_aside"]);
+        let fault = server.prover(1)["last_fault"].to_string();
+        assert!(fault.contains("kernels"), "{fault}");
+        assert_eq!(server.call("GET", "/readyz", &[], &[]).status(), 200);
+        assert!(refusal(1, &mut on("255:90", "")).contains("no prover can start"));
     }
 
     #[test]

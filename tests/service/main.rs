@@ -17,6 +17,7 @@ mod jobs;
 mod keys;
 mod overload;
 mod pages;
+mod placement;
 mod proofs;
 mod saved_files;
 mod sealed;

@@ -1,12 +1,13 @@
 //! Workers that die, hang or give wrong points.
 
-use std::{fs, path::Path, thread, time::Duration};
+use std::{fs, io, path::Path, ptr, thread, time::Duration};
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use serde_json::Value;
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
-use crate::support::{Server, sample, signal, stalled_keys, until};
+use crate::support::{Server, proofd, sample, signal, stalled_keys, stdout, until};
 
 fn worker(server: &Server) -> u64 {
     until(|| server.prover(0)["state"] == "ready");
@@ -90,6 +91,41 @@ fn a_prover_that_gives_wrong_points_fails_no_job_and_is_set_aside() {
     until(|| server.prover(1)["state"] == "set_aside");
     assert_eq!([0, 1].map(|prover| last_fault(&server, prover)), ["", "it gave a wrong point"]);
     assert_eq!(server.call("GET", "/readyz", &[], &[]).status(), 200);
+}
+
+#[test]
+fn a_wrong_point_costs_no_other_prover_its_key_and_no_derived_key_its_use() {
+    let (keys, request) = (TempDir::new().unwrap(), sample("--kind window_post --sectors 8"));
+    let generate = ["params", "generate", "--kind=window_post", "--derived", "--params-dir"];
+    stdout(proofd().args(generate).arg(keys.path()));
+    let server =
+        Server::with_keys(keys.path(), &["--dev-params", "--devices=0,0", "--wrong-points=1"]);
+    until(|| server.prove(&request).len() == 4 * 192 && !last_fault(&server, 1).is_empty());
+    server.prove(&request);
+
+    let timeline = server.text("/timeline");
+    let loads = timeline.lines().filter(|line| line.contains("KEY_LOAD_START"));
+    assert_eq!(loads.filter(|line| line.contains("worker=0")).count(), 1, "{timeline}");
+    assert_eq!(server.prover(0)["resident_keys"], json!(["2KiB WindowPoSt (derived)"]));
+}
+
+/// A process that is being traced cannot be reaped by its parent until its tracer lets go.
+#[test]
+#[allow(unsafe_code)]
+fn a_worker_that_cannot_be_reaped_takes_its_prover_out_of_service() {
+    let server = Server::start(&["--devices=0"]);
+    let pid = worker(&server);
+    // SAFETY: this request reads neither of its last arguments as an address.
+    let seized = unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid as libc::pid_t, 0usize, 0usize) };
+    assert_eq!(seized, 0, "{}", io::Error::last_os_error());
+    signal("KILL", pid);
+    until(|| server.prover(0)["state"] == "set_aside");
+    assert!(last_fault(&server, 0).contains("does not end when killed"));
+    assert_eq!(server.get("/readyz").refusal(), (503, "not_ready"));
+
+    // SAFETY: no status is asked for.
+    unsafe { libc::waitpid(pid as libc::pid_t, ptr::null_mut(), libc::__WALL) };
+    assert_ne!(worker(&server), pid);
 }
 
 #[test]
