@@ -84,11 +84,11 @@ pub struct Args {
     #[arg(long, env = "PROOFD_PRELOAD", value_delimiter = ',', value_name = "KIND:SIZE,...", value_parser = circuit)]
     preload: Vec<Circuit>,
 
-    /// How long any other key stays loaded with no job for it
+    /// How long any other key, except a WinningPoSt's, stays loaded with no job for it
     #[arg(long, env = "PROOFD_KEY_IDLE_TIMEOUT", default_value = "1h", value_name = "TIME", value_parser = duration)]
     key_idle_timeout: Duration,
 
-    /// How long a worker may take over one task before it is restarted [default: 2m on GPUs, 12h on the CPU]
+    /// How long a task may make no progress before its worker is restarted [default: 2m on GPUs, 12h on the CPU]
     #[arg(long, env = "PROOFD_TASK_TIMEOUT", value_name = "TIME", value_parser = duration)]
     task_timeout: Option<Duration>,
 

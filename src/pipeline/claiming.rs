@@ -31,7 +31,9 @@ impl Service {
                 .map(|(_, bytes)| bytes)
                 .sum()
         };
-        let keys = keys.iter().filter(|(_, path)| self.dev_params || path.exists());
+        let keys = keys.iter().filter(|(circuit, path)| {
+            (self.dev_params || path.exists()) && !self.provers.are_too_small_for(*circuit)
+        });
         let keys = keys.map(|&(circuit, _)| Key {
             name: self.key_name(circuit),
             loaded: loaded.contains(&circuit),

@@ -9,7 +9,7 @@ use std::{
 use blake2b_simd::blake2bp;
 use jiff::Timestamp;
 use tempfile::TempPath;
-use tracing::{Instrument, Span, debug_span, info};
+use tracing::{Instrument, Span, debug_span, info, warn};
 use uuid::Uuid;
 
 use super::{PARSE_FACTOR, Service, blocking, gate::Permit, job_bytes, read_request, trace};
@@ -81,9 +81,11 @@ impl Service {
                 self.provers.check(circuit, need)?;
                 Some((self.enter_queue(class)?, self.enrol(job.clone(), None), statement))
             }
-            // Another replica may have a larger card.
             Some(replica) => {
                 drop(statement);
+                if let Err(failure) = self.provers.check(circuit, need) {
+                    warn!("only a replica with a larger card can take this job: {failure}");
+                }
                 let waiting = replica.database.queued(self.queue_limit(class)).await?;
                 self.check_queue(class, waiting).map(|()| None)?
             }

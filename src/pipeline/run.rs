@@ -26,7 +26,9 @@ const MAX_STARTS: u32 = 10;
 fn is_worth_another_start(failure: &Failure, starts: u32) -> bool {
     match failure {
         Failure::Invalid(_) => false,
-        Failure::Storage(_) | Failure::Database(_) => starts < MAX_STARTS,
+        Failure::Storage(_) | Failure::Database(_) | Failure::TooLarge { .. } => {
+            starts < MAX_STARTS
+        }
         _ => starts < 3,
     }
 }

@@ -128,6 +128,12 @@ impl Provers {
         self.board.lock().check(circuit, need)
     }
 
+    /// Whether a job has shown that no prover can hold this circuit.
+    pub fn are_too_small_for(&self, circuit: Circuit) -> bool {
+        let board = self.board.lock();
+        board.needs.get(&circuit).is_some_and(|&need| board.check(circuit, need).is_err())
+    }
+
     pub fn expect(&self, job: Uuid, rank: &Rank, key: KeyId) -> Expectation<'_> {
         self.board.lock().expected.push(Expected { job, rank: rank.clone(), key });
         Expectation { provers: self, job }

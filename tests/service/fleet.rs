@@ -197,6 +197,18 @@ fn postgres_passes_on_a_job_that_failed_for_one_replicas_key() {
 
 #[test]
 #[ignore = "needs PostgreSQL's programs"]
+fn postgres_keeps_a_job_for_a_replica_whose_card_can_hold_it() {
+    let (cluster, flags) = (Cluster::start(), ["--backend=cpu", "--gpu-memory-limit=4MiB"]);
+    let small = replica(&cluster.url(), &PARAMS, &flags);
+    let accepted = small.post(sample("--kind window_post"));
+    let large = replica(&cluster.url(), &PARAMS, &[]);
+    assert_eq!(small.ended(&accepted)["status"], "succeeded");
+    assert_eq!(cluster.sql("SELECT starts FROM proofd_jobs"), "1");
+    until(|| succeeded(&large) == 1);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
 fn postgres_is_refused_if_jobs_would_be_lost_or_misread() {
     let (cluster, (keys, _stall)) = (Cluster::start(), stalled_keys());
     let alone = Server::with_keys(keys.path(), &["--dev-params"]);
