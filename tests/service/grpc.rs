@@ -132,10 +132,13 @@ fn every_kind_is_queued_counted_and_cancelled() {
     assert!(gpu.number(3) > 0 && gpu.number(4) == gpu.number(3));
 
     let porep = submission(&sample("--kind porep"), "porep-1000-1");
+    let snap = submission(&sample("--kind snap"), "");
+    // Three sealing jobs run at once, so the fourth and the PoReps wait.
+    (0..3).for_each(|_| drop(submit(&snap)));
     let calls = [
         ("winning_post", submission(&sample("--kind winning_post"), "")),
         ("window_post", submission(&window, "")),
-        ("snap", submission(&sample("--kind snap"), "")),
+        ("snap", snap),
         ("porep", porep.clone().with_number(4, 0)),
     ];
     for (kind, call) in calls {
@@ -148,7 +151,7 @@ fn every_kind_is_queued_counted_and_cancelled() {
         .iter()
         .map(|queue| format!("{} {} {}", queue.text(1), queue.number(2), queue.number(3)))
         .collect();
-    assert_eq!(queues, ["porep-c2 2 0", "snap-update 1 0", "window-post 0 2", "winning-post 0 1"]);
+    assert_eq!(queues, ["porep-c2 2 0", "snap-update 1 3", "window-post 0 2", "winning-post 0 1"]);
 
     assert_eq!(client.call("AwaitProof", &about(&stalled).with_number(2, 10)).number(2), 4);
     assert_eq!(

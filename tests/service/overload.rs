@@ -49,8 +49,9 @@ fn a_waiting_job_keeps_its_request_out_of_memory() {
 
 #[test]
 fn sealing_leaves_places_and_memory_for_post() {
-    let ((keys, _stall), post, porep) =
-        (stalled_keys(), sample("--kind window_post"), sample("--kind porep"));
+    let ((keys, _stall), post) = (stalled_keys(), sample("--kind window_post"));
+    // Padded, so that a limit which is tight for these jobs still leaves the prover room for their key.
+    let porep = sample("--kind porep").to_string() + &" ".repeat(10 << 20);
     let stalled = |flags: &[&str]| {
         let server =
             Server::with_keys(keys.path(), &[&["--dev-params", "--backend=cpu"], flags].concat());
