@@ -5,12 +5,15 @@
 
 mod backend;
 mod cli;
+mod failure;
 mod filecoin;
 mod fleet;
 mod groth16;
 mod grpc;
 mod http;
+mod keys;
 mod pipeline;
+mod progress;
 mod provers;
 mod r1cs;
 mod store;
@@ -20,5 +23,9 @@ mod worker;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    cli::run().map_or_else(cli::report, |()| ExitCode::SUCCESS)
+    #[allow(unsafe_code)]
+    // SAFETY: no thread has started.
+    unsafe {
+        cli::main()
+    }
 }

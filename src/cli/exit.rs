@@ -7,6 +7,8 @@ use std::{
 
 use anyhow::Error;
 
+use crate::keys::fetch::GatewayError;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Failure = 1,
@@ -33,7 +35,12 @@ impl Exit {
     }
 
     pub fn of(error: &Error) -> Self {
-        error.downcast_ref().map_or(Self::Failure, |Coded(_, exit)| *exit)
+        match (error.downcast_ref(), error.downcast_ref()) {
+            (Some(Coded(_, exit)), _) => *exit,
+            (_, Some(GatewayError::Unavailable(_))) => Self::Unavailable,
+            (_, Some(GatewayError::WrongBytes(_))) => Self::Keys,
+            (None, None) => Self::Failure,
+        }
     }
 }
 

@@ -14,7 +14,6 @@ mod input;
 mod listen;
 mod output;
 mod params;
-mod progress;
 mod prove;
 mod sample;
 mod serve;
@@ -22,12 +21,16 @@ mod settings;
 mod telemetry;
 mod timeline;
 
-use std::path::PathBuf;
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-pub use self::exit::report;
+use crate::keys::upstream_variables;
 
 /// Makes Filecoin's Groth16 proofs on NVIDIA GPUs.
 ///
@@ -94,6 +97,19 @@ enum Command {
     Worker,
 }
 
+impl Command {
+    /// The folder of keys that it was given, and whether its verifier must accept development keys.
+    fn key_folder(&self) -> (Option<&Path>, bool) {
+        let (given, dev) = match self {
+            Self::Serve(args) => (&args.params_dir, args.dev_params),
+            Self::Doctor(args) => (&args.params_dir, false),
+            Self::Params(command) => (command.params_dir(), false),
+            _ => return (None, false),
+        };
+        (given.params_dir.as_deref(), dev)
+    }
+}
+
 fn completions(shell: clap_complete::Shell) -> Result<()> {
     // clap_complete would offer the hidden commands too.
     let all = Cli::command();
@@ -106,11 +122,27 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     output::bytes(&script)
 }
 
-pub fn run() -> Result<()> {
-    let cli: Cli = settings::parse()?;
+/// Runs the program.
+///
+/// # Safety
+/// It sets environment variables, so no other thread may be running.
+#[allow(unsafe_code)]
+pub unsafe fn main() -> ExitCode {
+    let outcome = settings::parse().and_then(|cli: Cli| {
+        let (dir, dev) = cli.command.key_folder();
+        for (name, value) in upstream_variables(dir, dev) {
+            // SAFETY: the caller has started no thread, and parsing the settings starts none.
+            unsafe { env::set_var(name, value) };
+        }
+        run(cli)
+    });
+    outcome.map_or_else(exit::report, |()| ExitCode::SUCCESS)
+}
+
+fn run(cli: Cli) -> Result<()> {
     let _telemetry = telemetry::start(cli.log_format)?;
     // A child's variables are its parent's, which has spoken of them.
-    let scratch = std::env::args_os().any(|word| word == "--scratch");
+    let scratch = env::args_os().any(|word| word == "--scratch");
     if !scratch && !matches!(cli.command, Command::Worker | Command::SelfTest(_)) {
         settings::check_variables(&Cli::command());
     }
@@ -128,8 +160,6 @@ pub fn run() -> Result<()> {
         Command::Doctor(args) => args.run(),
         Command::Completions { shell } => completions(shell),
         Command::SelfTest(args) => args.run(),
-        // SAFETY: the service turns its workers' exporters off, so no thread has started.
-        #[allow(unsafe_code)]
-        Command::Worker => unsafe { crate::worker::serve() },
+        Command::Worker => crate::worker::serve(),
     }
 }

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use super::{
     client::{self, Client, Remote},
     input::Sector,
-    output, progress,
+    output,
 };
-use crate::{http::Job, store::JobStatus};
+use crate::{http::Job, progress, store::JobStatus};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -25,9 +25,10 @@ use super::{
     telemetry::LogFormat,
 };
 use crate::{
-    filecoin::{Circuit, KeyFolder, Kind, SectorSize},
+    filecoin::{Circuit, Kind, SectorSize},
     grpc,
     http::{self, TraceUrl, Uploads},
+    keys::KeyFolder,
     pipeline::{Limits, Service},
     provers::Settings,
     store::{Postgres, Store},
@@ -48,11 +49,11 @@ pub struct Args {
     data_dir: PathBuf,
 
     #[command(flatten)]
-    params_dir: ParamsDir,
+    pub params_dir: ParamsDir,
 
     /// Accept keys that are not the network's, and generate missing ones. Their proofs are forgeable
     #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
-    dev_params: bool,
+    pub dev_params: bool,
 
     /// Join the fleet whose queue is in this PostgreSQL database
     #[arg(
@@ -152,7 +153,7 @@ impl Args {
             (self.preload, self.access.tls_cert, self.access.tls_key) = (Vec::new(), None, None);
             (self.database_url, self.access.grpc_listen) = (None, Vec::new());
         }
-        let keys = self.params_dir.select(self.dev_params).caching_in(&self.data_dir);
+        let keys = KeyFolder::new(self.dev_params).caching_in(&self.data_dir);
         info!("keys are in {}", keys.dir().display());
         if self.dev_params {
             warn!("--dev-params is on: the network accepts no proof made with a development key");
@@ -177,18 +178,12 @@ impl Args {
         served
     }
 
-    fn launches(
-        &self,
-        devices: Vec<Device>,
-        keys: &KeyFolder,
-        log_format: LogFormat,
-    ) -> Vec<Launch> {
+    fn launches(&self, devices: Vec<Device>, log_format: LogFormat) -> Vec<Launch> {
         let log_format = log_format.to_possible_value().expect("no format is hidden");
         let launch = |(index, device): (usize, Device)| Launch {
             arguments: vec!["worker".into(), format!("--log-format={}", log_format.get_name())],
             setup: Setup {
                 device,
-                params_dir: keys.dir().into(),
                 dev_params: self.dev_params,
                 data_dir: self.data_dir.clone().into(),
                 wrong_points: self.wrong_points.contains(&index),
@@ -233,8 +228,7 @@ impl Args {
             max_time: self.upload_timeout,
             turns: Semaphore::new(self.max_uploads.into()).into(),
         });
-        let service =
-            Service::start(self.launches(devices, &keys, log_format), keys, store, limits)?;
+        let service = Service::start(self.launches(devices, log_format), keys, store, limits)?;
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
         println!("{LISTENING}{}", listeners[0].url);
         let stop = CancellationToken::new();

@@ -1,11 +1,8 @@
 //! Upstream's circuits: the names of their keys, and their matrices.
 
-use std::fmt;
-
 use anyhow::Result;
 use clap::ValueEnum;
 use filecoin_proofs::{DefaultPieceHasher, parameters};
-use serde::{Deserialize, Serialize};
 use storage_proofs_core::{
     compound_proof::CompoundProof, merkle::MerkleTreeTrait, parameter_cache::CacheableParameters,
 };
@@ -13,7 +10,7 @@ use storage_proofs_porep::stacked::{Challenges, StackedCompound};
 use storage_proofs_post::fallback::{self, FallbackPoStCompound};
 use storage_proofs_update::{EmptySectorUpdateCompound, constants::TreeRHasher};
 
-use super::{Kind, ProofType, SectorSize};
+use super::{Circuit, Kind, ProofType, SectorSize};
 use crate::r1cs::{self, Matrices};
 
 /// Calls a function that is generic over the shape of a sector's trees C and R.
@@ -30,19 +27,6 @@ pub(super) use with_tree;
 
 pub trait Tree: MerkleTreeTrait<Hasher = TreeRHasher> + 'static {}
 impl<T: MerkleTreeTrait<Hasher = TreeRHasher> + 'static> Tree for T {}
-
-/// Every version of a kind shares one circuit, and so one key, for each sector size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
-pub struct Circuit {
-    pub kind: Kind,
-    pub size: SectorSize,
-}
-
-impl fmt::Display for Circuit {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {}", self.size, self.kind)
-    }
-}
 
 /// How a PoSt's circuit sees it. A WinningPoSt is its one sector many times, with a challenge each.
 pub(super) fn post_params(proof_type: ProofType) -> fallback::PublicParams {
@@ -68,7 +52,7 @@ impl Circuit {
     }
 
     /// Upstream's name for the key, without its version and extension.
-    pub(super) fn identifier(self) -> Result<String> {
+    pub fn identifier(self) -> Result<String> {
         // `RegisteredUpdateProof::circuit_identifier` gives the PoRep's name.
         fn snap<T: Tree>(size: SectorSize) -> String {
             EmptySectorUpdateCompound::<T>::cache_identifier(&snap_params(size))

@@ -7,7 +7,7 @@ use filecoin_proofs_api::{RegisteredPoStProof, RegisteredSealProof, RegisteredUp
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use utoipa::ToSchema;
 
-use super::{Circuit, Invalid};
+use super::Invalid;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -59,6 +59,19 @@ impl SectorSize {
 impl fmt::Display for SectorSize {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.to_possible_value().expect("no size is hidden").get_name())
+    }
+}
+
+/// Every version of a kind shares one circuit, and so one key, for each sector size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub struct Circuit {
+    pub kind: Kind,
+    pub size: SectorSize,
+}
+
+impl fmt::Display for Circuit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}", self.size, self.kind)
     }
 }
 

@@ -23,7 +23,10 @@ use uuid::Uuid;
 
 pub use self::claims::{Claim, Key, Offer};
 use self::{claims::Held, followers::Followers};
-use crate::store::{Count, Failure, Notice, Postgres};
+use crate::{
+    failure::Failure,
+    store::{Count, Notice, Postgres},
+};
 
 pub struct Replica {
     pub database: Postgres,

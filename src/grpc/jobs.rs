@@ -16,9 +16,10 @@ use super::{
     wire::{Message, Reply, describe},
 };
 use crate::{
+    failure::Failure,
     http::{Problem, Uploads, caller_context},
     pipeline::{Service, Upload, job_span},
-    store::{self, Failure, Job, JobStatus},
+    store::{self, Job, JobStatus},
 };
 
 /// Curio names a request after its sector, and uses the name again for another seed, and to try again

@@ -22,10 +22,10 @@ use tokio::{sync::OwnedSemaphorePermit, task::spawn_blocking, time::timeout};
 
 use super::messages::{self, ProofKind, Submission, Wrapped};
 use crate::{
+    failure::Failure,
     filecoin::{Invalid, Kind, MOST_ITEMS, Priority, Text, fields},
     http::{Problem, Uploads},
     pipeline::{Service, Upload},
-    store::Failure,
 };
 
 /// A flag for compression, and the message's length.

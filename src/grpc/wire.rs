@@ -14,7 +14,7 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
-use crate::{http::Problem, store::Failure};
+use crate::{failure::Failure, http::Problem};
 
 /// Of a message that holds no vanilla proof.
 const SMALL_BYTES: usize = 16 << 10;

@@ -34,8 +34,8 @@ pub use self::{
     upload::Uploads,
 };
 use crate::{
+    failure::Failure,
     pipeline::{Service, Status},
-    store::Failure,
     timeline,
 };
 

@@ -8,7 +8,7 @@ use axum::{
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{filecoin::Invalid, store::Failure};
+use crate::{failure::Failure, filecoin::Invalid};
 
 /// For a 503, whose cause gives no hint of how long it lasts.
 const RETRY_AFTER_SECONDS: u64 = 10;

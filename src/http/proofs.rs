@@ -26,9 +26,10 @@ use uuid::Uuid;
 
 use super::{Job, Problem, Uploads};
 use crate::{
+    failure::Failure,
     filecoin::{self, Kind, RequestBody},
     pipeline::{Service, job_span},
-    store::{Failure, Filter, JobStatus},
+    store::{Filter, JobStatus},
 };
 
 const MAX_PAGE: u16 = 1000;

@@ -25,8 +25,8 @@ use tokio::{
 
 use super::Problem;
 use crate::{
+    failure::Failure,
     pipeline::{LARGE_BODY_BYTES, Service, Upload},
-    store::Failure,
 };
 
 const MAX_SILENCE: Duration = Duration::from_secs(60);

@@ -7,10 +7,12 @@ use tracing::{Instrument, Span, debug_span, warn};
 
 use super::{blocking, proving::Attempt, read_request, run::Run};
 use crate::{
-    filecoin::{KeyId, Kind, Statement},
+    failure::Failure,
+    filecoin::{Kind, Statement},
     groth16::Need,
+    keys::KeyId,
     provers::Done,
-    store::{Failure, Timings, ms},
+    store::{Timings, ms},
 };
 
 /// Why a key gave no proof.

@@ -4,8 +4,8 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
+    failure::Failure,
     provers::{Class, Rank},
-    store::Failure,
 };
 
 struct Claim {

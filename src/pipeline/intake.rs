@@ -14,10 +14,11 @@ use uuid::Uuid;
 
 use super::{PARSE_FACTOR, Service, blocking, gate::Permit, job_bytes, read_request, trace};
 use crate::{
+    failure::Failure,
     filecoin::{Request, Statement},
     groth16::Need,
     provers::Class,
-    store::{Entry, Failure, Fingerprint, Job, Progress, State, Timings},
+    store::{Entry, Fingerprint, Job, Progress, State, Timings},
 };
 
 /// Larger bodies take turns of their own. A WinningPoSt's is smaller, so it never waits behind them.

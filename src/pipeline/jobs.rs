@@ -9,10 +9,11 @@ use tracing::warn;
 use uuid::Uuid;
 
 use super::{Service, run::Run};
-use crate::provers::Rank;
 use crate::{
+    failure::Failure,
     fleet::Claim,
-    store::{Failure, Filter, Job, State},
+    provers::Rank,
+    store::{Filter, Job, State},
 };
 
 /// A job that has not ended.

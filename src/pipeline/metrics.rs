@@ -13,9 +13,9 @@ use prometheus_client::{
 };
 
 use super::Status;
-use crate::provers::ProverState;
 use crate::{
     filecoin::Kind,
+    provers::ProverState,
     store::{Job, JobStatus, name},
 };
 

@@ -36,11 +36,13 @@ pub use self::{
     trace::job_span,
 };
 use crate::{
-    filecoin::{KeyFolder, Request},
+    failure::Failure,
+    filecoin::Request,
     fleet::Replica,
     groth16::batch_limit,
+    keys::KeyFolder,
     provers::{Provers, Settings},
-    store::{Failure, Job, Store},
+    store::{Job, Store},
     worker::Launch,
 };
 

@@ -8,10 +8,12 @@ use tracing::{Instrument, Span, debug_span, warn};
 
 use super::{blocking, gate::Permit, run::Run};
 use crate::{
-    filecoin::{KeyId, Statement},
+    failure::Failure,
+    filecoin::Statement,
     groth16::{Blinding, Need},
+    keys::KeyId,
     provers::{Done, Expectation, Numbered, Work},
-    store::{Failure, ms},
+    store::ms,
     worker::{Answer, Step},
 };
 

@@ -13,10 +13,11 @@ use tracing::{Instrument, Span, debug_span, info, warn};
 
 use super::{Service, intake::Place, job_bytes};
 use crate::{
+    failure::Failure,
     filecoin::{Priority, Statement},
     fleet::Claim,
     provers::{Level, Rank},
-    store::{Failure, Job, Lease, State},
+    store::{Job, Lease, State},
 };
 
 /// A job that brings the service down would otherwise do so after every restart.

@@ -12,9 +12,10 @@ use super::{
     task::{Done, Purpose, Task},
 };
 use crate::{
-    filecoin::{Circuit, KeyId},
+    failure::Failure,
+    filecoin::Circuit,
     groth16::Need,
-    store::Failure,
+    keys::KeyId,
     worker::{Answer, Outcome, Trouble},
 };
 

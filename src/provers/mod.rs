@@ -36,9 +36,10 @@ pub use self::{
     task::{Done, Numbered, Work},
 };
 use crate::{
-    filecoin::{Circuit, Invalid, KeyFolder, KeyId, Kind, Statement},
+    failure::Failure,
+    filecoin::{Circuit, Invalid, Kind, Statement},
     groth16::Need,
-    store::Failure,
+    keys::{KeyFolder, KeyId},
     worker::Launch,
 };
 

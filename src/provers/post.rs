@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     backend::MAX_BATCH,
-    filecoin::KeyId,
+    keys::KeyId,
     store::ms,
     worker::{Call, Caller, Footing, State},
 };

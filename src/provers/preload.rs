@@ -19,8 +19,9 @@ use super::{
     task::{Purpose, Task},
 };
 use crate::{
-    filecoin::{Circuit, KeyId, Kind, ProofType, Request, Statement, sample::Sample},
-    store::Failure,
+    failure::Failure,
+    filecoin::{Circuit, Kind, ProofType, Request, Statement, sample::Sample},
+    keys::KeyId,
 };
 
 const RETRY: Duration = Duration::from_secs(10);

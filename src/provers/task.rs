@@ -19,10 +19,10 @@ use super::{
     placement::{Goal, is_winning},
 };
 use crate::{
-    filecoin::KeyId,
+    failure::Failure,
     groth16::Need,
+    keys::KeyId,
     r1cs::Witness,
-    store::Failure,
     worker::{Answer, Sent, Step},
 };
 

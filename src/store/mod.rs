@@ -1,7 +1,6 @@
 //! Jobs, their requests and their results: in SQLite and a spool folder for one service, or in
 //! PostgreSQL for a fleet. What a method has written survives a crash of the machine.
 
-mod failure;
 mod job;
 mod postgres;
 mod spool;
@@ -23,12 +22,11 @@ use uuid::Uuid;
 
 use self::sqlite::Sqlite;
 pub use self::{
-    failure::Failure,
     job::{Job, JobStatus, Progress, State, Timings, ms},
     postgres::{Claimed, Count, Lease, Notice, Postgres, Room, Want},
     spool::Spool,
 };
-use crate::filecoin::Kind;
+use crate::{failure::Failure, filecoin::Kind};
 
 /// What tells a repeated submission from a new one.
 #[derive(Clone)]

@@ -7,17 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::Device;
 use crate::{
-    filecoin::KeyId,
+    failure::Failure,
     groth16::{Header, Lap, Need, Sums},
+    keys::KeyId,
     r1cs::Shape,
-    store::Failure,
 };
 
 /// The first message. The worker answers with its [`State`], or with why it cannot start.
 #[derive(Deserialize, Serialize)]
 pub struct Setup {
     pub device: Device,
-    pub params_dir: OsString,
     pub dev_params: bool,
     pub data_dir: OsString,
     /// Makes every answer wrong, as a faulty GPU might.

@@ -25,31 +25,29 @@ use super::{
 };
 use crate::{
     backend::Backend,
-    filecoin::{KeyFolder, KeyId},
+    failure::Failure,
     groth16::{Key, Lap, Need, Task, Unreadable},
+    keys::{KeyFolder, KeyId},
     r1cs::Witness,
-    store::Failure,
 };
 
 /// Serves the socket on standard input until it closes.
-///
-/// # Safety
-/// No other thread may be running.
-#[allow(unsafe_code)]
-pub unsafe fn serve() -> Result<()> {
+pub fn serve() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::thread::set_name(c"proofd-worker")?;
     // Terminals and service managers signal every process, but the service drains through this one.
     for signal in [libc::SIGINT, libc::SIGTERM] {
+        #[allow(unsafe_code)]
         // SAFETY: no handler is installed.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
+        unsafe {
+            libc::signal(signal, libc::SIG_IGN)
+        };
     }
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (setup, _): (Setup, _) =
         channel::receive(&socket).ok().flatten().context("only `proofd serve` starts a worker")?;
-    // SAFETY: the caller's promise.
-    let keys = unsafe { KeyFolder::select(Some(Path::new(&setup.params_dir)), setup.dev_params) };
-    let keys = keys.caching_in(Path::new(&setup.data_dir));
+    // The service's environment, which this process has inherited, names the folder.
+    let keys = KeyFolder::new(setup.dev_params).caching_in(Path::new(&setup.data_dir));
     let served = setup
         .device
         .open(true, Session { socket: &socket, keys, wrong_points: setup.wrong_points });

@@ -19,10 +19,7 @@ use super::{
     report::{Latencies, Run, percentile},
 };
 use crate::{
-    cli::{client::Client, progress},
-    filecoin::Kind,
-    pipeline::Status,
-    provers::ProverStatus,
+    cli::client::Client, filecoin::Kind, pipeline::Status, progress, provers::ProverStatus,
     store::Timings,
 };
 

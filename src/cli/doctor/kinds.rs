@@ -10,11 +10,12 @@ use super::{
     self_test::Passed,
 };
 use crate::{
-    filecoin::{
-        Circuit,
-        inventory::{Inventory, Item, Role, State, fetch_command},
-    },
+    filecoin::Circuit,
     groth16::KeyFile,
+    keys::{
+        fetch_command,
+        inventory::{Inventory, Item, Role, State},
+    },
     provers::share,
 };
 
@@ -145,7 +146,10 @@ impl Candidate<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::filecoin::{Kind, Manifest, SectorSize};
+    use crate::{
+        filecoin::{Kind, SectorSize},
+        keys::Manifest,
+    };
 
     #[test]
     fn one_prover_that_holds_a_circuit_is_enough() {

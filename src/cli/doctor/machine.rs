@@ -15,8 +15,9 @@ use crate::backend::cuda::{Gpu, OldDriver, Release};
 use crate::{
     cli::{
         exit::Exit,
-        hardware::{Hardware, Shares, free_bytes},
+        hardware::{Hardware, Shares},
     },
+    keys::fetch::free_bytes,
     worker::Device,
 };
 

@@ -19,8 +19,12 @@ use self::{
     needs::Needs,
     report::{Check, Report, Verdict},
 };
-use super::{hardware::Hardware, output, params::ParamsDir, progress};
-use crate::filecoin::{Circuit, Kind, Manifest, SectorSize, inventory::Inventory};
+use super::{hardware::Hardware, output, params::ParamsDir};
+use crate::{
+    filecoin::{Circuit, Kind, SectorSize},
+    keys::{KeyFolder, Manifest, inventory::Inventory},
+    progress,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +40,7 @@ pub struct Args {
     data_dir: PathBuf,
 
     #[command(flatten)]
-    params_dir: ParamsDir,
+    pub params_dir: ParamsDir,
 
     /// Accept keys that are not the network's, and count on missing ones being generated
     #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
@@ -52,7 +56,7 @@ pub struct Args {
 
 impl Args {
     fn examine(&self) -> Result<Report> {
-        let dir = self.params_dir.select(false).dir().into();
+        let dir = KeyFolder::new(false).dir().into();
         let inventory = Inventory { dir, manifest: Manifest::read(&[])? };
         let asked = |kind: &&Kind| self.kind.is_empty() || self.kind.contains(kind);
         let circuit = |&kind: &Kind| Circuit { kind, size: self.sector_size };

@@ -3,7 +3,6 @@
 
 use std::{
     io::{Read, Seek},
-    path::PathBuf,
     process::{Command, Stdio},
     thread,
     time::{Duration, Instant},
@@ -17,9 +16,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     backend::Backend,
-    cli::{output, params::ParamsDir},
-    filecoin::{Circuit, KeyFolder, Kind, ProofType, Request, SectorSize, sample::Sample},
+    cli::output,
+    filecoin::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample},
     groth16::{Blinding, Task},
+    keys::{KeyFolder, upstream_variables},
     worker::{Device, WithBackend},
 };
 
@@ -27,12 +27,6 @@ pub const CIRCUIT: Circuit = Circuit { kind: Kind::WindowPost, size: SectorSize:
 
 /// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
-
-#[derive(Deserialize, Serialize)]
-struct Order {
-    device: Device,
-    scratch: PathBuf,
-}
 
 /// A device that has passed.
 #[derive(Deserialize, Serialize)]
@@ -44,14 +38,15 @@ pub struct Passed {
 
 #[derive(clap::Args)]
 pub struct SelfTest {
-    order: String,
+    /// As JSON
+    device: String,
 }
 
 impl SelfTest {
     pub fn run(self) -> Result<()> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        let Order { device, scratch } = serde_json::from_str(&self.order)?;
-        device.open(false, Trial(ParamsDir { params_dir: Some(scratch) }.select(true)))
+        let device: Device = serde_json::from_str(&self.device)?;
+        device.open(false, Trial(KeyFolder::new(true)))
     }
 }
 
@@ -89,10 +84,10 @@ impl WithBackend for Trial {
 /// Tests a device in a child process.
 pub fn run(device: Device) -> Result<Passed> {
     let scratch = tempfile::Builder::new().prefix("proofd-").tempdir()?;
-    let order = Order { device, scratch: scratch.path().into() };
     let mut errors = tempfile::tempfile()?;
     let mut child = Command::new("/proc/self/exe")
-        .args(["self-test", &serde_json::to_string(&order)?])
+        .args(["self-test", &serde_json::to_string(&device)?])
+        .envs(upstream_variables(Some(scratch.path()), true))
         .env_remove("PROOFD_CONFIG")
         .envs([("PROOFD_LOG", "off"), ("OTEL_SDK_DISABLED", "true")])
         .stdout(Stdio::piped())

@@ -2,8 +2,6 @@
 
 mod selector;
 
-use std::path::Path;
-
 use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 use clap::ValueEnum;
@@ -67,13 +65,6 @@ pub struct Shares {
     pub devices: Vec<Device>,
     /// The host memory that jobs share.
     pub job_bytes: u64,
-}
-
-/// What this user may still write on a folder's disk.
-pub fn free_bytes(dir: &Path) -> Result<u64> {
-    let disk =
-        rustix::fs::statvfs(dir).with_context(|| format!("cannot read {}", dir.display()))?;
-    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 /// The most that any one prover may have, if provers with these limits are to fit in `bytes`. What

@@ -1,27 +1,17 @@
 //! `proofd params fetch`
 
-use std::{
-    env,
-    fs::{self, File},
-    path::Path,
-};
+use std::{env, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bytesize::ByteSize;
 use clap::ValueEnum;
-use tracing::{info, warn};
 
-use super::{
-    Folder,
-    download::Download,
-    gateway::{Gateway, Patience, UNKNOWN},
-    list,
-};
+use super::{folder::Folder, list};
 use crate::{
-    cli::{exit::Exit, hardware::free_bytes},
-    filecoin::{
-        Kind, SectorSize,
-        inventory::{Inventory, Item, OWN_FOLDER, Role, State},
+    cli::{exit::Exit, serve::duration},
+    filecoin::{Kind, SectorSize},
+    keys::{
+        fetch::{self, Gateway, Patience},
+        inventory::{Inventory, Item, Role, State},
     },
 };
 
@@ -56,11 +46,16 @@ pub struct Args {
     #[arg(long, default_value_t = 8, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
     connections: u8,
 
-    #[command(flatten)]
-    patience: Patience,
+    /// How long a connection may be silent before it is made again
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = duration)]
+    stall_timeout: Duration,
+
+    /// How often a connection may fail without getting further; each pause is twice the last
+    #[arg(long, default_value_t = 8, value_name = "N")]
+    retries: u32,
 
     #[command(flatten)]
-    folder: Folder,
+    pub folder: Folder,
 
     /// Print JSON in place of a table
     #[arg(long)]
@@ -71,30 +66,6 @@ pub struct Args {
 fn first_named(lists: [&str; 3]) -> Vec<&str> {
     let urls = lists.map(|list| list.split(',').map(str::trim).filter(|url| !url.is_empty()));
     urls.into_iter().map(Vec::from_iter).find(|urls| !urls.is_empty()).unwrap_or_default()
-}
-
-/// Tries each gateway in turn. The one that served stays first.
-fn from_any<T>(gateways: &mut [Gateway], get: impl Fn(&Gateway) -> Result<T>) -> Result<T> {
-    for _ in 1..gateways.len() {
-        match get(&gateways[0]) {
-            // Any other error is this machine's own.
-            Err(error) if Exit::of(&error) != Exit::Failure => warn!("{error:#}"),
-            outcome => return outcome,
-        }
-        gateways.rotate_left(1);
-    }
-    get(&gateways[0])
-}
-
-/// Whoever holds the file is the folder's only fetcher.
-fn take_turn(dir: &Path) -> Result<File> {
-    fs::create_dir_all(dir.join(OWN_FOLDER))?;
-    let lock = File::create(dir.join(OWN_FOLDER).join("fetch.lock"))?;
-    if lock.try_lock().is_err() {
-        info!("waiting for another fetch into {}", dir.display());
-        lock.lock()?;
-    }
-    Ok(lock)
 }
 
 /// Other programs read this folder too, and take all its keys for one set.
@@ -117,7 +88,8 @@ impl Args {
         let public = if self.folder.manifest.is_empty() { PUBLIC_GATEWAYS } else { "" };
         let urls = first_named([&own, &lotus, public]);
         ensure!(!urls.is_empty(), "--manifest needs the --gateway that has its files");
-        urls.into_iter().map(|url| Gateway::new(url, &self.patience)).collect()
+        let patience = Patience { stall_timeout: self.stall_timeout, retries: self.retries };
+        urls.into_iter().map(|url| Gateway::new(url, &patience)).collect()
     }
 
     /// The files that are not sound. Those whose digests are not remembered are hashed.
@@ -132,52 +104,20 @@ impl Args {
     fn fetch(&self, inventory: &Inventory, gateways: &mut [Gateway]) -> Result<()> {
         let dir = inventory.dir.display();
         refuse_mixing(inventory)?;
-        let _turn = take_turn(&inventory.dir).with_context(|| format!("cannot write in {dir}"))?;
+        let _lock =
+            fetch::lock_folder(&inventory.dir).with_context(|| format!("cannot write in {dir}"))?;
         let wanted = self.wanted(inventory)?;
-        let mut downloads = Vec::new();
-        for item in &wanted {
-            let unlisted = || Exit::Usage.with(anyhow!("the manifest does not list the {item}"));
-            let listed = inventory.manifest.get(&item.path).ok_or_else(unlisted)?;
-            let size = from_any(gateways, |gateway| gateway.size(&listed.cid));
-            let size = size.with_context(|| format!("cannot fetch the {item}"))?;
-            downloads.push(Download { item, cid: &listed.cid, digest: &listed.digest, size });
+        if let Some(item) = wanted.iter().find(|item| inventory.manifest.get(&item.path).is_none())
+        {
+            return Err(Exit::Usage.with(anyhow!("the manifest does not list the {item}")));
         }
-        let needed = downloads.iter().map(Download::room).fold(0, u64::saturating_add);
-        let free = free_bytes(&inventory.dir)?;
-        ensure!(
-            needed <= free,
-            "the keys need {} more, and {dir} has {} free: make room, or choose another --params-dir",
-            ByteSize(needed),
-            ByteSize(free)
-        );
-        for download in downloads {
-            let Download { item, size, .. } = download;
-            if let Some(damage) = &item.damage {
-                warn!("replacing {}, since {damage}", item.path.display());
-            }
-            let size =
-                if size == UNKNOWN { "size unknown".into() } else { ByteSize(size).to_string() };
-            let once = |gateway: &Gateway| {
-                info!("fetching the {item} ({size}) from {}", gateway.name);
-                download.run(inventory, gateway, self.connections.into())
-            };
-            // Wrong bytes may be a passing fault, or an earlier run's.
-            let fetched = from_any(gateways, |gateway| match once(gateway) {
-                Err(error) if Exit::of(&error) == Exit::Keys => {
-                    warn!("starting over, since {error:#}");
-                    once(gateway)
-                }
-                outcome => outcome,
-            });
-            fetched.with_context(|| format!("cannot fetch the {item}"))?;
-        }
-        Ok(())
+        fetch::download(inventory, &wanted, gateways, self.connections.into())
     }
 
     pub fn run(self) -> Result<()> {
         let inventory = self.folder.inventory()?;
         let mut gateways = self.gateways().map_err(|error| Exit::Usage.with(error))?;
-        // Sound keys need no turn, so their folder may be read-only.
+        // Sound keys need no lock, so their folder may be read-only.
         if !self.wanted(&inventory)?.is_empty() {
             self.fetch(&inventory, &mut gateways)?;
         }

@@ -6,13 +6,15 @@ use clap::{ValueEnum, builder::BoolishValueParser};
 use rayon::prelude::*;
 use serde_json::json;
 
-use super::Folder;
+use super::folder::Folder;
 use crate::{
-    cli::{exit::Exit, output, progress::Meter},
-    filecoin::{
-        Kind, SectorSize,
-        inventory::{Inventory, Item, Role, State, fetch_command},
+    cli::{exit::Exit, output},
+    filecoin::{Kind, SectorSize},
+    keys::{
+        fetch_command,
+        inventory::{Inventory, Item, Role, State},
     },
+    progress::Meter,
 };
 
 #[derive(clap::Args)]
@@ -26,7 +28,7 @@ pub struct List {
     sector_size: Option<SectorSize>,
 
     #[command(flatten)]
-    folder: Folder,
+    pub folder: Folder,
 
     /// Print JSON in place of a table
     #[arg(long)]
@@ -36,7 +38,7 @@ pub struct List {
 #[derive(clap::Args)]
 pub struct Verify {
     #[command(flatten)]
-    list: List,
+    pub list: List,
 
     /// Accept keys that are not the network's
     #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]

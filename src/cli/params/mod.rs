@@ -1,8 +1,7 @@
 //! `proofd params`
 
-mod download;
 mod fetch;
-mod gateway;
+mod folder;
 mod list;
 
 use std::{iter, path::PathBuf};
@@ -10,49 +9,16 @@ use std::{iter, path::PathBuf};
 use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
 
-use super::{examples, exit::Exit, hardware::Hardware, output, progress};
+pub use self::folder::ParamsDir;
+use super::{examples, exit::Exit, hardware::Hardware, output};
 use crate::{
     backend::Backend,
-    filecoin::{Circuit, KeyFolder, Kind, Manifest, SectorSize, inventory::Inventory},
+    filecoin::{Circuit, Kind, SectorSize},
     groth16::DERIVE_STEPS,
+    keys::KeyFolder,
+    progress,
     worker::WithBackend,
 };
-
-#[derive(clap::Args)]
-pub struct ParamsDir {
-    /// The folder of keys [default: FIL_PROOFS_PARAMETER_CACHE, else /var/tmp/filecoin-proof-parameters]
-    #[arg(long, env = "PROOFD_PARAMS_DIR", value_name = "DIR")]
-    pub params_dir: Option<PathBuf>,
-}
-
-impl ParamsDir {
-    /// A command calls this first.
-    #[allow(unsafe_code)]
-    pub fn select(&self, dev: bool) -> KeyFolder {
-        // SAFETY: nothing before a command's first step starts a thread.
-        unsafe { KeyFolder::select(self.params_dir.as_deref(), dev) }
-    }
-}
-
-/// A folder, and what it should hold.
-#[derive(clap::Args)]
-struct Folder {
-    #[command(flatten)]
-    params_dir: ParamsDir,
-
-    /// Files in the form of upstream's parameters.json, for keys other than the network's
-    #[arg(long, value_delimiter = ',', value_name = "FILE,...")]
-    manifest: Vec<PathBuf>,
-}
-
-impl Folder {
-    /// A command calls this first.
-    fn inventory(&self) -> Result<Inventory> {
-        let dir = self.params_dir.select(false).dir().into();
-        let manifest = Manifest::read(&self.manifest).map_err(|error| Exit::Usage.with(error))?;
-        Ok(Inventory { dir, manifest })
-    }
-}
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -127,6 +93,15 @@ pub struct Derive {
 }
 
 impl Command {
+    pub fn params_dir(&self) -> &ParamsDir {
+        match self {
+            Self::Fetch(args) => &args.folder.params_dir,
+            Self::List(list) | Self::Verify(list::Verify { list, .. }) => &list.folder.params_dir,
+            Self::Generate(args) => &args.params_dir,
+            Self::Derive(args) => &args.params_dir,
+        }
+    }
+
     pub fn run(self) -> Result<()> {
         match self {
             Self::Fetch(args) => args.run(),
@@ -139,11 +114,9 @@ impl Command {
                         anyhow!("development keys need a folder of their own: give --params-dir");
                     return Err(Exit::Usage.with(why));
                 }
-                args.hardware.open((&args, args.params_dir.select(true)))
+                args.hardware.open((&args, KeyFolder::new(true)))
             }
-            Self::Derive(args) => {
-                args.hardware.open((&args, args.params_dir.select(args.dev_params)))
-            }
+            Self::Derive(args) => args.hardware.open((&args, KeyFolder::new(args.dev_params))),
         }
     }
 }

@@ -10,7 +10,8 @@ mod tests;
 use std::cmp::Reverse;
 
 use crate::{
-    filecoin::{KeyId, Kind},
+    filecoin::Kind,
+    keys::KeyId,
     worker::{Footing, Step},
 };
 

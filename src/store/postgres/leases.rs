@@ -8,8 +8,9 @@ use uuid::Uuid;
 
 use super::{Postgres, job_of};
 use crate::{
+    failure::Failure,
     filecoin::Kind,
-    store::{Failure, Job, encode},
+    store::{Job, encode},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,10 +13,7 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::{Postgres, session::in_time};
-use crate::{
-    filecoin::Priority,
-    store::{Failure, Job},
-};
+use crate::{failure::Failure, filecoin::Priority, store::Job};
 
 /// After this, the connection is asked whether it is still there.
 const SILENCE: Duration = Duration::from_secs(30);

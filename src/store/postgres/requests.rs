@@ -11,7 +11,10 @@ use sqlx::{Row, query};
 use uuid::Uuid;
 
 use super::{Postgres, session::Session};
-use crate::store::{Failure, Job, blocking};
+use crate::{
+    failure::Failure,
+    store::{Job, blocking},
+};
 
 const PART_BYTES: u64 = 1 << 20;
 const ZSTD_LEVEL: i32 = 1;

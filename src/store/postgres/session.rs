@@ -10,7 +10,7 @@ use sqlx::{
 };
 use tokio::time::timeout;
 
-use crate::store::Failure;
+use crate::failure::Failure;
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use storage_proofs_core::parameter_cache::{PARAMETERS_DATA, SRS_PARAMETERS_DATA};
 
-use super::fields;
+use crate::filecoin::fields;
 
 #[derive(Deserialize)]
 pub struct Listed {

@@ -11,7 +11,7 @@ use ureq::{
     },
 };
 
-use crate::cli::{exit::Exit, progress::Meter};
+use crate::progress::Meter;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -21,15 +21,22 @@ const RETRIES_FOR_SIZE: u32 = 2;
 /// The end of a file whose size is unknown.
 pub const UNKNOWN: u64 = u64::MAX;
 
-#[derive(clap::Args)]
+/// When a gateway is given up.
 pub struct Patience {
-    /// How long a connection may be silent before it is made again
-    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = crate::cli::serve::duration)]
-    stall_timeout: Duration,
+    /// How long a connection may be silent before it is made again.
+    pub stall_timeout: Duration,
+    /// How often a connection may fail without getting further.
+    pub retries: u32,
+}
 
-    /// How often a connection may fail without getting further; each pause is twice the last
-    #[arg(long, default_value_t = 8, value_name = "N")]
-    retries: u32,
+/// A gateway's fault. Any other error of a fetch is this machine's own.
+#[derive(Debug, thiserror::Error)]
+pub enum GatewayError {
+    #[error("{0:#}")]
+    Unavailable(Error),
+    /// What it sent does not have the manifest's digest.
+    #[error("{0:#}")]
+    WrongBytes(Error),
 }
 
 pub struct Gateway {
@@ -125,7 +132,8 @@ impl Gateway {
     }
 
     fn unavailable(&self, error: Error) -> Error {
-        Exit::Unavailable.with(error.context(format!("the gateway {} failed", self.name)))
+        let error = error.context(format!("the gateway {} failed", self.name));
+        GatewayError::Unavailable(error).into()
     }
 
     fn lasting(&self, error: Error) -> Fault {

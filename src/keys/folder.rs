@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    ffi::OsStr,
     fmt,
     fs::{self, File},
     io::{self, Write},
@@ -13,6 +14,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use bellperson::groth16::aggregate::setup_fake_srs;
 use blstrs::Bls12;
+use clap::ValueEnum;
 use filecoin_proofs::{SECTOR_SIZE_64_GIB, get_porep_non_interactive_partitions};
 use parking_lot::Mutex;
 use rand::rngs::OsRng;
@@ -24,13 +26,12 @@ use tempfile::TempPath;
 use tracing::info;
 
 use super::{
-    Circuit,
     digests::{Digests, digest},
-    inventory::fetch_command,
     recordings::Recordings,
 };
 use crate::{
     backend::Backend,
+    filecoin::{Circuit, Kind, SectorSize},
     groth16::{self, KeyFile, Plan, Trapdoor},
 };
 
@@ -86,23 +87,27 @@ pub(super) fn srs_powers(file: &File) -> Result<usize> {
     Ok(u32::from_be_bytes(count) as usize)
 }
 
+/// The command that downloads these keys.
+pub fn fetch_command(kinds: &[Kind], size: SectorSize) -> String {
+    let name = |kind: &Kind| kind.to_possible_value().expect("none is hidden").get_name().into();
+    let kinds: Vec<String> = kinds.iter().map(name).collect();
+    format!("proofd params fetch --kind {} --sector-size {size}", kinds.join(","))
+}
+
+/// The environment in which upstream's verifier reads its keys from `dir` and, with `dev`, accepts
+/// development keys. Upstream has no other setting for either, and reads each variable once.
+pub fn upstream_variables(
+    dir: Option<&Path>,
+    dev: bool,
+) -> impl Iterator<Item = (&'static str, &OsStr)> {
+    let dir = dir.map(|dir| ("FIL_PROOFS_PARAMETER_CACHE", dir.as_os_str()));
+    let unchecked = dev.then(|| ("FIL_PROOFS_VERIFY_PRODUCTION_PARAMS", OsStr::new("false")));
+    dir.into_iter().chain(unchecked)
+}
+
 impl KeyFolder {
-    /// Upstream's verifier finds its keys through the environment, so this points it at `dir`.
-    /// Without one, the folder is upstream's own choice.
-    ///
-    /// # Safety
-    /// No other thread may be running.
-    #[allow(unsafe_code)]
-    pub unsafe fn select(dir: Option<&Path>, dev: bool) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(dir) = dir {
-                std::env::set_var("FIL_PROOFS_PARAMETER_CACHE", dir);
-            }
-            if dev {
-                std::env::set_var("FIL_PROOFS_VERIFY_PRODUCTION_PARAMS", "false");
-            }
-        }
+    /// The folder that upstream's verifier reads, which [`upstream_variables`] choose.
+    pub fn new(dev: bool) -> Self {
         Self {
             dir: parameter_cache::parameter_cache_dir(),
             dev,

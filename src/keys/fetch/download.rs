@@ -17,10 +17,13 @@ use std::{
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use super::gateway::{Gateway, Transfer, UNKNOWN};
+use super::gateway::{Gateway, GatewayError, Transfer, UNKNOWN};
 use crate::{
-    cli::{exit::Exit, progress::Meter},
-    filecoin::inventory::{Inventory, Item, digest},
+    keys::{
+        digests::digest,
+        inventory::{Inventory, Item},
+    },
+    progress::Meter,
 };
 
 const HEADER: &str = "proofd download 1";
@@ -134,9 +137,8 @@ impl Download<'_> {
         let found = found.with_context(|| format!("cannot read {}", path.display()))?;
         if let Err(error) = inventory.by_digest(&self.item.path, &found) {
             fs::remove_file(&path)?;
-            return Err(
-                Exit::Keys.with(error.context(format!("what {} sent is wrong", gateway.name)))
-            );
+            let error = error.context(format!("what {} sent is wrong", gateway.name));
+            return Err(GatewayError::WrongBytes(error).into());
         }
         file.set_len(size).with_context(|| self.unwritable())?;
         inventory.install(self.item, &path, &found).with_context(|| self.unwritable())

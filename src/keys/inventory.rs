@@ -12,19 +12,15 @@ use clap::ValueEnum;
 use serde::Serialize;
 use storage_proofs_core::parameter_cache::{parameter_cache_srs_key_path, parameter_id};
 
-pub use super::digests::{OWN_FOLDER, digest};
 use super::{
-    Circuit, Kind, Manifest, SectorSize,
-    digests::Record,
-    keys::{most_aggregated, srs_powers},
+    Manifest,
+    digests::{Record, digest},
+    folder::{most_aggregated, srs_powers},
 };
-use crate::groth16::{KeyFile, Plan};
-
-pub fn fetch_command(kinds: &[Kind], size: SectorSize) -> String {
-    let name = |kind: &Kind| kind.to_possible_value().expect("none is hidden").get_name().into();
-    let kinds: Vec<String> = kinds.iter().map(name).collect();
-    format!("proofd params fetch --kind {} --sector-size {size}", kinds.join(","))
-}
+use crate::{
+    filecoin::{Circuit, Kind, SectorSize},
+    groth16::{KeyFile, Plan},
+};
 
 /// Named as its extension is.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]

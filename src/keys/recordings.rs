@@ -17,8 +17,10 @@ use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 use tracing::{info, warn};
 
-use super::{Circuit, Kind};
-use crate::r1cs::Matrices;
+use crate::{
+    filecoin::{Circuit, Kind},
+    r1cs::Matrices,
+};
 
 const HEADER: &[u8] = b"proofd matrices 1\n";
 

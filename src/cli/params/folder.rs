@@ -1,0 +1,37 @@
+//! The flags that name a folder of keys.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::{
+    cli::exit::Exit,
+    keys::{KeyFolder, Manifest, inventory::Inventory},
+};
+
+/// `cli::main` puts this folder in the environment, where [`KeyFolder::new`] and upstream's verifier
+/// both find it.
+#[derive(clap::Args)]
+pub struct ParamsDir {
+    /// The folder of keys [default: FIL_PROOFS_PARAMETER_CACHE, else /var/tmp/filecoin-proof-parameters]
+    #[arg(long, env = "PROOFD_PARAMS_DIR", value_name = "DIR")]
+    pub params_dir: Option<PathBuf>,
+}
+
+/// A folder, and what it should hold.
+#[derive(clap::Args)]
+pub struct Folder {
+    #[command(flatten)]
+    pub params_dir: ParamsDir,
+
+    /// Files in the form of upstream's parameters.json, for keys other than the network's
+    #[arg(long, value_delimiter = ',', value_name = "FILE,...")]
+    pub manifest: Vec<PathBuf>,
+}
+
+impl Folder {
+    pub fn inventory(&self) -> Result<Inventory> {
+        let manifest = Manifest::read(&self.manifest).map_err(|error| Exit::Usage.with(error))?;
+        Ok(Inventory { dir: KeyFolder::new(false).dir().into(), manifest })
+    }
+}

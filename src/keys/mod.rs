@@ -1,0 +1,14 @@
+//! The folder of keys: what it holds, whether that is the network's, and how it is filled.
+
+mod digests;
+pub mod fetch;
+mod folder;
+pub mod inventory;
+mod manifest;
+mod recordings;
+
+pub use self::{
+    digests::OWN_FOLDER,
+    folder::{KeyFolder, KeyId, fetch_command, upstream_variables},
+    manifest::Manifest,
+};
