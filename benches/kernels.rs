@@ -3,25 +3,15 @@
 //! `cargo bench --features cuda --bench kernels -- cuda 20 27` sweeps 2^20 to 2^27. The back end is
 //! `cpu` or `cuda`.
 
-#![allow(
-    dead_code,
-    unused_imports,
-    unused_macros,
-    reason = "it uses part of the program's modules"
-)]
-
-#[path = "../src/backend/mod.rs"]
-mod backend;
-#[path = "../src/r1cs/mod.rs"]
-mod r1cs;
-
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use backend::{Backend, Demand, PointSource, Stay, Transform, cpu::Cpu, twiddle_bytes};
 use blstrs::{G1Projective, G2Projective, Scalar};
 use ff::Field;
 use group::Group;
+use proofd::unstable::{Backend, Cpu, Demand, PointSource, Stay, Transform, twiddle_bytes};
+#[cfg(feature = "cuda")]
+use proofd::unstable::{Card, Cuda};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
@@ -76,7 +66,7 @@ fn sweep(device: impl Backend, from: u32, to: u32) -> Result<()> {
             Ok(())
         })?;
         let mut ntt = |transform: Transform| {
-            time(|| backend.ntt(&mut vector, transform).and_then(|()| backend.finish()))
+            time(|| backend.ntt(&mut vector, transform).and_then(|()| backend.finish_spinning()))
         };
         let (forward, inverse) = (ntt(Transform::ToCoset)?, ntt(Transform::FromDomain)?);
         println!("2^{log_n}  msm {msm:9.2} ms  ntt {forward:8.3} ms  inverse ntt {inverse:8.3} ms");
@@ -119,7 +109,7 @@ fn main() -> Result<()> {
     match argument(0, "cpu") {
         "cpu" => sweep(Cpu::new(u64::MAX)?, from, to),
         #[cfg(feature = "cuda")]
-        "cuda" => sweep(backend::cuda::Cuda::new(backend::cuda::Card::first()?)?, from, to),
+        "cuda" => sweep(Cuda::new(Card::first()?)?, from, to),
         other => bail!("this build has no back end named {other}"),
     }
 }

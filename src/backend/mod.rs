@@ -254,6 +254,11 @@ pub trait Backend: Send + Sync + Sized + 'static {
         Ok(())
     }
 
+    /// [`Self::finish`] for benchmarks, which must not count the time that a thread takes to wake.
+    fn finish_spinning(&self) -> Result<()> {
+        self.finish()
+    }
+
     fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<Self::Matrices>;
 
     fn load_mask(&self, mask: &Mask) -> Result<Self::Mask>;
@@ -359,7 +364,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
         out: &mut dyn Write,
     ) -> Result<()>;
 
-    #[cfg(test)]
+    /// For tests and benchmarks.
     fn vector(&self, values: &[Scalar]) -> Self::Vector;
 
     #[cfg(test)]

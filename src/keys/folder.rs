@@ -31,7 +31,7 @@ use super::{
 };
 use crate::{
     backend::Backend,
-    filecoin::{Circuit, Kind, SectorSize},
+    filecoin::{Circuit, Kind, SectorSize, Statement},
     groth16::{self, KeyFile, Plan, Trapdoor},
 };
 
@@ -167,6 +167,12 @@ impl KeyFolder {
             verifying_key.display()
         );
         Ok(Some(file))
+    }
+
+    /// Checks every key that proving `statement` takes, as [`Self::inspect`] does.
+    pub fn check_for(&self, statement: &dyn Statement) -> Result<()> {
+        self.inspect(statement.circuit())?;
+        if statement.aggregates() { self.ensure_srs() } else { Ok(()) }
     }
 
     /// Holds the whole of a network's key against upstream's manifest. The first call for a file

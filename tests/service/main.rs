@@ -15,6 +15,7 @@ mod grpc;
 mod grpc_client;
 mod jobs;
 mod keys;
+mod library;
 mod overload;
 mod pages;
 mod placement;

@@ -299,7 +299,6 @@ impl Backend for Cpu {
         Ok(stretches.try_for_each(|points| out.write_all(&G1Projective::encode(points)))?)
     }
 
-    #[cfg(test)]
     fn vector(&self, values: &[Scalar]) -> Vec<Scalar> {
         values.to_vec()
     }

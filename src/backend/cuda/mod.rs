@@ -209,7 +209,6 @@ impl Backend for Cuda {
         Ok(Duration::try_from_secs_f32(end.elapsed_time_f32(start)? / 1e3)?)
     }
 
-    #[cfg(not(test))]
     fn finish(&self) -> Result<()> {
         self.bound()?.queue.finish()
     }
@@ -362,12 +361,10 @@ impl Backend for Cuda {
         self.bound()?.encode(points, count, out)
     }
 
-    #[cfg(test)]
-    fn finish(&self) -> Result<()> {
+    fn finish_spinning(&self) -> Result<()> {
         self.queue.spin()
     }
 
-    #[cfg(test)]
     fn vector(&self, values: &[Scalar]) -> Buffer {
         self.bound().unwrap().uploader.copy(layout::scalar_bytes(values)).unwrap()
     }

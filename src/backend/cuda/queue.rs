@@ -102,7 +102,6 @@ impl Queue {
     }
 
     /// The same without sleeping, so that the time of a thread's waking is not measured.
-    #[cfg(test)]
     pub fn spin(&self) -> Result<()> {
         let event = Event::new(EventFlags::DISABLE_TIMING)?;
         event.record(&self.stream)?;

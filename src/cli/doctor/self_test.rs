@@ -8,9 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytesize::ByteSize;
-use rand::rngs::OsRng;
+use anyhow::{Context, Result, bail};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +16,8 @@ use crate::{
     backend::Backend,
     cli::output,
     filecoin::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample},
-    groth16::{Blinding, Task},
     keys::{KeyFolder, upstream_variables},
+    standalone::engine,
     worker::{Device, WithBackend},
 };
 
@@ -50,34 +48,15 @@ impl SelfTest {
     }
 }
 
-fn prove<B: Backend>(keys: &KeyFolder, backend: &B) -> Result<()> {
-    let request = Sample::new(ProofType::current(CIRCUIT), rand::random()).request()?;
-    let statement = Request::parse(&request)?.statement;
-    let plan = keys.open(CIRCUIT, backend)?;
-    let (layout, _) = plan
-        .lay_out(statement.need()?, backend.capacity())
-        .map_err(|least| anyhow!("even a {CIRCUIT} needs {} of its memory", ByteSize(least)))?;
-    let key = plan.load(backend, layout)?;
-    let own = &[(0, statement.witnesses(0..1, 0..1)??.remove(0))];
-    let task = Task { own, ahead: &[], urgency: 0, progress: &|| () };
-    let ((sums, _), (quotient, _)) = (key.sums(&task)?, key.quotient(&task)?);
-    let mut proof = Vec::new();
-    key.header.assemble(&sums[0], quotient, Blinding::random(OsRng)).write(&mut proof)?;
-    ensure!(statement.verify(&proof)?, "upstream's verifier rejected its proof");
-    Ok(())
-}
-
 struct Trial(KeyFolder);
 
 impl WithBackend for Trial {
     fn run<B: Backend>(self, backend: B) -> Result<()> {
-        let start = Instant::now();
-        prove(&self.0, &backend)?;
-        output::json(&Passed {
-            name: backend.describe(),
-            capacity_bytes: backend.capacity(),
-            seconds: start.elapsed().as_secs_f64(),
-        })
+        let (name, capacity_bytes, start) =
+            (backend.describe(), backend.capacity(), Instant::now());
+        let request = Sample::new(ProofType::current(CIRCUIT), rand::random()).request()?;
+        engine(backend).prove(&self.0, &*Request::parse(&request)?.statement)?;
+        output::json(&Passed { name, capacity_bytes, seconds: start.elapsed().as_secs_f64() })
     }
 }
 

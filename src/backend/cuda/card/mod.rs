@@ -51,7 +51,6 @@ impl Card {
     }
 
     /// The driver's first GPU, with all of its free memory.
-    #[allow(dead_code, reason = "tests and benchmarks use it")]
     pub fn first() -> Result<Self> {
         Self::open(0, 0, None, 1, false)
     }

@@ -1,0 +1,44 @@
+//! Filecoin's Groth16 proofs on NVIDIA GPUs: PoRep C2, SnapDeals, WindowPoSt and WinningPoSt.
+//!
+//! The `proofd` program serves them over HTTP. A Rust program can also make them itself: a [`Prover`]
+//! takes the JSON that `POST /proofs` takes, and returns a proof that upstream's verifier has accepted.
+//!
+//! ```no_run
+//! use proofd::{Device, Keys, Prover};
+//!
+//! let mut prover = Prover::open(Keys::Network, Device::Gpu { number: 0, memory_limit: None })?;
+//! let proof = prover.prove(&std::fs::read("request.json")?)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+// `docs/internals.md` has the modules' jobs, and the order in which they may use each other.
+mod backend;
+mod cli;
+mod failure;
+mod filecoin;
+mod fleet;
+mod groth16;
+mod grpc;
+mod http;
+mod keys;
+mod pipeline;
+mod progress;
+mod provers;
+mod r1cs;
+mod standalone;
+mod store;
+mod timeline;
+mod worker;
+
+pub use standalone::{Device, Error, ErrorKind, Keys, Prover};
+
+/// For this package's own program and benchmarks. Any release may change it.
+#[doc(hidden)]
+pub mod unstable {
+    #[cfg(feature = "cuda")]
+    pub use crate::backend::cuda::{Card, Cuda};
+    pub use crate::{
+        backend::{Backend, Demand, PointSource, Stay, Transform, cpu::Cpu, twiddle_bytes},
+        cli::main,
+    };
+}

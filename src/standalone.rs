@@ -1,0 +1,203 @@
+//! The library's API: proofs in the caller's own process, with no service, queue or worker.
+
+use std::{fmt, path::Path};
+
+use anyhow::anyhow;
+use bytesize::ByteSize;
+use rand::rngs::OsRng;
+
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::{Card, Cuda, Gpu};
+use crate::{
+    backend::{Backend, cpu::Cpu},
+    failure::Failure,
+    filecoin::{Request, Statement},
+    groth16::{Blinding, Key, Need, Task, Unreadable},
+    keys::{KeyFolder, KeyId},
+};
+
+/// Which keys a [`Prover`] accepts.
+///
+/// They are in the folder that `FIL_PROOFS_PARAMETER_CACHE` names, or else in
+/// `/var/tmp/filecoin-proof-parameters`. Upstream's verifier finds them that way, so a process has
+/// only one such folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Keys {
+    /// Only the network's, which `proofd params fetch` downloads.
+    Network,
+    /// Any, and missing ones are generated. The network accepts no proof made with those.
+    Development,
+}
+
+/// What a [`Prover`] computes on. It streams from the disk what it cannot hold of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// Every core.
+    Cpu {
+        /// The bytes that keys and vectors may take. Witnesses are apart from them.
+        memory_limit: u64,
+    },
+    /// An NVIDIA GPU. It needs the `cuda` feature.
+    Gpu {
+        /// Counted in the driver's order, which `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER` set.
+        number: u32,
+        /// The bytes to use, or all that are free.
+        memory_limit: Option<u64>,
+    },
+}
+
+/// What an [`Error`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request is malformed, or its vanilla proof is invalid.
+    Request,
+    /// A key is missing, damaged or not the network's.
+    Key,
+    /// The device cannot be opened, is too small, or has failed. After a CUDA error, only a new
+    /// process can use the GPU again.
+    Device,
+    /// Upstream's verifier rejected the proof, which points to the key or the device's memory.
+    Rejected,
+}
+
+/// Why there is no proof. Its text names the field, sector, file or device at fault.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(Failure);
+
+impl Error {
+    /// What it is about.
+    pub fn kind(&self) -> ErrorKind {
+        match self.0 {
+            Failure::Invalid(_) => ErrorKind::Request,
+            Failure::Key(_) => ErrorKind::Key,
+            Failure::Rejected => ErrorKind::Rejected,
+            _ => ErrorKind::Device,
+        }
+    }
+}
+
+/// An open device, which keeps the key of its last proof loaded.
+///
+/// It makes one proof at a time, and computes witnesses and proofs in turn. The service overlaps
+/// them, and retries what fails.
+pub struct Prover {
+    keys: KeyFolder,
+    engine: Box<dyn Engine>,
+}
+
+impl Prover {
+    /// Opens the device. Keys are read when a request needs them.
+    pub fn open(keys: Keys, device: Device) -> Result<Self, Error> {
+        let engine = match device {
+            Device::Cpu { memory_limit } => Cpu::new(memory_limit).map(engine),
+            #[cfg(feature = "cuda")]
+            Device::Gpu { number, memory_limit } => Gpu::all().and_then(|gpus| {
+                let gpu = gpus.iter().find(|gpu| gpu.ordinal == number);
+                gpu.ok_or_else(|| anyhow!("there is no GPU {number}"))?.check(false)?;
+                Cuda::new(Card::open(number, number, memory_limit, 1, false)?).map(engine)
+            }),
+            #[cfg(not(feature = "cuda"))]
+            Device::Gpu { .. } => Err(anyhow!("proofd was built without its `cuda` feature")),
+        };
+        let engine = engine.map_err(|error| Error(Failure::prover(error)))?;
+        Ok(Self { keys: KeyFolder::new(keys == Keys::Development), engine })
+    }
+
+    /// Keeps circuits' matrices in `dir`, since recording them takes up to a minute.
+    pub fn with_cache(self, dir: &Path) -> Self {
+        Self { keys: self.keys.caching_in(dir), ..self }
+    }
+
+    /// Proves a request, which is the JSON body of `POST /proofs`, with its derived key if the folder
+    /// has one. Returns the bytes that upstream's matching call would, once its verifier accepts them.
+    pub fn prove(&mut self, request: &[u8]) -> Result<Vec<u8>, Error> {
+        let request = Request::parse(request).map_err(|invalid| Error(invalid.into()))?;
+        self.engine.prove(&self.keys, &*request.statement).map_err(Error)
+    }
+}
+
+impl fmt::Debug for Prover {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Prover").field("keys", &self.keys.dir()).finish_non_exhaustive()
+    }
+}
+
+/// A [`Loader`], whatever its back end's type.
+pub(crate) trait Engine: Send {
+    fn prove(&mut self, keys: &KeyFolder, statement: &dyn Statement) -> Result<Vec<u8>, Failure>;
+}
+
+pub(crate) fn engine<B: Backend>(backend: B) -> Box<dyn Engine> {
+    Box::new(Loader { loaded: None, backend, witnesses_made: 0 })
+}
+
+/// A back end, and the one key that it holds.
+struct Loader<B: Backend> {
+    loaded: Option<(KeyId, Key<B>)>,
+    backend: B,
+    /// A key tells the witnesses that it has seen apart by this count.
+    witnesses_made: u64,
+}
+
+impl<B: Backend> Loader<B> {
+    /// Blames a key for an error in reading it, and the device for any other.
+    fn failure(error: anyhow::Error) -> Failure {
+        match error.is::<Unreadable>() && !B::is_fault(&error) {
+            true => Failure::key(error),
+            false => Failure::prover(error),
+        }
+    }
+
+    fn load(&mut self, keys: &KeyFolder, id: KeyId, need: Need) -> Result<&Key<B>, Failure> {
+        let key = match self.loaded.take().filter(|(loaded, _)| *loaded == id) {
+            Some((_, key)) => key,
+            None => {
+                let plan = keys.plan(id, &self.backend).map_err(Failure::key)?;
+                let (layout, _) = plan.lay_out(need, self.backend.capacity()).map_err(|least| {
+                    let (circuit, device) = (id.circuit, self.backend.describe());
+                    Failure::Prover(format!("a {circuit} needs {} on {device}", ByteSize(least)))
+                })?;
+                plan.load(&self.backend, layout).map_err(Self::failure)?
+            }
+        };
+        Ok(&self.loaded.insert((id, key)).1)
+    }
+}
+
+impl<B: Backend> Engine for Loader<B> {
+    fn prove(&mut self, keys: &KeyFolder, statement: &dyn Statement) -> Result<Vec<u8>, Failure> {
+        let (circuit, need) = (statement.circuit(), statement.need()?);
+        let id = KeyId { circuit, derived: keys.has_derived(circuit) };
+        keys.check_for(statement).map_err(Failure::key)?;
+        let (partitions, mut proofs) = (statement.partitions(), Vec::new());
+        for first in (0..partitions).step_by(need.batch) {
+            let batch = first..partitions.min(first + need.batch);
+            // The first batch also checks the others, so that a bad request costs no proving.
+            let checked = if first == 0 { 0..partitions } else { batch.clone() };
+            let witnesses = statement.witnesses(checked, batch)?.map_err(Failure::prover)?;
+            let witnesses: Vec<_> = (self.witnesses_made..).zip(witnesses).collect();
+            self.witnesses_made += witnesses.len() as u64;
+
+            let key = self.load(keys, id, need)?;
+            let task = Task { own: &witnesses, ahead: &[], urgency: 0, progress: &|| () };
+            let (sums, _) = key.sums(&task).map_err(Self::failure)?;
+            for (index, sums) in sums.iter().enumerate() {
+                let (own, ahead) = witnesses[index..].split_at(1);
+                let quotient = key.quotient(&Task { own, ahead, ..task }).map_err(Self::failure)?;
+                let proof = key.header.assemble(sums, quotient.0, Blinding::random(OsRng));
+                proof.write(&mut proofs).map_err(Failure::prover)?;
+            }
+        }
+        let proof = statement.finish(proofs).map_err(Failure::prover)?;
+        if !statement.verify(&proof).unwrap_or(false) {
+            // The copy of the key may be what is wrong.
+            self.loaded = None;
+            return Err(Failure::Rejected);
+        }
+        Ok(proof)
+    }
+}
