@@ -12,21 +12,19 @@
 //! ```
 
 // `docs/internals.md` has the modules' jobs, and the order in which they may use each other.
+mod api;
 mod backend;
 mod cli;
 mod failure;
 mod filecoin;
-mod fleet;
 mod groth16;
-mod grpc;
-mod http;
 mod keys;
 mod pipeline;
 mod progress;
 mod provers;
+mod queue;
 mod r1cs;
 mod standalone;
-mod store;
 mod timeline;
 mod worker;
 

@@ -7,11 +7,7 @@ use axum_server::tls_rustls::RustlsConfig;
 use clap::builder::BoolishValueParser;
 use tracing::{info, warn};
 
-use super::{
-    client::read_pem,
-    listen::{Listener, Protocol},
-};
-use crate::http::Tokens;
+use crate::api::{Listener, Protocol, Tokens, tls_config};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
@@ -101,9 +97,6 @@ impl Access {
             "--tls-cert and --tls-key go together"
         );
         let (Some(cert), Some(key)) = (&self.tls_cert, &self.tls_key) else { return Ok(None) };
-        let config = RustlsConfig::from_pem(read_pem(cert)?, read_pem(key)?).await;
-        config.map(Some).with_context(|| {
-            format!("{} and {} are not a certificate and its key", cert.display(), key.display())
-        })
+        tls_config(cert, key).await.map(Some)
     }
 }

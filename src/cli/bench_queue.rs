@@ -1,12 +1,7 @@
 //! `proofd bench-queue`: the fleet's own code for storing, claiming, renewing and following jobs, with a
 //! pause in the place of each proof.
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -23,8 +18,10 @@ use tokio_util::sync::CancellationToken;
 use super::serve::duration;
 use crate::{
     filecoin::{Kind, Priority},
-    fleet::{Claim, Key, Offer, Replica},
-    store::{Entry, Filter, Job, Postgres, State},
+    queue::{
+        Claim, Claimant, Class, Entry, Filter, Job, Offer, OfferedKey, Postgres, Queue, State,
+        Store,
+    },
 };
 
 /// No real replica has this key, and no simulated one has another.
@@ -84,57 +81,66 @@ fn spread(times: &mut [Duration]) -> serde_json::Value {
     json!({"median": ms(0.5), "p99": ms(0.99), "max": ms(1.0)})
 }
 
-impl Simulation {
-    async fn prove(&self, database: &Postgres, gpus: &Semaphore, claim: Claim) -> Result<()> {
-        let (mut job, start) = (claim.job.borrow().clone(), Instant::now());
-        self.record.lock().waiting.push(Duration::from_millis(job.age_ms()));
-        database.download(&job, Path::new("/dev/null")).await?;
-        self.record.lock().fetching.push(start.elapsed());
-        let gpu = gpus.acquire().await?;
+/// A replica's simulated provers.
+struct Gpus {
+    simulation: Arc<Simulation>,
+    idle: Semaphore,
+}
+
+impl Gpus {
+    async fn prove(&self, claim: Claim) -> Result<()> {
+        let (Simulation { args, record, .. }, start) = (&*self.simulation, Instant::now());
+        record.lock().waiting.push(Duration::from_millis(claim.job().age_ms()));
+        claim.request().await?;
+        record.lock().fetching.push(start.elapsed());
+        let gpu = self.idle.acquire().await?;
         let start = Instant::now();
-        self.record.lock().proofs.push(start);
+        record.lock().proofs.push(start);
         for done in 1..=PARTITIONS {
-            sleep_until(start + self.args.proof_time * done as u32 / PARTITIONS as u32).await;
-            claim.job.send_modify(|job| job.progress.partitions_done = done);
+            sleep_until(start + args.proof_time * done as u32 / PARTITIONS as u32).await;
+            claim.update(|job| job.progress.partitions_done = done);
         }
         drop(gpu);
-        (job.state, job.timings.total_ms) =
-            (State::Succeeded(vec![0; 192 * PARTITIONS]), job.age_ms());
-        database.end(&job, Some(claim.lease)).await?;
+        claim.end(State::Succeeded(vec![0; 192 * PARTITIONS])).await;
         Ok(())
     }
+}
 
-    async fn serve(self: Arc<Self>, replica: Arc<Replica>) {
-        let provers = usize::from(self.args.gpus);
-        let gpus = Arc::new(Semaphore::new(provers));
-        let key = || Key { name: KEY.into(), loaded: true, host_bytes: 0 };
-        let start = |claim: Claim| {
-            let (own, database, gpus) = (self.clone(), replica.database.clone(), gpus.clone());
-            tokio::spawn(async move {
-                // Its lease runs out, and the count of proofs shows if it is made twice.
-                if let Err(error) = own.prove(&database, &gpus, claim).await {
-                    tracing::warn!("a job starts over: {error}");
-                }
-            });
-        };
-        let never = CancellationToken::new();
-        replica.claim_jobs(|_| Offer { provers, keys: vec![key()] }, start, &never).await
+impl Claimant for Gpus {
+    fn offer(&self, _: &[(Class, u64)]) -> Offer {
+        let key = OfferedKey { name: KEY.into(), loaded: true, host_bytes: 0 };
+        Offer { provers: self.simulation.args.gpus.into(), keys: vec![key] }
+    }
+
+    fn run(self: &Arc<Self>, claim: Claim) {
+        let gpus = self.clone();
+        tokio::spawn(async move {
+            // The job's lease runs out, and the count of proofs shows if it is made twice.
+            if let Err(error) = gpus.prove(claim).await {
+                tracing::warn!("a job starts over: {error}");
+            }
+        });
+    }
+}
+
+impl Simulation {
+    async fn serve(self: Arc<Self>, replica: Arc<Queue>) {
+        let gpus = Arc::new(Gpus { idle: Semaphore::new(self.args.gpus.into()), simulation: self });
+        replica.keep_claiming(&gpus, &CancellationToken::new()).await
     }
 
     /// What `POST /proofs` and `GET /proofs/{id}?wait` ask of the database.
-    async fn submit(self: Arc<Self>, replica: Arc<Replica>) -> Result<()> {
+    async fn submit(self: Arc<Self>, replica: Arc<Queue>) -> Result<()> {
         let body_bytes = self.request.metadata()?.len();
         let job = Job { body_bytes, ..Job::blank(Kind::Porep, Priority::Normal, PARTITIONS) };
-        let (id, start, database) = (job.id, Instant::now(), &replica.database);
+        let (id, start) = (job.id, Instant::now());
         let mut request = TempPath::try_from_path(&self.request)?;
         request.disable_cleanup(true);
-        database.queued(self.args.count as usize).await?;
-        database
-            .insert(&Entry { job, request, fingerprint: None, key: KEY.into(), host_bytes: 0 })
-            .await?;
+        let (key, max_waiting) = (KEY.into(), self.args.count as usize);
+        let entry = Entry { job, request, fingerprint: None, key, host_bytes: 0, max_waiting };
+        replica.store.insert(entry).await?;
         self.record.lock().accepting.push(start.elapsed());
-        let job = database.get(&[id]).await?.pop().context("a job is lost")?;
-        let job = replica.followers.follow(job).wait_for(Job::has_ended).await?.clone();
+        let job = replica.job(id, Duration::MAX).await?.context("a job is lost")?;
         let late = job.age_ms().saturating_sub(job.timings.total_ms);
         self.record.lock().answering.push(Duration::from_millis(late));
         Ok(())
@@ -142,13 +148,16 @@ impl Simulation {
 
     async fn run(self: Arc<Self>) -> Result<()> {
         let Args { url, replicas, gpus, proof_time, interval, count, .. } = &self.args;
-        let mut fleet = Vec::new();
-        for _ in 0..*replicas {
+        let (mut fleet, data) = (Vec::new(), tempfile::tempdir()?);
+        for index in 0..*replicas {
             let database = Postgres::connect(url, Duration::from_secs(30)).await?;
-            let any = Filter { status: None, kind: None, miner_id: None, cursor: None, limit: 0 };
-            let empty = database.page_and_one_more(any).await?.is_empty();
-            ensure!(empty, "the database holds jobs: give it an empty one");
-            fleet.push(Replica::join(database));
+            let store = Store::open(&data.path().join(index.to_string()), Some(database))?;
+            let any = Filter { status: None, kind: None, miner_id: None, cursor: None, limit: 1 };
+            ensure!(
+                store.list(any).await?.0.is_empty(),
+                "the database holds jobs: give it an empty one"
+            );
+            fleet.push(Queue::start(store, |_| ()));
         }
         fleet.iter().for_each(|replica| drop(tokio::spawn(self.clone().serve(replica.clone()))));
 

@@ -1,9 +1,6 @@
 //! A client of the HTTP API.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
@@ -16,9 +13,12 @@ use uuid::Uuid;
 
 use super::exit::Exit;
 use crate::{
-    http::{Job, Problem},
+    api::{
+        http::{Job, Problem},
+        read_pem,
+    },
     pipeline::Status,
-    store::JobStatus,
+    queue::JobStatus,
 };
 
 #[derive(clap::Args)]
@@ -39,11 +39,6 @@ pub struct Credentials {
 }
 
 /// Without the byte-order mark that some editors add.
-pub fn read_pem(path: &Path) -> Result<Vec<u8>> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
-}
-
 fn read_roots(path: &Path) -> Result<RootCerts> {
     let pem = read_pem(path)?;
     let certificates = parse_pem(&pem).filter_map(|item| match item {

@@ -11,7 +11,6 @@ mod examples;
 mod exit;
 mod hardware;
 mod input;
-mod listen;
 mod output;
 mod params;
 mod prove;

@@ -9,7 +9,7 @@ use super::{
     input::Sector,
     output,
 };
-use crate::{http::Job, progress, store::JobStatus};
+use crate::{api::http::Job, progress, queue::JobStatus};
 
 #[derive(clap::Args)]
 pub struct Args {

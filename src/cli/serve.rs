@@ -20,18 +20,19 @@ use super::{
     access::Access,
     exit::Exit,
     hardware::{Hardware, Shares},
-    listen::Protocol,
     params::ParamsDir,
     telemetry::LogFormat,
 };
 use crate::{
+    api::{
+        Protocol, Uploads, grpc,
+        http::{self, TraceUrl},
+    },
     filecoin::{Circuit, Kind, SectorSize},
-    grpc,
-    http::{self, TraceUrl, Uploads},
     keys::KeyFolder,
     pipeline::{Limits, Service},
     provers::Settings,
-    store::{Postgres, Store},
+    queue::{Postgres, Store},
     timeline,
     worker::{Device, Launch, Setup},
 };
@@ -228,7 +229,8 @@ impl Args {
             max_time: self.upload_timeout,
             turns: Semaphore::new(self.max_uploads.into()).into(),
         });
-        let service = Service::start(self.launches(devices, log_format), keys, store, limits)?;
+        let service =
+            Service::start(self.launches(devices, log_format), keys, store, limits).await?;
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
         println!("{LISTENING}{}", listeners[0].url);
         let stop = CancellationToken::new();

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{client::Remote, exit::Exit, input, output, serve::duration};
 use crate::{
-    store::ms,
+    queue::ms,
     timeline::{Report, Timeline, Waterfall},
 };
 

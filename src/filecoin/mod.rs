@@ -22,8 +22,8 @@ mod tests;
 
 pub use fields::{miner_id, unmarked};
 pub use invalid::Invalid;
-pub use lists::MOST_ITEMS;
+pub use lists::{List, MOST_ITEMS};
 pub use owner::Owner;
 pub use registry::{Circuit, Kind, ProofType, SectorSize};
-pub use request::{Priority, Request, RequestBody, Text};
+pub use request::{Binary, Priority, Request, RequestBody, Text};
 pub use statement::Statement;

@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
+use base64::{display::Base64Display, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use utoipa::ToSchema;
 
@@ -40,6 +41,27 @@ enum NumberOrText {
 #[serde(transparent)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
+/// Bytes, which JSON holds as base64.
+pub enum Binary<'a> {
+    Base64(Text<'a>),
+    Raw(&'a [u8]),
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Binary<'a> {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        Text::deserialize(source).map(Self::Base64)
+    }
+}
+
+impl Serialize for Binary<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Base64(text) => text.serialize(out),
+            Self::Raw(bytes) => out.collect_str(&Base64Display::new(bytes, &BASE64_STANDARD)),
+        }
+    }
+}
+
 /// A request for a proof. Fields that its kind does not use are ignored.
 #[derive(Deserialize, Serialize, ToSchema)]
 #[schema(as = ProofRequest)]
@@ -65,7 +87,7 @@ pub struct RequestBody<'a> {
     /// or for each partition of a `snap` in order.
     #[schema(value_type = Option<Vec<String>>)]
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
-    pub vanilla_proofs: Option<List<Text<'a>>>,
+    pub vanilla_proofs: Option<List<Binary<'a>>>,
     /// For a PoSt: 32 bytes in hex. The top two bits are cleared, as on the chain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub randomness: Option<String>,
@@ -101,18 +123,21 @@ pub struct Request {
 
 impl Request {
     pub fn parse(body: &[u8]) -> Result<Self, Invalid> {
-        let body: RequestBody = fields::json("the request", body)?;
-        let priority = body.priority.unwrap_or(match body.kind {
-            Kind::Porep | Kind::Snap => Priority::Normal,
-            Kind::WindowPost => Priority::High,
-            Kind::WinningPost => Priority::Critical,
-        });
-        let (statement, miner_id) = (body.statement()?, fields::miner_id(&body.miner_id)?);
-        Ok(Self { miner_id, priority, deadline: body.deadline, statement })
+        fields::json::<RequestBody>("the request", body)?.check()
     }
 }
 
 impl RequestBody<'_> {
+    pub fn check(&self) -> Result<Request, Invalid> {
+        let priority = self.priority.unwrap_or(match self.kind {
+            Kind::Porep | Kind::Snap => Priority::Normal,
+            Kind::WindowPost => Priority::High,
+            Kind::WinningPost => Priority::Critical,
+        });
+        let (statement, miner_id) = (self.statement()?, fields::miner_id(&self.miner_id)?);
+        Ok(Request { miner_id, priority, deadline: self.deadline, statement })
+    }
+
     fn statement(&self) -> Result<Box<dyn Statement>, Invalid> {
         let proof_type = ProofType::find(self.kind, &fields::text(&self.registered_proof))?;
         let prover_id = fields::prover_id(&self.miner_id)?;
@@ -162,13 +187,14 @@ impl RequestBody<'_> {
     }
 
     fn vanilla_proofs(&self) -> Result<Vec<Vec<u8>>, Invalid> {
-        let List(texts) = required("vanilla_proofs", self.vanilla_proofs.as_ref())?;
-        if texts.is_empty() {
+        let List(proofs) = required("vanilla_proofs", self.vanilla_proofs.as_ref())?;
+        if proofs.is_empty() {
             return Err(Invalid::Malformed("vanilla_proofs is empty".into()));
         }
-        let decode = |(index, Text(text)): (usize, &Text)| {
-            fields::base64(&format!("vanilla_proofs[{index}]"), text)
+        let decode = |(index, proof): (usize, &Binary)| match proof {
+            Binary::Base64(Text(text)) => fields::base64(&format!("vanilla_proofs[{index}]"), text),
+            Binary::Raw(bytes) => Ok(bytes.to_vec()),
         };
-        texts.iter().enumerate().map(decode).collect()
+        proofs.iter().enumerate().map(decode).collect()
     }
 }

@@ -124,6 +124,10 @@ impl KeyFolder {
         Self { recordings: Recordings::new(Some(dir.join("matrices"))), digests, ..self }
     }
 
+    pub fn is_dev(&self) -> bool {
+        self.dev
+    }
+
     pub fn dir(&self) -> &Path {
         &self.dir
     }

@@ -1,15 +1,16 @@
-//! Admission: host memory is a permit, taken before it is allocated and returned on drop.
+//! A semaphore that counts bytes and holders, and serves its waiters in order of rank.
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{
     failure::Failure,
-    provers::{Class, Rank},
+    queue::{Class, Rank},
 };
 
-struct Claim {
-    ticket: u64,
+/// A request for a permit.
+struct Ticket {
+    number: u64,
     rank: Rank,
     bytes: u64,
     is_job: bool,
@@ -17,14 +18,14 @@ struct Claim {
 
 #[derive(Default)]
 struct State {
-    waiting: Vec<(Claim, oneshot::Sender<()>)>,
-    held: Vec<Claim>,
+    waiting: Vec<(Ticket, oneshot::Sender<()>)>,
+    held: Vec<Ticket>,
     tickets: u64,
     peak: u64,
 }
 
 impl State {
-    /// By this class and those before it.
+    /// The bytes held by jobs of `class` or a less urgent one.
     fn used(&self, class: Class) -> u64 {
         self.held.iter().filter(|held| held.rank.class() <= class).map(|held| held.bytes).sum()
     }
@@ -89,21 +90,21 @@ impl Gate {
         let (grant, granted) = oneshot::channel();
         let ticket = self.change(|state| {
             state.tickets += 1;
-            state.waiting.push((Claim { ticket: state.tickets, rank, bytes, is_job }, grant));
+            state.waiting.push((Ticket { number: state.tickets, rank, bytes, is_job }, grant));
             state.tickets
         });
         // If this future is dropped, the permit takes it out of the line.
         let permit = Permit { gate: self, ticket };
-        granted.await.expect("a claim leaves only with its permit");
+        granted.await.expect("a ticket leaves only with its permit");
         Ok(permit)
     }
 
-    /// For when a rank has risen.
+    /// Orders the waiters again, after a job has been promoted.
     pub fn reconsider(&self) {
         self.change(|_| ());
     }
 
-    /// What a class and those before it may hold together. One claim alone may be larger.
+    /// What jobs of `class` or a less urgent one may hold together. One ticket alone may be larger.
     fn share(&self, class: Class) -> u64 {
         match class {
             Class::Sealing => self.budget / 2,
@@ -112,7 +113,7 @@ impl Gate {
         }
     }
 
-    /// The most that a job of this class would be granted, given what each and those before it use.
+    /// The most that a job of this class would be granted, if `used` is as [`State::used`].
     pub fn room(&self, class: Class, used: impl Fn(Class) -> u64) -> u64 {
         let left = |wider: Class| match used(wider) {
             0 => self.budget,
@@ -122,14 +123,14 @@ impl Gate {
         classes.into_iter().filter(|&wider| wider >= class).map(left).fold(self.budget, u64::min)
     }
 
-    /// Changes the state, then grants in order of rank. A claim that waits for memory holds up all
-    /// behind it that could take that memory, so that small claims cannot starve a large one.
+    /// Changes the state, then grants in order of rank. A ticket that waits for memory holds up all
+    /// behind it that could take that memory, so that small tickets cannot starve a large one.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let state = &mut *self.state.lock();
         let value = change(state);
-        state.waiting.sort_by_cached_key(|(claim, _)| claim.rank.order());
+        state.waiting.sort_by_cached_key(|(ticket, _)| ticket.rank.order());
         let (mut index, mut held_up) = (0, None);
-        while let Some((Claim { rank, bytes, is_job, .. }, _)) = state.waiting.get(index) {
+        while let Some((Ticket { rank, bytes, is_job, .. }, _)) = state.waiting.get(index) {
             let peers = state.held.iter().filter(|held| {
                 held.is_job
                     && held.rank.class() == rank.class()
@@ -146,8 +147,8 @@ impl Gate {
             match [Class::Winning, Class::Window, Class::Sealing].into_iter().find(overflows) {
                 Some(class) => held_up = Some(class),
                 None => {
-                    let (claim, grant) = state.waiting.remove(index);
-                    state.held.push(claim);
+                    let (ticket, grant) = state.waiting.remove(index);
+                    state.held.push(ticket);
                     state.peak = state.peak.max(state.used(Class::Winning));
                     let _ = grant.send(());
                 }
@@ -160,8 +161,8 @@ impl Gate {
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
         self.gate.change(|state| {
-            state.waiting.retain(|(claim, _)| claim.ticket != self.ticket);
-            state.held.retain(|claim| claim.ticket != self.ticket);
+            state.waiting.retain(|(ticket, _)| ticket.number != self.ticket);
+            state.held.retain(|ticket| ticket.number != self.ticket);
         });
     }
 }
@@ -181,7 +182,7 @@ mod tests {
         priority: Priority,
         bytes: u64,
     ) -> impl Future<Output = Permit<'_>> {
-        gate.acquire(Rank::new(class, priority, None), bytes, true).map(Result::unwrap)
+        gate.acquire(Rank::new(class, priority, None, 0), bytes, true).map(Result::unwrap)
     }
 
     #[test]

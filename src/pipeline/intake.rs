@@ -1,34 +1,35 @@
-//! From an uploaded request to a stored job, or to the reason for refusing it.
+//! The one way in: from a submitted request to a stored job, or to the reason for refusing it.
 
 use std::{
     fs::File,
     io::{self, BufReader},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
 };
 
-use blake2b_simd::blake2bp;
+use blake2b_simd::{blake2b, blake2bp};
 use jiff::Timestamp;
-use tempfile::TempPath;
+use tempfile::{NamedTempFile, TempPath};
 use tracing::{Instrument, Span, debug_span, info, warn};
 use uuid::Uuid;
 
-use super::{PARSE_FACTOR, Service, blocking, gate::Permit, job_bytes, read_request, trace};
+use super::{
+    admission::{Admission, job_bytes},
+    resources::{blocking, read_request},
+    runner::Runner,
+    trace,
+};
 use crate::{
     failure::Failure,
     filecoin::{Request, Statement},
-    groth16::Need,
-    provers::Class,
-    store::{Entry, Fingerprint, Job, Progress, State, Timings},
+    provers::Provers,
+    queue::{Class, Entry, Fingerprint, Inserted, Job, JobStatus, Progress, Queue, State, Timings},
 };
 
-/// Larger bodies take turns of their own. A WinningPoSt's is smaller, so it never waits behind them.
-pub const LARGE_BODY_BYTES: u64 = 1 << 20;
-
-/// A request's body, synced to the spool.
+/// A request as JSON, synced to the spool. The store keeps it in this form.
 pub struct Upload {
     pub path: TempPath,
     pub bytes: u64,
-    /// If it has an Idempotency-Key.
+    /// If it has an idempotency key.
     pub fingerprint: Option<Fingerprint>,
 }
 
@@ -47,89 +48,153 @@ impl Upload {
     }
 }
 
-/// A place among the jobs that wait, which is given up on drop.
-pub struct Place(Arc<Service>);
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.queued.fetch_sub(1, Relaxed);
-    }
+/// Which earlier job a submission with the same idempotency key gives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Repeats {
+    /// The one with that key. Another body under the key is an error.
+    Always,
+    /// The one with that key and body, while it may still succeed. Curio names a request after its
+    /// sector, and uses the name again for another seed, and to try again after a failure.
+    UntilFailure,
 }
 
-impl Service {
+/// Turns a message on the disk into its request, and stores that as JSON in the given file. It blocks.
+type Decoder = Box<dyn FnOnce(NamedTempFile) -> Result<(Request, Upload), Failure> + Send>;
+
+/// A request that a protocol's adapter has written to the spool.
+pub enum Submission {
+    Json(Upload),
+    /// A message of `bytes` in another format. It is decoded once the budget has room for it.
+    Encoded {
+        bytes: u64,
+        decode: Decoder,
+    },
+}
+
+pub struct Intake {
+    pub(super) queue: Arc<Queue>,
+    pub(super) admission: Arc<Admission>,
+    pub(super) provers: Arc<Provers>,
+    pub(super) runner: Arc<Runner>,
+    pub(super) max_queued: usize,
+}
+
+impl Intake {
+    /// A file for a body to arrive in, which is removed when it is dropped.
+    pub fn spool_file(&self) -> Result<NamedTempFile, Failure> {
+        self.queue.store.spool.create().map_err(Failure::storage)
+    }
+
+    /// Waits for `bytes` of the budget, in which to unpack a compressed body.
+    pub async fn memory_to_unpack(&self, bytes: u64) -> Result<impl Sized + Send, Failure> {
+        self.admission.unpacking(bytes).await
+    }
+
     /// Checks a request, stores it and queues it. The job's span is the current one.
-    pub async fn submit(self: &Arc<Self>, id: Uuid, upload: Upload) -> Result<Job, Failure> {
+    pub async fn submit(
+        self: &Arc<Self>,
+        id: Uuid,
+        submission: Submission,
+        repeats: Repeats,
+    ) -> Result<Job, Failure> {
         // A task of its own, so that a job which is stored also runs if the caller hangs up.
-        let accepted = tokio::spawn(self.clone().accept(id, upload).in_current_span());
+        let accepted = tokio::spawn(self.clone().accept(id, submission, repeats).in_current_span());
         accepted.await.map_err(Failure::prover)?
     }
 
-    async fn accept(self: Arc<Self>, id: Uuid, upload: Upload) -> Result<Job, Failure> {
-        if let Some(fingerprint) = upload.fingerprint.clone()
-            && let Some(earlier) = self.store.repeated(fingerprint).await?
-        {
-            return Ok(self.current(earlier));
+    async fn accept(
+        self: Arc<Self>,
+        id: Uuid,
+        submission: Submission,
+        repeats: Repeats,
+    ) -> Result<Job, Failure> {
+        let (mut upload, decoded) = match submission {
+            Submission::Json(upload) => (upload, None),
+            Submission::Encoded { bytes, decode } => {
+                let (permit, out) = (self.admission.parsing(bytes).await?, self.spool_file()?);
+                let (request, upload) = blocking(|| decode(out)).await?;
+                (upload, Some((request, permit)))
+            }
+        };
+        if let Some(earlier) = self.earlier_job(&mut upload, repeats).await? {
+            return Ok(earlier);
         }
-        if self.is_draining() {
+        if self.runner.is_draining() {
             return Err(Failure::Draining);
         }
-        let (_turn, parsing) = self.borrow_to_parse(upload.bytes).await?;
-        let (job, statement, need) = self.check(id, &upload).await?;
-        let (circuit, class, host_bytes) = (statement.circuit(), job.kind.into(), job_bytes(&job));
-        self.gate.check(host_bytes)?;
-        let local = match &self.fleet {
-            None => {
-                self.provers.check(circuit, need)?;
-                Some((self.enter_queue(class)?, self.enrol(job.clone(), None), statement))
-            }
-            Some(replica) => {
-                drop(statement);
-                if let Err(failure) = self.provers.check(circuit, need) {
-                    warn!("only a replica with a larger card can take this job: {failure}");
-                }
-                let waiting = replica.database.queued(self.queue_limit(class)).await?;
-                self.check_queue(class, waiting).map(|()| None)?
-            }
+        let (request, parsing) = match decoded {
+            Some((request, permit)) => (Some(request), permit),
+            None => (None, self.admission.parsing(upload.bytes).await?),
         };
+        let (job, statement) = self.check(id, &upload, request).await?;
 
-        let Upload { path: request, fingerprint, .. } = upload;
+        let (circuit, max_waiting) = (statement.circuit(), self.max_waiting(job.kind.into()));
         let entry = Entry {
             job: job.clone(),
-            request,
-            fingerprint,
-            key: self.key_name(circuit),
-            host_bytes,
+            request: upload.path,
+            fingerprint: upload.fingerprint,
+            key: self.runner.key_name(circuit),
+            host_bytes: job_bytes(&job),
+            max_waiting,
         };
-        let insert = self.store.insert(entry).instrument(debug_span!("store"));
-        if let Some(earlier) = insert.await.transpose() {
-            if local.is_some() {
-                self.live.lock().remove(&id);
+        let storing = async {
+            let inserted = self.queue.store.insert(entry).instrument(debug_span!("store")).await;
+            drop(parsing);
+            match inserted? {
+                Inserted::New => {
+                    info!(partitions = job.progress.partitions, "accepted a {circuit}");
+                    Ok(job)
+                }
+                Inserted::Repeated(earlier) => Ok(*earlier),
+                Inserted::QueueFull { waiting } => {
+                    let wait = self.runner.time_for(waiting + 1 - max_waiting);
+                    let retry_after_seconds = (wait.as_secs_f64().ceil() as u64).max(1);
+                    Err(Failure::QueueFull { waiting, retry_after_seconds })
+                }
             }
-            return Ok(self.current(earlier?));
-        }
-        drop(parsing);
-        info!(partitions = job.progress.partitions, "accepted a {circuit}");
-        if let Some((place, run, statement)) = local {
-            run.start(Some(place), Some(statement));
-        }
-        Ok(job)
+        };
+        self.runner.receive(id, statement, storing).await
     }
 
+    /// The job that this upload repeats. With none, the upload has the fingerprint to store.
+    async fn earlier_job(
+        &self,
+        upload: &mut Upload,
+        repeats: Repeats,
+    ) -> Result<Option<Job>, Failure> {
+        let Some(fingerprint) = &mut upload.fingerprint else { return Ok(None) };
+        if repeats == Repeats::Always {
+            return self.queue.store.repeated(fingerprint.clone()).await;
+        }
+        // The first try's stored key comes from the body, and each later one's from the job that failed.
+        let mut before = fingerprint.body_digest.clone();
+        loop {
+            let key = blake2b(&[&before[..], &fingerprint.idempotency_key].concat());
+            fingerprint.idempotency_key = key.as_bytes().to_vec();
+            match self.queue.store.repeated(fingerprint.clone()).await? {
+                Some(job) if matches!(job.status(), JobStatus::Failed | JobStatus::Cancelled) => {
+                    before = job.id.into()
+                }
+                earlier => return Ok(earlier),
+            }
+        }
+    }
+
+    /// Parses the upload, unless it is `parsed` already, and refuses what could never be proved.
     async fn check(
         &self,
         id: Uuid,
         upload: &Upload,
-    ) -> Result<(Job, Box<dyn Statement>, Need), Failure> {
+        parsed: Option<Request>,
+    ) -> Result<(Job, Box<dyn Statement>), Failure> {
         let (provers, path, body_bytes) =
             (self.provers.clone(), upload.path.to_path_buf(), upload.bytes);
         let span = trace::context_of(&Span::current());
         let check = blocking(move || {
-            let Request { miner_id, priority, deadline, statement } = read_request(&path)?;
-            let (keys, need) = (&provers.keys, provers.need(&*statement)?);
-            keys.inspect(statement.circuit()).map_err(Failure::key)?;
-            if statement.aggregates() {
-                keys.ensure_srs().map_err(Failure::key)?;
-            }
+            let Request { miner_id, priority, deadline, statement } =
+                parsed.map_or_else(|| read_request(&path), Ok)?;
+            let need = provers.need(&*statement)?;
+            provers.keys.check_for(&*statement).map_err(Failure::key)?;
             let job = Job {
                 id,
                 kind: statement.circuit().kind,
@@ -148,54 +213,22 @@ impl Service {
             };
             Ok((job, statement, need))
         });
-        check.instrument(debug_span!("check")).await
-    }
-
-    /// A turn to parse a body of this size, and the memory for it.
-    pub async fn borrow_to_parse(&self, bytes: u64) -> Result<(impl Sized, Permit<'_>), Failure> {
-        let large = bytes > LARGE_BODY_BYTES;
-        let turn = self.checks[usize::from(large)].acquire().await;
-        let class = if large { Class::Window } else { Class::Winning };
-        Ok((turn, self.gate.borrow(class, PARSE_FACTOR * bytes).await?))
-    }
-
-    /// Memory for work on a body whose kind is not known yet. It is at most half of the budget.
-    pub async fn borrow(&self, bytes: u64) -> Result<Permit<'_>, Failure> {
-        self.gate.borrow(Class::Window, bytes.min(self.gate.budget() / 2)).await
+        let (job, statement, need) = check.instrument(debug_span!("check")).await?;
+        self.admission.memory.check(job_bytes(&job))?;
+        match self.provers.check(statement.circuit(), need) {
+            Err(failure) if self.queue.has_other_replicas() => {
+                warn!("only a replica with a larger card can take this job: {failure}")
+            }
+            checked => checked?,
+        }
+        Ok((job, statement))
     }
 
     /// The last tenth of the queue is kept for PoSt.
-    fn queue_limit(&self, class: Class) -> usize {
+    fn max_waiting(&self, class: Class) -> usize {
         match class {
             Class::Sealing => self.max_queued - self.max_queued / 10,
             Class::Window | Class::Winning => self.max_queued,
-        }
-    }
-
-    fn check_queue(&self, class: Class, waiting: usize) -> Result<(), Failure> {
-        let Some(over) = waiting.checked_sub(self.queue_limit(class)) else { return Ok(()) };
-        // A place comes free once the provers have ended one job more than that.
-        let ms = (over as u64 + 1) * self.last_prove_ms.load(Relaxed);
-        let retry_after_seconds = ms.div_ceil(1000 * self.provers.count() as u64).max(1);
-        Err(Failure::QueueFull { waiting, retry_after_seconds })
-    }
-
-    fn enter_queue(self: &Arc<Self>, class: Class) -> Result<Place, Failure> {
-        let mut checked = Ok(());
-        let _ = self.queued.fetch_update(Relaxed, Relaxed, |waiting| {
-            checked = self.check_queue(class, waiting);
-            checked.is_ok().then_some(waiting + 1)
-        });
-        checked.map(|()| Place(self.clone()))
-    }
-
-    /// An accepted job has its place whatever the limit is now.
-    pub(super) fn resume(self: &Arc<Self>, unfinished: Vec<Job>) {
-        for job in unfinished {
-            let _span = trace::resumed_span(&job).entered();
-            info!("resumed a {}", job.kind);
-            self.queued.fetch_add(1, Relaxed);
-            self.enrol(job, None).start(Some(Place(self.clone())), None);
         }
     }
 }

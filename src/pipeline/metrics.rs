@@ -12,11 +12,11 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::Status;
+use super::status::Status;
 use crate::{
     filecoin::Kind,
     provers::ProverState,
-    store::{Job, JobStatus, name},
+    queue::{Job, JobStatus, name},
 };
 
 type Labels = Vec<(&'static str, String)>;

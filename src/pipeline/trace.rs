@@ -8,7 +8,7 @@ use tracing::{Span, field, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use uuid::Uuid;
 
-use crate::store::Job;
+use crate::queue::Job;
 
 /// It continues the trace in `parent`, if there is one.
 pub fn job_span(parent: Context, id: Uuid) -> Span {

@@ -6,7 +6,7 @@ use tracing::Span;
 use uuid::Uuid;
 
 use super::{
-    Rank, laps,
+    laps,
     placement::{Goal, Move, Want, place, share},
     post::{Pending, Post, Subject},
     task::{Done, Purpose, Task},
@@ -16,6 +16,7 @@ use crate::{
     filecoin::Circuit,
     groth16::Need,
     keys::KeyId,
+    queue::Rank,
     worker::{Answer, Outcome, Trouble},
 };
 

@@ -6,7 +6,6 @@ mod laps;
 mod placement;
 mod post;
 mod preload;
-mod rank;
 mod supervisor;
 mod task;
 
@@ -32,7 +31,6 @@ pub use self::{
     health::{ProverState, ProverStatus},
     placement::share,
     post::Activity,
-    rank::{Class, Level, Rank},
     task::{Done, Numbered, Work},
 };
 use crate::{
@@ -40,6 +38,7 @@ use crate::{
     filecoin::{Circuit, Invalid, Kind, Statement},
     groth16::Need,
     keys::{KeyFolder, KeyId},
+    queue::Rank,
     worker::Launch,
 };
 

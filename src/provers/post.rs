@@ -20,7 +20,7 @@ use super::{
 use crate::{
     backend::MAX_BATCH,
     keys::KeyId,
-    store::ms,
+    queue::ms,
     worker::{Call, Caller, Footing, State},
 };
 

@@ -14,14 +14,12 @@ use tokio::sync::oneshot;
 use tracing::{Span, debug_span};
 use uuid::Uuid;
 
-use super::{
-    Rank,
-    placement::{Goal, is_winning},
-};
+use super::placement::{Goal, is_winning};
 use crate::{
     failure::Failure,
     groth16::Need,
     keys::KeyId,
+    queue::Rank,
     r1cs::Witness,
     worker::{Answer, Sent, Step},
 };

@@ -25,6 +25,7 @@ pub enum Edge {
     Now,
 }
 
+#[derive(Clone)]
 pub struct Event {
     pub ms: u64,
     pub stage: String,

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use self::event::{Edge, Event};
 pub use self::{
-    recorder::{Recorder, echo, recent_lines, record_past},
+    recorder::{Recorder, echo, recent_events, record_past},
     report::Report,
     waterfall::Waterfall,
 };
@@ -49,14 +49,19 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    /// Other lines are skipped, and so is all before the service's last start. A stage that has not
-    /// ended lasts until the last line.
+    /// The events in a log. Other lines are skipped.
     pub fn read<L: AsRef<str>>(lines: impl Iterator<Item = L>) -> Self {
-        let (mut open, mut intervals) = (Vec::<Interval>::new(), Vec::new());
         let events =
             |line: L| line.as_ref().split('\r').filter_map(Event::parse).collect::<Vec<_>>();
+        Self::new(lines.flat_map(events))
+    }
+
+    /// All before the service's last start is skipped. A stage that has not ended lasts until the
+    /// last event.
+    pub fn new(events: impl IntoIterator<Item = Event>) -> Self {
+        let (mut open, mut intervals) = (Vec::<Interval>::new(), Vec::new());
         let mut all: Option<Range<u64>> = None;
-        for event in lines.flat_map(events) {
+        for event in events {
             let ms = event.ms;
             let Range { start, end } = *all.get_or_insert(ms..ms);
             all = Some(start.min(ms)..end.max(ms));

@@ -1,4 +1,4 @@
-//! Turns the spans under each `job` span into lines. Like the log, there is one for the process.
+//! Turns the spans under each `job` span into events. Like the log, there is one for the process.
 
 use std::{
     collections::VecDeque,
@@ -20,17 +20,17 @@ use uuid::Uuid;
 
 use super::event::{Edge, Event};
 
-/// Those of about eighty 32 GiB PoReps.
-const KEPT_LINES: usize = 1 << 14;
+/// The events of about eighty 32 GiB PoReps.
+const KEPT_EVENTS: usize = 1 << 14;
 
 #[derive(Default)]
-struct Lines {
-    recent: VecDeque<String>,
+struct History {
+    recent: VecDeque<Event>,
     echoed: bool,
 }
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-static LINES: LazyLock<Mutex<Lines>> = LazyLock::new(Mutex::default);
+static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
 
 fn now() -> u64 {
     EPOCH.elapsed().as_millis() as u64
@@ -40,26 +40,26 @@ fn mark(edge: Edge) -> Event {
     Event { ms: now(), stage: String::new(), edge, job: String::new(), extra: String::new() }
 }
 
-fn record(event: &Event) {
-    let (line, lines) = (format!("{event}\n"), &mut *LINES.lock());
-    if lines.echoed {
-        let _ = io::stderr().write_all(line.as_bytes());
+fn record(event: Event) {
+    let history = &mut *HISTORY.lock();
+    if history.echoed {
+        let _ = io::stderr().write_all(format!("{event}\n").as_bytes());
     }
-    if lines.recent.len() == KEPT_LINES {
-        lines.recent.pop_front();
+    if history.recent.len() == KEPT_EVENTS {
+        history.recent.pop_front();
     }
-    lines.recent.push_back(line);
+    history.recent.push_back(event);
 }
 
-/// Also prints each line on standard error, from now on.
+/// Also prints each event on standard error, from now on.
 pub fn echo() {
-    LINES.lock().echoed = true;
-    record(&mark(Edge::Epoch));
+    HISTORY.lock().echoed = true;
+    record(mark(Edge::Epoch));
 }
 
-pub fn recent_lines() -> String {
-    let recent: String = LINES.lock().recent.iter().map(String::as_str).collect();
-    format!("{recent}{}\n", mark(Edge::Now))
+/// The latest events, and then one that tells the time.
+pub fn recent_events() -> Vec<Event> {
+    HISTORY.lock().recent.iter().cloned().chain([mark(Edge::Now)]).collect()
 }
 
 /// For a stage that another process has timed.
@@ -67,7 +67,7 @@ pub fn record_past(job: Uuid, stage: &str, extra: &str, time: Range<SystemTime>)
     for (edge, at) in [(Edge::Start, time.start), (Edge::End, time.end)] {
         let ms =
             EPOCH.elapsed().saturating_sub(at.elapsed().unwrap_or_default()).as_millis() as u64;
-        record(&Event { ms, stage: stage.into(), edge, job: job.to_string(), extra: extra.into() });
+        record(Event { ms, stage: stage.into(), edge, job: job.to_string(), extra: extra.into() });
     }
 }
 
@@ -96,7 +96,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
             job,
             extra: fields.join(","),
         };
-        record(&event);
+        record(event.clone());
         span.extensions_mut().insert(event);
     }
 
@@ -104,7 +104,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
         if let Some(start) =
             context.span(&id).and_then(|span| span.extensions_mut().remove::<Event>())
         {
-            record(&Event { ms: now(), edge: Edge::End, ..start });
+            record(Event { ms: now(), edge: Edge::End, ..start });
         }
     }
 }

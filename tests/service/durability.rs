@@ -145,7 +145,7 @@ fn the_first_format_opens_and_a_later_one_is_refused() {
         fs::remove_file(data.path().join(name)).unwrap();
     }
     let database = Connection::open(data.path().join("jobs.sqlite")).unwrap();
-    database.execute_batch(include_str!("../../src/store/migrations/1.sql")).unwrap();
+    database.execute_batch(include_str!("../../src/queue/store/sqlite/1.sql")).unwrap();
     database.pragma_update(None, "user_version", 1).unwrap();
 
     let too_large = json!({"too_large": {"what": "a", "memory": "b", "needed": 2, "available": 1}});

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     cli::client::Client, filecoin::Kind, pipeline::Status, progress, provers::ProverStatus,
-    store::Timings,
+    queue::Timings,
 };
 
 pub struct Workload<'a> {

@@ -13,7 +13,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Kind, ProofType, RequestBody, lists::List, merkle::Node, request::Text};
+use super::{Binary, Kind, ProofType, RequestBody, lists::List, merkle::Node, request::Text};
 
 const MINER: u64 = 1000;
 
@@ -91,10 +91,10 @@ impl Sample {
     }
 }
 
-fn serialized(proofs: &[impl serde::Serialize]) -> Result<List<Text<'static>>> {
+fn serialized(proofs: &[impl serde::Serialize]) -> Result<List<Binary<'static>>> {
     proofs
         .iter()
-        .map(|proof| Ok(encoded(bincode::serialize(proof)?)))
+        .map(|proof| Ok(Binary::Base64(encoded(bincode::serialize(proof)?))))
         .collect::<Result<_>>()
         .map(List)
 }

@@ -1,0 +1,106 @@
+//! The calls that submit, await and cancel jobs.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Extension,
+    extract::{Request, State},
+};
+use tracing::{Instrument, debug_span};
+use uuid::Uuid;
+
+use super::{
+    messages::{AboutJob, Cancelled, Ending, Outcome, Proved, Submitted},
+    submission::{self, Method},
+    wire::{Message, Reply, describe},
+};
+use crate::{
+    api::{
+        error::ApiError,
+        upload::{Uploads, caller_context},
+    },
+    pipeline::{Repeats, Service, job_span},
+    queue::{self, Job, JobStatus},
+};
+
+async fn accept(
+    service: Arc<Service>,
+    uploads: &Uploads,
+    method: Method,
+    request: Request,
+) -> Result<Job, ApiError> {
+    let id = Uuid::new_v4();
+    let span = job_span(caller_context(request.headers()), id);
+    let receive = submission::receive(&service.intake, uploads, method, request.into_body());
+    let (submission, _turn) = receive.instrument(debug_span!(parent: &span, "receive")).await?;
+    Ok(service.intake.submit(id, submission, Repeats::UntilFailure).instrument(span).await?)
+}
+
+async fn outcome(service: &Service, id: Uuid, wait: Duration) -> Result<Outcome, ApiError> {
+    let Job { state, timings, .. } =
+        service.queue.job(id, wait).await?.ok_or(ApiError::NoSuchJob)?;
+    let (status, proof, error_message) = match state {
+        queue::State::Succeeded(proof) => (Ending::Completed, proof, String::new()),
+        queue::State::Failed(failure) => (Ending::Failed, Vec::new(), describe(&failure.into())),
+        queue::State::Cancelled => (Ending::Cancelled, Vec::new(), String::new()),
+        queue::State::Queued | queue::State::Running => {
+            (Ending::Timeout, Vec::new(), String::new())
+        }
+    };
+    Ok(Outcome {
+        job_id: id.to_string(),
+        status: status.into(),
+        proof,
+        error_message,
+        queue_wait_ms: timings.queued_ms,
+        srs_load_ms: timings.key_ms,
+        synthesis_ms: timings.witness_ms,
+        gpu_compute_ms: timings.prove_ms,
+        total_ms: timings.total_ms,
+    })
+}
+
+fn id_of(about: &AboutJob) -> Result<Uuid, ApiError> {
+    about.job_id.trim().parse().map_err(|_| ApiError::NoSuchJob)
+}
+
+pub async fn submit(
+    State(service): State<Arc<Service>>,
+    Extension(uploads): Extension<Arc<Uploads>>,
+    request: Request,
+) -> Reply<Submitted> {
+    let waiting = service.queue.store.census().iter().map(|count| count.queued as u32).sum();
+    let job = accept(service, &uploads, Method::Submit, request).await?;
+    Ok(Message(Submitted { job_id: job.id.to_string(), queue_position: waiting }))
+}
+
+/// The job goes on if the caller hangs up, and the same call finds it again.
+pub async fn prove(
+    State(service): State<Arc<Service>>,
+    Extension(uploads): Extension<Arc<Uploads>>,
+    request: Request,
+) -> Reply<Proved> {
+    let job = accept(service.clone(), &uploads, Method::Prove, request).await?;
+    Ok(Message(Proved { result: Some(outcome(&service, job.id, Duration::MAX).await?) }))
+}
+
+pub async fn wait(
+    State(service): State<Arc<Service>>,
+    Message(about): Message<AboutJob>,
+) -> Reply<Outcome> {
+    let wait = match about.timeout_ms {
+        0 => Duration::MAX,
+        ms => Duration::from_millis(ms),
+    };
+    Ok(Message(outcome(&service, id_of(&about)?, wait).await?))
+}
+
+pub async fn cancel(
+    State(service): State<Arc<Service>>,
+    Message(about): Message<AboutJob>,
+) -> Reply<Cancelled> {
+    let id = id_of(&about)?;
+    let before = service.queue.job(id, Duration::ZERO).await?.ok_or(ApiError::NoSuchJob)?;
+    service.queue.cancel(id).await?;
+    Ok(Message(Cancelled { was_running: before.status() == JobStatus::Running }))
+}

@@ -1,0 +1,220 @@
+//! From a call that submits a job to its request.
+//!
+//! The message goes to the disk as it arrives, and is decoded only once the budget has room for it.
+
+use std::{
+    fs,
+    io::{BufWriter, Write},
+    time::Duration,
+};
+
+use axum::body::{Body, Bytes};
+use futures_util::{StreamExt, stream};
+use http_body_util::Limited;
+use prost::{
+    DecodeError, Message,
+    encoding::{DecodeContext, decode_key, skip_field},
+};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+
+use super::messages::{self, ProofKind, SubmitRequest, Wrapped};
+use crate::{
+    api::{error::ApiError, upload::Uploads},
+    failure::Failure,
+    filecoin::{
+        Binary, Invalid, Kind, List, MOST_ITEMS, Priority, Request, RequestBody, Text, fields,
+    },
+    pipeline::{Intake, Submission, Upload},
+};
+
+/// A flag for compression, and the message's length.
+const PREFIX_BYTES: usize = 5;
+const MAX_SILENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy)]
+pub enum Method {
+    Submit,
+    Prove,
+}
+
+/// The JSON that the store keeps of a message. Its digest finds a repeated call's job, also across
+/// releases, so its form must not change.
+#[derive(Serialize)]
+struct Stored<'a> {
+    kind: Kind,
+    registered_proof: String,
+    miner_id: u64,
+    priority: Option<Priority>,
+    sector_number: u64,
+    vanilla_proof: Option<Text<'a>>,
+    vanilla_proofs: Vec<Binary<'a>>,
+    randomness: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    partition_index: Option<u32>,
+    comm_r_old: String,
+    comm_r_new: String,
+    comm_d_new: String,
+}
+
+impl<'a> From<Stored<'a>> for RequestBody<'a> {
+    fn from(stored: Stored<'a>) -> Self {
+        Self {
+            kind: stored.kind,
+            registered_proof: stored.registered_proof.into(),
+            miner_id: stored.miner_id.into(),
+            sector_number: Some(stored.sector_number.into()),
+            vanilla_proof: stored.vanilla_proof,
+            vanilla_proofs: Some(List(stored.vanilla_proofs)),
+            randomness: Some(stored.randomness),
+            partition_index: stored.partition_index.map(Into::into),
+            comm_r_old: Some(stored.comm_r_old),
+            comm_r_new: Some(stored.comm_r_new),
+            comm_d_new: Some(stored.comm_d_new),
+            priority: stored.priority,
+            deadline: None,
+        }
+    }
+}
+
+/// A PoRep's vanilla proof comes as `lotus-bench` saves it.
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(rename = "Phase1Out", borrow)]
+    output: Text<'a>,
+}
+
+#[derive(Deserialize)]
+struct Output {
+    registered_proof: String,
+}
+
+fn undecodable(error: DecodeError) -> Invalid {
+    Invalid::Malformed(error.to_string())
+}
+
+/// An empty vanilla proof is two bytes on the wire, and sixteen times that once decoded.
+fn check_fields(mut message: &[u8]) -> Result<(), Invalid> {
+    for _ in 0..MOST_ITEMS {
+        if message.is_empty() {
+            return Ok(());
+        }
+        let (tag, wire_type) = decode_key(&mut message).map_err(undecodable)?;
+        skip_field(wire_type, tag, &mut message, DecodeContext::default()).map_err(undecodable)?;
+    }
+    Err(Invalid::Malformed(format!("the message has more than {MOST_ITEMS} fields")))
+}
+
+fn decode(method: Method, message: Bytes) -> Result<SubmitRequest, Invalid> {
+    let message = match method {
+        Method::Submit => message,
+        Method::Prove => {
+            fields::required("submit", Wrapped::decode(message).map_err(undecodable)?.submit)?
+        }
+    };
+    check_fields(&message)?;
+    SubmitRequest::decode(message).map_err(undecodable)
+}
+
+fn stored(given: &SubmitRequest) -> Result<Stored<'_>, Invalid> {
+    let unknown =
+        |name: &str, number: i32| Invalid::Malformed(format!("{name} {number} is unknown"));
+    let kind = match given.proof_kind() {
+        ProofKind::Porep => Kind::Porep,
+        ProofKind::Snap => Kind::Snap,
+        ProofKind::WindowPost => Kind::WindowPost,
+        ProofKind::WinningPost => Kind::WinningPost,
+        ProofKind::Unspecified => return Err(unknown("proof_kind", given.proof_kind)),
+    };
+    let priority =
+        match given.priority.try_into().map_err(|_| unknown("priority", given.priority))? {
+            messages::Priority::ByKind => None,
+            messages::Priority::Low => Some(Priority::Low),
+            messages::Priority::Normal => Some(Priority::Normal),
+            messages::Priority::High => Some(Priority::High),
+            messages::Priority::Critical => Some(Priority::Critical),
+        };
+    let (mut registered_proof, mut vanilla_proof) = (given.registered_proof.to_string(), None);
+    if kind == Kind::Porep {
+        let Envelope { output } = fields::json("vanilla_proof", &given.vanilla_proof)?;
+        // cuzk goes by the output's own type, so some clients leave this one unset.
+        if given.registered_proof == 0 {
+            let own: Output = fields::json("Phase1Out", &fields::base64("Phase1Out", &output.0)?)?;
+            registered_proof = own.registered_proof;
+        }
+        vanilla_proof = Some(output);
+    }
+    Ok(Stored {
+        kind,
+        registered_proof,
+        miner_id: given.miner_id,
+        priority,
+        sector_number: given.sector_number,
+        vanilla_proof,
+        vanilla_proofs: given.vanilla_proofs.iter().map(|bytes| Binary::Raw(bytes)).collect(),
+        randomness: digits("randomness", &given.randomness)?,
+        partition_index: (kind == Kind::WindowPost).then_some(given.partition_index),
+        comm_r_old: digits("comm_r_old", &given.comm_r_old)?,
+        comm_r_new: digits("comm_r_new", &given.comm_r_new)?,
+        comm_d_new: digits("comm_d_new", &given.comm_d_new)?,
+    })
+}
+
+fn digits(name: &str, bytes: &[u8]) -> Result<String, Invalid> {
+    match bytes.len() {
+        0..=32 => Ok(hex::encode(bytes)),
+        length => Err(Invalid::Malformed(format!("{name} is not 32 bytes but {length}"))),
+    }
+}
+
+/// A message's request, and its stored form in `out`. The idempotency key is the `request_id`.
+fn parse(
+    method: Method,
+    message: Vec<u8>,
+    out: NamedTempFile,
+) -> Result<(Request, Upload), Failure> {
+    let given = decode(method, message.into())?;
+    let (stored, mut writer) = (stored(&given)?, BufWriter::with_capacity(64 << 10, out.as_file()));
+    serde_json::to_writer(&mut writer, &stored).map_err(Failure::storage)?;
+    writer.flush().map_err(Failure::storage)?;
+    drop(writer);
+    let request = RequestBody::from(stored).check()?;
+    let key = Some(given.request_id.into_bytes()).filter(|key| !key.is_empty());
+    Ok((request, Upload::settle(out.into_temp_path(), key).map_err(Failure::storage)?))
+}
+
+/// The message's length, and a body of it alone.
+async fn unframe(body: Body) -> Result<(u64, Body), ApiError> {
+    let (mut rest, mut start) = (body.into_data_stream(), Vec::new());
+    while start.len() < PREFIX_BYTES {
+        let next = timeout(MAX_SILENCE, rest.next()).await.ok().flatten().and_then(Result::ok);
+        start.extend(next.ok_or_else(|| ApiError::malformed("the call has no message"))?);
+    }
+    let first = Bytes::from(start.split_off(PREFIX_BYTES));
+    let [0, a, b, c, d] = start[..] else {
+        return Err(ApiError::malformed("the message is compressed: send it as it is"));
+    };
+    let length = u32::from_be_bytes([a, b, c, d]);
+    let message = Body::from_stream(stream::iter([Ok(first)]).chain(rest));
+    Ok((length.into(), Body::new(Limited::new(message, length as usize))))
+}
+
+/// Writes the message to the spool. The permit is for a large one, until its answer.
+pub async fn receive(
+    intake: &Intake,
+    uploads: &Uploads,
+    method: Method,
+    body: Body,
+) -> Result<(Submission, Option<OwnedSemaphorePermit>), ApiError> {
+    let (bytes, body) = unframe(body).await?;
+    let (path, turn) = uploads.spool(intake, Some(bytes), body).await?;
+    let decode = Box::new(move |out: NamedTempFile| {
+        let message = fs::read(path).map_err(Failure::storage)?;
+        match message.len() as u64 == bytes {
+            true => parse(method, message, out),
+            false => Err(Invalid::Malformed("the message ends early".into()).into()),
+        }
+    });
+    Ok((Submission::Encoded { bytes, decode }, turn))
+}

@@ -1,0 +1,90 @@
+//! Unary calls as axum's extractors and responses, in tonic's framing.
+
+use axum::{
+    body::Body,
+    extract::{FromRequest, Request},
+    http::header,
+    response::{IntoResponse, Response},
+};
+use futures_util::stream;
+use tonic::{
+    Code, Status, Streaming,
+    codec::{Codec, EncodeBody},
+    metadata::GRPC_CONTENT_TYPE,
+};
+use tonic_prost::ProstCodec;
+
+use crate::{api::error::ApiError, failure::Failure};
+
+/// Of a message that holds no vanilla proof.
+const SMALL_BYTES: usize = 16 << 10;
+
+pub struct Message<T>(pub T);
+
+pub type Reply<T> = Result<Message<T>, Refusal>;
+
+pub struct Refusal(pub Status);
+
+impl<S: Sync, T: prost::Message + Default + 'static> FromRequest<S> for Message<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Reply<T> {
+        let decoder = ProstCodec::<(), T>::default().decoder();
+        let mut messages =
+            Streaming::new_request(decoder, request.into_body(), None, Some(SMALL_BYTES));
+        let message = messages.message().await.map_err(Refusal)?;
+        Ok(Self(message.ok_or_else(|| ApiError::malformed("the call has no message"))?))
+    }
+}
+
+impl<T: prost::Message + 'static> IntoResponse for Message<T> {
+    fn into_response(self) -> Response {
+        let (encoder, messages) = (ProstCodec::<T, ()>::default().encoder(), [Ok(self.0)]);
+        let body =
+            EncodeBody::new_server(encoder, stream::iter(messages), None, Default::default(), None);
+        ([(header::CONTENT_TYPE, GRPC_CONTENT_TYPE)], Body::new(body)).into_response()
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        self.0.into_http::<Body>()
+    }
+}
+
+/// The text of a refusal, and of a failed job's `error_message`.
+pub fn describe(error: &ApiError) -> String {
+    format!("{}: {error}", error.code())
+}
+
+fn code_of(error: &ApiError) -> Code {
+    match error {
+        ApiError::Failure(failure) => match failure {
+            Failure::Invalid(_) => Code::InvalidArgument,
+            Failure::Key(_) | Failure::TooLarge { .. } => Code::FailedPrecondition,
+            Failure::QueueFull { .. } => Code::ResourceExhausted,
+            Failure::Draining | Failure::Storage(_) | Failure::Database(_) => Code::Unavailable,
+            Failure::KeyReused | Failure::Prover(_) | Failure::Rejected => Code::Internal,
+        },
+        ApiError::Unauthorized(_) => Code::Unauthenticated,
+        ApiError::NoSuchJob => Code::NotFound,
+        ApiError::UploadStalled(_) => Code::DeadlineExceeded,
+        ApiError::BodyTooLarge(_) => Code::ResourceExhausted,
+        ApiError::UnsupportedEncoding => Code::InvalidArgument,
+    }
+}
+
+impl From<ApiError> for Refusal {
+    fn from(error: ApiError) -> Self {
+        // It travels in a header, and clients refuse more than 8 KiB of those.
+        let mut text = describe(&error);
+        text.truncate(text.floor_char_boundary(2000));
+        Self(Status::new(code_of(&error), text))
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        ApiError::from(failure).into()
+    }
+}

@@ -1,0 +1,72 @@
+//! A job as the API shows it.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::problem::Problem;
+use crate::{
+    filecoin::{Kind, Priority},
+    queue::{self, JobStatus, Progress, State, Timings},
+};
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+#[schema(example = json!({
+    "id": "6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f", "kind": "porep", "miner_id": 1000, "priority": "normal",
+    "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "proof": null, "error": null,
+    "progress": {"partitions_done": 4, "partitions": 10}, "trace_id": "0af7651916cd43dd8448eb211c80319c",
+    "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 480, "key_ms": 0, "prove_ms": 2760, "verify_ms": 0, "total_ms": 0},
+}))]
+pub struct Job {
+    pub id: Uuid,
+    pub kind: Kind,
+    pub miner_id: u64,
+    pub priority: Priority,
+    #[schema(value_type = String, format = DateTime)]
+    pub accepted_at: Timestamp,
+    pub status: JobStatus,
+    /// Base64 of the bytes that upstream's matching call returns, once its verifier has accepted them.
+    pub proof: Option<String>,
+    pub error: Option<Problem>,
+    pub progress: Progress,
+    pub timings: Timings,
+    pub trace_id: String,
+}
+
+impl From<queue::Job> for Job {
+    fn from(job: queue::Job) -> Self {
+        let status = job.status();
+        let queue::Job {
+            id,
+            kind,
+            miner_id,
+            priority,
+            accepted_at,
+            state,
+            progress,
+            timings,
+            trace_id,
+            ..
+        } = job;
+        let (proof, error) = match state {
+            State::Succeeded(proof) => (Some(BASE64_STANDARD.encode(proof)), None),
+            State::Failed(failure) => (None, Some(failure.into())),
+            State::Queued | State::Running | State::Cancelled => (None, None),
+        };
+        Self {
+            id,
+            kind,
+            miner_id,
+            priority,
+            accepted_at,
+            status,
+            proof,
+            error,
+            progress,
+            timings,
+            trace_id,
+        }
+    }
+}

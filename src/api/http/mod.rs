@@ -1,0 +1,145 @@
+//! The HTTP API, and the OpenAPI document that is derived from its handlers.
+
+mod auth;
+mod job;
+mod page;
+mod problem;
+mod proofs;
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Json, Router,
+    extract::State,
+    http::{StatusCode, header},
+    middleware,
+    response::IntoResponse,
+    routing::get,
+};
+use tower::ServiceBuilder;
+use tower_http::{catch_panic::CatchPanicLayer, trace::TraceLayer};
+use utoipa::{
+    OpenApi,
+    openapi::{
+        Content, Ref, ResponseBuilder,
+        security::{Http, HttpAuthScheme, SecurityScheme},
+    },
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+use utoipa_swagger_ui::{Config, SwaggerUi};
+
+pub use self::{job::Job, page::TraceUrl, problem::Problem};
+use super::{tokens::Tokens, upload::Uploads};
+use crate::{
+    pipeline::{Service, Status},
+    timeline,
+};
+
+#[derive(OpenApi)]
+#[openapi(security((), ("token" = [])))]
+struct Api;
+
+/// The queue, the memory budget and the provers
+#[utoipa::path(get, path = "/status", responses((status = 200, description = "The service's state", body = Status)))]
+async fn status(State(service): State<Arc<Service>>) -> Json<Status> {
+    Json(service.status())
+}
+
+/// Figures for Prometheus
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "In the OpenMetrics text format", body = str, content_type = "application/openmetrics-text")))]
+async fn metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
+    const FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(header::CONTENT_TYPE, FORMAT)], service.metrics_text())
+}
+
+/// The latest stages of jobs, which `proofd timeline` draws
+#[utoipa::path(get, path = "/timeline", responses((status = 200, description = "A line for each start and end", body = str, example = "TIMELINE,1204,GPU_START,6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f,worker=0,partition=3\n")))]
+async fn recent_lines() -> String {
+    timeline::recent_events().iter().map(|event| format!("{event}\n")).collect()
+}
+
+/// Whether the service is up
+#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "It is", body = str)))]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Whether a job would start without delay
+#[utoipa::path(
+    get,
+    path = "/readyz",
+    responses(
+        (status = 200, description = "It does", body = str),
+        (status = 503, description = "It is stopping or preloading, the database gives no answer, or every prover is set aside", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Problem> {
+    Problem::of_unready(&service).map_or(Ok("ok\n"), Err)
+}
+
+/// The routes that need a token, each of which may answer 401.
+fn guarded(tokens: Tokens) -> OpenApiRouter<Arc<Service>> {
+    let mut router = OpenApiRouter::with_openapi(Api::openapi())
+        .routes(routes!(proofs::submit, proofs::list))
+        .routes(routes!(proofs::read, proofs::cancel))
+        .routes(routes!(proofs::events))
+        .routes(routes!(status))
+        .routes(routes!(metrics))
+        .routes(routes!(recent_lines))
+        .route_layer(middleware::from_fn_with_state(tokens, auth::require));
+    let problem = Content::new(Some(Ref::from_schema_name("Problem")));
+    let refusal = ResponseBuilder::new().description("The service has tokens, and this is not one");
+    let refusal = refusal.content("application/problem+json", problem).build();
+    for path in router.get_openapi_mut().paths.paths.values_mut() {
+        for operation in [&mut path.get, &mut path.post, &mut path.delete].into_iter().flatten() {
+            operation.responses.responses.insert("401".into(), refusal.clone().into());
+        }
+    }
+    router
+}
+
+pub fn router(
+    service: Arc<Service>,
+    tokens: Tokens,
+    uploads: Arc<Uploads>,
+    traces: TraceUrl,
+) -> Router {
+    let (router, mut document) = guarded(tokens.clone()).split_for_parts();
+    let (probes, theirs) =
+        OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready)).split_for_parts();
+    document.merge(theirs);
+    let login = middleware::from_fn_with_state(tokens, auth::require_in_browser);
+    // Its default validator is a service on the internet.
+    let docs =
+        SwaggerUi::new("/docs").config(Config::from("../openapi.json").validator_url("none"));
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    let panicked = |_| {
+        Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the handler panicked")
+            .into_response()
+    };
+    router
+        .route("/openapi.json", get(Json(document)))
+        .route("/", get(page::show).route_layer(login))
+        .merge(docs)
+        .fallback(Problem::new(
+            StatusCode::NOT_FOUND,
+            "route_not_found",
+            "see /openapi.json for the routes",
+        ))
+        .layer(
+            ServiceBuilder::new()
+                .layer(TraceLayer::new_for_http())
+                .layer(CatchPanicLayer::custom(panicked))
+                .layer(Extension(uploads))
+                .layer(Extension(traces)),
+        )
+        // Probes need no token, and their 503s are no errors for the log.
+        .merge(probes)
+        .method_not_allowed_fallback(Problem::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "method_not_allowed",
+            "see /openapi.json for the methods",
+        ))
+        .with_state(service)
+}

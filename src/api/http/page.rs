@@ -1,0 +1,178 @@
+//! The status page. It is drawn here and reloads itself, so it has no script and no other asset.
+
+use std::sync::Arc;
+
+use axum::{
+    Extension,
+    extract::{Query, State, rejection::QueryRejection},
+    http::header,
+    response::IntoResponse,
+};
+use bytesize::ByteSize;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use serde::Deserialize;
+use uuid::Uuid;
+
+use super::{job::Job, problem::Problem};
+use crate::{
+    pipeline::{Service, Status},
+    provers::ProverStatus,
+    queue::{Filter, JobStatus, name},
+    timeline::{self, Report, Timeline, Waterfall},
+};
+
+const WINDOW_MS: u64 = 60_000;
+
+const STYLE: &str = "
+body { font: 14px/1.4 system-ui, sans-serif; color: #1c2330; max-width: 1080px; margin: 1rem auto; padding: 0 1rem }
+header, .figures { display: flex; flex-wrap: wrap; gap: 0.5rem 2.5rem; align-items: baseline }
+h1 { margin: 0 } h1 a { color: inherit; text-decoration: none } h2 { font-size: 1.05rem; margin: 1.4rem 0 0.4rem }
+.figures b { display: block; font-size: 1.4rem } nav { margin-left: auto } nav a { margin-left: 1rem }
+table { border-collapse: collapse; width: 100% } th { color: #667; font-weight: normal }
+th, td { text-align: left; vertical-align: top; padding: 0.25rem 1rem 0.25rem 0; border-bottom: 1px solid #e6e8ec }
+td:last-child { overflow-wrap: anywhere } time { white-space: nowrap } pre { white-space: pre-wrap } .good { color: #1d7a40 } .bad { color: #b3261e }
+";
+
+/// Where a trace can be seen, with `{trace_id}` in it.
+#[derive(Clone)]
+pub struct TraceUrl(pub Option<Arc<str>>);
+
+#[derive(Deserialize)]
+pub struct View {
+    /// Whose waterfall to show, stage by stage.
+    job: Option<Uuid>,
+    paused: Option<String>,
+}
+
+fn figures(status: &Status) -> Markup {
+    let bytes =
+        |bytes: Option<u64>| bytes.map_or("unknown".into(), |bytes| ByteSize(bytes).to_string());
+    html! {
+        p.figures {
+            span { b { (status.queued) } "jobs waiting" }
+            span { b { (ByteSize(status.job_used_bytes)) } "held by jobs, of " (ByteSize(status.job_budget_bytes)) }
+            span { b { (bytes(status.host_bytes)) } "host memory; at most " (bytes(status.peak_host_bytes)) }
+        }
+    }
+}
+
+fn provers(provers: &[ProverStatus]) -> Markup {
+    html! {
+        table {
+            tr { th { "Prover" } th { "State" } th { "Memory" } th { "Keys" } th { "Restarts" } th { "Last fault" } }
+            @for prover in provers {
+                tr {
+                    td { (prover.name) }
+                    td { (name(prover.state).replace('_', " ")) }
+                    td {
+                        meter value=(prover.reserved_bytes) max=(prover.capacity_bytes) {}
+                        " " (ByteSize(prover.reserved_bytes)) " of " (ByteSize(prover.capacity_bytes))
+                    }
+                    td { (prover.resident_keys.join(", ")) }
+                    td { (prover.restarts) }
+                    td { (prover.last_fault.as_deref().unwrap_or_default()) }
+                }
+            }
+        }
+    }
+}
+
+/// Without a [`TraceUrl`], a trace's link is to the job's own waterfall.
+fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
+    html! {
+        @if jobs.is_empty() { p { "None." } } @else {
+            table {
+                tr { th { "Job" } th { "Trace" } th { "Kind" } th { "Miner" } th { "Accepted (UTC)" } th { "Status" } th { "Detail" } }
+                @for job in jobs {
+                    @let own = format!("?job={}", job.id);
+                    @let trace = url.as_ref().map(|url| url.replace("{trace_id}", &job.trace_id));
+                    tr {
+                        td { a href=(own) { code { (format!("{:.8}", job.id.to_string())) } } }
+                        td { a href=(trace.as_ref().unwrap_or(&own)) { code { (format!("{:.8}", job.trace_id)) } } }
+                        td { (job.kind) }
+                        td { (job.miner_id) }
+                        td { time { (job.accepted_at.strftime("%F %T")) } }
+                        td.good[job.proof.is_some()].bad[job.error.is_some()] { (name(job.status)) }
+                        td {
+                            @match (&job.error, job.status) {
+                                (Some(problem), _) => { (problem.code) ": " (problem.detail) }
+                                (_, JobStatus::Succeeded) => { (format!("{:.1} s", job.timings.total_ms as f64 / 1e3)) }
+                                _ => { (job.progress.partitions_done) " of " (job.progress.partitions) " partitions" }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn waterfall(job: Option<Uuid>) -> Markup {
+    let mut timeline = Timeline::new(timeline::recent_events());
+    match job {
+        Some(job) => timeline.keep_job(&job.to_string()),
+        None => timeline.keep_last(WINDOW_MS),
+    }
+    html! {
+        h2 { @if let Some(job) = job { "Job " (job) } @else { "The last minute of work" } }
+        @if timeline.is_empty() { p { "Nothing recent." } } @else {
+            (Waterfall::from(&timeline).svg())
+            @if job.is_none() { pre { (Report::from(&timeline)) } }
+        }
+    }
+}
+
+pub async fn show(
+    State(service): State<Arc<Service>>,
+    Extension(url): Extension<TraceUrl>,
+    view: Result<Query<View>, QueryRejection>,
+) -> Result<impl IntoResponse, Problem> {
+    let Query(View { job, paused }) =
+        view.map_err(|error| Problem::malformed(error.body_text()))?;
+    let mut lists = Vec::new();
+    for (title, status) in [
+        ("Running", Some(JobStatus::Running)),
+        ("Recent failures", Some(JobStatus::Failed)),
+        ("Latest jobs", None),
+    ] {
+        let (found, _) = service
+            .queue
+            .store
+            .list(Filter { status, kind: None, miner_id: None, cursor: None, limit: 10 })
+            .await?;
+        lists.push((title, found.into_iter().map(Job::from).collect::<Vec<_>>()));
+    }
+    let drawn =
+        tokio::task::spawn_blocking(move || waterfall(job)).await.expect("drawing does not panic");
+    let (status, live) = (service.status(), paused.is_none() && job.is_none());
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            meta charset="utf-8";
+            meta name="viewport" content="width=device-width";
+            @if live { meta http-equiv="refresh" content="2"; }
+            title { "proofd" }
+            link rel="icon" href="data:,";
+            style { (PreEscaped(STYLE)) }
+            header {
+                h1 { a href="?" { "proofd" } }
+                @match Problem::of_unready(&service) {
+                    Some(problem) => span.bad { (problem.detail) },
+                    None => span.good { "ready" },
+                }
+                nav { @if live { a href="?paused" { "Pause" } } @else { a href="?" { "Live" } } a href="docs/" { "API" } }
+            }
+            (figures(&status))
+            (provers(&status.provers))
+            (drawn)
+            @for (title, list) in &lists { h2 { (title) } (jobs(list, &url)) }
+        }
+    };
+    Ok((
+        [(
+            header::CONTENT_SECURITY_POLICY,
+            "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
+        )],
+        page,
+    ))
+}

@@ -1,0 +1,225 @@
+//! The routes under `/proofs`.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::{
+        Path, Query, State,
+        rejection::{PathRejection, QueryRejection},
+    },
+    http::{HeaderMap, StatusCode, header},
+    response::{
+        IntoResponse,
+        sse::{Event, KeepAlive, Sse},
+    },
+};
+use futures_util::stream;
+use serde::{Deserialize, Serialize};
+use tracing::{Instrument, debug_span};
+use utoipa::{IntoParams, ToSchema};
+use uuid::Uuid;
+
+use super::{job::Job, problem::Problem};
+use crate::{
+    api::upload::{Uploads, caller_context},
+    failure::Failure,
+    filecoin::{self, Kind, RequestBody},
+    pipeline::{Repeats, Service, Submission, job_span},
+    queue::{Filter, JobStatus},
+};
+
+const MAX_PAGE: u16 = 1000;
+
+type Id = Result<Path<Uuid>, PathRejection>;
+
+fn parsed(id: Id) -> Result<Uuid, Problem> {
+    id.map(|Path(id)| id).map_err(|_| Problem::no_such_job())
+}
+
+/// Submit a job
+///
+/// The body is read as JSON whatever its content type. Faults that only hashing the Merkle paths
+/// can find fail the job instead, before any of it reaches a prover.
+#[utoipa::path(
+    post,
+    path = "/proofs",
+    request_body(content = RequestBody, description = "`proofd sample` prints whole ones", examples(
+        ("porep" = (value = json!({"kind": "porep", "registered_proof": "StackedDrg32GiBV1_1", "miner_id": 1000, "sector_number": 1, "vanilla_proof": "eyJyZWdpc3RlcmVk"}))),
+        ("snap" = (value = json!({"kind": "snap", "registered_proof": "StackedDrg32GiBV1", "miner_id": "f01000", "comm_r_old": "11".repeat(32), "comm_r_new": "22".repeat(32), "comm_d_new": "33".repeat(32), "vanilla_proofs": ["ZWFjaCBwYXJ0aXRpb24="]}))),
+        ("window_post" = (value = json!({"kind": "window_post", "registered_proof": 13, "miner_id": 1000, "randomness": "ab".repeat(32), "deadline": "2030-01-01T00:30:00Z", "vanilla_proofs": ["ZWFjaCBzZWN0b3I="]}))),
+        ("winning_post" = (value = json!({"kind": "winning_post", "registered_proof": "StackedDrgWinning32GiBV1", "miner_id": 1000, "randomness": "ab".repeat(32), "vanilla_proofs": ["b25lIHNlY3Rvcg=="]}))),
+    )),
+    params(("Idempotency-Key" = Option<String>, Header, min_length = 1, max_length = 255, description = "With the same body, it gives the same job")),
+    responses(
+        (status = 202, description = "The job, which is on the disk", body = Job, headers(("Location" = String, description = "The job's path"))),
+        (status = 400, description = "Malformed", body = Problem, content_type = "application/problem+json"),
+        (status = 408, description = "The upload stalled, or took too long", body = Problem, content_type = "application/problem+json"),
+        (status = 409, description = "The Idempotency-Key came before with another body", body = Problem, content_type = "application/problem+json"),
+        (status = 413, description = "The body is over the limit", body = Problem, content_type = "application/problem+json"),
+        (status = 415, description = "The Content-Encoding is not gzip or zstd", body = Problem, content_type = "application/problem+json"),
+        (status = 422, description = "Inconsistent, too large for this machine, or without a usable key", body = Problem, content_type = "application/problem+json"),
+        (status = 429, description = "The queue is full", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
+        (status = 503, description = "The service is stopping, or cannot store the job", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
+    )
+)]
+pub async fn submit(
+    State(service): State<Arc<Service>>,
+    Extension(uploads): Extension<Arc<Uploads>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<impl IntoResponse, Problem> {
+    let id = Uuid::new_v4();
+    let span = job_span(caller_context(&headers), id);
+    let receive = uploads.receive(&service.intake, &headers, body);
+    let (upload, _turn) = receive.instrument(debug_span!(parent: &span, "receive")).await?;
+    let job = service
+        .intake
+        .submit(id, Submission::Json(upload), Repeats::Always)
+        .instrument(span)
+        .await?;
+    Ok((
+        StatusCode::ACCEPTED,
+        [(header::LOCATION, format!("/proofs/{}", job.id))],
+        Json(Job::from(job)),
+    ))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Wait {
+    /// Answer when the job ends, or after this many seconds.
+    #[param(minimum = 0)]
+    wait: Option<f64>,
+}
+
+/// Read a job
+#[utoipa::path(
+    get,
+    path = "/proofs/{id}",
+    params(("id" = Uuid, Path), Wait),
+    responses(
+        (status = 200, description = "The job", body = Job),
+        (status = 400, description = "`wait` is not a number of seconds", body = Problem, content_type = "application/problem+json"),
+        (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+pub async fn read(
+    State(service): State<Arc<Service>>,
+    id: Id,
+    query: Result<Query<Wait>, QueryRejection>,
+) -> Result<Json<Job>, Problem> {
+    let seconds = query.ok().map(|query| query.wait.unwrap_or(0.0));
+    let seconds = seconds.filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
+    let wait = seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
+    Ok(Json(service.queue.job(parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?.into()))
+}
+
+/// Cancel a job
+///
+/// A job that has already ended stays as it is.
+#[utoipa::path(
+    delete,
+    path = "/proofs/{id}",
+    params(("id" = Uuid, Path)),
+    responses(
+        (status = 200, description = "The job, which has ended", body = Job),
+        (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "The service is stopping, or cannot store the job's end", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+pub async fn cancel(State(service): State<Arc<Service>>, id: Id) -> Result<Json<Job>, Problem> {
+    Ok(Json(service.queue.cancel(parsed(id)?).await?.ok_or_else(Problem::no_such_job)?.into()))
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "only the schema is used")]
+struct JobEvent {
+    /// The job, as JSON.
+    data: String,
+}
+
+/// Follow a job
+///
+/// Each server-sent event's data is the job: first as it is, then as it changes, until it has ended.
+#[utoipa::path(
+    get,
+    path = "/proofs/{id}/events",
+    params(("id" = Uuid, Path)),
+    responses(
+        (status = 200, description = "The events", body = JobEvent, content_type = "text/event-stream"),
+        (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+pub async fn events(
+    State(service): State<Arc<Service>>,
+    id: Id,
+) -> Result<impl IntoResponse, Problem> {
+    let mut changes =
+        service.queue.store.follow(parsed(id)?).await?.ok_or_else(Problem::no_such_job)?;
+    let first = changes.borrow_and_update().clone();
+    let events = stream::unfold((Some(first), changes), |(first, mut changes)| async {
+        let job = match first {
+            Some(job) => job,
+            None => {
+                changes.changed().await.ok()?;
+                changes.borrow_and_update().clone()
+            }
+        };
+        Some((Event::default().json_data(Job::from(job)), (None, changes)))
+    });
+    Ok(Sse::new(events).keep_alive(KeepAlive::default()))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Listing {
+    #[param(inline)]
+    status: Option<JobStatus>,
+    #[param(inline)]
+    kind: Option<Kind>,
+    /// A number, or an ID address such as `f01000`.
+    #[param(pattern = "^([ft]0)?[0-9]{1,19}$")]
+    miner_id: Option<String>,
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<u16>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<i64>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Page {
+    /// From the newest.
+    jobs: Vec<Job>,
+    /// Null on the last page.
+    next_cursor: Option<i64>,
+}
+
+/// List jobs
+#[utoipa::path(
+    get,
+    path = "/proofs",
+    params(Listing),
+    responses(
+        (status = 200, description = "A page of jobs", body = Page),
+        (status = 400, description = "A parameter cannot be read", body = Problem, content_type = "application/problem+json"),
+    )
+)]
+pub async fn list(
+    State(service): State<Arc<Service>>,
+    query: Result<Query<Listing>, QueryRejection>,
+) -> Result<Json<Page>, Problem> {
+    let Query(Listing { status, kind, miner_id, limit, cursor }) =
+        query.map_err(|error| Problem::malformed(error.body_text()))?;
+    let miner_id =
+        miner_id.map(|text| filecoin::miner_id(&text.into())).transpose().map_err(Failure::from)?;
+    let limit = limit.unwrap_or(100);
+    if !(1..=MAX_PAGE).contains(&limit) {
+        return Err(Problem::malformed(format!("limit is not from 1 to {MAX_PAGE}")));
+    }
+    let (jobs, next_cursor) =
+        service.queue.store.list(Filter { status, kind, miner_id, cursor, limit }).await?;
+    Ok(Json(Page { jobs: jobs.into_iter().map(Job::from).collect(), next_cursor }))
+}

@@ -1,0 +1,175 @@
+//! Streams a request's body to the spool, within limits of size, time and number.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::{
+    body::Body,
+    http::{HeaderMap, header},
+};
+use bytesize::ByteSize;
+use flate2::read::MultiGzDecoder;
+use futures_util::future::OptionFuture;
+use http_body_util::BodyExt;
+use opentelemetry::{Context, propagation::TextMapPropagator};
+use opentelemetry_http::HeaderExtractor;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use tempfile::{NamedTempFile, TempPath};
+use tokio::{
+    io::AsyncWriteExt,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::spawn_blocking,
+    time::timeout,
+};
+
+use super::error::ApiError;
+use crate::{
+    failure::Failure,
+    pipeline::{Intake, LARGE_BODY_BYTES, Upload},
+};
+
+const MAX_SILENCE: Duration = Duration::from_secs(60);
+const MAX_KEY_BYTES: usize = 255;
+const BUFFER_BYTES: usize = 64 << 10;
+/// The most that zstd's decoder takes, by default, for a frame's window.
+const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
+
+pub struct Uploads {
+    /// After decompression.
+    pub max_bytes: u64,
+    pub max_time: Duration,
+    /// Limits how many large bodies are between their first byte and their answer.
+    pub turns: Arc<Semaphore>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Encoding {
+    Gzip,
+    Zstd,
+}
+
+fn damaged(error: impl std::fmt::Display) -> ApiError {
+    ApiError::malformed(format!("the body ends early or is damaged: {error}"))
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>, ApiError> {
+    match headers.get("idempotency-key") {
+        Some(key) if !(1..=MAX_KEY_BYTES).contains(&key.len()) => Err(ApiError::malformed(
+            format!("Idempotency-Key must have 1 to {MAX_KEY_BYTES} bytes"),
+        )),
+        key => Ok(key.map(|key| key.as_bytes().to_vec())),
+    }
+}
+
+fn encoding(headers: &HeaderMap) -> Result<Option<Encoding>, ApiError> {
+    let name =
+        headers.get(header::CONTENT_ENCODING).map(|name| name.as_bytes().to_ascii_lowercase());
+    match name.as_deref() {
+        None | Some(b"identity") => Ok(None),
+        Some(b"gzip" | b"x-gzip") => Ok(Some(Encoding::Gzip)),
+        Some(b"zstd") => Ok(Some(Encoding::Zstd)),
+        Some(_) => Err(ApiError::UnsupportedEncoding),
+    }
+}
+
+/// The trace that a request continues, if it has a `traceparent`.
+pub fn caller_context(headers: &HeaderMap) -> Context {
+    TraceContextPropagator::new().extract(&HeaderExtractor(headers))
+}
+
+impl Uploads {
+    /// Writes an HTTP body to the spool, unpacked. The permit is for a large body, until its answer.
+    pub async fn receive(
+        self: Arc<Self>,
+        intake: &Intake,
+        headers: &HeaderMap,
+        body: Body,
+    ) -> Result<(Upload, Option<OwnedSemaphorePermit>), ApiError> {
+        let (encoding, key) = (encoding(headers)?, idempotency_key(headers)?);
+        let stated = headers
+            .get(header::CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse().ok());
+        // Of a compressed body, the stated length says little.
+        self.check_size(stated.unwrap_or(0))?;
+        let (mut path, turn) =
+            self.spool(intake, stated.filter(|_| encoding.is_none()), body).await?;
+
+        // Only now, so that a slow sender holds no window.
+        if let Some(encoding) = encoding {
+            let window =
+                if encoding == Encoding::Zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
+            let (_window, limits) = (intake.memory_to_unpack(window).await?, self.clone());
+            let out = intake.spool_file()?;
+            let decode = spawn_blocking(move || limits.decompress(encoding, path, out));
+            path = decode.await.map_err(Failure::storage)??;
+        }
+        let settled =
+            spawn_blocking(|| Upload::settle(path, key)).await.map_err(Failure::storage)?;
+        Ok((settled.map_err(Failure::storage)?, turn))
+    }
+
+    /// Writes a body to the spool. One that is large, or of no stated length, first waits for a turn.
+    pub async fn spool(
+        &self,
+        intake: &Intake,
+        stated: Option<u64>,
+        body: Body,
+    ) -> Result<(TempPath, Option<OwnedSemaphorePermit>), ApiError> {
+        self.check_size(stated.unwrap_or(0))?;
+        let large = stated.is_none_or(|bytes| bytes > LARGE_BODY_BYTES);
+        let turn = OptionFuture::from(large.then(|| self.turns.clone().acquire_owned())).await;
+        let out = intake.spool_file()?;
+        let late = |_| {
+            ApiError::UploadStalled(format!("the body did not arrive within {:?}", self.max_time))
+        };
+        let path = timeout(self.max_time, self.write(out, body)).await.map_err(late)??;
+        Ok((path, turn.and_then(Result::ok)))
+    }
+
+    fn check_size(&self, bytes: u64) -> Result<(), ApiError> {
+        if bytes <= self.max_bytes {
+            return Ok(());
+        }
+        Err(ApiError::BodyTooLarge(ByteSize(self.max_bytes)))
+    }
+
+    async fn write(&self, out: NamedTempFile, mut body: Body) -> Result<TempPath, ApiError> {
+        let (file, path) = out.into_parts();
+        let (mut file, mut bytes) = (tokio::fs::File::from_std(file), 0);
+        let silent =
+            |_| ApiError::UploadStalled(format!("no part of the body arrived for {MAX_SILENCE:?}"));
+        while let Some(frame) = timeout(MAX_SILENCE, body.frame()).await.map_err(silent)? {
+            if let Some(data) = frame.map_err(damaged)?.data_ref() {
+                bytes += data.len() as u64;
+                self.check_size(bytes)?;
+                file.write_all(data).await.map_err(Failure::storage)?;
+            }
+        }
+        file.flush().await.map_err(Failure::storage)?;
+        Ok(path)
+    }
+
+    fn decompress(
+        &self,
+        encoding: Encoding,
+        path: TempPath,
+        mut out: NamedTempFile,
+    ) -> Result<TempPath, ApiError> {
+        let file = File::open(&path).map_err(Failure::storage)?;
+        let mut decoder: Box<dyn Read> = match encoding {
+            Encoding::Gzip => Box::new(MultiGzDecoder::new(file)),
+            Encoding::Zstd => Box::new(zstd::Decoder::new(file).map_err(damaged)?),
+        };
+        let (mut buffer, mut bytes) = (vec![0; BUFFER_BYTES], 0);
+        while let count @ 1.. = decoder.read(&mut buffer).map_err(damaged)? {
+            bytes += count as u64;
+            self.check_size(bytes)?;
+            out.write_all(&buffer[..count]).map_err(Failure::storage)?;
+        }
+        Ok(out.into_temp_path())
+    }
+}

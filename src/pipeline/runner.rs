@@ -1,0 +1,197 @@
+//! Runs each job that the queue lets this replica claim, from its admission to its end.
+
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{Instrument, Span, debug_span, info, warn};
+use uuid::Uuid;
+
+use super::{admission::job_bytes, resources::Resources, retries::Proving, trace};
+use crate::{
+    failure::Failure,
+    filecoin::{Circuit, Statement},
+    provers::{Activity, ProverState},
+    queue::{Claim, Claimant, Class, JobStatus, Offer, OfferedKey, Queue, State, name},
+};
+
+/// What intake has of a job that this replica may claim at once.
+struct Handover {
+    statement: Box<dyn Statement>,
+    span: Span,
+}
+
+pub struct Runner {
+    queue: Arc<Queue>,
+    resources: Resources,
+    /// Where each circuit's key would be.
+    key_paths: Vec<(Circuit, PathBuf)>,
+    handovers: Mutex<HashMap<Uuid, Handover>>,
+    tasks: TaskTracker,
+    draining: CancellationToken,
+    /// The provers' time on the last job that succeeded.
+    last_prove_ms: AtomicU64,
+}
+
+impl Runner {
+    /// Claims the jobs that wait already, and then others as they come.
+    pub async fn start(queue: Arc<Queue>, resources: Resources) -> Arc<Self> {
+        let path =
+            |circuit: Circuit| Some((circuit, resources.provers.keys.params_path(circuit).ok()?));
+        let runner = Arc::new(Self {
+            queue,
+            key_paths: Circuit::all().filter_map(path).collect(),
+            resources,
+            handovers: Mutex::default(),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            last_prove_ms: AtomicU64::new(0),
+        });
+        runner.queue.claim_available(&runner, &runner.draining).await;
+        let own = runner.clone();
+        runner.tasks.spawn(async move { own.queue.keep_claiming(&own, &own.draining).await });
+        runner
+    }
+
+    /// Awaits the storing of a new job. If this replica can claim it at once, it runs in the current
+    /// span, and its request is not parsed again.
+    pub async fn receive<T>(
+        self: &Arc<Self>,
+        id: Uuid,
+        statement: Box<dyn Statement>,
+        storing: impl Future<Output = T>,
+    ) -> T {
+        self.handovers.lock().insert(id, Handover { statement, span: Span::current() });
+        let stored = storing.await;
+        if self.queue.claims_at_once(self.resources.provers.count()) {
+            self.queue.claim_available(self, &self.draining).await;
+        }
+        let _unclaimed = self.handovers.lock().remove(&id);
+        stored
+    }
+
+    /// How the queue names a key. A replica with development keys must never take a job that was
+    /// meant for the network's: its own verifier would accept the proof.
+    pub fn key_name(&self, Circuit { kind, size }: Circuit) -> String {
+        let suffix = if self.resources.provers.keys.is_dev() { ":dev" } else { "" };
+        format!("{}:{size}{suffix}", name(kind))
+    }
+
+    /// About how long the provers take to end this many jobs.
+    pub fn time_for(&self, jobs: usize) -> Duration {
+        let ms = jobs as u64 * self.last_prove_ms.load(Relaxed);
+        Duration::from_millis(ms / self.resources.provers.count() as u64)
+    }
+
+    /// Starts no further job, and returns when the running ones have ended.
+    pub async fn drain(&self) {
+        self.draining.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.is_cancelled()
+    }
+
+    async fn finish(self: Arc<Self>, claim: Claim, parsed: Option<Box<dyn Statement>>) {
+        let outcome = claim.lost.run_until_cancelled(self.prove(&claim, parsed)).await;
+        self.resources.provers.sweep();
+        let state = match outcome {
+            Some(Ok(proof)) => State::Succeeded(proof),
+            Some(Err(Failure::Draining)) => return claim.hand_back(false).await,
+            Some(Err(failure)) if claim.may_succeed_elsewhere(&failure) => {
+                warn!(error = ?failure.to_string(), "left to another replica");
+                return claim.hand_back(true).await;
+            }
+            Some(Err(failure)) => State::Failed(failure),
+            None => {
+                match claim.job().status() {
+                    JobStatus::Cancelled => info!("cancelled"),
+                    _ => info!("stopped, since it is cancelled or another replica's"),
+                }
+                // The lease is lost, so this only drops the replica's copy of the request.
+                return claim.hand_back(false).await;
+            }
+        };
+        let Some(job) = claim.end(state).await else {
+            return info!("its end is dropped, since it has one or is another replica's");
+        };
+        if let State::Failed(failure) = &job.state {
+            Span::current().record("otel.status_code", "ERROR");
+            return warn!(error = ?failure.to_string(), "failed");
+        }
+        self.resources.admission.reconsider();
+        self.last_prove_ms.store(job.timings.prove_ms, Relaxed);
+        info!(total_ms = job.timings.total_ms, "succeeded");
+    }
+
+    /// `parsed` is kept only if the job is admitted at once: a waiting job holds no memory.
+    async fn prove(
+        &self,
+        claim: &Claim,
+        mut parsed: Option<Box<dyn Statement>>,
+    ) -> Result<Vec<u8>, Failure> {
+        let (resources, bytes) = (&self.resources, job_bytes(&claim.job()));
+        let admission = async {
+            let mut admitted = pin!(resources.admission.memory.admit(&claim.rank, bytes));
+            if let Some(permit) = (&mut admitted).now_or_never() {
+                return permit;
+            }
+            parsed = None;
+            admitted.await
+        };
+        let admission = self.draining.run_until_cancelled(admission);
+        let _permit =
+            admission.instrument(debug_span!("queue")).await.ok_or(Failure::Draining)??;
+        claim.start().instrument(debug_span!("admission", bytes)).await?;
+        // Boxed, so that a waiting job is small.
+        Box::pin(Proving { resources, claim }.verified_proof(parsed)).await
+    }
+}
+
+impl Claimant for Runner {
+    fn offer(&self, held: &[(Class, u64)]) -> Offer {
+        let Resources { admission, provers, .. } = &self.resources;
+        let (mut ready, mut loaded) = (0, Vec::new());
+        for Activity { status, keys, .. } in provers.activities() {
+            ready += usize::from(status.state == ProverState::Ready);
+            loaded.extend(keys.iter().map(|(key, _)| key.circuit));
+        }
+        let used = |most_urgent: Class| {
+            held.iter().filter(|&&(class, _)| class <= most_urgent).map(|(_, bytes)| bytes).sum()
+        };
+        let provable = self.key_paths.iter().filter(|(circuit, path)| {
+            (provers.keys.is_dev() || path.exists()) && !provers.are_too_small_for(*circuit)
+        });
+        let keys = provable.map(|&(circuit, _)| OfferedKey {
+            name: self.key_name(circuit),
+            loaded: loaded.contains(&circuit),
+            host_bytes: admission.memory.room(circuit.kind.into(), used),
+        });
+        Offer { provers: ready, keys: keys.collect() }
+    }
+
+    fn run(self: &Arc<Self>, claim: Claim) {
+        let job = claim.job();
+        let (span, parsed) = match self.handovers.lock().remove(&job.id) {
+            Some(Handover { statement, span }) => (span, Some(statement)),
+            None => {
+                let span = trace::resumed_span(&job);
+                info!(parent: &span, start = claim.starts(), "claimed a {}", job.kind);
+                (span, None)
+            }
+        };
+        self.tasks.spawn(self.clone().finish(claim, parsed).instrument(span));
+    }
+}

@@ -1,0 +1,146 @@
+//! What is known of a job.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use crate::{
+    failure::Failure,
+    filecoin::{Kind, Priority},
+};
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct Progress {
+    pub partitions_done: usize,
+    pub partitions: usize,
+}
+
+/// Milliseconds in each stage so far. The stages of different jobs overlap.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct Timings {
+    /// From acceptance to admission.
+    pub queued_ms: u64,
+    /// Reading the stored request again, after a wait.
+    pub parse_ms: u64,
+    /// Making witnesses, which also checks the vanilla proof.
+    pub witness_ms: u64,
+    /// Loading a key that was not resident.
+    pub key_ms: u64,
+    /// On a prover, summed over the partitions.
+    pub prove_ms: u64,
+    /// Aggregating and verifying.
+    pub verify_ms: u64,
+    /// From acceptance to the end; zero until then.
+    pub total_ms: u64,
+}
+
+impl Timings {
+    pub fn by_stage(self) -> [(&'static str, u64); 7] {
+        let Self { queued_ms, parse_ms, witness_ms, key_ms, prove_ms, verify_ms, total_ms } = self;
+        [
+            ("queued", queued_ms),
+            ("parse", parse_ms),
+            ("witness", witness_ms),
+            ("key", key_ms),
+            ("prove", prove_ms),
+            ("verify", verify_ms),
+            ("total", total_ms),
+        ]
+    }
+}
+
+/// A variant's name in JSON.
+pub fn name(variant: impl Serialize) -> String {
+    let name = serde_json::to_value(variant).and_then(serde_json::from_value);
+    name.expect("the variant has no fields")
+}
+
+pub fn ms(duration: Duration) -> u64 {
+    duration.as_millis() as u64
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum JobStatus {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Queued,
+    Running,
+    /// With a proof that upstream's verifier has accepted.
+    Succeeded(#[serde(with = "hex")] Vec<u8>),
+    Failed(Failure),
+    Cancelled,
+}
+
+/// The database holds this as JSON, so a new field needs a default.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Job {
+    pub id: Uuid,
+    pub kind: Kind,
+    pub miner_id: u64,
+    pub priority: Priority,
+    pub deadline: Option<Timestamp>,
+    pub accepted_at: Timestamp,
+    pub state: State,
+    pub progress: Progress,
+    pub timings: Timings,
+    pub trace_id: String,
+    pub span_id: String,
+    /// Whether the sampler passed over its trace, as whoever runs it then must.
+    #[serde(default)]
+    pub unsampled: bool,
+    /// What admission goes by: the size of the request, and of a partition's witness.
+    pub body_bytes: u64,
+    pub witness_bytes: u64,
+}
+
+impl Job {
+    /// A new job with no request, for simulations.
+    pub fn blank(kind: Kind, priority: Priority, partitions: usize) -> Self {
+        Self {
+            id: Uuid::new_v4(),
+            kind,
+            miner_id: 0,
+            priority,
+            deadline: None,
+            accepted_at: Timestamp::now(),
+            state: State::Queued,
+            progress: Progress { partitions_done: 0, partitions },
+            timings: Timings::default(),
+            trace_id: "0".repeat(32),
+            span_id: "0".repeat(16),
+            unsampled: false,
+            body_bytes: 0,
+            witness_bytes: 0,
+        }
+    }
+
+    pub fn status(&self) -> JobStatus {
+        match self.state {
+            State::Queued => JobStatus::Queued,
+            State::Running => JobStatus::Running,
+            State::Succeeded(_) => JobStatus::Succeeded,
+            State::Failed(_) => JobStatus::Failed,
+            State::Cancelled => JobStatus::Cancelled,
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        !matches!(self.state, State::Queued | State::Running)
+    }
+
+    pub fn age_ms(&self) -> u64 {
+        Timestamp::now().duration_since(self.accepted_at).try_into().map_or(0, ms)
+    }
+}

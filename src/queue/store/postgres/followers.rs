@@ -1,0 +1,81 @@
+//! The jobs that this replica's clients wait for, wherever they run. One query reads them all.
+
+use std::{collections::HashMap, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout,
+};
+use uuid::Uuid;
+
+use super::Postgres;
+use crate::{
+    failure::Failure,
+    queue::{jittered, job::Job},
+};
+
+const PERIOD: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Followers {
+    jobs: Mutex<HashMap<Uuid, watch::Sender<Job>>>,
+    stale: Notify,
+}
+
+impl Postgres {
+    /// The job, and the changes that [`Self::refresh_followers`] finds.
+    pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Failure> {
+        let Some(job) = self.get(&[id]).await?.pop() else { return Ok(None) };
+        if job.has_ended() {
+            return Ok(Some(watch::channel(job).1));
+        }
+        let mut jobs = self.followers.jobs.lock();
+        let sender = jobs.entry(id).or_insert_with(|| watch::Sender::new(job.clone()));
+        update(sender, job);
+        Ok(Some(sender.subscribe()))
+    }
+
+    /// Reads a job that may have changed again at once, if it is followed.
+    pub fn refresh_soon(&self, id: Uuid) {
+        if self.followers.jobs.lock().contains_key(&id) {
+            self.followers.stale.notify_one();
+        }
+    }
+
+    /// Never returns.
+    pub async fn refresh_followers(&self) {
+        let Followers { jobs, stale } = &*self.followers;
+        loop {
+            let _ = timeout(jittered(PERIOD), stale.notified()).await;
+            jobs.lock().retain(|_, sender| !sender.is_closed());
+            let ids: Vec<Uuid> = jobs.lock().keys().copied().collect();
+            if ids.is_empty() {
+                continue;
+            }
+            let Ok(found) = self.get(&ids).await else { continue };
+            let mut found: HashMap<Uuid, Job> =
+                found.into_iter().map(|job| (job.id, job)).collect();
+            let mut jobs = jobs.lock();
+            for id in ids {
+                let goes_on = found.remove(&id).is_some_and(|job| {
+                    let goes_on = !job.has_ended();
+                    update(&jobs[&id], job);
+                    goes_on
+                });
+                if !goes_on {
+                    jobs.remove(&id);
+                }
+            }
+        }
+    }
+}
+
+fn update(sender: &watch::Sender<Job>, job: Job) {
+    let outline = |job: &Job| (job.status(), job.progress.partitions_done);
+    sender.send_if_modified(|known| {
+        let changed = outline(known) != outline(&job);
+        *known = job;
+        changed
+    });
+}

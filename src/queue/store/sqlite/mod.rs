@@ -1,0 +1,232 @@
+//! One replica's jobs in SQLite. The methods that return a `Result` and are not async block.
+
+mod unfinished;
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use rusqlite::{Connection, OptionalExtension, Params, params};
+use rusqlite_migration::{M, Migrations};
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use self::unfinished::Unfinished;
+use super::types::{
+    Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, blocking, decode, encode,
+};
+use crate::{
+    failure::Failure,
+    queue::{
+        job::{Job, name},
+        spool::Spool,
+    },
+};
+
+/// A released migration never changes. SQLite's `user_version` counts those that have run.
+const MIGRATIONS: &[M] = &[M::up(include_str!("1.sql"))];
+
+pub struct Sqlite {
+    writer: Mutex<Connection>,
+    /// A connection of its own, so that no read waits for a write to reach the disk.
+    reader: Mutex<Connection>,
+    unfinished: Mutex<Unfinished>,
+}
+
+/// The jobs that a query's end selects, with their numbers.
+fn select(
+    connection: &Connection,
+    rest: &str,
+    values: impl Params,
+) -> Result<Vec<(i64, Job)>, Failure> {
+    let mut query = connection.prepare_cached(&format!("SELECT number, job FROM jobs {rest}"))?;
+    let rows = query
+        .query_and_then(values, |row| Ok((row.get(0)?, decode(&row.get::<_, String>(1)?)?)))?;
+    rows.collect()
+}
+
+fn repeated(connection: &Connection, fingerprint: &Fingerprint) -> Result<Option<Job>, Failure> {
+    let found = connection.query_one(
+        "SELECT job, body_digest = ? FROM jobs WHERE idempotency_key = ?",
+        [&fingerprint.body_digest, &fingerprint.idempotency_key],
+        |row| Ok((row.get::<_, String>(0)?, row.get(1)?)),
+    );
+    match found.optional()? {
+        Some((job, true)) => decode(&job).map(Some),
+        Some((_, false)) => Err(Failure::KeyReused),
+        None => Ok(None),
+    }
+}
+
+impl From<rusqlite::Error> for Failure {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::storage(error)
+    }
+}
+
+impl Sqlite {
+    /// The leases of the last process have ended with it, so every unfinished job is queued.
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut writer = Connection::open(path)?;
+        let version: u32 = writer.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        ensure!(version as usize <= MIGRATIONS.len(), "a later release of proofd has written it");
+        writer.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
+        Migrations::from_slice(MIGRATIONS).to_latest(&mut writer)?;
+        writer.execute("UPDATE jobs SET status = 'queued' WHERE status = 'running'", [])?;
+
+        let mut unfinished = Unfinished::default();
+        let mut query =
+            writer.prepare("SELECT number, job, starts FROM jobs WHERE ended_at IS NULL")?;
+        for row in query.query_map([], |row| <(i64, String, u32)>::try_from(row))? {
+            let (arrival, job, starts) = row?;
+            unfinished.add(decode(&job)?, arrival, starts);
+        }
+        drop(query);
+        let reader = Connection::open(path)?.into();
+        Ok(Self { writer: writer.into(), reader, unfinished: unfinished.into() })
+    }
+
+    pub fn unfinished_ids(&self) -> Vec<Uuid> {
+        self.unfinished.lock().ids()
+    }
+
+    /// Runs a method off the runtime's threads.
+    pub async fn call<T: Send + 'static>(
+        self: &Arc<Self>,
+        method: impl FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let own = self.clone();
+        blocking(move || method(&own)).await
+    }
+
+    /// A stored job with its progress, which is only in memory.
+    fn current(&self, stored: Job) -> Job {
+        self.unfinished.lock().follow(stored.id).map_or(stored, |job| job.borrow().clone())
+    }
+
+    pub fn repeated(&self, fingerprint: &Fingerprint) -> Result<Option<Job>, Failure> {
+        let earlier = repeated(&self.reader.lock(), fingerprint)?;
+        Ok(earlier.map(|job| self.current(job)))
+    }
+
+    pub fn insert(&self, entry: Entry, spool: &Spool) -> Result<Inserted, Failure> {
+        let (job, fingerprint) = (entry.job, entry.fingerprint.as_ref());
+        let mut request = spool.adopt(entry.request, job.id).map_err(Failure::storage)?;
+        let writer = self.writer.lock();
+        if let Some(earlier) = fingerprint.map_or(Ok(None), |given| repeated(&writer, given))? {
+            return Ok(Inserted::Repeated(self.current(earlier).into()));
+        }
+        let waiting = self.census().iter().map(|count| count.queued).sum();
+        if waiting >= entry.max_waiting {
+            return Ok(Inserted::QueueFull { waiting });
+        }
+        let (key, digest) =
+            fingerprint.map(|given| (&given.idempotency_key, &given.body_digest)).unzip();
+        writer.execute(
+            "INSERT INTO jobs (job, status, idempotency_key, body_digest)
+             VALUES (?, 'queued', ?, coalesce(?, x''))",
+            params![encode(&job), key, digest],
+        )?;
+        request.disable_cleanup(true);
+        self.unfinished.lock().add(job, writer.last_insert_rowid(), 0);
+        Ok(Inserted::New)
+    }
+
+    pub fn claim(&self) -> Option<Claimed> {
+        self.unfinished.lock().claim()
+    }
+
+    pub fn start(&self, lease: Lease) -> Result<(), Failure> {
+        let writer = self.writer.lock();
+        if self.unfinished.lock().holds(lease) {
+            let update =
+                "UPDATE jobs SET status = 'running', starts = ? WHERE id = ? AND ended_at IS NULL";
+            writer.execute(update, params![lease.starts, lease.id.to_string()])?;
+        }
+        Ok(())
+    }
+
+    pub fn hand_back(&self, lease: Lease, counts_as_start: bool) -> Result<(), Failure> {
+        let (writer, starts) = (self.writer.lock(), lease.starts - u32::from(!counts_as_start));
+        if self.unfinished.lock().hand_back(lease, starts) {
+            let update =
+                "UPDATE jobs SET status = 'queued', starts = ? WHERE id = ? AND status = 'running'";
+            writer.execute(update, params![starts, lease.id.to_string()])?;
+        }
+        Ok(())
+    }
+
+    pub fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Failure> {
+        let writer = self.writer.lock();
+        if lease.is_some_and(|lease| !self.unfinished.lock().holds(lease)) {
+            return Ok(false);
+        }
+        let changed = writer.execute(
+            "UPDATE jobs SET job = ?, status = ?, ended_at = ? WHERE id = ? AND ended_at IS NULL",
+            params![
+                encode(job),
+                name(job.status()),
+                Timestamp::now().as_millisecond(),
+                job.id.to_string()
+            ],
+        )?;
+        Ok(changed > 0)
+    }
+
+    pub fn announce_end(&self, job: &Job) {
+        self.unfinished.lock().end(job);
+    }
+
+    pub async fn follow(
+        self: &Arc<Self>,
+        id: Uuid,
+    ) -> Result<Option<watch::Receiver<Job>>, Failure> {
+        if let Some(changes) = self.unfinished.lock().follow(id) {
+            return Ok(Some(changes));
+        }
+        self.call(move |db| {
+            let mut found = select(&db.reader.lock(), "WHERE id = ?", [id.to_string()])?;
+            if found.first().is_some_and(|(_, job)| !job.has_ended()) {
+                // A new job's row is visible a moment before the job is in memory, so wait for its insert.
+                let writer = db.writer.lock();
+                if let Some(changes) = db.unfinished.lock().follow(id) {
+                    return Ok(Some(changes));
+                }
+                found = select(&writer, "WHERE id = ?", [id.to_string()])?;
+            }
+            Ok(found.pop().map(|(_, job)| watch::channel(job).1))
+        })
+        .await
+    }
+
+    pub fn census(&self) -> Vec<Count> {
+        self.unfinished.lock().census()
+    }
+
+    pub fn page_and_one_more(
+        &self,
+        Filter { status, kind, miner_id, cursor, limit }: Filter,
+    ) -> Result<Vec<(i64, Job)>, Failure> {
+        let page = select(
+            &self.reader.lock(),
+            "WHERE number <= ?1 AND (?2 IS NULL OR status = ?2) AND (?3 IS NULL OR kind = ?3)
+             AND (?4 IS NULL OR miner_id = ?4) ORDER BY number DESC LIMIT ?5 + 1",
+            params![
+                cursor.unwrap_or(i64::MAX),
+                status.map(name),
+                kind.map(name),
+                miner_id.map(|id| id.to_string()),
+                limit
+            ],
+        )?;
+        Ok(page.into_iter().map(|(number, job)| (number, self.current(job))).collect())
+    }
+
+    pub fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {
+        self.writer
+            .lock()
+            .execute("DELETE FROM jobs WHERE ended_at < ?", [time.as_millisecond()])?;
+        Ok(())
+    }
+}

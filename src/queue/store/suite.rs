@@ -1,0 +1,314 @@
+//! What both databases must do, and what only a fleet needs of PostgreSQL.
+
+#[path = "../../../tests/service/cluster.rs"]
+mod cluster;
+
+use std::{fs, io::Write, time::Duration};
+
+use futures_util::future::join_all;
+use rand::{RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use tempfile::TempDir;
+
+use self::cluster::Cluster;
+use super::{types::encode, *};
+use crate::{
+    filecoin::{
+        Kind,
+        Priority::{self, Critical, High, Low, Normal},
+    },
+    queue::job::{JobStatus, State},
+};
+
+const ALL: Filter = Filter { status: None, kind: None, miner_id: None, cursor: None, limit: 100 };
+
+async fn open(dir: &TempDir, cluster: Option<&Cluster>) -> Store {
+    let fleet = match cluster {
+        Some(cluster) => {
+            Some(Postgres::connect(&cluster.url(), Duration::from_mins(1)).await.unwrap())
+        }
+        None => None,
+    };
+    Store::open(dir.path(), fleet).unwrap()
+}
+
+fn entry(store: &Store, request: &[u8]) -> Entry {
+    let mut file = store.spool.create().unwrap();
+    file.write_all(request).unwrap();
+    let job = Job {
+        miner_id: u64::MAX,
+        body_bytes: request.len() as u64,
+        ..Job::blank(Kind::Porep, Normal, 2)
+    };
+    Entry {
+        job,
+        request: file.into_temp_path(),
+        fingerprint: None,
+        key: "a".into(),
+        host_bytes: 1,
+        max_waiting: 1000,
+    }
+}
+
+async fn add(store: &Store, change: impl FnOnce(&mut Entry)) -> Job {
+    let mut entry = entry(store, b"{}");
+    change(&mut entry);
+    let job = entry.job.clone();
+    assert!(matches!(store.insert(entry).await.unwrap(), Inserted::New));
+    job
+}
+
+async fn get(store: &Store, id: Uuid) -> Option<Job> {
+    store.follow(id).await.unwrap().map(|job| job.borrow().clone())
+}
+
+async fn end(store: &Store, job: &Job, lease: Option<Lease>) -> bool {
+    let ended = store.end(job, lease).await.unwrap();
+    if ended {
+        store.announce_end(job);
+    }
+    ended
+}
+
+async fn ids(store: &Store, filter: Filter) -> Vec<Uuid> {
+    store.list(filter).await.unwrap().0.iter().map(|job| job.id).collect()
+}
+
+async fn requests_outlive_the_process_until_the_job_ends(dir: &TempDir, cluster: Option<&Cluster>) {
+    let (store, mut stored) = (open(dir, cluster).await, Vec::new());
+    for length in [1, 1 << 20, (5 << 19) + 3] {
+        let mut request = vec![0; length];
+        ChaCha8Rng::seed_from_u64(1).fill_bytes(&mut request);
+        let entry = entry(&store, &request);
+        stored.push((entry.job.clone(), request));
+        store.insert(entry).await.unwrap();
+    }
+    drop(store);
+    let store = open(dir, cluster).await;
+    for (job, request) in stored {
+        assert_eq!(encode(&get(&store, job.id).await.unwrap()), encode(&job));
+        assert!(fs::read(store.request(&job).await.unwrap()).unwrap() == request);
+        assert!(end(&store, &Job { state: State::Cancelled, ..job }, None).await);
+    }
+    assert_eq!(fs::read_dir(dir.path().join("spool")).unwrap().count(), 0);
+    assert!(cluster.is_none_or(|db| db.sql("SELECT count(*) FROM proofd_requests") == "0"));
+}
+
+async fn one_key_makes_one_job(store: &Store) {
+    let given =
+        |digest: u8| Fingerprint { idempotency_key: vec![0, 255], body_digest: vec![digest] };
+    let keyed = |digest: u8| Entry { fingerprint: Some(given(digest)), ..entry(store, b"{}") };
+    assert!(store.repeated(given(1)).await.unwrap().is_none());
+    let answers = join_all((0..8).map(|_| store.insert(keyed(1)))).await;
+    let earlier: Vec<Uuid> = answers
+        .into_iter()
+        .filter_map(|answer| match answer.unwrap() {
+            Inserted::Repeated(job) => Some(job.id),
+            _ => None,
+        })
+        .collect();
+    assert_eq!(earlier, [store.repeated(given(1)).await.unwrap().unwrap().id; 7]);
+    assert!(matches!(store.repeated(given(2)).await, Err(Failure::KeyReused)));
+    assert!(matches!(store.insert(keyed(2)).await, Err(Failure::KeyReused)));
+}
+
+async fn a_job_ends_once(store: &Store) {
+    let job = add(store, |_| ()).await;
+    let ends = [State::Failed(Failure::Prover("'\0é".into())), State::Succeeded(vec![1])]
+        .map(|state| Job { state, ..job.clone() });
+    assert!(end(store, &ends[0], None).await && !end(store, &ends[1], None).await);
+    assert_eq!(encode(&get(store, job.id).await.unwrap()), encode(&ends[0]));
+    assert!(get(store, Uuid::nil()).await.is_none());
+}
+
+async fn lists_are_filtered_and_paged(store: &Store) {
+    let mut added = Vec::new();
+    for kind in [Kind::Snap, Kind::WindowPost, Kind::Snap] {
+        added.insert(0, add(store, |new| (new.job.kind, new.job.miner_id) = (kind, 7)).await.id);
+    }
+    let own = Filter { miner_id: Some(7), ..ALL };
+    let (page, cursor) = store.list(Filter { limit: 2, ..own }).await.unwrap();
+    assert_eq!([page[0].id, page[1].id], added[..2]);
+    assert_eq!(ids(store, Filter { cursor, ..own }).await, added[2..]);
+    assert_eq!(store.list(Filter { limit: 3, ..own }).await.unwrap().1, None);
+    assert_eq!(ids(store, Filter { kind: Some(Kind::Snap), ..ALL }).await, [added[0], added[2]]);
+    let failed = Filter { status: Some(JobStatus::Failed), miner_id: Some(u64::MAX), ..ALL };
+    assert_eq!(ids(store, failed).await.len(), 1);
+}
+
+async fn only_ended_jobs_are_forgotten(store: &Store) {
+    let (all, queued) = (
+        ids(store, ALL).await,
+        ids(store, Filter { status: Some(JobStatus::Queued), ..ALL }).await,
+    );
+    store.forget_ended_before(Timestamp::MIN).await.unwrap();
+    assert!(ids(store, ALL).await == all && queued.len() < all.len());
+    store.forget_ended_before(Timestamp::now() + Duration::from_secs(1)).await.unwrap();
+    assert_eq!(ids(store, ALL).await, queued);
+}
+
+async fn claims_go_by_rank_and_the_queue_has_a_limit(store: &Store) {
+    let mut expected = Vec::new();
+    for (kind, priority, deadline) in [
+        (Kind::Porep, Low, Some(Timestamp::UNIX_EPOCH)),
+        (Kind::Snap, Normal, None),
+        (Kind::Porep, Normal, Some(Timestamp::now())),
+        (Kind::WindowPost, Critical, None),
+        (Kind::WinningPost, Critical, None),
+    ] {
+        let job = Job { deadline, ..Job::blank(kind, priority, 1) };
+        expected.insert(0, add(store, |new| new.job = job).await.id);
+    }
+    expected.insert(4, add(store, |_| ()).await.id);
+    let refused = store.insert(Entry { max_waiting: 6, ..entry(store, b"{}") }).await.unwrap();
+    assert!(matches!(refused, Inserted::QueueFull { waiting: 6 }));
+
+    for id in expected {
+        let claimed = store.claim(room).await.unwrap().unwrap();
+        let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
+        assert!(job.id == id && end(store, &job, Some(claimed.lease)).await);
+    }
+    assert!(store.claim(room).await.unwrap().is_none());
+}
+
+async fn only_the_latest_lease_ends_a_job(store: &Store) {
+    let ended = Job { state: State::Succeeded(vec![1]), ..add(store, |_| ()).await };
+    let claim = async || store.claim(room).await.unwrap().map(|claimed| claimed.lease);
+    let first = claim().await.unwrap();
+    store.start(first).await.unwrap();
+    assert_eq!(claim().await, None);
+    assert_eq!(ids(store, Filter { status: Some(JobStatus::Running), ..ALL }).await, [ended.id]);
+    store.hand_back(first, true).await.unwrap();
+    assert!(!end(store, &ended, Some(first)).await);
+    assert_eq!(get(store, ended.id).await.unwrap().status(), JobStatus::Queued);
+
+    let second = claim().await.unwrap();
+    store.hand_back(first, true).await.unwrap();
+    assert!(claim().await.is_none() && !end(store, &ended, Some(first)).await);
+    store.hand_back(second, false).await.unwrap();
+    let third = claim().await.unwrap();
+    assert_eq!([first, second, third].map(|lease| lease.starts), [1, 2, 2]);
+    assert_eq!(fs::read(store.request(&ended).await.unwrap()).unwrap(), b"{}");
+
+    // A cancellation needs no lease, and takes the holder's away.
+    assert!(end(store, &Job { state: State::Cancelled, ..ended.clone() }, None).await);
+    assert!(!end(store, &ended, Some(third)).await);
+    store.hand_back(third, false).await.unwrap();
+    assert_eq!(claim().await, None);
+}
+
+async fn suite(cluster: Option<&Cluster>) {
+    let dir = TempDir::new().unwrap();
+    requests_outlive_the_process_until_the_job_ends(&dir, cluster).await;
+    let store = open(&dir, cluster).await;
+    claims_go_by_rank_and_the_queue_has_a_limit(&store).await;
+    only_the_latest_lease_ends_a_job(&store).await;
+    store.forget_ended_before(Timestamp::now() + Duration::from_secs(1)).await.unwrap();
+    one_key_makes_one_job(&store).await;
+    a_job_ends_once(&store).await;
+    lists_are_filtered_and_paged(&store).await;
+    only_ended_jobs_are_forgotten(&store).await;
+}
+
+#[tokio::test]
+async fn on_sqlite() {
+    suite(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL's programs"]
+async fn on_postgres() {
+    suite(Some(&Cluster::start())).await;
+}
+
+/// For the loaded key `a` and the cold key `b`.
+fn room() -> Room {
+    let want = |key: &str| Want {
+        key: key.into(),
+        loaded: key == "a",
+        host_bytes: 9,
+        patience: Duration::ZERO,
+    };
+    Room { wants: vec![want("a"), want("b")], ..Room::default() }
+}
+
+async fn claim(db: &Postgres, room: Room) -> Option<Uuid> {
+    db.claim(&room).await.unwrap().map(|claimed| claimed.lease.id)
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL's programs"]
+async fn postgres_gives_each_job_to_one_claim_in_order() {
+    let (dir, cluster) = (TempDir::new().unwrap(), Cluster::start());
+    let store = open(&dir, Some(&cluster)).await;
+    let db = store.shared().unwrap();
+    let add = async |key: &str, priority: Priority, change: fn(&mut Entry)| {
+        let change = |new: &mut Entry| {
+            (new.key, new.job.priority) = (key.into(), priority);
+            change(new)
+        };
+        add(&store, change).await.id
+    };
+    add("other", Critical, |_| ()).await;
+    add("a", Critical, |new| new.host_bytes = 10).await;
+    let (oldest, low) = (add("b", Low, |_| ()).await, add("a", Low, |_| ()).await);
+    let (cold, warm) = (add("b", Normal, |_| ()).await, add("a", Normal, |_| ()).await);
+    let due = add("b", Normal, |new| new.job.deadline = Some(Timestamp::now())).await;
+    let (high, critical) = (add("b", High, |_| ()).await, add("a", Critical, |_| ()).await);
+    let winning = add("b", Critical, |new| new.job.kind = Kind::WinningPost).await;
+
+    let mut patient = room();
+    patient.wants.iter_mut().for_each(|want| want.patience = Duration::from_mins(1));
+    assert_eq!(claim(db, patient).await, None);
+    assert_eq!(claim(db, Room { least_urgency: 4, except: vec![winning], ..room() }).await, None);
+    assert_eq!(claim(db, Room { overdue_before: Some(3), ..room() }).await, None);
+    assert_eq!(claim(db, Room { overdue_before: Some(4), ..room() }).await, Some(oldest));
+    for expected in [winning, critical, high, due, warm, cold, low] {
+        assert_eq!(claim(db, room()).await, Some(expected));
+    }
+    let census = db.census().await.unwrap();
+    let porep = census.iter().find(|count| count.kind == Kind::Porep).unwrap();
+    assert_eq!((porep.queued, porep.running, db.queued(0).await.unwrap()), (2, 7, 2));
+
+    assert_eq!(db.queued(100).await.unwrap(), 2);
+
+    let mut added = join_all((0..40).map(|_| add("a", Normal, |_| ()))).await;
+    let mut claimed: Vec<_> =
+        join_all((0..60).map(|_| claim(db, room()))).await.into_iter().flatten().collect();
+    added.sort();
+    claimed.sort();
+    assert_eq!(claimed, added);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL's programs"]
+async fn postgres_fences_a_lease_that_has_run_out() {
+    let (dir, cluster) = (TempDir::new().unwrap(), Cluster::start());
+    let store = open(&dir, Some(&cluster)).await;
+    let (mut db, mut job) = (store.shared().unwrap().clone(), add(&store, |_| ()).await);
+    let (id, status) = (job.id, async |id| get(&store, id).await.unwrap().status());
+    let first = db.claim(&room()).await.unwrap().unwrap().lease;
+    cluster.sql("UPDATE proofd_jobs SET lease_ends_at = now()");
+    // The server is younger than a lease.
+    assert_eq!(db.requeue_abandoned().await.unwrap(), 0);
+    job.progress.partitions_done = 1;
+    assert_eq!(db.renew(&[(first, job.clone())]).await.unwrap(), [id]);
+    assert_eq!(get(&store, id).await.unwrap().progress.partitions_done, 1);
+    db.lease = Duration::ZERO;
+    assert_eq!(db.requeue_abandoned().await.unwrap(), 0);
+    cluster.sql("UPDATE proofd_jobs SET lease_ends_at = now()");
+    assert_eq!((db.requeue_abandoned().await.unwrap(), status(id).await), (1, JobStatus::Queued));
+
+    let second = db.claim(&room()).await.unwrap().unwrap().lease;
+    let ended = Job { state: State::Succeeded(vec![1]), ..job.clone() };
+    db.hand_back(first, false).await.unwrap();
+    assert!(db.renew(&[(first, job)]).await.unwrap().is_empty());
+    assert!(!db.end(&ended, Some(first)).await.unwrap() && status(id).await == JobStatus::Running);
+
+    db.hand_back(second, false).await.unwrap();
+    let third = db.claim(&room()).await.unwrap().unwrap().lease;
+    assert_eq!([first, second, third].map(|lease| lease.starts), [1, 2, 2]);
+    assert!(
+        !db.end(&ended, Some(second)).await.unwrap() && db.end(&ended, Some(third)).await.unwrap()
+    );
+}

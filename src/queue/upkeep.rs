@@ -1,0 +1,101 @@
+//! The queue's background work: forgetting old jobs, and a fleet's notices, renewals and surveys.
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join4;
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info, warn};
+
+use super::{
+    Queue,
+    claim::Held,
+    jittered,
+    store::{Notice, Postgres},
+};
+
+impl Queue {
+    /// Deletes each job `retention` after its end. Never returns.
+    pub async fn forget_old_jobs(self: Arc<Self>, retention: Duration) {
+        let period = retention.clamp(Duration::from_millis(100), Duration::from_secs(60));
+        loop {
+            let oldest = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
+            if let Err(failure) = self.store.forget_ended_before(oldest).await {
+                warn!("old jobs stay for now: {failure}");
+            }
+            sleep(period).await;
+        }
+    }
+
+    /// Learns what other replicas do to the queue, and keeps this one's leases.
+    pub(super) async fn keep_in_touch(self: Arc<Self>) {
+        if let Some(db) = self.store.shared() {
+            join4(self.listen(db), self.renew(db), self.survey(db), db.refresh_followers()).await;
+        }
+    }
+
+    async fn listen(&self, db: &Postgres) {
+        let hear = |notice: Notice| match notice {
+            Notice::Queued => self.job_queued.notify_one(),
+            Notice::Ended(id) => {
+                db.refresh_soon(id);
+                // The renewal fails if the job was cancelled, and that stops it.
+                if self.held.lock().contains_key(&id) {
+                    self.renewal_wanted.notify_one();
+                }
+            }
+        };
+        loop {
+            let Err(failure) = db.listen(hear).await;
+            debug!("not listening: {failure}");
+            sleep(jittered(self.tick())).await;
+        }
+    }
+
+    /// Renews the leases and stores their jobs' progress. A job goes on while the database is out of
+    /// reach, since its lease may yet hold.
+    async fn renew(&self, db: &Postgres) {
+        loop {
+            let _ = timeout(jittered(self.tick()), self.renewal_wanted.notified()).await;
+            let held: Vec<Held> = self.held.lock().values().cloned().collect();
+            let leases: Vec<_> =
+                held.iter().map(|held| (held.lease, held.job.borrow().clone())).collect();
+            if !leases.is_empty()
+                && let Ok(kept) = db.renew(&leases).await
+            {
+                let lost = held.iter().filter(|held| !kept.contains(&held.lease.id));
+                lost.for_each(|held| held.lost.cancel());
+            }
+        }
+    }
+
+    /// Counts the fleet's jobs, and queues those whose leases have run out. After an outage every
+    /// lease has, so their holders first get a lease's time to renew them.
+    async fn survey(&self, db: &Postgres) {
+        let mut in_touch_since: Option<Instant> = None;
+        loop {
+            let look = async {
+                if in_touch_since.is_some_and(|time| time.elapsed() >= db.lease)
+                    && let count @ 1.. = db.requeue_abandoned().await?
+                {
+                    warn!("queued {count} jobs again, whose replicas have fallen silent");
+                }
+                db.census().await
+            };
+            let outage = look.await.map(|census| db.last_survey.lock().census = census).err();
+            in_touch_since = outage.is_none().then(|| in_touch_since.unwrap_or_else(Instant::now));
+            match (mem::replace(&mut db.last_survey.lock().outage, outage.clone()), outage) {
+                (None, Some(failure)) => warn!("{failure}"),
+                (Some(_), None) => info!("the database answers again"),
+                _ => {}
+            }
+            // A large fleet's look costs more, and has more replicas to take turns at it.
+            let running: usize = self.store.census().iter().map(|count| count.running).sum();
+            sleep(jittered(self.tick() * (running as u32 / 50).clamp(3, 15))).await;
+        }
+    }
+}
