@@ -1,10 +1,12 @@
-//! With the `cuda` feature, compiles the kernels into two fat binaries.
+//! Generates the gRPC messages and, with the `cuda` feature, compiles the kernels into two fat binaries.
 //!
 //! `kernels.fatbin` has machine code for each architecture, and PTX for later cards that have none.
 //! `turing.fatbin` has only Turing's PTX, which the driver can compile for every supported card.
 
 use std::{
-    env, fs,
+    env,
+    error::Error,
+    fs,
     path::{Path, PathBuf},
     process::{Child, Command},
 };
@@ -71,11 +73,24 @@ fn ptx(capability: u32) -> String {
     format!("-gencode=arch=compute_{capability},code=compute_{capability}")
 }
 
-fn main() {
+/// protox reads the file, so a build needs no `protoc`.
+fn generate_messages() -> Result<(), Box<dyn Error>> {
+    const PROTO: &str = "src/api/grpc/engine.proto";
+    println!("cargo::rerun-if-changed={PROTO}");
+    let descriptors = protox::compile([PROTO], ["src/api/grpc"])?;
+    // Vanilla proofs are then slices of the message, and not copies.
+    Ok(prost_build::Config::new().bytes([".cuzk.v1.SubmitRequest"]).compile_fds(descriptors)?)
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
-    if env::var_os("CARGO_FEATURE_CUDA").is_none() {
-        return;
+    if env::var_os("CARGO_FEATURE_CUDA").is_some() {
+        compile_kernels();
     }
+    generate_messages()
+}
+
+fn compile_kernels() {
     println!("cargo::rerun-if-changed=cuda");
     println!("cargo::rerun-if-env-changed=NVCC");
     println!("cargo::rerun-if-env-changed=NVCC_APPEND_FLAGS");

@@ -1,11 +1,14 @@
-//! The calls about the service itself and its keys.
+//! The calls request the service itself and its keys.
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use axum::extract::State;
 
 use super::{
-    messages::{AboutKey, Engine, Evicted, Gpu, LoadedKey, Metrics, Preloaded, Queue},
+    messages::{
+        Empty, EvictReply, Gpu, KeyRequest, LoadedKey, MetricsReply, PreloadReply, QueueLength,
+        StatusReply,
+    },
     wire::{Message, Reply},
 };
 use crate::{
@@ -44,9 +47,9 @@ fn circuit_id(Circuit { kind, size }: Circuit) -> String {
     format!("{kind}-{size}")
 }
 
-fn circuit_of(about: &AboutKey) -> Result<Circuit, ApiError> {
+fn circuit_of(request: &KeyRequest) -> Result<Circuit, ApiError> {
     let found = Circuit::all()
-        .find(|&circuit| circuit_id(circuit).eq_ignore_ascii_case(about.circuit_id.trim()));
+        .find(|&circuit| circuit_id(circuit).eq_ignore_ascii_case(request.circuit_id.trim()));
     found.ok_or_else(|| {
         ApiError::malformed(
             "circuit_id is not porep, snap, wpost or winning, a hyphen, and 2k, 8m, 512m, 32g or 64g",
@@ -62,7 +65,10 @@ fn resident(service: &Service, circuit: Circuit) -> Vec<u64> {
     service.provers.activities().into_iter().map(bytes).collect()
 }
 
-pub async fn status(State(service): State<Arc<Service>>, _: Message<()>) -> Message<Engine> {
+pub async fn status(
+    State(service): State<Arc<Service>>,
+    _: Message<Empty>,
+) -> Message<StatusReply> {
     let (activities, status) = (service.provers.activities(), service.status());
     let mut keys = BTreeMap::<String, LoadedKey>::new();
     for Activity { keys: held, task, .. } in &activities {
@@ -81,12 +87,12 @@ pub async fn status(State(service): State<Arc<Service>>, _: Message<()>) -> Mess
         current_job_id: task.map(|(job, _)| job.to_string()).unwrap_or_default(),
         current_proof_kind: task.map(|(_, key)| kind_name(key.circuit.kind)).unwrap_or_default(),
     });
-    let queues = service.queue.store.census().into_iter().map(|count| Queue {
+    let queues = service.queue.store.census().into_iter().map(|count| QueueLength {
         proof_kind: kind_name(count.kind),
         pending: count.queued as u32,
         in_progress: count.running as u32,
     });
-    Message(Engine {
+    Message(StatusReply {
         gpus: gpus.collect(),
         loaded_srs: keys.into_values().collect(),
         queues: queues.collect(),
@@ -98,26 +104,29 @@ pub async fn status(State(service): State<Arc<Service>>, _: Message<()>) -> Mess
     })
 }
 
-pub async fn metrics(State(service): State<Arc<Service>>, _: Message<()>) -> Message<Metrics> {
-    Message(Metrics { prometheus_text: service.metrics_text() })
+pub async fn metrics(
+    State(service): State<Arc<Service>>,
+    _: Message<Empty>,
+) -> Message<MetricsReply> {
+    Message(MetricsReply { prometheus_text: service.metrics_text() })
 }
 
 pub async fn preload(
     State(service): State<Arc<Service>>,
-    Message(about): Message<AboutKey>,
-) -> Reply<Preloaded> {
-    let (circuit, start) = (circuit_of(&about)?, Instant::now());
+    Message(request): Message<KeyRequest>,
+) -> Reply<PreloadReply> {
+    let (circuit, start) = (circuit_of(&request)?, Instant::now());
     let already_loaded = !resident(&service, circuit).contains(&0);
     service.provers.load(circuit).await?;
-    Ok(Message(Preloaded { already_loaded, load_time_ms: ms(start.elapsed()) }))
+    Ok(Message(PreloadReply { already_loaded, load_time_ms: ms(start.elapsed()) }))
 }
 
 pub async fn evict(
     State(service): State<Arc<Service>>,
-    Message(about): Message<AboutKey>,
-) -> Reply<Evicted> {
-    let circuit = circuit_of(&about)?;
+    Message(request): Message<KeyRequest>,
+) -> Reply<EvictReply> {
+    let circuit = circuit_of(&request)?;
     let freed_bytes = resident(&service, circuit).iter().sum();
     service.provers.evict(circuit).await;
-    Ok(Message(Evicted { was_loaded: freed_bytes > 0, freed_bytes }))
+    Ok(Message(EvictReply { was_loaded: freed_bytes > 0, freed_bytes }))
 }

@@ -10,7 +10,7 @@ use tracing::{Instrument, debug_span};
 use uuid::Uuid;
 
 use super::{
-    messages::{AboutJob, Cancelled, Ending, Outcome, Proved, Submitted},
+    messages::{CancelReply, Ending, JobRequest, Outcome, ProveReply, SubmitReply},
     submission::{self, Method},
     wire::{Message, Reply, describe},
 };
@@ -60,18 +60,18 @@ async fn outcome(service: &Service, id: Uuid, wait: Duration) -> Result<Outcome,
     })
 }
 
-fn id_of(about: &AboutJob) -> Result<Uuid, ApiError> {
-    about.job_id.trim().parse().map_err(|_| ApiError::NoSuchJob)
+fn id_of(request: &JobRequest) -> Result<Uuid, ApiError> {
+    request.job_id.trim().parse().map_err(|_| ApiError::NoSuchJob)
 }
 
 pub async fn submit(
     State(service): State<Arc<Service>>,
     Extension(uploads): Extension<Arc<Uploads>>,
     request: Request,
-) -> Reply<Submitted> {
+) -> Reply<SubmitReply> {
     let waiting = service.queue.store.census().iter().map(|count| count.queued as u32).sum();
     let job = accept(service, &uploads, Method::Submit, request).await?;
-    Ok(Message(Submitted { job_id: job.id.to_string(), queue_position: waiting }))
+    Ok(Message(SubmitReply { job_id: job.id.to_string(), queue_position: waiting }))
 }
 
 /// The job goes on if the caller hangs up, and the same call finds it again.
@@ -79,28 +79,28 @@ pub async fn prove(
     State(service): State<Arc<Service>>,
     Extension(uploads): Extension<Arc<Uploads>>,
     request: Request,
-) -> Reply<Proved> {
+) -> Reply<ProveReply> {
     let job = accept(service.clone(), &uploads, Method::Prove, request).await?;
-    Ok(Message(Proved { result: Some(outcome(&service, job.id, Duration::MAX).await?) }))
+    Ok(Message(ProveReply { result: Some(outcome(&service, job.id, Duration::MAX).await?) }))
 }
 
 pub async fn wait(
     State(service): State<Arc<Service>>,
-    Message(about): Message<AboutJob>,
+    Message(request): Message<JobRequest>,
 ) -> Reply<Outcome> {
-    let wait = match about.timeout_ms {
+    let wait = match request.timeout_ms {
         0 => Duration::MAX,
         ms => Duration::from_millis(ms),
     };
-    Ok(Message(outcome(&service, id_of(&about)?, wait).await?))
+    Ok(Message(outcome(&service, id_of(&request)?, wait).await?))
 }
 
 pub async fn cancel(
     State(service): State<Arc<Service>>,
-    Message(about): Message<AboutJob>,
-) -> Reply<Cancelled> {
-    let id = id_of(&about)?;
+    Message(request): Message<JobRequest>,
+) -> Reply<CancelReply> {
+    let id = id_of(&request)?;
     let before = service.queue.job(id, Duration::ZERO).await?.ok_or(ApiError::NoSuchJob)?;
     service.queue.cancel(id).await?;
-    Ok(Message(Cancelled { was_running: before.status() == JobStatus::Running }))
+    Ok(Message(CancelReply { was_running: before.status() == JobStatus::Running }))
 }

@@ -12,14 +12,14 @@ use axum::body::{Body, Bytes};
 use futures_util::{StreamExt, stream};
 use http_body_util::Limited;
 use prost::{
-    DecodeError, Message,
-    encoding::{DecodeContext, decode_key, skip_field},
+    DecodeError, Message, decode_length_delimiter,
+    encoding::{DecodeContext, WireType, decode_key, skip_field},
 };
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
-use super::messages::{self, ProofKind, SubmitRequest, Wrapped};
+use super::messages::{self, ProofKind, ProveRequest, SubmitRequest};
 use crate::{
     api::{error::ApiError, upload::Uploads},
     failure::Failure,
@@ -94,27 +94,35 @@ fn undecodable(error: DecodeError) -> Invalid {
     Invalid::Malformed(error.to_string())
 }
 
-/// An empty vanilla proof is two bytes on the wire, and sixteen times that once decoded.
-fn check_fields(mut message: &[u8]) -> Result<(), Invalid> {
-    for _ in 0..MOST_ITEMS {
-        if message.is_empty() {
-            return Ok(());
-        }
-        let (tag, wire_type) = decode_key(&mut message).map_err(undecodable)?;
-        skip_field(wire_type, tag, &mut message, DecodeContext::default()).map_err(undecodable)?;
+/// Counts a message's fields, and those of its field `nested`. An empty vanilla proof is two bytes
+/// on the wire, and sixteen times that once decoded.
+fn count_fields(mut message: &[u8], nested: Option<u32>) -> Result<usize, DecodeError> {
+    let mut count = 0;
+    while !message.is_empty() && count <= MOST_ITEMS {
+        let (tag, wire_type) = decode_key(&mut message)?;
+        let mut value = message;
+        skip_field(wire_type, tag, &mut message, DecodeContext::default())?;
+        count += if Some(tag) == nested && wire_type == WireType::LengthDelimited {
+            let length = decode_length_delimiter(&mut value)?;
+            count_fields(&value[..length], None)?
+        } else {
+            1
+        };
     }
-    Err(Invalid::Malformed(format!("the message has more than {MOST_ITEMS} fields")))
+    Ok(count)
 }
 
 fn decode(method: Method, message: Bytes) -> Result<SubmitRequest, Invalid> {
-    let message = match method {
-        Method::Submit => message,
+    let nested = matches!(method, Method::Prove).then_some(1);
+    if count_fields(&message, nested).map_err(undecodable)? > MOST_ITEMS {
+        return Err(Invalid::Malformed(format!("the message has more than {MOST_ITEMS} fields")));
+    }
+    match method {
+        Method::Submit => SubmitRequest::decode(message).map_err(undecodable),
         Method::Prove => {
-            fields::required("submit", Wrapped::decode(message).map_err(undecodable)?.submit)?
+            fields::required("submit", ProveRequest::decode(message).map_err(undecodable)?.submit)
         }
-    };
-    check_fields(&message)?;
-    SubmitRequest::decode(message).map_err(undecodable)
+    }
 }
 
 fn stored(given: &SubmitRequest) -> Result<Stored<'_>, Invalid> {
