@@ -40,7 +40,7 @@ use crate::{
 /// The one line on standard output, followed by the URL.
 pub const LISTENING: &str = "listening on ";
 
-/// Each has a heap that keeps some of what it has freed, so tokio's 512 could outgrow a small budget.
+/// Each blocking thread has a heap that keeps some of what it has freed, so tokio's 512 could outgrow a small budget.
 const BLOCKING_THREADS: usize = 48;
 
 #[derive(clap::Args)]

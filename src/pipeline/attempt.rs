@@ -15,7 +15,7 @@ use crate::{
     filecoin::Statement,
     groth16::{Blinding, Need},
     keys::KeyId,
-    provers::{Done, Expectation, Numbered, Work},
+    provers::{Done, KeyHold, SharedWitness, Work},
     queue::{Claim, ms},
     worker::{Answer, Step},
 };
@@ -34,7 +34,7 @@ type Pending = BoxFuture<'static, Result<Done, Failure>>;
 /// The tasks of some partitions, in the provers' queue.
 struct Batch<'a> {
     _permit: Permit<'a>,
-    _expected: Expectation<'a>,
+    _key_hold: KeyHold<'a>,
     sums: Pending,
     quotients: Vec<Pending>,
 }
@@ -71,11 +71,11 @@ impl Attempt<'_> {
         };
         let (turn, synthesis) = turns.instrument(debug_span!("turn", partitions = ?keep)).await?;
         // Not before its turn, which a job of a lower rank may hold while it waits to evict this key.
-        let expected = provers.expect(job, rank, self.key);
+        let key_hold = provers.hold_key(job, rank, self.key);
         let witnesses = self.witnesses(check, keep.clone()).await?;
         drop(synthesis);
 
-        let work = |step: Step, partitions: Range<usize>, witnesses: Vec<Arc<Numbered>>| {
+        let work = |step: Step, partitions: Range<usize>, witnesses: Vec<Arc<SharedWitness>>| {
             let (rank, span, avoid) = (rank.clone(), Span::current(), self.avoid.clone());
             Work { job, rank, span, step, partitions, witnesses, avoid }
         };
@@ -83,14 +83,14 @@ impl Attempt<'_> {
         works.extend(keep.zip(witnesses).map(|(k, z)| work(Step::Quotient, k..k + 1, vec![z])));
         let pending = provers.push((self.key, self.need), works).into_iter();
         let mut quotients: Vec<Pending> = pending.map(FutureExt::boxed).collect();
-        Ok(Batch { _permit: turn, _expected: expected, sums: quotients.remove(0), quotients })
+        Ok(Batch { _permit: turn, _key_hold: key_hold, sums: quotients.remove(0), quotients })
     }
 
     async fn witnesses(
         &self,
         check: Range<usize>,
         keep: Range<usize>,
-    ) -> Result<Vec<Arc<Numbered>>, Failure> {
+    ) -> Result<Vec<Arc<SharedWitness>>, Failure> {
         const PAUSE: Duration = Duration::from_secs(1);
         loop {
             let (pool, source) = (self.resources.pool(&self.claim.rank), self.statement.clone());

@@ -120,16 +120,16 @@ impl Proving<'_> {
 
             let authors = provers_of(&answers);
             if authors.len() == 1 {
-                provers.distrust(answers[0].prover, key);
+                provers.reload_key(answers[0].prover, key);
             }
             match rejected.last() {
                 None => {
-                    let mut able = provers.able(key, need);
-                    able.sort_by_key(|prover| authors.len() == 1 && authors.contains(prover));
-                    retries = if let [first, second, ..] = able[..] {
+                    let mut capable = provers.capable(key, need);
+                    capable.sort_by_key(|prover| authors.len() == 1 && authors.contains(prover));
+                    retries = if let [first, second, ..] = capable[..] {
                         vec![first, second, first]
                     } else {
-                        able
+                        capable
                     };
                 }
                 Some(last) if retries.is_empty() => {
@@ -154,7 +154,7 @@ impl Proving<'_> {
                 provers.blame(wrong.prover, self.claim.job().id);
                 sound.remove(&wrong.prover);
                 if provers_of(answers).len() > 1 {
-                    provers.distrust(wrong.prover, key);
+                    provers.reload_key(wrong.prover, key);
                 }
             }
         }

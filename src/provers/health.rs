@@ -82,7 +82,8 @@ impl Strikes {
     }
 
     /// How long it must be set aside now, if at all. Each further strike doubles it. A prover that
-    /// still proves between its faults is better than none, so only a stand-in lets those count.
+    /// still proves between its faults is better than none, so its scattered
+    /// faults count only if another prover can stand in for it.
     pub fn take_pause(&mut self, has_stand_in: bool) -> Option<Duration> {
         let strikes = if has_stand_in { self.all.len() } else { self.in_a_row };
         let fresh = std::mem::take(&mut self.fresh);

@@ -1,11 +1,11 @@
 //! The provers: which of them runs each task and holds each key, and what happens when one fails.
 
-mod board;
 mod health;
 mod laps;
 mod placement;
-mod post;
 mod preload;
+mod scheduler;
+mod slot;
 mod supervisor;
 mod task;
 
@@ -20,18 +20,18 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use self::{
-    board::{Board, Expected},
-    post::Post,
-    preload::Preload,
-    supervisor::Supervisor,
-    task::{Purpose, Task},
-};
 pub use self::{
     health::{ProverState, ProverStatus},
     placement::share,
-    post::Activity,
-    task::{Done, Numbered, Work},
+    slot::Activity,
+    task::{Done, SharedWitness, Work},
+};
+use self::{
+    preload::Preload,
+    scheduler::{ActiveJob, Scheduler},
+    slot::Slot,
+    supervisor::Supervisor,
+    task::{Purpose, Task},
 };
 use crate::{
     failure::Failure,
@@ -53,22 +53,22 @@ pub struct Settings {
 
 pub struct Provers {
     pub keys: Arc<KeyFolder>,
-    board: Mutex<Board>,
+    scheduler: Mutex<Scheduler>,
     preloads: Vec<Arc<Preload>>,
     key_idle_timeout: Duration,
 }
 
 /// While it lasts, a job's key is not evicted for a job of a lower rank.
-pub struct Expectation<'a> {
+pub struct KeyHold<'a> {
     provers: &'a Provers,
     job: Uuid,
 }
 
-impl Drop for Expectation<'_> {
+impl Drop for KeyHold<'_> {
     fn drop(&mut self) {
-        self.provers.change(|board| {
-            let place = board.expected.iter().position(|expected| expected.job == self.job);
-            board.expected.remove(place.expect("each has an entry"));
+        self.provers.change(|scheduler| {
+            let place = scheduler.active_jobs.iter().position(|active| active.job == self.job);
+            scheduler.active_jobs.remove(place.expect("each has an entry"));
         });
     }
 }
@@ -78,10 +78,10 @@ impl Provers {
     pub fn start(launches: Vec<Launch>, keys: KeyFolder, settings: Settings) -> Result<Arc<Self>> {
         let Settings { task_timeout, mut preload, key_idle_timeout } = settings;
         preload.sort_by_key(|circuit| circuit.kind != Kind::WinningPost);
-        let post = |index: usize| Post::new(index, task_timeout, preload.is_empty());
+        let slot = |index: usize| Slot::new(index, task_timeout, preload.is_empty());
         let provers = Arc::new(Self {
             keys: keys.into(),
-            board: Board::new((0..launches.len()).map(post).collect()).into(),
+            scheduler: Scheduler::new((0..launches.len()).map(slot).collect()).into(),
             preloads: preload.into_iter().map(|circuit| Arc::new(circuit.into())).collect(),
             key_idle_timeout,
         });
@@ -100,43 +100,43 @@ impl Provers {
         Ok(provers)
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Board) -> T) -> T {
-        let board = &mut *self.board.lock();
-        let value = change(board);
-        board.dispatch();
+    fn change<T>(&self, change: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let scheduler = &mut *self.scheduler.lock();
+        let value = change(scheduler);
+        scheduler.dispatch();
         value
     }
 
     pub fn count(&self) -> usize {
-        self.board.lock().posts.len()
+        self.scheduler.lock().slots.len()
     }
 
     pub fn activities(&self) -> Vec<Activity> {
-        self.board.lock().posts.iter().map(Post::activity).collect()
+        self.scheduler.lock().slots.iter().map(Slot::activity).collect()
     }
 
-    /// The first call for a circuit assigns a block of the statement.
+    /// The memory that a statement's proofs take. The first call for a circuit computes part of a witness.
     pub fn need(&self, statement: &dyn Statement) -> Result<Need, Invalid> {
-        let known = self.board.lock().needs.get(&statement.circuit()).copied();
+        let known = self.scheduler.lock().needs.get(&statement.circuit()).copied();
         let need = known.map_or_else(|| statement.need(), Ok)?;
-        self.board.lock().needs.insert(statement.circuit(), need);
+        self.scheduler.lock().needs.insert(statement.circuit(), need);
         Ok(need)
     }
 
     /// Refuses a circuit that no prover can hold.
     pub fn check(&self, circuit: Circuit, need: Need) -> Result<(), Failure> {
-        self.board.lock().check(circuit, need)
+        self.scheduler.lock().check(circuit, need)
     }
 
     /// Whether a job has shown that no prover can hold this circuit.
     pub fn are_too_small_for(&self, circuit: Circuit) -> bool {
-        let board = self.board.lock();
-        board.needs.get(&circuit).is_some_and(|&need| board.check(circuit, need).is_err())
+        let scheduler = self.scheduler.lock();
+        scheduler.needs.get(&circuit).is_some_and(|&need| scheduler.check(circuit, need).is_err())
     }
 
-    pub fn expect(&self, job: Uuid, rank: &Rank, key: KeyId) -> Expectation<'_> {
-        self.board.lock().expected.push(Expected { job, rank: rank.clone(), key });
-        Expectation { provers: self, job }
+    pub fn hold_key(&self, job: Uuid, rank: &Rank, key: KeyId) -> KeyHold<'_> {
+        self.scheduler.lock().active_jobs.push(ActiveJob { job, rank: rank.clone(), key });
+        KeyHold { provers: self, job }
     }
 
     /// Queues the tasks together, so that each prover knows what follows its first.
@@ -145,14 +145,14 @@ impl Provers {
         (key, need): (KeyId, Need),
         works: Vec<Work>,
     ) -> Vec<impl Future<Output = Result<Done, Failure>> + use<>> {
-        let put = |board: &mut Board, work: Work| {
+        let put = |scheduler: &mut Scheduler, work: Work| {
             let (reply, result) = oneshot::channel();
-            board.put(Task::new(key, need, Purpose::Prove(work, reply)));
+            scheduler.put(Task::new(key, need, Purpose::Prove(work, reply)));
             async {
                 result.await.unwrap_or_else(|_| Err(Failure::Prover("its task was lost".into())))
             }
         };
-        self.change(|board| works.into_iter().map(|work| put(board, work)).collect())
+        self.change(|scheduler| works.into_iter().map(|work| put(scheduler, work)).collect())
     }
 
     /// Drops the tasks that no job waits for, and with them their witnesses.
@@ -161,31 +161,31 @@ impl Provers {
     }
 
     /// The provers that can hold a key: first those in service, and of those the ones that have it.
-    pub fn able(&self, key: KeyId, need: Need) -> Vec<usize> {
-        let board = self.board.lock();
-        let mut able: Vec<usize> = (0..board.posts.len()).collect();
-        able.retain(|&prover| board.can_hold(&board.posts[prover], key.circuit, need));
-        able.sort_by_key(|&prover| {
-            let post = &board.posts[prover];
-            (!post.in_service(), post.footing(key).is_none(), post.strikes.count())
+    pub fn capable(&self, key: KeyId, need: Need) -> Vec<usize> {
+        let scheduler = self.scheduler.lock();
+        let mut capable: Vec<usize> = (0..scheduler.slots.len()).collect();
+        capable.retain(|&prover| scheduler.can_hold(&scheduler.slots[prover], key.circuit, need));
+        capable.sort_by_key(|&prover| {
+            let slot = &scheduler.slots[prover];
+            (!slot.in_service(), slot.residency(key).is_none(), slot.strikes.count())
         });
-        able
+        capable
     }
 
     /// Notes that a prover had a part in a verified proof, and gave no wrong answer for it.
     pub fn credit(&self, prover: usize) {
-        self.board.lock().posts[prover].strikes.credit();
+        self.scheduler.lock().slots[prover].strikes.credit();
     }
 
     /// Has one prover read a key again before its next use, in case its copy is what is wrong.
-    pub fn distrust(&self, prover: usize, key: KeyId) {
-        self.change(|board| {
-            board.posts[prover].dismiss(|_, held, _| held == key);
-            board.posts[prover].rewarm.notify_one();
+    pub fn reload_key(&self, prover: usize, key: KeyId) {
+        self.change(|scheduler| {
+            scheduler.slots[prover].mark_for_eviction(|_, held, _| held == key);
+            scheduler.slots[prover].rewarm.notify_one();
         });
     }
 
     pub fn blame(&self, prover: usize, job: Uuid) {
-        self.board.lock().posts[prover].blame(Some(job), "it gave a wrong point".into());
+        self.scheduler.lock().slots[prover].blame(Some(job), "it gave a wrong point".into());
     }
 }

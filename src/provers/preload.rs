@@ -69,7 +69,9 @@ impl Provers {
         let need = need.await.map_err(Failure::prover)??;
         let load = async |derived: bool| {
             let ((reply, result), key) = (oneshot::channel(), KeyId { circuit, derived });
-            self.change(|board| board.put(Task::new(key, need, Purpose::Load(goal, reply))));
+            self.change(|scheduler| {
+                scheduler.put(Task::new(key, need, Purpose::Load(goal, reply)))
+            });
             result.await.map_err(Failure::prover)?
         };
         let derived = self.keys.has_derived(circuit);
@@ -84,17 +86,18 @@ impl Provers {
 
     /// Loads every preloaded key that a prover has room for, and again when it may have lost one.
     pub(super) async fn keep_warm(self: Arc<Self>, prover: usize) {
-        let rewarm = self.board.lock().posts[prover].rewarm.clone();
+        let rewarm = self.scheduler.lock().slots[prover].rewarm.clone();
         loop {
             rewarm.notified().await;
             for preload in &self.preloads {
                 while let Err(failure) = self.warm(preload, Goal::Preload(prover)).await {
                     error!("cannot preload: {failure}");
-                    self.board.lock().posts[prover].status.last_fault = Some(failure.to_string());
+                    self.scheduler.lock().slots[prover].status.last_fault =
+                        Some(failure.to_string());
                     sleep(RETRY).await;
                 }
             }
-            self.board.lock().posts[prover].finish_preloading();
+            self.scheduler.lock().slots[prover].finish_preloading();
         }
     }
 
@@ -111,12 +114,12 @@ impl Provers {
 
     /// Returns when the circuit's keys have left every prover.
     pub async fn evict(&self, circuit: Circuit) {
-        self.change(|board| {
-            for post in &mut board.posts {
-                post.dismiss(|_, key, _| key.circuit == circuit);
+        self.change(|scheduler| {
+            for slot in &mut scheduler.slots {
+                slot.mark_for_eviction(|_, key, _| key.circuit == circuit);
             }
         });
-        while self.board.lock().posts.iter().any(|post| post.is_evicting()) {
+        while self.scheduler.lock().slots.iter().any(|slot| slot.is_evicting()) {
             sleep(Duration::from_millis(10)).await;
         }
     }

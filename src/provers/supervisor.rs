@@ -9,7 +9,7 @@ use std::{
 use bytesize::ByteSize;
 use tracing::{error, info, warn};
 
-use super::{Provers, board::Board, health::ProverState, placement::is_winning};
+use super::{Provers, health::ProverState, placement::is_winning, scheduler::Scheduler};
 use crate::worker::{Launch, Message, Worker};
 
 /// How often a prover that hears nothing looks at its calls and its keys.
@@ -41,15 +41,19 @@ impl Supervisor {
                         info!("proving on {name}, with {} for keys and work", ByteSize(capacity));
                         self.launch.setup.device = self.launch.setup.device.again(capacity);
                     }
-                    self.provers.change(|board| {
-                        board.posts[self.index].enter_service(worker.pid(), worker.caller(), state)
+                    self.provers.change(|scheduler| {
+                        scheduler.slots[self.index].enter_service(
+                            worker.pid(),
+                            worker.caller(),
+                            state,
+                        )
                     });
                     self.report(Ok(()));
                     self.serve(worker)
                 }
                 Err(fault) => {
                     warn!("prover {} cannot start a worker: {fault}", self.index);
-                    self.provers.board.lock().posts[self.index].blame(None, fault.clone());
+                    self.provers.scheduler.lock().slots[self.index].blame(None, fault.clone());
                     self.report(Err(fault));
                     None
                 }
@@ -57,7 +61,9 @@ impl Supervisor {
             if let Ok(worker) = worker {
                 self.reap(worker);
             }
-            if let Some(pause) = pause.or_else(|| self.take_pause(&mut self.provers.board.lock())) {
+            if let Some(pause) =
+                pause.or_else(|| self.take_pause(&mut self.provers.scheduler.lock()))
+            {
                 self.set_aside(&format!("keeps failing, and is set aside for {pause:?}"));
                 thread::sleep(pause);
             }
@@ -69,19 +75,19 @@ impl Supervisor {
         let _ = self.first_start.take().map(|report| report.send(outcome));
     }
 
-    fn take_pause(&self, board: &mut Board) -> Option<Duration> {
-        let mut others = (0..).zip(&board.posts).filter(|&(index, _)| index != self.index);
-        let capacity = board.posts[self.index].status.capacity_bytes;
+    fn take_pause(&self, scheduler: &mut Scheduler) -> Option<Duration> {
+        let mut others = (0..).zip(&scheduler.slots).filter(|&(index, _)| index != self.index);
+        let capacity = scheduler.slots[self.index].status.capacity_bytes;
         let has_stand_in =
-            others.any(|(_, post)| post.in_service() && 2 * post.status.capacity_bytes >= capacity);
-        board.posts[self.index].strikes.take_pause(has_stand_in)
+            others.any(|(_, slot)| slot.in_service() && 2 * slot.status.capacity_bytes >= capacity);
+        scheduler.slots[self.index].strikes.take_pause(has_stand_in)
     }
 
     fn set_aside(&self, why: &str) {
-        self.provers.change(|board| {
-            error!("{} {why}", board.posts[self.index].status.name);
-            board.posts[self.index].status.state = ProverState::SetAside;
-            board.excuse(self.index);
+        self.provers.change(|scheduler| {
+            error!("{} {why}", scheduler.slots[self.index].status.name);
+            scheduler.slots[self.index].status.state = ProverState::SetAside;
+            scheduler.skip_loads(self.index);
         });
     }
 
@@ -89,7 +95,7 @@ impl Supervisor {
     fn reap(&self, mut worker: Worker) {
         if !worker.stop(STOP_LIMIT) {
             let fault = format!("its worker, process {}, does not end when killed", worker.pid());
-            self.provers.board.lock().posts[self.index].status.last_fault = Some(fault.clone());
+            self.provers.scheduler.lock().slots[self.index].status.last_fault = Some(fault.clone());
             self.set_aside(&format!("is set aside, since {fault}"));
             while !worker.stop(STOP_LIMIT) {}
         }
@@ -99,19 +105,19 @@ impl Supervisor {
     fn serve(&self, worker: &mut Worker) -> Option<Duration> {
         loop {
             let heard = worker.listen(TICK);
-            let ended = self.provers.change(|board| {
-                match heard.and_then(|heard| self.attend(board, heard)) {
+            let ended = self.provers.change(|scheduler| {
+                match heard.and_then(|heard| self.attend(scheduler, heard)) {
                     Ok(()) => {
-                        let pause = self.take_pause(board)?;
-                        board.withdraw(self.index, None);
+                        let pause = self.take_pause(scheduler)?;
+                        scheduler.withdraw(self.index, None);
                         Some(Some(pause))
                     }
                     Err(fault) => {
-                        let job = board.withdraw(self.index, Some(&fault));
-                        let post = &mut board.posts[self.index];
-                        let name = &post.status.name;
+                        let job = scheduler.withdraw(self.index, Some(&fault));
+                        let slot = &mut scheduler.slots[self.index];
+                        let name = &slot.status.name;
                         warn!(job = job.map(|job| job.to_string()), "restarting {name}: {fault}");
-                        post.blame(job, fault);
+                        slot.blame(job, fault);
                         Some(None)
                     }
                 }
@@ -123,28 +129,28 @@ impl Supervisor {
     }
 
     /// The error is the worker's fault.
-    fn attend(&self, board: &mut Board, heard: Option<Message>) -> Result<(), String> {
+    fn attend(&self, scheduler: &mut Scheduler, heard: Option<Message>) -> Result<(), String> {
         let Provers { keys, preloads, key_idle_timeout, .. } = &*self.provers;
         if let Some(Message { call, outcome, state }) = heard {
-            board.posts[self.index].note(state);
-            board.posts[self.index].hear(call);
-            let loaded = outcome.map(|outcome| board.answer(self.index, call, outcome));
+            scheduler.slots[self.index].note(state);
+            scheduler.slots[self.index].hear(call);
+            let loaded = outcome.map(|outcome| scheduler.answer(self.index, call, outcome));
             if let Some(key) = loaded.transpose()?.flatten() {
                 let keys = keys.clone();
                 thread::spawn(move || keys.audit(key.circuit).map_err(|error| error!("{error:#}")));
             }
         }
-        let post = &mut board.posts[self.index];
+        let slot = &mut scheduler.slots[self.index];
         let is_idle = |_, key, unused: Duration| {
             unused > *key_idle_timeout
                 && !is_winning(key)
                 && preloads.iter().all(|preload| preload.circuit != key.circuit)
-                && board.expected.iter().all(|job| job.key != key)
+                && scheduler.active_jobs.iter().all(|job| job.key != key)
         };
-        if post.dismiss(is_idle) {
-            post.rewarm.notify_one();
+        if slot.mark_for_eviction(is_idle) {
+            slot.rewarm.notify_one();
         }
-        post.overdue()
+        slot.overdue()
             .map_or(Ok(()), |limit| Err(format!("the worker gave no answer within {limit:?}")))
     }
 }

@@ -25,12 +25,12 @@ use crate::{
 };
 
 /// A witness, with the id that workers know it by.
-pub struct Numbered {
+pub struct SharedWitness {
     pub sent: Sent,
     pub file: File,
 }
 
-impl From<Witness> for Numbered {
+impl From<Witness> for SharedWitness {
     fn from(Witness { file, shape }: Witness) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self { sent: Sent { id: IDS.fetch_add(1, Relaxed), shape }, file }
@@ -52,7 +52,7 @@ pub struct Work {
     pub span: Span,
     pub step: Step,
     pub partitions: Range<usize>,
-    pub witnesses: Vec<Arc<Numbered>>,
+    pub witnesses: Vec<Arc<SharedWitness>>,
     /// The provers that may take it only if no other can.
     pub avoid: Vec<usize>,
 }

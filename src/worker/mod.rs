@@ -5,11 +5,11 @@ mod channel;
 mod device;
 mod process;
 mod protocol;
-mod prover;
+mod server;
 
 pub use self::{
     device::{Device, WithBackend},
     process::{Caller, Launch, Worker},
-    protocol::{Answer, Call, Footing, Message, Outcome, Sent, Setup, State, Step, Trouble},
-    prover::serve,
+    protocol::{Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, State, Step},
+    server::serve,
 };

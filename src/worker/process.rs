@@ -36,7 +36,7 @@ pub struct Launch {
     pub setup: Setup,
 }
 
-/// It is killed when the thread that started it ends.
+/// A worker process. It is killed when the thread that started it ends.
 pub struct Worker {
     child: Child,
     socket: Arc<UnixStream>,

@@ -38,12 +38,12 @@ pub struct Sent {
     pub shape: Shape,
 }
 
-/// Each is sent with a number, which its [`Message`]s repeat. Calls run side by side.
+/// Each call is sent with a number, which its [`Message`]s repeat. Calls run side by side.
 #[derive(Deserialize, Serialize)]
 pub enum Call {
     /// Reads a key that is not loaded into at most `room` bytes.
     Load { key: KeyId, need: Need, room: u64 },
-    /// Of a key that no call uses.
+    /// Frees a key that no call uses.
     Evict(KeyId),
     /// The step is for the first `own` witnesses. The others are the next step's, to load
     /// meanwhile. It stands still while a call of a higher `urgency` computes.
@@ -52,7 +52,7 @@ pub enum Call {
 
 /// How a key was loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Footing {
+pub struct Residency {
     /// With its working memory.
     pub bytes: u64,
     /// Whether some of its points are not resident.
@@ -63,7 +63,7 @@ pub struct Footing {
 
 #[derive(PartialEq, Deserialize, Serialize)]
 pub enum Answer {
-    Loaded(Footing),
+    Loaded(Residency),
     /// The key was not loaded, since it takes at least this many bytes.
     Needs(u64),
     Evicted,
@@ -72,7 +72,7 @@ pub enum Answer {
 }
 
 #[derive(Deserialize, Serialize)]
-pub enum Trouble {
+pub enum CallError {
     /// Another worker would do no better.
     Failed(Failure),
     /// The worker must be replaced.
@@ -89,7 +89,7 @@ pub struct State {
     pub busy: Duration,
 }
 
-pub type Outcome = Result<(Answer, Vec<Lap>), Trouble>;
+pub type Outcome = Result<(Answer, Vec<Lap>), CallError>;
 
 #[derive(Deserialize, Serialize)]
 pub struct Message {

@@ -16,7 +16,7 @@ use tonic_prost::ProstCodec;
 
 use crate::{api::error::ApiError, failure::Failure};
 
-/// Of a message that holds no vanilla proof.
+/// The size limit of a message that holds no vanilla proof.
 const SMALL_BYTES: usize = 16 << 10;
 
 pub struct Message<T>(pub T);

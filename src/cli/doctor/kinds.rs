@@ -28,7 +28,7 @@ pub struct Candidate<'a> {
     pub dev_params: bool,
 }
 
-struct Trouble {
+struct Finding {
     /// Whether it stops the kind's proofs.
     fatal: bool,
     detail: String,
@@ -36,7 +36,7 @@ struct Trouble {
 }
 
 impl Candidate<'_> {
-    fn key_trouble(&self, item: &Item, inventory: &Inventory) -> Option<Trouble> {
+    fn key_finding(&self, item: &Item, inventory: &Inventory) -> Option<Finding> {
         let fetch = format!("run `{}`", fetch_command(&[self.circuit.kind], self.circuit.size));
         let can_write = writable(&inventory.dir).is_ok();
         let (state, fix) = match (item.state, item.role) {
@@ -58,21 +58,21 @@ impl Candidate<'_> {
         };
         let fatal = item.role != Role::Srs;
         let only = if fatal { "" } else { ", which only a non-interactive PoRep needs," };
-        Some(Trouble { fatal, detail: format!("the {item}{only} is {state}"), fix })
+        Some(Finding { fatal, detail: format!("the {item}{only} is {state}"), fix })
     }
 
     fn room(&self, prover: &Passed) -> u64 {
         share(prover.capacity_bytes, self.circuit.kind)
     }
 
-    fn memory_troubles(&self) -> Vec<Trouble> {
-        let mut troubles = Vec::new();
+    fn memory_troubles(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
         let short = |needed: u64, of: &str, has: u64| {
             format!("it needs about {} of {of}, which has {}", ByteSize(needed), ByteSize(has))
         };
         if self.needs.job_bytes > self.job_bytes {
             let detail = short(self.needs.job_bytes, "the host's memory for jobs", self.job_bytes);
-            troubles.push(Trouble {
+            findings.push(Finding {
                 fatal: true,
                 detail,
                 fix: "raise the host's memory limit".into(),
@@ -83,9 +83,9 @@ impl Candidate<'_> {
         if let Some(prover) = largest.filter(|prover| self.room(prover) < least) {
             let detail = short(least, &format!("the memory of {}", prover.name), self.room(prover));
             let fix = format!("give {} more memory, or prove on another device", prover.name);
-            troubles.push(Trouble { fatal: true, detail, fix });
+            findings.push(Finding { fatal: true, detail, fix });
         }
-        troubles
+        findings
     }
 
     /// What its key is, and how each prover holds it.
@@ -121,16 +121,16 @@ impl Candidate<'_> {
     /// Whether it can be proved, and why. `otherwise` is the verdict if it cannot.
     pub fn check(&self, inventory: &Inventory, otherwise: Verdict) -> Result<(bool, Check)> {
         let items = inventory.survey(&[self.circuit.kind], self.circuit.size)?;
-        let mut troubles: Vec<_> =
-            items.iter().filter_map(|item| self.key_trouble(item, inventory)).collect();
-        troubles.extend(self.memory_troubles());
+        let mut findings: Vec<_> =
+            items.iter().filter_map(|item| self.key_finding(item, inventory)).collect();
+        findings.extend(self.memory_troubles());
         if self.provers.is_empty() {
             let (detail, fix) = ("no device works".into(), "see the checks above".into());
-            troubles.push(Trouble { fatal: true, detail, fix });
+            findings.push(Finding { fatal: true, detail, fix });
         }
-        let provable = troubles.iter().all(|trouble| !trouble.fatal);
+        let provable = findings.iter().all(|finding| !finding.fatal);
         let (details, mut fixes): (Vec<_>, Vec<_>) =
-            troubles.into_iter().map(|trouble| (trouble.detail, trouble.fix)).unzip();
+            findings.into_iter().map(|finding| (finding.detail, finding.fix)).unzip();
         let details: Vec<_> =
             provable.then(|| self.outlook(&items)).into_iter().chain(details).collect();
         fixes.dedup();

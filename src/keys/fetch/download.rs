@@ -105,12 +105,12 @@ impl Download<'_> {
             marked.map(|()| true).with_context(|| self.unwritable())
         };
         let connection = || {
-            let setback = iter::from_fn(|| lacking.lock().next())
+            let failed = iter::from_fn(|| lacking.lock().next())
                 .map(get)
                 .find(|got| !matches!(got, Ok(true)));
             // The others stop after their present pieces.
             lacking.lock().by_ref().for_each(drop);
-            setback.unwrap_or(Ok(true))
+            failed.unwrap_or(Ok(true))
         };
         thread::scope(|scope| {
             let all: Vec<_> = (0..connections).map(|_| scope.spawn(connection)).collect();

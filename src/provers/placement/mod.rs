@@ -12,7 +12,7 @@ use std::cmp::Reverse;
 use crate::{
     filecoin::Kind,
     keys::KeyId,
-    worker::{Footing, Step},
+    worker::{Residency, Step},
 };
 
 /// How many of a prover's last tasks decide which key it is best spent on.
@@ -27,15 +27,15 @@ pub struct Held {
     /// While it loads, all the room that it was given.
     pub bytes: u64,
     /// `None` while it loads.
-    pub footing: Option<Footing>,
+    pub residency: Option<Residency>,
     pub running: Vec<Step>,
     /// It takes no more tasks, and is evicted once it has none.
     pub leaving: bool,
 }
 
-/// A prover.
+/// What placement knows of a prover.
 #[derive(Clone, Default)]
-pub struct Seat {
+pub struct ProverView {
     pub in_service: bool,
     pub capacity: u64,
     /// The least recently used first.
@@ -43,7 +43,7 @@ pub struct Seat {
     /// The keys of its last tasks since it loaded one, WinningPoSts apart.
     pub recent: Vec<KeyId>,
     /// Whether it is working for a task that must run alone.
-    pub is_taken: bool,
+    pub is_exclusive: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +51,7 @@ pub enum Goal {
     Prove(Step),
     /// To have the key on this prover.
     Load(usize),
-    /// The same, unless that would evict another.
+    /// To have the key on this prover, unless that would evict another.
     Preload(usize),
 }
 
@@ -65,7 +65,7 @@ pub struct Want<'a> {
     pub most: u64,
     /// The provers that may take it only if no other can.
     pub avoid: &'a [usize],
-    /// A worker was lost under it. Alone, it shows whether it was the cause.
+    /// A worker was lost under the task. Run alone, the task shows whether it was the cause.
     pub alone: bool,
     /// How many jobs rank before its own.
     pub behind: usize,
@@ -98,7 +98,7 @@ pub fn is_winning(key: KeyId) -> bool {
     key.circuit.kind == Kind::WinningPost
 }
 
-/// The least of it holds a 64 GiB WinningPoSt's key whole, with its working memory.
+/// The memory that a prover keeps for WinningPoSt. The least reserve holds a 64 GiB WinningPoSt's key whole, with its working memory.
 fn reserve(capacity: u64) -> u64 {
     (capacity / 50).max(320 << 20).min(capacity / 8)
 }
@@ -110,9 +110,9 @@ pub fn share(capacity: u64, kind: Kind) -> u64 {
 
 impl Held {
     fn has_lane_for(&self, goal: Goal) -> bool {
-        match (self.footing, goal) {
+        match (self.residency, goal) {
             (None, _) => false,
-            (Some(Footing { has_side_lane: true, .. }), Goal::Prove(step)) => {
+            (Some(Residency { has_side_lane: true, .. }), Goal::Prove(step)) => {
                 !self.running.contains(&step)
             }
             (Some(_), Goal::Prove(_)) => self.running.is_empty(),
@@ -121,7 +121,7 @@ impl Held {
     }
 }
 
-impl Seat {
+impl ProverView {
     fn holding(&self, key: KeyId) -> Option<&Held> {
         self.keys.iter().find(|held| held.key == key && !held.leaving)
     }
@@ -132,11 +132,11 @@ impl Seat {
     }
 
     fn calls(&self) -> usize {
-        let calls = |held: &Held| held.running.len() + usize::from(held.footing.is_none());
+        let calls = |held: &Held| held.running.len() + usize::from(held.residency.is_none());
         self.large_keys().map(|(_, held)| calls(held)).sum()
     }
 
-    /// What a key would be given once those that are leaving have gone, and these others too.
+    /// The memory that a task's key would get, without the keys that are leaving and those `evicted`.
     fn room(&self, want: &Want, evicted: &[usize]) -> u64 {
         let bytes = |winning: bool| {
             let staying = self.keys.iter().enumerate().filter(|(place, held)| {
@@ -165,31 +165,33 @@ impl Seat {
         }
     }
 
-    /// Whether this key streams for want of room that it has earned.
+    /// Whether a key streams although it has most of the prover's tasks, and could be given more room.
     fn has_outgrown(&self, held: &Held) -> bool {
         let share = share(self.capacity, held.key.circuit.kind);
-        held.footing.is_some_and(|footing| footing.streams && footing.bytes < share - share / 8)
+        held.residency
+            .is_some_and(|residency| residency.streams && residency.bytes < share - share / 8)
             && self.recent.iter().filter(|&&key| key == held.key).count() >= MAJORITY
     }
 }
 
+/// One pass over the waiting tasks.
 struct Round<'a> {
-    seats: &'a [Seat],
+    views: &'a [ProverView],
     jobs: &'a [KeyId],
     /// For each prover, the key of an earlier task that waits for it to clear or to fall idle.
-    claims: Vec<Option<KeyId>>,
+    reserved_for: Vec<Option<KeyId>>,
 }
 
 impl Round<'_> {
     fn holders(&self, key: KeyId) -> usize {
-        self.seats.iter().filter(|seat| seat.in_service && seat.holding(key).is_some()).count()
+        self.views.iter().filter(|view| view.in_service && view.holding(key).is_some()).count()
     }
 
     fn demand(&self, key: KeyId) -> usize {
         self.jobs.iter().filter(|&&other| other == key).count()
     }
 
-    /// Whether fewer provers would hold it for as many jobs as want it.
+    /// Whether more provers hold a key than jobs want it.
     fn is_spare(&self, key: KeyId) -> bool {
         self.holders(key) > self.demand(key)
     }
@@ -199,75 +201,76 @@ impl Round<'_> {
     }
 
     fn eligible(&self, want: &Want) -> Vec<usize> {
-        let able = (0..self.seats.len()).filter(|&prover| {
-            let seat = &self.seats[prover];
+        let capable = (0..self.views.len()).filter(|&prover| {
+            let view = &self.views[prover];
             let is_meant = match want.goal {
                 Goal::Prove(_) => true,
                 Goal::Load(only) | Goal::Preload(only) => prover == only,
             };
-            is_meant && seat.in_service && share(seat.capacity, want.key.circuit.kind) >= want.least
+            is_meant && view.in_service && share(view.capacity, want.key.circuit.kind) >= want.least
         });
-        let (avoided, preferred): (Vec<_>, Vec<_>) = able.partition(|at| want.avoid.contains(at));
+        let (avoided, preferred): (Vec<_>, Vec<_>) =
+            capable.partition(|at| want.avoid.contains(at));
         if preferred.is_empty() { avoided } else { preferred }
     }
 
-    /// Whether a task may start a call there. Nothing keeps a WinningPoSt out.
+    /// Whether a task may start a call on a prover. Nothing keeps a WinningPoSt out.
     fn is_open(&self, prover: usize, want: &Want) -> bool {
-        let seat = &self.seats[prover];
+        let view = &self.views[prover];
         is_winning(want.key)
-            || (!seat.is_taken
-                && self.claims[prover].is_none()
-                && (!want.alone || seat.calls() == 0))
+            || (!view.is_exclusive
+                && self.reserved_for[prover].is_none()
+                && (!want.alone || view.calls() == 0))
     }
 
     /// The fewest keys that `allowed` lets go, and whose going makes room: those that fewest jobs
     /// want, and of those the least recently used. Only a WinningPoSt's key evicts another's.
     fn victims(
         &self,
-        seat: &Seat,
+        view: &ProverView,
         want: &Want,
         allowed: impl Fn(KeyId) -> bool,
     ) -> Option<Vec<usize>> {
-        let mut places: Vec<usize> = (0..seat.keys.len()).collect();
+        let mut places: Vec<usize> = (0..view.keys.len()).collect();
         places.retain(|&place| {
-            let Held { key, leaving, .. } = seat.keys[place];
+            let Held { key, leaving, .. } = view.keys[place];
             !leaving && allowed(key) && (is_winning(want.key) || !is_winning(key))
         });
-        places.sort_by_key(|&at| (!is_winning(seat.keys[at].key), self.demand(seat.keys[at].key)));
-        let enough = |count: &usize| seat.room(want, &places[..*count]) >= want.least;
+        places.sort_by_key(|&at| (!is_winning(view.keys[at].key), self.demand(view.keys[at].key)));
+        let enough = |count: &usize| view.room(want, &places[..*count]) >= want.least;
         (0..=places.len()).find(enough).map(|count| places[..count].to_vec())
     }
 
     /// The keys that must go if this prover is to load the task's, or `None` if it is not to.
-    fn price(&self, prover: usize, want: &Want, is_first: bool) -> Option<Vec<usize>> {
-        let seat = &self.seats[prover];
+    fn evictions_to_load(&self, prover: usize, want: &Want, is_first: bool) -> Option<Vec<usize>> {
+        let view = &self.views[prover];
         match want.goal {
-            Goal::Preload(_) => self.victims(seat, want, |_| false),
-            _ if is_first => self.victims(seat, want, |key| self.may_evict(key, want)),
+            Goal::Preload(_) => self.victims(view, want, |_| false),
+            _ if is_first => self.victims(view, want, |key| self.may_evict(key, want)),
             _ if is_winning(want.key) || want.alone => None,
             // One job spreads only to provers that have nothing to lose by it.
             _ if self.demand(want.key) <= self.holders(want.key) => {
-                self.victims(seat, want, |_| false).filter(|_| seat.large_keys().next().is_none())
+                self.victims(view, want, |_| false).filter(|_| view.large_keys().next().is_none())
             }
-            _ => self.victims(seat, want, |key| self.is_spare(key)),
+            _ => self.victims(view, want, |key| self.is_spare(key)),
         }
     }
 
     /// `earlier` counts the tasks before it that wait for the same key.
     fn next_for(&mut self, task: usize, want: &Want, earlier: usize) -> Option<Move> {
-        let (seats, eligible) = (self.seats, self.eligible(want));
-        let held = |prover: usize| Some((prover, seats[prover].holding(want.key)?));
+        let (views, eligible) = (self.views, self.eligible(want));
+        let held = |prover: usize| Some((prover, views[prover].holding(want.key)?));
         let holders: Vec<_> = eligible.iter().copied().filter_map(held).collect();
 
         let free = holders
             .iter()
             .filter(|(at, held)| held.has_lane_for(want.goal) && self.is_open(*at, want));
         if let Some(&(prover, held)) =
-            free.min_by_key(|(at, held)| (seats[*at].calls(), Reverse(held.bytes)))
+            free.min_by_key(|(at, held)| (views[*at].calls(), Reverse(held.bytes)))
         {
-            let large = || seats[prover].large_keys();
+            let large = || views[prover].large_keys();
             let grows = matches!(want.goal, Goal::Prove(_))
-                && seats[prover].has_outgrown(held)
+                && views[prover].has_outgrown(held)
                 && large()
                     .all(|(_, other)| other.key == want.key || self.may_evict(other.key, want));
             return Some(match grows {
@@ -276,44 +279,46 @@ impl Round<'_> {
             });
         }
         if let (true, Some(&(prover, _))) = (want.alone, holders.first()) {
-            self.claims[prover].get_or_insert(want.key);
+            self.reserved_for[prover].get_or_insert(want.key);
         }
 
         // Each load that is under way will take one of the tasks.
-        let claimed = eligible.iter().filter(|&&prover| self.claims[prover] == Some(want.key));
+        let reserved =
+            eligible.iter().filter(|&&prover| self.reserved_for[prover] == Some(want.key));
         let coming =
-            claimed.count() + holders.iter().filter(|(_, at)| at.footing.is_none()).count();
+            reserved.count() + holders.iter().filter(|(_, at)| at.residency.is_none()).count();
         if earlier < coming {
             return None;
         }
         let is_first = holders.is_empty() && coming == 0;
         let offers = eligible.iter().copied().filter(|&prover| {
-            held(prover).is_none() && (is_winning(want.key) || self.claims[prover].is_none())
+            held(prover).is_none() && (is_winning(want.key) || self.reserved_for[prover].is_none())
         });
-        let offers = offers.filter_map(|at| Some((at, self.price(at, want, is_first)?)));
+        let offers =
+            offers.filter_map(|at| Some((at, self.evictions_to_load(at, want, is_first)?)));
         let best = offers.min_by_key(|(prover, victims)| {
-            let seat = &seats[*prover];
-            let wanted: usize = victims.iter().map(|&at| self.demand(seat.keys[at].key)).sum();
-            (wanted, victims.len(), Reverse(seat.room(want, victims)), seat.calls())
+            let view = &views[*prover];
+            let wanted: usize = victims.iter().map(|&at| self.demand(view.keys[at].key)).sum();
+            (wanted, victims.len(), Reverse(view.room(want, victims)), view.calls())
         });
         match (best, want.goal) {
             (Some((prover, keys)), _) if !keys.is_empty() => Some(Move::Evict { prover, keys }),
             (Some((prover, _)), _) => {
-                if self.is_open(prover, want) && !seats[prover].is_clearing_for(want) {
-                    return Some(Move::Load { task, prover, room: seats[prover].room(want, &[]) });
+                if self.is_open(prover, want) && !views[prover].is_clearing_for(want) {
+                    return Some(Move::Load { task, prover, room: views[prover].room(want, &[]) });
                 }
                 if !is_winning(want.key) {
-                    self.claims[prover] = Some(want.key);
+                    self.reserved_for[prover] = Some(want.key);
                 }
                 None
             }
             (None, Goal::Prove(_)) => None,
             // A key that is loading may leave room when it is done.
             (None, Goal::Load(prover) | Goal::Preload(prover)) => {
-                let seat = &seats[prover];
-                let is_settled = seat.in_service
-                    && self.claims[prover].is_none()
-                    && seat.keys.iter().all(|held| held.footing.is_some());
+                let view = &views[prover];
+                let is_settled = view.in_service
+                    && self.reserved_for[prover].is_none()
+                    && view.keys.iter().all(|held| held.residency.is_some());
                 (holders.is_empty() && is_settled).then_some(Move::Skip { task })
             }
         }
@@ -322,8 +327,8 @@ impl Round<'_> {
 
 /// The next move, if any can be made now. `waiting` is in order of rank, as is `jobs`, which has the
 /// key of each job that has tasks or is making them.
-pub fn place(seats: &[Seat], waiting: &[Want], jobs: &[KeyId]) -> Option<Move> {
-    let mut round = Round { seats, jobs, claims: vec![None; seats.len()] };
+pub fn place(views: &[ProverView], waiting: &[Want], jobs: &[KeyId]) -> Option<Move> {
+    let mut round = Round { views, jobs, reserved_for: vec![None; views.len()] };
     waiting.iter().enumerate().find_map(|(task, want)| {
         let earlier = waiting[..task].iter().filter(|other| other.key == want.key).count();
         round.next_for(task, want, earlier)

@@ -14,8 +14,8 @@ fn want(kind: Kind) -> Want<'static> {
 }
 
 fn idle(kind: Kind, bytes: u64) -> Held {
-    let footing = Some(Footing { bytes, streams: bytes < 50 * GIB, has_side_lane: false });
-    Held { key: key(kind), bytes, footing, running: Vec::new(), leaving: false }
+    let residency = Some(Residency { bytes, streams: bytes < 50 * GIB, has_side_lane: false });
+    Held { key: key(kind), bytes, residency, running: Vec::new(), leaving: false }
 }
 
 fn busy(kind: Kind, bytes: u64) -> Held {
@@ -23,11 +23,11 @@ fn busy(kind: Kind, bytes: u64) -> Held {
 }
 
 fn loading(kind: Kind, bytes: u64) -> Held {
-    Held { footing: None, ..idle(kind, bytes) }
+    Held { residency: None, ..idle(kind, bytes) }
 }
 
-fn seat<const N: usize>(gib: u64, keys: [Held; N]) -> Seat {
-    Seat { in_service: true, capacity: gib * GIB, keys: keys.into(), ..Seat::default() }
+fn view<const N: usize>(gib: u64, keys: [Held; N]) -> ProverView {
+    ProverView { in_service: true, capacity: gib * GIB, keys: keys.into(), ..ProverView::default() }
 }
 
 fn run(task: usize, prover: usize) -> Option<Move> {
@@ -45,19 +45,19 @@ fn evict(prover: usize, keys: &[usize]) -> Option<Move> {
 #[test]
 fn a_task_goes_to_a_prover_that_has_its_key_or_else_to_the_roomiest_that_can_hold_it() {
     let (porep, jobs) = (&[want(Porep)], &[key(Porep)]);
-    assert_eq!(place(&[seat(80, []), seat(9, [idle(Porep, 8 * GIB)])], porep, jobs), run(0, 1));
+    assert_eq!(place(&[view(80, []), view(9, [idle(Porep, 8 * GIB)])], porep, jobs), run(0, 1));
     let room = share(23 * GIB, Porep);
-    assert_eq!(place(&[seat(9, []), seat(23, []), seat(4, [])], porep, jobs), load(0, 1, room));
-    let away = Seat { in_service: false, ..seat(23, []) };
-    assert_eq!(place(&[seat(4, []), away], porep, jobs), None);
+    assert_eq!(place(&[view(9, []), view(23, []), view(4, [])], porep, jobs), load(0, 1, room));
+    let away = ProverView { in_service: false, ..view(23, []) };
+    assert_eq!(place(&[view(4, []), away], porep, jobs), None);
 }
 
 #[test]
 fn a_prover_to_avoid_is_the_last_resort() {
     let wary = &[Want { avoid: &[0], ..want(Porep) }];
-    let holder = || seat(9, [idle(Porep, 8 * GIB)]);
+    let holder = || view(9, [idle(Porep, 8 * GIB)]);
     assert_eq!(place(&[holder(), holder()], wary, &[]), run(0, 1));
-    assert_eq!(place(&[holder(), seat(4, [])], wary, &[]), run(0, 0));
+    assert_eq!(place(&[holder(), view(4, [])], wary, &[]), run(0, 0));
 }
 
 #[test]
@@ -66,9 +66,12 @@ fn a_winning_post_waits_for_no_load_no_task_and_no_eviction() {
     let leaving = Held { leaving: true, ..busy(Porep, full) };
     let waiting = &[want(WindowPost), want(WinningPost)];
     for other in [loading(WindowPost, full), busy(WindowPost, full), leaving] {
-        let taken = Seat { is_taken: true, ..seat(9, [other.clone(), idle(WinningPost, GIB / 4)]) };
+        let taken = ProverView {
+            is_exclusive: true,
+            ..view(9, [other.clone(), idle(WinningPost, GIB / 4)])
+        };
         assert_eq!(place(&[taken], waiting, &[]), run(1, 0));
-        assert_eq!(place(&[seat(9, [other])], waiting, &[]), load(1, 0, 320 << 20));
+        assert_eq!(place(&[view(9, [other])], waiting, &[]), load(1, 0, 320 << 20));
     }
 }
 
@@ -76,38 +79,38 @@ fn a_winning_post_waits_for_no_load_no_task_and_no_eviction() {
 fn a_key_is_a_guest_where_there_is_room_and_evicts_only_where_there_is_none() {
     let (window, winning) = (&[want(WindowPost)], || idle(WinningPost, GIB / 4));
     let room = share(80 * GIB, Porep) - 55 * GIB;
-    assert_eq!(place(&[seat(80, [busy(Porep, 55 * GIB)])], window, &[]), load(0, 0, room));
-    let mut small = seat(23, [winning(), busy(Porep, 22 * GIB)]);
+    assert_eq!(place(&[view(80, [busy(Porep, 55 * GIB)])], window, &[]), load(0, 0, room));
+    let mut small = view(23, [winning(), busy(Porep, 22 * GIB)]);
     assert_eq!(place(&[small.clone()], window, &[]), evict(0, &[1]));
 
     // While that one clears, no second prover does, and its own tasks do not bring the key back.
     small.keys[1].leaving = true;
-    let seats = &[small, seat(23, [busy(Porep, 22 * GIB)])];
+    let views = &[small, view(23, [busy(Porep, 22 * GIB)])];
     let waiting = &[want(WindowPost), want(WindowPost), want(Porep)];
-    assert_eq!(place(seats, waiting, &[WindowPost, Porep, Porep].map(key)), None);
+    assert_eq!(place(views, waiting, &[WindowPost, Porep, Porep].map(key)), None);
 }
 
 #[test]
 fn a_key_stays_while_a_job_of_a_higher_rank_wants_it() {
-    let (seats, jobs) = (&[seat(9, [idle(WindowPost, 8 * GIB)])], [WindowPost, Porep].map(key));
+    let (views, jobs) = (&[view(9, [idle(WindowPost, 8 * GIB)])], [WindowPost, Porep].map(key));
     let later = Want { behind: 1, ..want(Porep) };
-    assert_eq!(place(seats, &[later], &jobs), None);
-    assert_eq!(place(seats, &[want(Porep)], &jobs[1..]), evict(0, &[0]));
+    assert_eq!(place(views, &[later], &jobs), None);
+    assert_eq!(place(views, &[want(Porep)], &jobs[1..]), evict(0, &[0]));
 }
 
 #[test]
 fn one_job_spreads_only_to_empty_provers_and_several_take_what_others_can_spare() {
-    let (first, snaps) = (|| seat(23, [busy(Snap, 22 * GIB)]), &[want(Snap), want(Snap)]);
-    let other = || seat(23, [idle(Porep, 22 * GIB)]);
+    let (first, snaps) = (|| view(23, [busy(Snap, 22 * GIB)]), &[want(Snap), want(Snap)]);
+    let other = || view(23, [idle(Porep, 22 * GIB)]);
     assert_eq!(place(&[first(), other()], snaps, &[key(Snap)]), None);
     assert_eq!(
-        place(&[first(), seat(23, [])], snaps, &[key(Snap)]),
+        place(&[first(), view(23, [])], snaps, &[key(Snap)]),
         load(0, 1, share(23 * GIB, Snap))
     );
     assert_eq!(place(&[first(), other()], snaps, &[Snap, Snap].map(key)), evict(1, &[0]));
     assert_eq!(place(&[first(), other()], snaps, &[Snap, Snap, Porep].map(key)), None);
 
-    let warming = &[seat(23, [loading(Snap, 22 * GIB)]), seat(23, [])];
+    let warming = &[view(23, [loading(Snap, 22 * GIB)]), view(23, [])];
     assert_eq!(place(warming, &snaps[..1], &[key(Snap)]), None);
 }
 
@@ -115,19 +118,19 @@ fn one_job_spreads_only_to_empty_provers_and_several_take_what_others_can_spare(
 fn a_side_lane_takes_sums_beside_a_quotient() {
     let mut held = busy(Porep, 22 * GIB);
     let waiting = &[want(Porep), Want { goal: Goal::Prove(Step::Sums), ..want(Porep) }];
-    assert_eq!(place(&[seat(23, [held.clone()])], waiting, &[]), None);
-    held.footing.as_mut().unwrap().has_side_lane = true;
-    assert_eq!(place(&[seat(23, [held])], waiting, &[]), run(1, 0));
+    assert_eq!(place(&[view(23, [held.clone()])], waiting, &[]), None);
+    held.residency.as_mut().unwrap().has_side_lane = true;
+    assert_eq!(place(&[view(23, [held])], waiting, &[]), run(1, 0));
 }
 
 #[test]
 fn a_guest_that_gets_nearly_all_the_tasks_is_given_all_the_room() {
-    let mut crowded = seat(80, [idle(WindowPost, 68 * GIB), idle(Porep, 8 * GIB)]);
+    let mut crowded = view(80, [idle(WindowPost, 68 * GIB), idle(Porep, 8 * GIB)]);
     crowded.recent = vec![key(Porep); MAJORITY - 1];
     assert_eq!(place(&[crowded.clone()], &[want(Porep)], &[]), run(0, 0));
     crowded.recent.push(key(Porep));
     assert_eq!(place(&[crowded.clone()], &[want(Porep)], &[]), evict(0, &[0, 1]));
-    let small = Seat { recent: crowded.recent, ..seat(9, [idle(Porep, 8 * GIB)]) };
+    let small = ProverView { recent: crowded.recent, ..view(9, [idle(Porep, 8 * GIB)]) };
     assert_eq!(place(&[small], &[want(Porep)], &[]), run(0, 0));
 }
 
@@ -135,17 +138,17 @@ fn a_guest_that_gets_nearly_all_the_tasks_is_given_all_the_room() {
 fn a_task_that_lost_a_worker_runs_alone() {
     let waiting = &[Want { alone: true, ..want(Porep) }, want(Snap)];
     let keys = [idle(Porep, 8 * GIB), idle(Snap, 8 * GIB), busy(WindowPost, 8 * GIB)];
-    let mut crowded = seat(80, keys);
+    let mut crowded = view(80, keys);
     assert_eq!(place(&[crowded.clone()], waiting, &[]), None);
     crowded.keys.pop();
     assert_eq!(place(&[crowded.clone()], waiting, &[]), run(0, 0));
-    assert_eq!(place(&[Seat { is_taken: true, ..crowded }], &waiting[1..], &[]), None);
+    assert_eq!(place(&[ProverView { is_exclusive: true, ..crowded }], &waiting[1..], &[]), None);
 }
 
 #[test]
 fn a_preload_takes_only_free_room_and_a_load_on_request_evicts() {
-    let seats = &[seat(23, []), seat(23, [idle(Porep, 22 * GIB)]), seat(4, [])];
-    let next = |goal: Goal| place(seats, &[Want { goal, ..want(Snap) }], &[]);
+    let views = &[view(23, []), view(23, [idle(Porep, 22 * GIB)]), view(4, [])];
+    let next = |goal: Goal| place(views, &[Want { goal, ..want(Snap) }], &[]);
     assert_eq!(next(Goal::Preload(0)), load(0, 0, share(23 * GIB, Snap)));
     assert_eq!(next(Goal::Preload(1)), Some(Move::Skip { task: 0 }));
     assert_eq!(next(Goal::Load(1)), evict(1, &[0]));

@@ -21,7 +21,7 @@ use tracing::{debug, info};
 
 use super::{
     WithBackend, channel,
-    protocol::{Answer, Call, Footing, Message, Outcome, Setup, State, Step, Trouble},
+    protocol::{Answer, Call, CallError, Message, Outcome, Residency, Setup, State, Step},
 };
 use crate::{
     backend::Backend,
@@ -64,21 +64,21 @@ impl WithBackend for Session<'_> {
     fn run<B: Backend>(self, device: B) -> Result<()> {
         let Self { socket, keys, wrong_points } = self;
         let (loaded, replies) = (Mutex::default(), Mutex::new(socket.try_clone()?));
-        let prover = Arc::new(Prover { loaded, device, keys, replies, wrong_points });
-        channel::send(socket, &Ok::<_, String>(prover.state()), &[])?;
+        let server = Arc::new(Server { loaded, device, keys, replies, wrong_points });
+        channel::send(socket, &Ok::<_, String>(server.state()), &[])?;
         while let Some(((number, call), files)) = channel::receive(socket)? {
-            let prover = prover.clone();
+            let server = server.clone();
             thread::Builder::new().spawn(move || {
-                let answer = AssertUnwindSafe(|| prover.answer(number, call, files));
-                let panicked = |_| Err(Trouble::Fault("the worker panicked".into()));
-                prover.tell(number, Some(panic::catch_unwind(answer).unwrap_or_else(panicked)));
+                let answer = AssertUnwindSafe(|| server.answer(number, call, files));
+                let panicked = |_| Err(CallError::Fault("the worker panicked".into()));
+                server.tell(number, Some(panic::catch_unwind(answer).unwrap_or_else(panicked)));
             })?;
         }
         Ok(())
     }
 }
 
-struct Prover<B: Backend> {
+struct Server<B: Backend> {
     loaded: Mutex<HashMap<KeyId, Arc<Key<B>>>>,
     device: B,
     keys: KeyFolder,
@@ -87,15 +87,18 @@ struct Prover<B: Backend> {
 }
 
 /// An error is a fault if it is the device's, and otherwise a `failure` of the job.
-fn trouble<B: Backend>(error: anyhow::Error, failure: fn(anyhow::Error) -> Failure) -> Trouble {
+fn call_error<B: Backend>(
+    error: anyhow::Error,
+    failure: fn(anyhow::Error) -> Failure,
+) -> CallError {
     match error {
-        _ if B::is_fault(&error) => Trouble::Fault(format!("{error:#}")),
-        _ if error.is::<Unreadable>() => Trouble::Failed(Failure::key(error)),
-        _ => Trouble::Failed(failure(error)),
+        _ if B::is_fault(&error) => CallError::Fault(format!("{error:#}")),
+        _ if error.is::<Unreadable>() => CallError::Failed(Failure::key(error)),
+        _ => CallError::Failed(failure(error)),
     }
 }
 
-impl<B: Backend> Prover<B> {
+impl<B: Backend> Server<B> {
     fn state(&self) -> State {
         State {
             name: self.device.describe(),
@@ -117,7 +120,7 @@ impl<B: Backend> Prover<B> {
         match call {
             Call::Load { key, need, room } => match self.load(key, need, room) {
                 Ok(answer) => Ok((answer, Vec::new())),
-                Err(error) => Err(trouble::<B>(error, Failure::key)),
+                Err(error) => Err(call_error::<B>(error, Failure::key)),
             },
             Call::Evict(key) => {
                 let evicted = self.loaded.lock().remove(&key);
@@ -131,7 +134,8 @@ impl<B: Backend> Prover<B> {
                     .collect();
                 let (own, ahead) = witnesses.split_at(own);
                 let task = Task { own, ahead, urgency, progress: &|| self.tell(number, None) };
-                self.prove(step, key, &task).map_err(|error| trouble::<B>(error, Failure::prover))
+                self.prove(step, key, &task)
+                    .map_err(|error| call_error::<B>(error, Failure::prover))
             }
         }
     }
@@ -148,7 +152,7 @@ impl<B: Backend> Prover<B> {
         info!("loaded the {id} key on {}: {resident} of {all} resident", self.device.describe());
         self.loaded.lock().insert(id, key.into());
         let has_side_lane = layout.side.is_some();
-        Ok(Answer::Loaded(Footing { bytes, streams: resident < all, has_side_lane }))
+        Ok(Answer::Loaded(Residency { bytes, streams: resident < all, has_side_lane }))
     }
 
     fn prove(&self, step: Step, key: KeyId, task: &Task) -> Result<(Answer, Vec<Lap>)> {

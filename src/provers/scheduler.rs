@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{
     laps,
     placement::{Goal, Move, Want, place, share},
-    post::{Pending, Post, Subject},
+    slot::{CallKind, Pending, Slot},
     task::{Done, Purpose, Task},
 };
 use crate::{
@@ -17,50 +17,50 @@ use crate::{
     groth16::Need,
     keys::KeyId,
     queue::Rank,
-    worker::{Answer, Outcome, Trouble},
+    worker::{Answer, CallError, Outcome},
 };
 
 /// How many workers one task may cost before its job fails.
 const MOST_FAULTS: u32 = 3;
 
 /// A job that has tasks, or is making them.
-pub struct Expected {
+pub struct ActiveJob {
     pub job: Uuid,
     pub rank: Rank,
     pub key: KeyId,
 }
 
-pub struct Board {
-    pub posts: Vec<Post>,
-    /// A job is here once for each of its batches.
-    pub expected: Vec<Expected>,
+pub struct Scheduler {
+    pub slots: Vec<Slot>,
+    /// A job has an entry for each of its batches.
+    pub active_jobs: Vec<ActiveJob>,
     pub needs: HashMap<Circuit, Need>,
-    /// Each with the span of its wait.
+    /// The tasks that wait for a prover, each with the span of its wait.
     waiting: Vec<(Task, Span)>,
     /// The least memory of each circuit whose key has taken more than its need suggests.
     corrections: HashMap<Circuit, u64>,
 }
 
-impl Board {
-    pub fn new(posts: Vec<Post>) -> Self {
-        let (expected, needs, waiting, corrections) = Default::default();
-        Self { posts, expected, needs, waiting, corrections }
+impl Scheduler {
+    pub fn new(slots: Vec<Slot>) -> Self {
+        let (active_jobs, needs, waiting, corrections) = Default::default();
+        Self { slots, active_jobs, needs, waiting, corrections }
     }
 
     fn least(&self, circuit: Circuit, need: Need) -> u64 {
         self.corrections.get(&circuit).copied().unwrap_or_else(|| need.least_bytes())
     }
 
-    pub fn can_hold(&self, post: &Post, circuit: Circuit, need: Need) -> bool {
-        share(post.status.capacity_bytes, circuit.kind) >= self.least(circuit, need)
+    pub fn can_hold(&self, slot: &Slot, circuit: Circuit, need: Need) -> bool {
+        share(slot.status.capacity_bytes, circuit.kind) >= self.least(circuit, need)
     }
 
     /// Refuses what no prover can hold, whether or not it is in service now.
     pub fn check(&self, circuit: Circuit, need: Need) -> Result<(), Failure> {
-        let largest = self.posts.iter().max_by_key(|post| post.status.capacity_bytes);
+        let largest = self.slots.iter().max_by_key(|slot| slot.status.capacity_bytes);
         match largest.filter(|largest| !self.can_hold(largest, circuit, need)) {
             None => Ok(()),
-            Some(Post { status, .. }) => Err(Failure::TooLarge {
+            Some(Slot { status, .. }) => Err(Failure::TooLarge {
                 what: format!("a {circuit}"),
                 memory: format!("memory on {}", status.name),
                 needed: self.least(circuit, need),
@@ -80,7 +80,7 @@ impl Board {
     }
 
     fn next_move(&self) -> Option<Move> {
-        let mut jobs: Vec<&Expected> = self.expected.iter().collect();
+        let mut jobs: Vec<&ActiveJob> = self.active_jobs.iter().collect();
         jobs.sort_by_cached_key(|job| job.rank.order());
         jobs.dedup_by_key(|job| job.job);
         let wants = self.waiting.iter().map(|(task, _)| Want {
@@ -94,9 +94,9 @@ impl Board {
                 .work()
                 .map_or(0, |work| jobs.iter().take_while(|other| other.job != work.job).count()),
         });
-        let seats: Vec<_> = self.posts.iter().map(Post::seat).collect();
+        let views: Vec<_> = self.slots.iter().map(Slot::view).collect();
         place(
-            &seats,
+            &views,
             &wants.collect::<Vec<_>>(),
             &jobs.iter().map(|job| job.key).collect::<Vec<_>>(),
         )
@@ -115,17 +115,17 @@ impl Board {
         while let Some(next) = self.next_move() {
             match next {
                 Move::Load { task, prover, room } => {
-                    self.posts[prover].load(&self.waiting[task].0, room)
+                    self.slots[prover].load(&self.waiting[task].0, room)
                 }
                 Move::Evict { prover, keys } => {
-                    self.posts[prover].dismiss(|place, _, _| keys.contains(&place));
-                    self.posts[prover].rewarm.notify_one();
+                    self.slots[prover].mark_for_eviction(|place, _, _| keys.contains(&place));
+                    self.slots[prover].rewarm.notify_one();
                 }
                 Move::Run { task, prover } => self.start(task, Some(prover)),
                 Move::Skip { task } => self.start(task, None),
             }
         }
-        self.posts.iter_mut().for_each(Post::evict_dismissed);
+        self.slots.iter_mut().for_each(Slot::evict_marked);
     }
 
     fn start(&mut self, place: usize, prover: Option<usize>) {
@@ -133,14 +133,15 @@ impl Board {
         if let Purpose::Load(_, reply) = task.purpose {
             return drop(reply.send(Ok(())));
         }
-        let post = &mut self.posts[prover.expect("no job's task is skipped")];
-        let has_side_lane = post.footing(task.key).is_some_and(|footing| footing.has_side_lane);
+        let slot = &mut self.slots[prover.expect("no job's task is skipped")];
+        let has_side_lane =
+            slot.residency(task.key).is_some_and(|residency| residency.has_side_lane);
         let mut later =
             self.waiting.iter().map(|(next, _)| next).filter(|next| {
                 next.key == task.key && (!has_side_lane || next.goal() == task.goal())
             });
         let ahead = later.find_map(Task::work).map_or(&[][..], |next| &next.witnesses);
-        post.prove(task, ahead);
+        slot.prove(task, ahead);
     }
 
     /// Takes a call's outcome, and returns the key that it has loaded, if any. The error is the
@@ -153,28 +154,27 @@ impl Board {
     ) -> Result<Option<KeyId>, String> {
         let outcome = match outcome {
             Ok(answered) => Ok(answered),
-            Err(Trouble::Failed(failure)) => Err(failure),
-            Err(Trouble::Fault(fault)) => return Err(fault),
+            Err(CallError::Failed(failure)) => Err(failure),
+            Err(CallError::Fault(fault)) => return Err(fault),
         };
-        let footing = match outcome {
-            Ok((Answer::Loaded(footing), _)) => Some(footing),
+        let residency = match outcome {
+            Ok((Answer::Loaded(residency), _)) => Some(residency),
             _ => None,
         };
-        let call = self.posts[prover].close(number, footing);
-        let Pending { subject, key, span, start, .. } =
-            call.ok_or("the worker answered no call")?;
-        match (subject, outcome) {
-            (Subject::Load { .. }, Ok((Answer::Needs(least), _))) => {
+        let call = self.slots[prover].close(number, residency);
+        let Pending { kind, key, span, start, .. } = call.ok_or("the worker answered no call")?;
+        match (kind, outcome) {
+            (CallKind::Load { .. }, Ok((Answer::Needs(least), _))) => {
                 self.corrections.insert(key.circuit, least);
             }
-            (Subject::Load { task: id, .. }, Ok(_)) => {
+            (CallKind::Load { task: id, .. }, Ok(_)) => {
                 let caused = self.waiting.iter_mut().filter(|(task, _)| task.id == id);
                 caused.for_each(|(task, _)| task.loading += start.elapsed());
             }
-            (Subject::Load { task: id, .. }, Err(failure)) => {
+            (CallKind::Load { task: id, .. }, Err(failure)) => {
                 self.take(id).into_iter().for_each(|task| task.fail(failure.clone()))
             }
-            (Subject::Prove { task, .. }, Ok((answer, laps))) => {
+            (CallKind::Prove { task, .. }, Ok((answer, laps))) => {
                 if let Purpose::Prove(work, reply) = task.purpose {
                     span.in_scope(|| {
                         laps.iter().for_each(|lap| laps::record(work.job, prover, lap))
@@ -185,21 +185,21 @@ impl Board {
                     let _ = reply.send(Ok(Done { answer, prover, loading, proving }));
                 }
             }
-            (Subject::Prove { task, .. }, Err(failure)) => task.fail(failure),
-            (Subject::Evict, _) => {}
+            (CallKind::Prove { task, .. }, Err(failure)) => task.fail(failure),
+            (CallKind::Evict, _) => {}
         }
-        Ok(footing.map(|_| key))
+        Ok(residency.map(|_| key))
     }
 
     /// Takes a prover out of service, and has its tasks wait again. With a `fault`, each of them may
     /// have been the cause, and this returns the job of the likeliest.
     pub fn withdraw(&mut self, prover: usize, fault: Option<&str>) -> Option<Uuid> {
-        let calls = self.posts[prover].leave_service().into_iter();
+        let calls = self.slots[prover].leave_service().into_iter();
         let mut tasks: Vec<Task> = calls
-            .filter_map(|call| match call.subject {
-                Subject::Load { task, .. } => self.take(task),
-                Subject::Prove { task, .. } => Some(task),
-                Subject::Evict => None,
+            .filter_map(|call| match call.kind {
+                CallKind::Load { task, .. } => self.take(task),
+                CallKind::Prove { task, .. } => Some(task),
+                CallKind::Evict => None,
             })
             .collect();
         tasks.sort_by_key(|task| task.faults);
@@ -225,7 +225,7 @@ impl Board {
     }
 
     /// Ends the loads on request that wait for a prover which is set aside.
-    pub fn excuse(&mut self, prover: usize) {
+    pub fn skip_loads(&mut self, prover: usize) {
         while let Some(at) =
             self.waiting.iter().position(|(task, _)| task.goal() == Goal::Load(prover))
         {

@@ -1,4 +1,4 @@
-//! A prover's place, which outlives its workers: the keys that it holds and the calls that it has out.
+//! The scheduler's record of a prover, which outlives its workers: the keys that it holds and the calls that it has out.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,14 +14,14 @@ use uuid::Uuid;
 
 use super::{
     health::{ProverState, ProverStatus, Strikes},
-    placement::{Held, RECENT_TASKS, Seat, is_winning},
-    task::{Numbered, Task},
+    placement::{Held, ProverView, RECENT_TASKS, is_winning},
+    task::{SharedWitness, Task},
 };
 use crate::{
     backend::MAX_BATCH,
     keys::KeyId,
     queue::ms,
-    worker::{Call, Caller, Footing, State},
+    worker::{Call, Caller, Residency, State},
 };
 
 /// A load may generate a key, or read tens of GiB from a slow disk.
@@ -37,12 +37,12 @@ pub struct Activity {
 struct Resident {
     key: KeyId,
     bytes: u64,
-    footing: Option<Footing>,
+    residency: Option<Residency>,
     used: Instant,
     leaving: bool,
 }
 
-pub enum Subject {
+pub enum CallKind {
     /// For the task with this id, which still waits.
     Load {
         task: u64,
@@ -57,7 +57,7 @@ pub enum Subject {
 
 /// A call that has not been answered.
 pub struct Pending {
-    pub subject: Subject,
+    pub kind: CallKind,
     pub key: KeyId,
     pub span: Span,
     pub start: Instant,
@@ -71,14 +71,14 @@ pub struct Pending {
 
 impl Pending {
     fn urgency(&self) -> Option<u8> {
-        match self.subject {
-            Subject::Prove { urgency, .. } => Some(urgency),
-            Subject::Load { .. } | Subject::Evict => None,
+        match self.kind {
+            CallKind::Prove { urgency, .. } => Some(urgency),
+            CallKind::Load { .. } | CallKind::Evict => None,
         }
     }
 }
 
-pub struct Post {
+pub struct Slot {
     index: usize,
     task_timeout: Duration,
     pub status: ProverStatus,
@@ -86,7 +86,7 @@ pub struct Post {
     /// Tells its preloader that a key may be missing.
     pub rewarm: Arc<Notify>,
     has_preloaded: bool,
-    /// While it is in service.
+    /// Its worker, while it is in service.
     caller: Option<Caller>,
     /// Its worker's uploads and busy time, as of its last message.
     counted: (u64, Duration),
@@ -96,7 +96,7 @@ pub struct Post {
     calls_made: u64,
 }
 
-impl Post {
+impl Slot {
     pub fn new(index: usize, task_timeout: Duration, has_preloaded: bool) -> Self {
         let (name, state) = (format!("prover {index}"), ProverState::Restarting);
         Self {
@@ -159,7 +159,7 @@ impl Post {
     }
 
     fn loaded(&self) -> impl Iterator<Item = (KeyId, u64)> {
-        self.keys.iter().filter(|held| held.footing.is_some()).map(|held| (held.key, held.bytes))
+        self.keys.iter().filter(|held| held.residency.is_some()).map(|held| (held.key, held.bytes))
     }
 
     pub fn activity(&self) -> Activity {
@@ -168,35 +168,35 @@ impl Post {
         status.resident_keys = self.loaded().map(|(key, _)| key.to_string()).collect();
         status.resident_keys.sort();
         let task = match self.calls.values().rev().max_by_key(|call| call.urgency()) {
-            Some(Pending { subject: Subject::Prove { task, .. }, .. }) => {
+            Some(Pending { kind: CallKind::Prove { task, .. }, .. }) => {
                 task.work().map(|work| (work.job, task.key))
             }
-            Some(&Pending { subject: Subject::Load { job, .. }, key, .. }) => job.zip(Some(key)),
+            Some(&Pending { kind: CallKind::Load { job, .. }, key, .. }) => job.zip(Some(key)),
             _ => None,
         };
         Activity { status, keys: self.loaded().collect(), task }
     }
 
-    pub fn seat(&self) -> Seat {
-        let held = |&Resident { key, bytes, footing, leaving, .. }: &Resident| {
+    pub fn view(&self) -> ProverView {
+        let held = |&Resident { key, bytes, residency, leaving, .. }: &Resident| {
             let calls = self.calls.values().filter(|call| call.key == key);
-            let running = calls.filter_map(|call| match &call.subject {
-                Subject::Prove { task, .. } => task.work().map(|work| work.step),
-                Subject::Load { .. } | Subject::Evict => None,
+            let running = calls.filter_map(|call| match &call.kind {
+                CallKind::Prove { task, .. } => task.work().map(|work| work.step),
+                CallKind::Load { .. } | CallKind::Evict => None,
             });
-            Held { key, bytes, footing, running: running.collect(), leaving }
+            Held { key, bytes, residency, running: running.collect(), leaving }
         };
-        Seat {
+        ProverView {
             in_service: self.in_service(),
             capacity: self.status.capacity_bytes,
             keys: self.keys.iter().map(held).collect(),
             recent: self.recent.iter().copied().collect(),
-            is_taken: self.calls.values().any(|call| call.alone),
+            is_exclusive: self.calls.values().any(|call| call.alone),
         }
     }
 
-    pub fn footing(&self, key: KeyId) -> Option<Footing> {
-        self.keys.iter().find(|held| held.key == key && !held.leaving)?.footing
+    pub fn residency(&self, key: KeyId) -> Option<Residency> {
+        self.keys.iter().find(|held| held.key == key && !held.leaving)?.residency
     }
 
     fn call(&mut self, call: &Call, files: &[BorrowedFd], pending: Pending) {
@@ -208,14 +208,14 @@ impl Post {
     /// A task that was only slow gets longer at each try.
     fn pending(
         &self,
-        subject: Subject,
+        kind: CallKind,
         key: KeyId,
         span: Span,
         (faults, alone): (u32, bool),
     ) -> Pending {
-        let timeouts = if matches!(subject, Subject::Load { .. }) { LOAD_TIMEOUTS } else { 1 };
+        let timeouts = if matches!(kind, CallKind::Load { .. }) { LOAD_TIMEOUTS } else { 1 };
         let (start, limit) = (Instant::now(), self.task_timeout.saturating_mul(timeouts << faults));
-        Pending { subject, key, span, start, alone, limit, heard: start, held_up: Duration::ZERO }
+        Pending { kind, key, span, start, alone, limit, heard: start, held_up: Duration::ZERO }
     }
 
     pub fn load(&mut self, task: &Task, room: u64) {
@@ -225,11 +225,11 @@ impl Post {
             |work| debug_span!(parent: &work.span, "key_load", worker, circuit = %key),
         );
         let used = Instant::now();
-        self.keys.push(Resident { key, bytes: room, footing: None, used, leaving: false });
+        self.keys.push(Resident { key, bytes: room, residency: None, used, leaving: false });
         self.recent.retain(|_| is_winning(key));
         let tries = (task.faults, task.runs_alone());
         let pending = self.pending(
-            Subject::Load { task: id, job: task.work().map(|work| work.job) },
+            CallKind::Load { task: id, job: task.work().map(|work| work.job) },
             key,
             span,
             tries,
@@ -238,7 +238,7 @@ impl Post {
     }
 
     /// `ahead` has the witnesses of the task that is likely to follow it.
-    pub fn prove(&mut self, task: Task, ahead: &[Arc<Numbered>]) {
+    pub fn prove(&mut self, task: Task, ahead: &[Arc<SharedWitness>]) {
         let (key, work) = (task.key, task.work().expect("it is a job's"));
         let (step, own, urgency) = (work.step, work.witnesses.len(), work.rank.level().urgency());
         let ahead = ahead.iter().filter(|z| !work.witnesses.iter().any(|own| Arc::ptr_eq(own, z)));
@@ -250,13 +250,13 @@ impl Post {
             self.recent.truncate(RECENT_TASKS);
         }
         let (span, tries) = (work.run_span(self.index), (task.faults, task.runs_alone()));
-        let pending = self.pending(Subject::Prove { task, urgency }, key, span, tries);
+        let pending = self.pending(CallKind::Prove { task, urgency }, key, span, tries);
         self.call(&Call::Prove { step, key, witnesses, own, urgency }, &files, pending);
     }
 
     /// Has each key that is `chosen`, by its place, its id and the time since its last use, evicted
     /// once its tasks have ended.
-    pub fn dismiss(&mut self, chosen: impl Fn(usize, KeyId, Duration) -> bool) -> bool {
+    pub fn mark_for_eviction(&mut self, chosen: impl Fn(usize, KeyId, Duration) -> bool) -> bool {
         let mut any = false;
         for (place, held) in self.keys.iter_mut().enumerate().filter(|(_, held)| !held.leaving) {
             let is_used = self.calls.values().any(|call| call.key == held.key);
@@ -272,11 +272,11 @@ impl Post {
         self.keys.iter().any(|held| held.leaving)
     }
 
-    pub fn evict_dismissed(&mut self) {
+    pub fn evict_marked(&mut self) {
         let is_free = |key: &KeyId| self.calls.values().all(|call| call.key != *key);
         let leaving = self.keys.iter().filter(|held| held.leaving).map(|held| held.key);
         for key in leaving.filter(is_free).collect::<Vec<_>>() {
-            let pending = self.pending(Subject::Evict, key, Span::none(), (0, false));
+            let pending = self.pending(CallKind::Evict, key, Span::none(), (0, false));
             self.call(&Call::Evict(key), &[], pending);
         }
     }
@@ -303,17 +303,17 @@ impl Post {
         self.calls.values().filter(runs).find(is_late).map(|call| call.limit)
     }
 
-    /// Takes a call that has been answered. `footing` is its key's, if it has loaded one.
-    pub fn close(&mut self, number: u64, footing: Option<Footing>) -> Option<Pending> {
+    /// Takes a call that has been answered. `residency` is its key's, if it has loaded one.
+    pub fn close(&mut self, number: u64, residency: Option<Residency>) -> Option<Pending> {
         let call = self.calls.remove(&number)?;
         let place = self.keys.iter().position(|held| held.key == call.key)?;
         let mut held = Resident { used: Instant::now(), ..self.keys.remove(place) };
-        match (&call.subject, footing) {
-            (Subject::Evict, _) | (Subject::Load { .. }, None) => return Some(call),
-            (Subject::Load { .. }, Some(Footing { bytes, .. })) => {
-                (held.bytes, held.footing) = (bytes, footing)
+        match (&call.kind, residency) {
+            (CallKind::Evict, _) | (CallKind::Load { .. }, None) => return Some(call),
+            (CallKind::Load { .. }, Some(Residency { bytes, .. })) => {
+                (held.bytes, held.residency) = (bytes, residency)
             }
-            (Subject::Prove { .. }, _) => {}
+            (CallKind::Prove { .. }, _) => {}
         }
         self.keys.push(held);
         let reserved = self.loaded().map(|(_, bytes)| bytes).sum();
