@@ -11,6 +11,13 @@ use std::{
     process::{Child, Command},
 };
 
+#[allow(dead_code, reason = "the back end uses the rest")]
+#[path = "src/backend/cuda/abi.rs"]
+mod abi;
+
+/// What `abi` needs of blstrs's scalar: its size.
+type Scalar = [u64; 4];
+
 /// Turing, both Amperes, Ada, Hopper and Blackwell, of which a build takes those that its nvcc
 /// offers: 110 needs CUDA 13.
 const ARCHITECTURES: [&str; 8] = ["75", "80", "86", "89", "90", "100", "110", "120"];
@@ -49,10 +56,15 @@ impl Nvcc {
         ARCHITECTURES.into_iter().filter(is_offered).map(String::from).collect()
     }
 
-    fn start(&self, targets: impl IntoIterator<Item = String>, fatbin: &Path) -> Child {
+    fn start(
+        &self,
+        source: &Path,
+        targets: impl IntoIterator<Item = String>,
+        fatbin: &Path,
+    ) -> Child {
         let mut command = Command::new(&self.0);
         command.args(["-std=c++17", "-fatbin", "--threads=0", "-Werror=all-warnings"]);
-        command.args(targets).args(["cuda/kernels.cu", "-o"]).arg(fatbin);
+        command.args(targets).arg("-Icuda").arg(source).arg("-o").arg(fatbin);
         command.spawn().unwrap_or_else(|error| self.missing(error))
     }
 }
@@ -104,10 +116,14 @@ fn compile_kernels() {
     let oldest = cubins.iter().copied().filter(|&sm| sm >= AMPERE).min();
     let oldest = oldest.map(|sm| if sm < 90 { AMPERE } else { sm });
 
+    let source = out.join("checked_kernels.cu");
+    let includes = "#include <cstddef>\n#include \"kernels.cu\"\n";
+    fs::write(&source, format!("{includes}{}", abi::assertions())).expect("OUT_DIR is writable");
+
     let targets = architectures.iter().map(|sm| machine_code(sm)).chain(oldest.map(ptx));
     let compilers = [
-        nvcc.start(targets, &out.join("kernels.fatbin")),
-        nvcc.start([ptx(75)], &out.join("turing.fatbin")),
+        nvcc.start(&source, targets, &out.join("kernels.fatbin")),
+        nvcc.start(&source, [ptx(75)], &out.join("turing.fatbin")),
     ];
     let compiled = compilers.map(|mut child| child.wait().is_ok_and(|status| status.success()));
     assert!(compiled == [true; 2], "{} could not compile the kernels", nvcc.0);

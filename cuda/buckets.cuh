@@ -97,22 +97,24 @@ DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows,
         out[t].set(buckets[(row << bits) + (1 << bit) % (1 << bits)].get().to_jacobian());
 }
 
-#define BUCKET_KERNELS(group, F)                                                                 \
-    KERNEL(128, 3)                                                                               \
-    accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,             \
-                       const u32* entry_count, const Stored<Affine<F>>* points,                  \
-                       const Stored<Affine<F>>* group_sums) {                                    \
-        accumulate(buckets, carries, entries, entry_count, points, group_sums);                  \
-    }                                                                                            \
-    KERNEL(128) merge_carries_##group(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) { \
-        merge_carries(buckets, next, carries);                                                   \
-    }                                                                                            \
-    KERNEL(128, 3) fold_##group(Bucket<F>* buckets, u32 rows, u32 bits, u32 log_half) {          \
-        fold(buckets, rows, bits, log_half);                                                     \
-    }                                                                                            \
-    KERNEL(128)                                                                                  \
-    gather_##group(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits) {     \
-        gather(out, buckets, rows, bits);                                                        \
+#define BUCKET_KERNELS(group, F)                                                             \
+    KERNEL(POINT_THREADS, POINT_BLOCKS)                                                      \
+    accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,         \
+                       const u32* entry_count, const Stored<Affine<F>>* points,              \
+                       const Stored<Affine<F>>* group_sums) {                                \
+        accumulate(buckets, carries, entries, entry_count, points, group_sums);              \
+    }                                                                                        \
+    KERNEL(POINT_THREADS)                                                                    \
+    merge_carries_##group(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) {         \
+        merge_carries(buckets, next, carries);                                               \
+    }                                                                                        \
+    KERNEL(POINT_THREADS, POINT_BLOCKS)                                                      \
+    fold_##group(Bucket<F>* buckets, u32 rows, u32 bits, u32 log_half) {                     \
+        fold(buckets, rows, bits, log_half);                                                 \
+    }                                                                                        \
+    KERNEL(POINT_THREADS)                                                                    \
+    gather_##group(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits) { \
+        gather(out, buckets, rows, bits);                                                    \
     }
 
 BUCKET_KERNELS(g1, Fp)

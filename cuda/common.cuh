@@ -7,6 +7,10 @@
 
 constexpr u32 NONE = 0xffffffff;
 
+// The launch bounds of the kernels that work on points: a block's threads, and how many blocks a
+// multiprocessor runs at once.
+constexpr u32 POINT_THREADS = 128, POINT_BLOCKS = 3;
+
 DEVICE u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 DEVICE u32 shared_among(u32 count, u32 parts) { return (count + parts - 1) / parts; }

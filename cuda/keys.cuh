@@ -69,19 +69,19 @@ DEVICE void multiples(Stored<Affine<F>>* out, const Fr* scalars, u32 n,
     normalize(sums, count, [&](u32 k, const Affine<F>& sum) { out[start + k].set(encoded(sum)); });
 }
 
-#define KEY_KERNELS(group, F)                                                      \
-    KERNEL(128) decode_##group(Stored<Affine<F>>* points, u32 n, u32* first_bad) { \
-        decode(points, n, first_bad);                                              \
-    }                                                                              \
-    KERNEL(128)                                                                    \
-    multiples_##group(Stored<Affine<F>>* out, const Fr* scalars, u32 n,            \
-                      const Stored<Affine<F>>* table, u32 width) {                 \
-        multiples(out, scalars, n, table, width);                                  \
+#define KEY_KERNELS(group, F)                                                                \
+    KERNEL(POINT_THREADS) decode_##group(Stored<Affine<F>>* points, u32 n, u32* first_bad) { \
+        decode(points, n, first_bad);                                                        \
+    }                                                                                        \
+    KERNEL(POINT_THREADS)                                                                    \
+    multiples_##group(Stored<Affine<F>>* out, const Fr* scalars, u32 n,                      \
+                      const Stored<Affine<F>>* table, u32 width) {                           \
+        multiples(out, scalars, n, table, width);                                            \
     }
 
 KEY_KERNELS(g1, Fp)
 KEY_KERNELS(g2, Fp2)
 
-KERNEL(128) encode_g1(Affine<Fp>* out, const Affine<Fp>* points, u32 n) {
+KERNEL(POINT_THREADS) encode_g1(Affine<Fp>* out, const Affine<Fp>* points, u32 n) {
     if (thread_index() < n) out[thread_index()] = encoded(points[thread_index()]);
 }

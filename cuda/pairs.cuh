@@ -10,12 +10,10 @@
 #include "curve.cuh"
 #include "sort.cuh"
 
-constexpr u32 PAIR_THREADS = 128;
-
 // A thread's own list of elements, interleaved with its block's so that accesses coalesce.
 template <class F>
 struct Scratch {
-    Planes<F, PAIR_THREADS>* rows;
+    Planes<F, POINT_THREADS>* rows;
 
     DEVICE F get(u32 i) const { return rows[i].get(threadIdx.x); }
     DEVICE void set(u32 i, const F& x) const { rows[i].set(threadIdx.x, x); }
@@ -50,14 +48,14 @@ struct Pair {
 
 template <class F>
 struct Pairs {
-    static constexpr u32 WORKERS = PAIR_THREADS / F::LANES;  // in a block
+    static constexpr u32 WORKERS = POINT_THREADS / F::LANES;  // in a block
 
     const Entry* entries;  // in groups of GROUP from one bucket
     const u32* entry_count;
     const Stored<Affine<F>>* points;
     Stored<Affine<F>>* sums;  // one for each group
     u32* claimed;             // groups, from zero
-    Planes<F, PAIR_THREADS>* scratch;
+    Planes<F, POINT_THREADS>* scratch;
     u32 scratch_rows;  // for each block
 
     // A thread has every WORKERS-th group from `first_group` on, and numbers their pairs in
@@ -155,5 +153,5 @@ struct Pairs {
     }
 };
 
-KERNEL(PAIR_THREADS, 3) add_pairs_g1(Pairs<Fp> pairs) { pairs.add_all(); }
-KERNEL(PAIR_THREADS, 3) add_pairs_g2(Pairs<Fp2> pairs) { pairs.add_all(); }
+KERNEL(POINT_THREADS, POINT_BLOCKS) add_pairs_g1(Pairs<Fp> pairs) { pairs.add_all(); }
+KERNEL(POINT_THREADS, POINT_BLOCKS) add_pairs_g2(Pairs<Fp2> pairs) { pairs.add_all(); }

@@ -13,13 +13,13 @@ DEVICE void store_affine(Affine<Fp>* out, u32 stride, const G1 (&points)[COUNT])
     normalize(points, COUNT, [&](u32 k, const Affine<Fp>& point) { out[k * stride] = point; });
 }
 
-KERNEL(128, 3) scale_points(Affine<Fp>* points, const Fr* scalars, u32 n) {
+KERNEL(POINT_THREADS, POINT_BLOCKS) scale_points(Affine<Fp>* points, const Fr* scalars, u32 n) {
     const u32 i = thread_index();
     if (i < n) store_affine<1>(points + i, 0, {ladder::multiple(points[i], scalars[i])});
 }
 
 // The butterflies of the tree's root, whose twiddle is one.
-KERNEL(128, 3) split_points(Affine<Fp>* points, u32 half) {
+KERNEL(POINT_THREADS, POINT_BLOCKS) split_points(Affine<Fp>* points, u32 half) {
     using ladder::plus;
     const u32 i = thread_index();
     if (i >= half) return;
@@ -29,7 +29,7 @@ KERNEL(128, 3) split_points(Affine<Fp>* points, u32 half) {
 
 // Descends two levels, with each twiddle or its inverse. Node k has the twiddle w^2 and its
 // children have w and w T[1], so four butterflies take three multiples and a quarter turn.
-KERNEL(128, 3)
+KERNEL(POINT_THREADS, POINT_BLOCKS)
 quarter_points(Affine<Fp>* points, u32 n, u32 quarter, const Fr* twiddles, u32 inverse) {
     using ladder::plus;
     const u32 t = thread_index(), k = t / quarter;
@@ -57,7 +57,7 @@ KERNEL(256) bit_reverse_points(Affine<Fp>* points, u32 log_n) {
 }
 
 // A sparse matrix times the points, with a thread for each of its `rows`.
-KERNEL(128, 3)
+KERNEL(POINT_THREADS, POINT_BLOCKS)
 sum_points(Jacobian<Fp>* out, const u32* starts, const Term* terms, u32 rows,
            const Fr* coefficients, const Affine<Fp>* points) {
     const u32 row = thread_index();

@@ -28,5 +28,5 @@ DEVICE void probe(Stored<Probe<F>>* probes, u32 n) {
     probes[i].set(one);
 }
 
-KERNEL(128) probe_g1(Stored<Probe<Fp>>* probes, u32 n) { probe(probes, n); }
-KERNEL(128) probe_g2(Stored<Probe<Fp2>>* probes, u32 n) { probe(probes, n); }
+KERNEL(POINT_THREADS) probe_g1(Stored<Probe<Fp>>* probes, u32 n) { probe(probes, n); }
+KERNEL(POINT_THREADS) probe_g2(Stored<Probe<Fp2>>* probes, u32 n) { probe(probes, n); }

@@ -85,9 +85,10 @@ KERNEL(256) evaluate_short_rows(SparseProduct product, const u32* rows, u32 row_
     product.out.put(instance.first_row + row, product.sum(instance, row, 0, 1));
 }
 
+constexpr u32 ROW_THREADS = 16;
+
 // ROW_THREADS threads for each of `rows` in each instance.
 KERNEL(256) evaluate_long_rows(SparseProduct product, const u32* rows, u32 row_count) {
-    constexpr u32 ROW_THREADS = 16;
     __shared__ Fr partial[256];
     const u32 i = thread_index() / ROW_THREADS, lane = threadIdx.x % ROW_THREADS;
     const bool exists = i / row_count < product.instance_count;

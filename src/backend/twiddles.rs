@@ -7,7 +7,7 @@ use ff::{Field, PrimeField};
 
 use super::Root;
 
-const LOW_BITS: u32 = 18;
+pub const LOW_BITS: u32 = 18;
 const HIGH_BITS: u32 = 12;
 
 /// The last pass is the slower kind, but its twiddles are too many to keep as matrices.

@@ -107,6 +107,7 @@ pub struct Args {
     scratch: bool,
 
     /// For tests: the provers, counted from 0, that give wrong points
+    #[cfg(feature = "fault-injection")]
     #[arg(long, hide = true, value_delimiter = ',')]
     wrong_points: Vec<usize>,
 
@@ -181,12 +182,14 @@ impl Args {
 
     fn launches(&self, devices: Vec<Device>, log_format: LogFormat) -> Vec<Launch> {
         let log_format = log_format.to_possible_value().expect("no format is hidden");
+        #[cfg_attr(not(feature = "fault-injection"), expect(unused_variables))]
         let launch = |(index, device): (usize, Device)| Launch {
             arguments: vec!["worker".into(), format!("--log-format={}", log_format.get_name())],
             setup: Setup {
                 device,
                 dev_params: self.dev_params,
                 data_dir: self.data_dir.clone().into(),
+                #[cfg(feature = "fault-injection")]
                 wrong_points: self.wrong_points.contains(&index),
             },
         };

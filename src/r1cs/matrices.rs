@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Bits, Mask};
 
 /// Marks a column that is outside the instance's own variables.
-pub(super) const PORT: u32 = 1 << 31;
+pub const PORT: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Side {

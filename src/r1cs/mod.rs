@@ -11,6 +11,8 @@ pub mod reference;
 mod witness;
 
 pub use bits::{Bits, Mask};
+#[cfg(feature = "cuda")]
+pub use matrices::PORT;
 pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
 pub use recorder::record;
 pub use witness::{Assignment, Draft, Shape, Unpacked, Witness};

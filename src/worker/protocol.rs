@@ -20,6 +20,7 @@ pub struct Setup {
     pub dev_params: bool,
     pub data_dir: OsString,
     /// Makes every answer wrong, as a faulty GPU might.
+    #[cfg(feature = "fault-injection")]
     pub wrong_points: bool,
 }
 

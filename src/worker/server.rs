@@ -12,9 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use blstrs::G1Projective;
 use bytesize::ByteSize;
-use group::Group;
 use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tracing::{debug, info};
@@ -48,23 +46,29 @@ pub fn serve() -> Result<()> {
         channel::receive(&socket).ok().flatten().context("only `proofd serve` starts a worker")?;
     // The service's environment, which this process has inherited, names the folder.
     let keys = KeyFolder::new(setup.dev_params).caching_in(Path::new(&setup.data_dir));
-    let served = setup
-        .device
-        .open(true, Session { socket: &socket, keys, wrong_points: setup.wrong_points });
+    let served = setup.device.clone().open(true, Session { socket: &socket, keys, setup: &setup });
     served.or_else(|error| channel::send(&socket, &Err::<State, _>(format!("{error:#}")), &[]))
 }
 
 struct Session<'a> {
     socket: &'a UnixStream,
     keys: KeyFolder,
-    wrong_points: bool,
+    #[cfg_attr(not(feature = "fault-injection"), expect(dead_code))]
+    setup: &'a Setup,
 }
 
 impl WithBackend for Session<'_> {
     fn run<B: Backend>(self, device: B) -> Result<()> {
-        let Self { socket, keys, wrong_points } = self;
+        let Self { socket, keys, .. } = self;
         let (loaded, replies) = (Mutex::default(), Mutex::new(socket.try_clone()?));
-        let server = Arc::new(Server { loaded, device, keys, replies, wrong_points });
+        let server = Arc::new(Server {
+            loaded,
+            device,
+            keys,
+            replies,
+            #[cfg(feature = "fault-injection")]
+            wrong_points: self.setup.wrong_points,
+        });
         channel::send(socket, &Ok::<_, String>(server.state()), &[])?;
         while let Some(((number, call), files)) = channel::receive(socket)? {
             let server = server.clone();
@@ -83,6 +87,7 @@ struct Server<B: Backend> {
     device: B,
     keys: KeyFolder,
     replies: Mutex<UnixStream>,
+    #[cfg(feature = "fault-injection")]
     wrong_points: bool,
 }
 
@@ -157,16 +162,25 @@ impl<B: Backend> Server<B> {
 
     fn prove(&self, step: Step, key: KeyId, task: &Task) -> Result<(Answer, Vec<Lap>)> {
         let key = self.loaded.lock().get(&key).cloned().context("the key is not loaded")?;
-        let error =
-            if self.wrong_points { G1Projective::generator() } else { G1Projective::identity() };
-        match step {
-            Step::Sums => key.sums(task).map(|(mut sums, laps)| {
-                sums[0].l += error;
-                (Answer::Sums(key.header.into(), sums), laps)
-            }),
-            Step::Quotient => {
-                key.quotient(task).map(|(h, laps)| (Answer::Quotient(h + error), laps))
+        let (answer, laps) = match step {
+            Step::Sums => {
+                key.sums(task).map(|(sums, laps)| (Answer::Sums(key.header.into(), sums), laps))
             }
-        }
+            Step::Quotient => key.quotient(task).map(|(h, laps)| (Answer::Quotient(h), laps)),
+        }?;
+        #[cfg(feature = "fault-injection")]
+        let answer = if self.wrong_points { with_a_wrong_point(answer) } else { answer };
+        Ok((answer, laps))
     }
+}
+
+#[cfg(feature = "fault-injection")]
+fn with_a_wrong_point(mut answer: Answer) -> Answer {
+    let error = <blstrs::G1Projective as group::Group>::generator();
+    match &mut answer {
+        Answer::Sums(_, sums) => sums[0].l += error,
+        Answer::Quotient(h) => *h += error,
+        _ => {}
+    }
+    answer
 }

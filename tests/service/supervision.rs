@@ -72,6 +72,7 @@ fn a_job_that_keeps_killing_its_worker_fails_alone() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
 fn a_wrong_point_never_gets_a_proof_out() {
     let server = Server::start(&["--devices=0", "--wrong-points=0"]);
     let accepted = server.post(sample("--kind window_post"));
@@ -84,6 +85,7 @@ fn a_wrong_point_never_gets_a_proof_out() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
 fn a_prover_that_gives_wrong_points_fails_no_job_and_is_set_aside() {
     let (server, request) =
         (Server::start(&["--devices=0,0", "--wrong-points=1"]), sample("--kind window_post"));
@@ -94,6 +96,7 @@ fn a_prover_that_gives_wrong_points_fails_no_job_and_is_set_aside() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
 fn a_wrong_point_costs_no_other_prover_its_key_and_no_derived_key_its_use() {
     let (keys, request) = (TempDir::new().unwrap(), sample("--kind window_post --sectors 8"));
     let generate = ["params", "generate", "--kind=window_post", "--derived", "--params-dir"];

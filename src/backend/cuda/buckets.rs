@@ -3,14 +3,14 @@
 use anyhow::Result;
 
 use super::{
-    Cuda, layout,
+    Cuda,
+    abi::{self, CARRIES_PER_THREAD, POINT_BLOCKS, POINT_THREADS},
     memory::Buffer,
-    queue::{Grid, POINT_BLOCKS, POINT_THREADS, launch},
+    queue::{Grid, launch},
     sort::Pass,
 };
 use crate::backend::Curve;
 
-const CARRIES_PER_THREAD: usize = 8;
 const MIN_STRETCH: usize = 16;
 /// How many times over the blocks fill the multiprocessors.
 const WAVES: usize = 2;
@@ -32,8 +32,8 @@ impl CarryList {
         self.buckets.bytes() / 4
     }
 
-    fn view(&self) -> layout::Carries {
-        layout::Carries {
+    fn view(&self) -> abi::Carries {
+        abi::Carries {
             points: self.points.address(),
             buckets: self.buckets.address(),
             count: self.count() as u32,

@@ -1,8 +1,9 @@
 //! Fits an MSM into the working memory that there is.
 
 use super::{
+    abi::{ENTRY_BYTES, GROUP},
     buckets,
-    pairs::{GROUP, Pairing},
+    pairs::Pairing,
     sort,
 };
 use crate::backend::{Curve, MAX_BATCH, last_fitting};
@@ -34,12 +35,13 @@ impl Budget {
         let (rest, later) = match scratch_bytes {
             0 => (0, filled),
             _ => (
-                8 * sort::rest_capacity(digits, buckets),
+                ENTRY_BYTES * sort::rest_capacity(digits, buckets),
                 C::BYTES * digits / GROUP + scratch_bytes.max(filled),
             ),
         };
         let cursors = 12 * buckets.next_power_of_two();
-        SMALL_BUFFERS + 4 * group_digits + 8 * digits + cursors + rest + later.max(8 * digits)
+        let list = ENTRY_BYTES * digits;
+        SMALL_BUFFERS + 4 * group_digits + list + cursors + rest + later.max(list)
     }
 
     /// The fastest for `n` scalars in `free` bytes, if there is one.

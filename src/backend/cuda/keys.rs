@@ -7,7 +7,8 @@ use blstrs::Scalar;
 
 use super::{
     Cuda,
-    layout::{affine_bytes, scalar_bytes},
+    abi::MULTIPLES_PER_THREAD,
+    bytes::{affine_bytes, scalar_bytes},
     memory::{Arena, Buffer},
     queue::{Grid, launch},
 };
@@ -15,7 +16,6 @@ use crate::backend::{Curve, PointSource, Stay};
 
 /// What deriving a key takes of the GPU besides its list of points.
 const DERIVING_BYTES: u64 = 2 << 30;
-const MULTIPLES_PER_THREAD: usize = 8;
 const MULTIPLES_PER_LAUNCH: usize = 1 << 21;
 
 #[derive(Debug, thiserror::Error)]

@@ -2,12 +2,14 @@
 
 #![allow(unsafe_code)]
 
+#[allow(dead_code, reason = "build.rs uses the rest")]
+mod abi;
 mod buckets;
 mod budget;
+mod bytes;
 mod card;
 mod driver;
 mod keys;
-mod layout;
 mod memory;
 mod msm;
 mod ntt;
@@ -88,7 +90,7 @@ impl Cuda {
     pub fn new(card: Card) -> Result<Self> {
         let card = Arc::new(card);
         let uploader = Uploader::new(card.clone(), Arc::default())?;
-        let twiddles = uploader.copy(layout::scalar_bytes(&Twiddles::of(Root::Forward).0))?;
+        let twiddles = uploader.copy(bytes::scalar_bytes(&Twiddles::of(Root::Forward).0))?;
         Self::on(card, uploader, twiddles.into(), Pacer::default(), 0)
     }
 
@@ -366,7 +368,7 @@ impl Backend for Cuda {
     }
 
     fn vector(&self, values: &[Scalar]) -> Buffer {
-        self.bound().unwrap().uploader.copy(layout::scalar_bytes(values)).unwrap()
+        self.bound().unwrap().uploader.copy(bytes::scalar_bytes(values)).unwrap()
     }
 
     #[cfg(test)]
@@ -376,3 +378,21 @@ impl Backend for Cuda {
         limbs.into_iter().map(|l| blst::blst_fr { l }.into()).collect()
     }
 }
+
+// The CPU back end shares these with the kernels too, and is built without `abi`.
+const _: () = {
+    use std::mem::offset_of;
+
+    use super::twiddles;
+    use crate::r1cs::{Instance, PORT, Term};
+
+    assert!(size_of::<Scalar>() == size_of::<[u64; 4]>());
+    assert!(abi::MAX_BATCH == super::MAX_BATCH && abi::PORT == PORT);
+    assert!(abi::LOG_LOW_TWIDDLES == twiddles::LOW_BITS);
+    assert!(abi::MATRIX_BYTES == twiddles::MATRIX_BYTES);
+    assert!(size_of::<abi::Term>() == size_of::<Term>());
+    assert!(offset_of!(abi::Term, column) == offset_of!(Term, column));
+    assert!(size_of::<abi::Instance>() == size_of::<Instance>());
+    assert!(offset_of!(abi::Instance, first_row) == offset_of!(Instance, first_row));
+    assert!(offset_of!(abi::Instance, first_port) == offset_of!(Instance, first_port));
+};

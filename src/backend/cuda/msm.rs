@@ -8,8 +8,9 @@ use rayon::prelude::*;
 
 use super::{
     Cuda,
+    abi::{self, Windows},
     budget::{Budget, MAX_WIDTH, MAX_WINDOWS},
-    layout::{self, Windows, point_bytes_mut},
+    bytes::point_bytes_mut,
     memory::{ALIGN, Buffer},
     queue::{Grid, launch},
     sort::Pass,
@@ -160,7 +161,7 @@ impl Cuda {
     ) -> Result<Buffer> {
         let (digits, mut offset) = (self.work(4 * n * windows.count as usize)?, 0);
         for (index, &Scalars { address, count }) in sets.iter().enumerate() {
-            let set = layout::ScalarSet {
+            let set = abi::ScalarSet {
                 scalars: address,
                 points: point_of.map_or(0, |points| points.address() + offset),
                 count: count as u32,

@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use super::{
-    Cuda, layout,
+    Cuda,
+    abi::{self, LOG_TILE, NTT_THREADS},
     memory::Buffer,
     queue::{Grid, launch},
 };
@@ -11,8 +12,6 @@ use crate::backend::{
     Part, Transform,
     twiddles::{MATRIX_BYTES, MATRIX_STAGES, matrix_passes},
 };
-
-const LOG_TILE: u32 = 9;
 
 struct Pass {
     kernel: &'static str,
@@ -29,7 +28,7 @@ fn passes(n: usize, root_node: usize, matrices: usize) -> Vec<Pass> {
         (1..=matrix_passes(n)).filter(|count| reach(count) <= matrices).count() as u32;
     let by_matrices = |index: u32| Pass {
         kernel: "matrix_ntt",
-        grid: Grid::of(n / 8, 256),
+        grid: Grid::of(n / 8, NTT_THREADS),
         first_stage: index * MATRIX_STAGES,
         stages: MATRIX_STAGES,
     };
@@ -108,7 +107,7 @@ impl Cuda {
     ) -> Result<()> {
         let (n, matrices) = (from.bytes() / 32, &self.reserved()?.twiddle_matrices);
         assert_eq!(to.bytes(), from.bytes());
-        let view = layout::NttPass {
+        let view = abi::NttPass {
             from: from.address(),
             to: to.address(),
             twiddles: self.twiddles.address(),

@@ -5,15 +5,13 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 
 use super::{
-    Cuda, layout,
+    Cuda,
+    abi::{self, GROUP, POINT_BLOCKS, POINT_THREADS},
     memory::Buffer,
-    queue::{Grid, POINT_BLOCKS, POINT_THREADS, launch},
+    queue::{Grid, launch},
     sort::{Groups, Pass},
 };
 use crate::backend::Curve;
-
-/// The entries that become one.
-pub const GROUP: usize = 8;
 
 /// The scratch is rows of one element of Fp for each thread of a block.
 const ROW_BYTES: usize = 48 * POINT_THREADS;
@@ -78,7 +76,7 @@ impl Cuda {
         let scratch = self.work(blocks * rows * ROW_BYTES)?;
         let claimed = self.work(4)?;
         self.queue.fill(&claimed, 0)?;
-        let pairs = layout::Pairs {
+        let pairs = abi::Pairs {
             entries: groups.entries.address(),
             entry_count: groups.count,
             points,

@@ -9,7 +9,7 @@ use group::Group;
 
 use super::{
     Cuda,
-    layout::{point_bytes_mut, scalar_bytes},
+    bytes::{point_bytes_mut, scalar_bytes},
     memory::Buffer,
     queue::{Grid, launch},
 };

@@ -11,7 +11,7 @@ use cust::{
 };
 use tracing::Level;
 
-use super::memory::Buffer;
+use super::{abi::POINT_THREADS, memory::Buffer};
 use crate::backend::Curve;
 
 /// Queues a kernel: `launch!(queue, name, grid, arguments...)`. Unsafe as [`Queue::launch`] is.
@@ -21,11 +21,6 @@ macro_rules! launch {
     };
 }
 pub(super) use launch;
-
-/// The launch bounds of the kernels that add points: a block's threads, and how many blocks a
-/// multiprocessor runs at once.
-pub const POINT_THREADS: usize = 128;
-pub const POINT_BLOCKS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Grid {

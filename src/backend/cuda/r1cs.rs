@@ -9,7 +9,8 @@ use ff::Field;
 
 use super::{
     Cuda,
-    layout::{self, Action, RowValues, scalar_bytes},
+    abi::{self, Action, ROW_THREADS, RowValues},
+    bytes::scalar_bytes,
     memory::Buffer,
     queue::{Grid, launch},
 };
@@ -20,7 +21,6 @@ use crate::{
 
 /// A row with more terms than this is shared among `ROW_THREADS` threads.
 const SHORT_ROW: usize = 12;
-const ROW_THREADS: usize = 16;
 
 /// One matrix of one template, as offsets into the circuit's buffer.
 struct TemplateSide {
@@ -45,7 +45,7 @@ pub struct GpuMatrices {
 
 pub struct GpuMask {
     _buffer: Buffer,
-    pub view: layout::Mask,
+    pub view: abi::Mask,
     pub len: usize,
     /// The number of members before each word, then the total.
     pub ranks: Vec<u32>,
@@ -54,7 +54,7 @@ pub struct GpuMask {
 pub struct GpuWitness {
     _buffer: Buffer,
     /// Its addresses are those that a whole witness would start at.
-    pub view: layout::Witness,
+    pub view: abi::Witness,
     first_word: usize,
     wide_ranks: Vec<u32>,
 }
@@ -72,7 +72,7 @@ impl RowValues {
             weight: Scalar::ONE,
             values: out.address(),
             factors: 0,
-            shift: layout::Mask::default(),
+            shift: abi::Mask::default(),
             first: rows.start as u32,
             end: rows.end as u32,
             log_length: (out.bytes() / 32).ilog2(),
@@ -127,7 +127,7 @@ impl Cuda {
             (cast_slice(mask.bits().words()), cast_slice(mask.ranks()));
         let buffer = self.uploader.copy(&[words, ranks].concat())?;
         let view =
-            layout::Mask { words: buffer.address(), ranks: buffer.address() + words.len() as u64 };
+            abi::Mask { words: buffer.address(), ranks: buffer.address() + words.len() as u64 };
         Ok(GpuMask { _buffer: buffer, view, len: mask.bits().len(), ranks: mask.ranks().into() })
     }
 
@@ -158,10 +158,10 @@ impl Cuda {
         let origin = |table: usize, offset: u64| {
             (buffer.address() + places[table].start).wrapping_sub(extents[table].start - offset)
         };
-        let view = layout::Witness {
+        let view = abi::Witness {
             values: origin(0, 0),
             ones: origin(1, ones),
-            wide: layout::Mask { words: origin(2, words), ranks: origin(3, ranks) },
+            wide: abi::Mask { words: origin(2, words), ranks: origin(3, ranks) },
         };
         let first_word = variables.start / 64;
         let wide_ranks = witness.wide_ranks(first_word..variables.end.div_ceil(64))?;
@@ -222,7 +222,7 @@ impl Cuda {
             let starts = &template.first_rows;
             let first = starts.partition_point(|&row| row + template.rows as u32 <= out.first);
             let count = starts[first..].partition_point(|&row| row < out.end);
-            let product = layout::SparseProduct {
+            let product = abi::SparseProduct {
                 out,
                 starts: base + template.starts,
                 terms: base + template.terms,

@@ -3,14 +3,12 @@
 use anyhow::Result;
 
 use super::{
-    Cuda, layout,
+    Cuda,
+    abi::{self, ENTRY_BYTES, GROUP, SORT_THREADS, SORT_TILE, SPLIT_BYTES},
     memory::Buffer,
-    pairs::GROUP,
     queue::{Grid, launch},
 };
 
-const THREADS: usize = 256;
-const TILE: usize = 16 * THREADS;
 const MAX_LEVEL_BITS: u32 = 7;
 
 /// The digits of some windows.
@@ -81,12 +79,13 @@ impl Cuda {
     /// What outlives the sort is allocated first, so that the rest leaves one gap.
     pub(super) fn sort(&self, pass: &Pass, split: bool) -> Result<Sorted> {
         let (digits, buckets) = (pass.digit_count(), pass.bucket_count().next_power_of_two());
-        let last_list = self.work(8 * digits)?;
+        let last_list = self.work(ENTRY_BYTES * digits)?;
         let ends = self.work(4 * (buckets + if split { 2 } else { 0 }))?;
         let count = ends.address() + ends.bytes() as u64 - 4;
-        let rest = 8 * rest_capacity(digits, pass.bucket_count());
-        let split = split.then(|| anyhow::Ok((self.work(rest)?, self.work(8 * buckets)?)));
-        let (split, other_list) = (split.transpose()?, self.work(8 * digits)?);
+        let rest = ENTRY_BYTES * rest_capacity(digits, pass.bucket_count());
+        let split =
+            split.then(|| anyhow::Ok((self.work(rest)?, self.work(SPLIT_BYTES * buckets)?)));
+        let (split, other_list) = (split.transpose()?, self.work(ENTRY_BYTES * digits)?);
 
         // Each level groups the entries by a longer prefix of their buckets. This has the last
         // level's list, and where each of its prefixes ends.
@@ -97,7 +96,7 @@ impl Cuda {
             let list = if levels_left % 2 == 1 { &last_list } else { &other_list };
             let own_ends = (shift > 0).then(|| self.work(4 * (parents << bits))).transpose()?;
             let cursors = own_ends.as_ref().unwrap_or(&ends);
-            let mut level = layout::Level {
+            let mut level = abi::Level {
                 cursors: cursors.address(),
                 out: list.address(),
                 n: pass.n as u32,
@@ -112,16 +111,18 @@ impl Cuda {
             let (blocks, parent_ends) = match &parent {
                 None => {
                     (level.digits, level.points) = (pass.digits, pass.point_of);
-                    ((pass.n.div_ceil(TILE), pass.windows as usize), 0)
+                    ((pass.n.div_ceil(SORT_TILE), pass.windows as usize), 0)
                 }
                 Some((entries, ends)) => {
                     level.entries = entries.address();
                     level.count = ends.address() + ends.bytes() as u64 - 4;
-                    ((digits.div_ceil(TILE), 1), ends.address())
+                    ((digits.div_ceil(SORT_TILE), 1), ends.address())
                 }
             };
-            let (tiles, parents) =
-                (Grid { blocks, block: THREADS }, Grid::of(parents * THREADS, THREADS));
+            let (tiles, parents) = (
+                Grid { blocks, block: SORT_THREADS },
+                Grid::of(parents * SORT_THREADS, SORT_THREADS),
+            );
             self.queue.fill(cursors, 0)?;
             // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
             unsafe {

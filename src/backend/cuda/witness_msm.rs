@@ -7,7 +7,8 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    layout::{self, point_bytes_mut},
+    abi::{self},
+    bytes::point_bytes_mut,
     memory::Buffer,
     msm::Scalars,
     queue::{Grid, launch},
@@ -32,11 +33,11 @@ impl Cuda {
     fn subset_sums<C: Curve>(
         &self,
         (points, n): (u64, usize),
-        selection: &layout::Selection,
+        selection: &abi::Selection,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
         let scratch_bytes = self.budget::<C>(n)?.scratch_bytes;
-        let mut batch = layout::Batch { ones: [0; MAX_BATCH], count: witnesses.len() as u32 };
+        let mut batch = abi::Batch { ones: [0; MAX_BATCH], count: witnesses.len() as u32 };
         for (index, witness) in witnesses.iter().enumerate() {
             batch.ones[index] = witness.view.ones;
         }
@@ -67,7 +68,7 @@ impl Cuda {
     fn wide_sums<C: Curve>(
         &self,
         points: u64,
-        selection: &layout::Selection,
+        selection: &abi::Selection,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
         let words = selection.first as usize / 64..(selection.end as usize).div_ceil(64);
@@ -105,7 +106,7 @@ impl Cuda {
         let mut sums = vec![C::identity(); witnesses.len()];
         for (run, is_bits) in bits.chain(fields) {
             let (first, end) = (64 * run.start as u32, variables.end.min(64 * run.end) as u32);
-            let selection = layout::Selection { used: used.view, first, end };
+            let selection = abi::Selection { used: used.view, first, end };
             let address = points.address() + (point(run.start) * C::BYTES) as u64;
             let parts = match point(run.end) - point(run.start) {
                 0 => continue,

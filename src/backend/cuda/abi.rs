@@ -1,0 +1,214 @@
+//! The structs and constants that the host shares with the kernels.
+//!
+//! `build.rs` includes this file too, and compiles the kernels with [`assertions`] appended. So a
+//! size, an offset or a value that differs from the one in `cuda/` fails the build.
+
+use std::mem::offset_of;
+
+use super::Scalar;
+
+/// Defines each constant, and compares it with an expression of the kernels.
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr => $theirs:literal;)*) => {
+        $($(#[$doc])* pub const $name: $type = $value;)*
+
+        fn constant_checks() -> Vec<String> {
+            vec![$(format!("{} == {}", $theirs, $name)),*]
+        }
+    };
+}
+
+/// Defines each struct, and compares its size and its fields' places with a type of the kernels.
+macro_rules! structs {
+    ($($(#[$attribute:meta])* struct $name:ident = $theirs:literal { $($field:ident: $type:ty,)* })*) => {
+        $(
+            #[derive(Clone, Copy)]
+            #[repr(C)]
+            $(#[$attribute])*
+            pub struct $name { $(pub $field: $type,)* }
+        )*
+
+        fn struct_checks() -> Vec<String> {
+            vec![$(
+                format!("sizeof({}) == {}", $theirs, size_of::<$name>()),
+                $(format!(
+                    "offsetof({0}, {1}) == {2} && sizeof({0}::{1}) == {3}",
+                    $theirs, stringify!($field), offset_of!($name, $field), size_of::<$type>()
+                ),)*
+            )*]
+        }
+    };
+}
+
+constants! {
+    CARRIES_PER_THREAD: usize = 8 => "CARRIES_PER_THREAD";
+    /// The bytes of one entry of a sorted list: a point's index and its bucket.
+    ENTRY_BYTES: usize = 8 => "sizeof(Entry)";
+    /// The entries of a bucket that additions in pairs make into one.
+    GROUP: usize = 8 => "GROUP";
+    LOG_LOW_TWIDDLES: u32 = 18 => "LOG_LOW_TWIDDLES";
+    LOG_TILE: u32 = 9 => "LOG_TILE";
+    MATRIX_BYTES: usize = 1024 => "sizeof(TwiddleMatrix)";
+    MAX_BATCH: usize = 11 => "MAX_BATCH";
+    MULTIPLES_PER_THREAD: usize = 8 => "MULTIPLES_PER_THREAD";
+    /// The threads of a block in the NTT's passes on the tensor cores.
+    NTT_THREADS: usize = 256 => "32 * NTT_WARPS";
+    /// How many blocks of a kernel that adds points a multiprocessor runs at once.
+    POINT_BLOCKS: usize = 3 => "POINT_BLOCKS";
+    /// The threads of a block in the kernels that work on points.
+    POINT_THREADS: usize = 128 => "POINT_THREADS";
+    PORT: u32 = 1 << 31 => "PORT";
+    /// The threads that share a long row of a matrix.
+    ROW_THREADS: usize = 16 => "ROW_THREADS";
+    SORT_THREADS: usize = 256 => "SORT_THREADS";
+    /// The entries that one block sorts.
+    SORT_TILE: usize = 16 * SORT_THREADS => "SORT_TILE";
+    SPLIT_BYTES: usize = 8 => "sizeof(Split)";
+}
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Action {
+    Set,
+    SetBitReversed,
+    Add,
+    Multiply,
+    AddProduct,
+}
+
+structs! {
+    struct Term = "Term" {
+        column: u32,
+        coefficient: u32,
+    }
+
+    struct Instance = "Instance" {
+        first_row: u32,
+        first_variable: u32,
+        first_port: u32,
+    }
+
+    #[derive(Default)]
+    struct Mask = "Mask" {
+        words: u64,
+        ranks: u64,
+    }
+
+    struct Witness = "Witness" {
+        ones: u64,
+        wide: Mask,
+        values: u64,
+    }
+
+    #[repr(align(16))]
+    struct RowValues = "RowValues" {
+        weight: Scalar,
+        values: u64,
+        factors: u64,
+        shift: Mask,
+        first: u32,
+        end: u32,
+        log_length: u32,
+        log_factors: u32,
+        action: Action,
+        weighted: u32,
+    }
+
+    struct SparseProduct = "SparseProduct" {
+        out: RowValues,
+        starts: u64,
+        terms: u64,
+        instances: u64,
+        ports: u64,
+        coefficients: u64,
+        head: Witness,
+        rest: Witness,
+        head_end: u32,
+        instance_count: u32,
+    }
+
+    struct NttPass = "NttPass" {
+        from: u64,
+        to: u64,
+        twiddles: u64,
+        matrices: u64,
+        log_n: u32,
+        first_stage: u32,
+        stages: u32,
+        root_node: u32,
+        log_parts: u32,
+    }
+
+    #[derive(Debug)]
+    struct Windows = "Windows" {
+        first_bit: u32,
+        width: u32,
+        count: u32,
+        per_pass: u32,
+    }
+
+    struct ScalarSet = "ScalarSet" {
+        scalars: u64,
+        points: u64,
+        count: u32,
+        stride: u32,
+        index: u32,
+        sets: u32,
+    }
+
+    struct Selection = "Selection" {
+        used: Mask,
+        first: u32,
+        end: u32,
+    }
+
+    struct Batch = "Batch" {
+        ones: [u64; MAX_BATCH],
+        count: u32,
+    }
+
+    #[derive(Default)]
+    struct Level = "Level" {
+        digits: u64,
+        points: u64,
+        entries: u64,
+        count: u64,
+        cursors: u64,
+        out: u64,
+        splits: u64,
+        rest: u64,
+        n: u32,
+        shift: u32,
+        bits: u32,
+    }
+
+    struct Carries = "Carries<Fp2>" {
+        points: u64,
+        buckets: u64,
+        count: u32,
+    }
+
+    struct Pairs = "Pairs<Fp2>" {
+        entries: u64,
+        entry_count: u64,
+        points: u64,
+        sums: u64,
+        claimed: u64,
+        scratch: u64,
+        scratch_rows: u32,
+    }
+}
+
+/// C++ that compiles only if the kernels agree with this file.
+pub fn assertions() -> String {
+    let actions = [
+        ("SET", Action::Set),
+        ("SET_BIT_REVERSED", Action::SetBitReversed),
+        ("ADD", Action::Add),
+        ("MULTIPLY", Action::Multiply),
+        ("ADD_PRODUCT", Action::AddProduct),
+    ];
+    let actions = actions.map(|(name, action)| format!("{name} == {}", action as u32));
+    let checks = constant_checks().into_iter().chain(struct_checks()).chain(actions);
+    checks.map(|check| format!("static_assert({check}, \"abi.rs expects {check}\");\n")).collect()
+}
