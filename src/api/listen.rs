@@ -33,7 +33,7 @@ const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
-    /// Only version 1.1, whose uploads do not share a window.
+    /// HTTP/1.1 only: under HTTP/2, uploads would share a flow-control window.
     Http,
     Grpc,
 }
@@ -64,7 +64,7 @@ pub async fn tls_config(cert: &Path, key: &Path) -> anyhow::Result<RustlsConfig>
     })
 }
 
-/// It replaces a socket that a killed service has left, but no other file.
+/// Binds a unix socket. It replaces one that a killed service has left, but no other file.
 fn bind_unix(path: &str) -> io::Result<UnixListener> {
     if fs::metadata(path).is_ok_and(|file| file.file_type().is_socket())
         && UnixStream::connect(path)

@@ -12,7 +12,7 @@ use super::error::ApiError;
 pub struct Tokens(Arc<[Hash]>);
 
 impl Tokens {
-    /// With none, every request is accepted.
+    /// With no tokens, every request is accepted.
     pub fn new(tokens: &[String]) -> Self {
         Self(tokens.iter().map(|token| blake2b(token.trim().as_bytes())).collect())
     }

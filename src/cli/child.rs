@@ -21,7 +21,7 @@ pub struct ChildService {
 }
 
 impl ChildService {
-    /// It runs with `--dev-params`. Without `params_dir`, its keys go when it does.
+    /// Starts a service with `--dev-params`. Without `params_dir`, its keys are deleted when it stops.
     pub fn start(hardware: &Hardware, params_dir: Option<&Path>) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("proofd-").tempdir()?;
         let token = Uuid::new_v4().to_string();

@@ -12,7 +12,7 @@ use crate::keys::fetch::GatewayError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Failure = 1,
-    /// As for the flags that clap refuses.
+    /// A wrong flag or setting. clap exits with the same code.
     Usage = 2,
     Input = 3,
     Keys = 4,

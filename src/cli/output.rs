@@ -26,7 +26,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string_pretty(value)?)
 }
 
-/// Each column is as wide as its longest cell.
+/// Prints a table whose columns are each as wide as their longest cell.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     rows.iter().try_for_each(|row| {

@@ -135,7 +135,7 @@ pub fn duration(text: &str) -> Result<Duration> {
     parsed.context("it is not a time in hours, minutes or seconds, such as 48h or 90s")
 }
 
-/// Each upload takes a socket and a file.
+/// Raises the limit on open files, since each upload takes a socket and a file.
 pub fn raise_file_limit() -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)

@@ -127,7 +127,7 @@ fn complaint(variable: &str, command: &Command) -> Option<String> {
     Some(format!("{variable} is not a setting{}", hint.unwrap_or_default()))
 }
 
-/// Only a warning, since other programs share the environment.
+/// Warns of unknown `PROOFD_*` variables. They are no error, since other programs share the environment.
 pub fn check_variables(command: &Command) {
     for (variable, _) in env::vars_os() {
         if let Some(complaint) = complaint(&variable.to_string_lossy(), command) {

@@ -23,7 +23,7 @@ const DIGITS: usize = 32;
 /// Within a folder of keys, the folder of all that is proofd's own.
 pub const OWN_FOLDER: &str = ".proofd";
 
-/// As upstream's manifest gives it.
+/// A file's digest, in the form that upstream's manifest gives.
 pub fn digest(bytes: impl io::Read) -> io::Result<String> {
     let mut state = blake2b_simd::State::new();
     io::copy(&mut BufReader::with_capacity(1 << 20, bytes), &mut state)?;

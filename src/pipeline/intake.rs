@@ -29,7 +29,7 @@ use crate::{
 pub struct Upload {
     pub path: TempPath,
     pub bytes: u64,
-    /// If it has an idempotency key.
+    /// What identifies a repeat of this request, if it has an idempotency key.
     pub fingerprint: Option<Fingerprint>,
 }
 

@@ -19,7 +19,7 @@ pub struct Resources {
     pub admission: Arc<Admission>,
     pub provers: Arc<Provers>,
     witness_pool: Arc<ThreadPool>,
-    /// For critical jobs, which would otherwise wait for the other pool to run dry.
+    /// Threads for critical jobs' witnesses, which would otherwise wait until the other pool is idle.
     urgent_pool: Arc<ThreadPool>,
 }
 
@@ -67,7 +67,7 @@ pub async fn stage<T>(
     value
 }
 
-/// It blocks.
+/// Reads and parses a spooled request, blocking the thread.
 pub fn read_request(path: &Path) -> Result<Request, Failure> {
     Ok(Request::parse(&std::fs::read(path).map_err(Failure::storage)?)?)
 }

@@ -21,7 +21,7 @@ use crate::{
 /// Why a key gave no proof.
 struct KeyFailure {
     failure: Failure,
-    /// If not, a prover or the request is.
+    /// Whether the key caused the failure, rather than a prover or the request.
     key_is_at_fault: bool,
 }
 

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::queue::Job;
 
-/// It continues the trace in `parent`, if there is one.
+/// A new job's span, which continues the trace in `parent`, if there is one.
 pub fn job_span(parent: Context, id: Uuid) -> Span {
     let span = info_span!(parent: None, "job", %id, trace_id = field::Empty, otel.status_code = field::Empty);
     // This fails only for a span that is filtered out or has started.
@@ -23,7 +23,7 @@ pub fn context_of(span: &Span) -> SpanContext {
     span.context().span().span_context().clone()
 }
 
-/// For a job that another process accepted: a child of the span that it had there.
+/// The span of a job that another process accepted: a child of the span that it had there.
 pub fn resumed_span(job: &Job) -> Span {
     let trace = TraceId::from_hex(&job.trace_id).unwrap_or(TraceId::INVALID);
     let span = SpanId::from_hex(&job.span_id).unwrap_or(SpanId::INVALID);

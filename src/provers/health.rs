@@ -16,12 +16,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ProverState {
-    /// It has not yet loaded every key in `--preload`.
+    /// The prover has not yet loaded every key in `--preload`.
     #[default]
     Preloading,
     Ready,
     Restarting,
-    /// It has failed too often, or its worker does not end. It is tried again later.
+    /// The prover has failed too often, or its worker does not end. It is tried again later.
     SetAside,
 }
 
@@ -30,7 +30,7 @@ pub enum ProverState {
 pub struct ProverStatus {
     pub name: String,
     pub state: ProverState,
-    /// Of its worker process, while it has one.
+    /// The process id of the prover's worker, while it has one.
     pub pid: Option<u32>,
     pub restarts: u64,
     pub last_fault: Option<String>,
@@ -55,7 +55,7 @@ pub struct Strikes {
     all: VecDeque<Option<Uuid>>,
     /// How many of them have come since it last had a part in a verified proof.
     in_a_row: usize,
-    /// Its verified proofs since a strike came or went.
+    /// The prover's verified proofs since a strike came or went.
     proofs: usize,
     /// Whether it has failed since it was last set aside.
     fresh: bool,

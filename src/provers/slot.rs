@@ -43,7 +43,7 @@ struct Resident {
 }
 
 pub enum CallKind {
-    /// For the task with this id, which still waits.
+    /// Loading a key for the task with this id, which still waits.
     Load {
         task: u64,
         job: Option<Uuid>,
@@ -63,7 +63,7 @@ pub struct Pending {
     pub start: Instant,
     /// Whether its task must run alone.
     pub alone: bool,
-    /// It counts as hung once it has been silent for `limit`, apart from the time that it was held up.
+    /// The call counts as hung once it has been silent for this long, apart from the time that it was held up.
     limit: Duration,
     heard: Instant,
     held_up: Duration,
@@ -86,9 +86,9 @@ pub struct Slot {
     /// Tells its preloader that a key may be missing.
     pub rewarm: Arc<Notify>,
     has_preloaded: bool,
-    /// Its worker, while it is in service.
+    /// The prover's worker, while the prover is in service.
     caller: Option<Caller>,
-    /// Its worker's uploads and busy time, as of its last message.
+    /// The worker's uploads and busy time, as of its last message.
     counted: (u64, Duration),
     keys: Vec<Resident>,
     recent: VecDeque<KeyId>,

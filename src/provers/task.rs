@@ -59,7 +59,7 @@ pub struct Work {
 
 pub enum Purpose {
     Prove(Work, oneshot::Sender<Result<Done, Failure>>),
-    /// Only to have the key loaded, if there is room.
+    /// A task that only loads the key, if there is room.
     Load(Goal, oneshot::Sender<Result<(), Failure>>),
 }
 
@@ -75,7 +75,7 @@ pub struct Task {
 }
 
 impl Work {
-    /// For the time that it waits.
+    /// The span of the task's wait for a prover.
     pub fn wait_span(&self) -> Span {
         let Self { span, partitions, .. } = self;
         match self.step {
@@ -84,7 +84,7 @@ impl Work {
         }
     }
 
-    /// For the time that it runs.
+    /// The span of the task's run on a prover.
     pub fn run_span(&self, worker: usize) -> Span {
         let Self { span, partitions, .. } = self;
         match self.step {

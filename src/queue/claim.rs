@@ -245,7 +245,7 @@ impl Queue {
         }
     }
 
-    /// For a replica that is about to exit: its jobs need not wait for their leases to run out.
+    /// Hands back every job of a replica that is about to exit, so that none waits for its lease to run out.
     pub async fn hand_all_back(&self, patience: Duration) {
         let leases: Vec<Lease> = self.held.lock().values().map(|held| held.lease).collect();
         let all = join_all(leases.into_iter().map(|lease| self.hand_back(lease, false)));

@@ -77,7 +77,7 @@ pub enum JobStatus {
 pub enum State {
     Queued,
     Running,
-    /// With a proof that upstream's verifier has accepted.
+    /// Holds the proof, which upstream's verifier has accepted.
     Succeeded(#[serde(with = "hex")] Vec<u8>),
     Failed(Failure),
     Cancelled,

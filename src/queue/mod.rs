@@ -57,7 +57,7 @@ pub struct Queue {
     renewal_wanted: Notify,
 }
 
-/// So that replicas which started together do not all ask at once.
+/// Varies a period at random, so that replicas which started together do not all ask at once.
 fn jittered(period: Duration) -> Duration {
     period.mul_f64(rand::thread_rng().gen_range(0.5..1.5))
 }

@@ -52,7 +52,7 @@ impl Level {
         }
     }
 
-    /// The same order, as workers know it.
+    /// The level as a number for workers: the higher, the more urgent.
     pub fn urgency(self) -> u8 {
         match self {
             Self::Asked(priority) => priority as u8,

@@ -40,7 +40,7 @@ impl Spool {
         self.0.join(format!("{id}.request"))
     }
 
-    /// If this fails, the next start removes the request.
+    /// Deletes a job's request. If that fails, the next start deletes it.
     pub async fn discard(&self, id: Uuid) {
         let _ = tokio::fs::remove_file(self.path(id)).await;
     }

@@ -21,7 +21,7 @@ pub enum Edge {
     End,
     /// The service has started, and times count from here.
     Epoch,
-    /// Only tells the time.
+    /// A line that only tells the time.
     Now,
 }
 

@@ -62,7 +62,7 @@ pub fn recent_events() -> Vec<Event> {
     HISTORY.lock().recent.iter().cloned().chain([mark(Edge::Now)]).collect()
 }
 
-/// For a stage that another process has timed.
+/// Records a stage that another process has timed.
 pub fn record_past(job: Uuid, stage: &str, extra: &str, time: Range<SystemTime>) {
     for (edge, at) in [(Edge::Start, time.start), (Edge::End, time.end)] {
         let ms =

@@ -24,7 +24,7 @@ pub struct Gap {
 pub struct Usage {
     pub worker: String,
     pub busy_ms: u64,
-    /// Of the time from the first task's start to the last one's end, on any GPU.
+    /// The GPU's busy share of the time from the first task's start to the last one's end, on any GPU.
     pub busy_share: f64,
     /// The longest first.
     pub gaps: Vec<Gap>,

@@ -142,7 +142,7 @@ impl Waterfall<'_> {
     }
 }
 
-/// For a terminal. A column shows the stage at its middle, or a shorter one if it has none.
+/// Draws the waterfall for a terminal. A column shows the stage at its middle, or a shorter one if it has none.
 impl fmt::Display for Waterfall<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const COLUMNS: usize = 88;

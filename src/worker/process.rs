@@ -26,7 +26,7 @@ use super::{
 
 /// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
 const START_LIMIT: Duration = Duration::from_secs(600);
-/// For the rest of a message that has begun, in either direction.
+/// How long the rest of a message may take once it has begun, in either direction.
 const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
 /// How to start a worker.
@@ -46,7 +46,7 @@ pub struct Worker {
 pub struct Caller(Arc<UnixStream>);
 
 impl Caller {
-    /// If it cannot be sent, the socket is shut, and so the listener learns that the worker is lost.
+    /// Sends a call. If that fails, the socket is shut, and so the listener learns that the worker is lost.
     pub fn call(&self, number: u64, call: &Call, files: &[BorrowedFd]) {
         if channel::send(&self.0, &(number, call), files).is_err() {
             let _ = self.0.shutdown(std::net::Shutdown::Both);
@@ -86,7 +86,7 @@ impl Worker {
         Caller(self.socket.clone())
     }
 
-    /// Its next message, if one comes in time. The error says what became of the worker.
+    /// The worker's next message, if one comes in time. The error says what became of the worker.
     pub fn listen(&mut self, patience: Duration) -> Result<Option<Message>, String> {
         self.receive(patience)
     }

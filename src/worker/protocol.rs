@@ -26,9 +26,9 @@ pub struct Setup {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Step {
-    /// For a batch of partitions.
+    /// The MSMs over A, B and L, for a batch of partitions.
     Sums,
-    /// For one partition.
+    /// One partition's quotient, and its MSM over H.
     Quotient,
 }
 
@@ -54,7 +54,7 @@ pub enum Call {
 /// How a key was loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Residency {
-    /// With its working memory.
+    /// The device memory that the key takes, its working memory included.
     pub bytes: u64,
     /// Whether some of its points are not resident.
     pub streams: bool,
@@ -85,7 +85,7 @@ pub struct State {
     pub name: String,
     pub capacity_bytes: u64,
     pub device_used_bytes: Option<u64>,
-    /// These count from the worker's start.
+    /// The bytes copied to the device. This and `busy` count from the worker's start.
     pub uploaded_bytes: u64,
     pub busy: Duration,
 }

@@ -29,7 +29,7 @@ fn kind_name(kind: Kind) -> String {
     name.into()
 }
 
-/// As cuzk names those that it has, such as `wpost-32g`.
+/// A circuit's name in cuzk's form, such as `wpost-32g`.
 fn circuit_id(Circuit { kind, size }: Circuit) -> String {
     let kind = match kind {
         Kind::Porep => "porep",

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use crate::{api::error::ApiError, failure::Failure, filecoin::Invalid, pipeline::Service};
 
-/// For a 503, whose cause gives no hint of how long it lasts.
+/// The `Retry-After` of a 503, whose cause gives no hint of how long it lasts.
 const RETRY_AFTER_SECONDS: u64 = 10;
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]

@@ -25,7 +25,7 @@ pub struct Run {
     pub latency_p50_seconds: f64,
     pub latency_p95_seconds: f64,
     pub latency_max_seconds: f64,
-    /// Of reading the latest job, every 5 ms meanwhile.
+    /// The 99th percentile of a GET of the latest job, which is repeated every 5 ms during the run.
     pub get_p99_ms: f64,
     /// Both peaks are since the service started.
     pub peak_host_bytes: Option<u64>,

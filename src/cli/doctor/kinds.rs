@@ -65,7 +65,7 @@ impl Candidate<'_> {
         share(prover.capacity_bytes, self.circuit.kind)
     }
 
-    fn memory_troubles(&self) -> Vec<Finding> {
+    fn memory_findings(&self) -> Vec<Finding> {
         let mut findings = Vec::new();
         let short = |needed: u64, of: &str, has: u64| {
             format!("it needs about {} of {of}, which has {}", ByteSize(needed), ByteSize(has))
@@ -123,7 +123,7 @@ impl Candidate<'_> {
         let items = inventory.survey(&[self.circuit.kind], self.circuit.size)?;
         let mut findings: Vec<_> =
             items.iter().filter_map(|item| self.key_finding(item, inventory)).collect();
-        findings.extend(self.memory_troubles());
+        findings.extend(self.memory_findings());
         if self.provers.is_empty() {
             let (detail, fix) = ("no device works".into(), "see the checks above".into());
             findings.push(Finding { fatal: true, detail, fix });

@@ -141,7 +141,7 @@ pub fn data_folder(dir: &Path, body_bytes: u64) -> Check {
     }
 }
 
-/// It need not be writable, if it has its keys.
+/// Checks the key folder, which need not be writable if it has its keys.
 pub fn key_folder(dir: &Path) -> Check {
     let state = match writable(dir) {
         Ok(free) if dir.exists() => format!("has {} free", ByteSize(free)),

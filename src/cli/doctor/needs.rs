@@ -10,9 +10,9 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct Needs {
-    /// For a WindowPoSt, of one full partition.
+    /// The request's size; for a WindowPoSt, with one full partition.
     pub body_bytes: u64,
-    /// Of the memory that jobs share.
+    /// What the job takes of the host memory that jobs share.
     pub job_bytes: u64,
     pub of_prover: Need,
 }

@@ -61,7 +61,7 @@ pub struct Hardware {
 }
 
 pub struct Shares {
-    /// One for each prover.
+    /// The device of each prover.
     pub devices: Vec<Device>,
     /// The host memory that jobs share.
     pub job_bytes: u64,

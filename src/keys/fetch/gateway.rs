@@ -15,7 +15,7 @@ use crate::progress::Meter;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// So that a wrong address is reported at once.
+/// Asking for a file's size is retried only briefly, so that a wrong address is reported at once.
 const RETRIES_FOR_SIZE: u32 = 2;
 
 /// The end of a file whose size is unknown.

@@ -29,7 +29,7 @@ pub struct Held {
     /// `None` while it loads.
     pub residency: Option<Residency>,
     pub running: Vec<Step>,
-    /// It takes no more tasks, and is evicted once it has none.
+    /// Whether the key takes no more tasks, and is to be evicted once it has none.
     pub leaving: bool,
 }
 
@@ -49,9 +49,9 @@ pub struct ProverView {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Goal {
     Prove(Step),
-    /// To have the key on this prover.
+    /// Load the key on this prover.
     Load(usize),
-    /// To have the key on this prover, unless that would evict another.
+    /// Load the key on this prover, unless that would evict another.
     Preload(usize),
 }
 
@@ -83,7 +83,7 @@ pub enum Move {
         prover: usize,
         room: u64,
     },
-    /// These are places in the prover's list of keys.
+    /// `keys` are indices into the prover's list of keys.
     Evict {
         prover: usize,
         keys: Vec<usize>,

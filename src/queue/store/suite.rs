@@ -221,7 +221,7 @@ async fn on_postgres() {
     suite(Some(&Cluster::start())).await;
 }
 
-/// For the loaded key `a` and the cold key `b`.
+/// Room for jobs of the loaded key `a` and the cold key `b`.
 fn room() -> Room {
     let want = |key: &str| Want {
         key: key.into(),

@@ -28,7 +28,7 @@ pub struct Entry {
     /// What a fleet's replica must have to claim it: this key, and this much host memory.
     pub key: String,
     pub host_bytes: u64,
-    /// It is refused if this many jobs wait already.
+    /// The job is refused if this many wait already.
     pub max_waiting: usize,
 }
 
@@ -66,9 +66,9 @@ pub struct Claimed {
     /// What its holder sends here is the job's progress.
     pub job: watch::Sender<Job>,
     pub lease: Lease,
-    /// Its number in the order of arrival.
+    /// The job's number in the order of arrival.
     pub arrival: i64,
-    /// As its [`Entry`] had them. SQLite keeps none, since its one replica takes every job.
+    /// The host memory that the job's [`Entry`] gave. SQLite keeps none, since its one replica takes every job.
     pub host_bytes: u64,
 }
 

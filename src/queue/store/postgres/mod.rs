@@ -48,9 +48,9 @@ pub struct Survey {
 
 #[derive(Clone)]
 pub struct Postgres {
-    /// For clients' requests, three of which may be storing large bodies.
+    /// Connections for clients' requests, three of which may be storing large bodies.
     clients: Pool,
-    /// For the jobs that run here, so that no crowd of clients costs them a lease.
+    /// Connections for the jobs that run here, so that no crowd of clients costs them a lease.
     work: Pool,
     /// How long a claim lasts without being renewed.
     pub lease: Duration,
@@ -83,7 +83,7 @@ async fn migrate(options: &PgConnectOptions) -> Result<()> {
 }
 
 impl Postgres {
-    /// No error quotes the URL, which may hold a password.
+    /// Connects and migrates. No error quotes the URL, which may hold a password.
     pub async fn connect(url: &str, lease: Duration) -> Result<Self> {
         let url = url.trim();
         ensure!(
