@@ -5,6 +5,13 @@
 // round share their inversion, at 3 more multiplications each: 6 in all, against 10 in `Xyzz`. The
 // operands pass through memory twice, about 570 bytes an addition in G1, so this pays only with
 // HBM.
+//
+// On Hopper these do not make it faster:
+// - Copying operands ahead with `cp.async` gains 4% in G1 and loses 7% in G2, for twice the code.
+// - Products as calls or loops lose 2-8%: their register moves take the multiplier's slots.
+// - Prefetching into L2 loses 30%, and four blocks a multiprocessor change nothing.
+// - FP64 beside 32-bit multiply-adds on 39-bit limbs, or Montgomery reduction on the tensor cores,
+//   reach 33-34 G products a second in a short loop, but gain nothing in a whole addition.
 #pragma once
 
 #include "curve.cuh"
