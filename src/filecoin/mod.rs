@@ -1,5 +1,7 @@
 //! Filecoin's proof kinds: their requests, witnesses and verification.
 
+#[cfg(test)]
+mod aggregation_test;
 pub mod c1;
 mod circuit;
 pub mod fields;
