@@ -13,7 +13,7 @@ use super::{
     layout::{LaneLayout, Layout, PointBytes},
 };
 use crate::{
-    backend::{Backend, Demand, suite::rng},
+    backend::{Backend, Demand, cpu::Cpu, suite::rng},
     r1cs::{
         Matrices, record,
         reference::{Synthesis, Toy},
@@ -96,6 +96,27 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
             );
             assert!(accepts(&theirs, toy, &proof));
         }
+    }
+}
+
+/// The file is the one that release derived from this seed's key.
+#[test]
+fn a_key_derived_at_cc52efa_proves() {
+    let (backend, rng) = (Cpu::new(0).unwrap(), &mut rng());
+    let theirs = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
+    let file = NamedTempFile::new().unwrap();
+    theirs.write(&file).unwrap();
+    let derived = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/cc52efa/toy.derived");
+    let plan = Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
+    let plan = plan.with_derived(derived.as_ref()).unwrap();
+    let own = &[(0, Synthesis::of(TOYS[1]).witness())];
+    let task = Task { own, ahead: &[], urgency: 0, progress: &|| () };
+
+    for layout in layouts(&plan, own[0].1.shape.bytes()) {
+        let key = plan.load(&backend, layout).unwrap();
+        let (sums, quotient) = (key.sums(&task).unwrap().0, key.quotient(&task).unwrap().0);
+        let proof = key.header.assemble(&sums[0], quotient, Blinding::random(&mut *rng));
+        assert!(accepts(&theirs, TOYS[1], &proof), "{layout:?}");
     }
 }
 

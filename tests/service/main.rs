@@ -20,6 +20,7 @@ mod overload;
 mod pages;
 mod placement;
 mod proofs;
+mod released;
 mod saved_files;
 mod sealed;
 mod supervision;

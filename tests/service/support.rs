@@ -133,7 +133,7 @@ impl Server {
         Self::in_folder(&mut serve(params, &["--dev-params"]), data)
     }
 
-    fn in_folder(command: &mut Command, data: Arc<TempDir>) -> Self {
+    pub fn in_folder(command: &mut Command, data: Arc<TempDir>) -> Self {
         command.args(["--listen=127.0.0.1:0", "--data-dir"]).arg(data.path());
         if command.get_envs().all(|(name, _)| name != "PROOFD_LOG") {
             command.env("PROOFD_LOG", "error");
