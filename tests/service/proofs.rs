@@ -77,11 +77,21 @@ fn several_provers_share_one_jobs_partitions() {
 }
 
 #[test]
-fn keys_are_streamed_and_jobs_refused_within_a_small_budget() {
-    let server = Server::start(&["--backend=cpu", "--memory-limit=150MiB"]);
-    for kind in ["window_post", "winning_post", "window_post"] {
-        server.prove(sample(&format!("--kind {kind}")));
-        let prover = &server.get("/status").body["provers"][0];
+fn keys_are_evicted_or_refused_within_a_small_budget() {
+    let limited = |bytes: u64| {
+        Server::start(&["--backend=cpu", "--devices=0", &format!("--gpu-memory-limit={bytes}")])
+    };
+    let window = |size: &str| sample(&format!("--kind window_post --sector-size {size}"));
+    let refusal = limited(1 << 20).refuses(window("8MiB"), "job_too_large", "of memory on CPU");
+    let mut words = refusal["detail"].as_str().unwrap().split([' ', '(']);
+    let needed: u64 = words.find_map(|word| word.parse().ok()).unwrap();
+
+    // The larger key fits beside WinningPoSt's reserve, and the two keys together do not.
+    let server = limited(needed * 5 / 4);
+    for size in ["2KiB", "8MiB", "2KiB"] {
+        server.prove(window(size));
+        let prover = server.prover(0);
+        assert_eq!(prover["resident_keys"], json!([format!("{size} WindowPoSt")]));
         assert!(prover["peak_reserved_bytes"].as_u64() <= prover["capacity_bytes"].as_u64());
     }
     let tiny = Server::start(&["--backend=cpu", "--memory-limit=32MiB"]);
