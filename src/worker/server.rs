@@ -46,7 +46,7 @@ pub fn serve() -> Result<()> {
         channel::receive(&socket).ok().flatten().context("only `proofd serve` starts a worker")?;
     // The service's environment, which this process has inherited, names the folder.
     let keys = KeyFolder::new(setup.dev_params).caching_in(Path::new(&setup.data_dir));
-    let served = setup.device.clone().open(true, Session { socket: &socket, keys, setup: &setup });
+    let served = setup.device.open(true, Session { socket: &socket, keys, setup: &setup });
     served.or_else(|error| channel::send(&socket, &Err::<State, _>(format!("{error:#}")), &[]))
 }
 

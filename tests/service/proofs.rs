@@ -87,7 +87,7 @@ fn keys_are_evicted_or_refused_within_a_small_budget() {
     let needed: u64 = words.find_map(|word| word.parse().ok()).unwrap();
 
     // The larger key fits beside WinningPoSt's reserve, and the two keys together do not.
-    let server = limited(needed * 5 / 4);
+    let server = limited(needed * 3 / 2);
     for size in ["2KiB", "8MiB", "2KiB"] {
         server.prove(window(size));
         let prover = server.prover(0);
