@@ -16,7 +16,7 @@ use prost::Message;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::support::{PARAMS, Server, sample, serve};
+use crate::support::{PARAMS, Server, sample, serve, until};
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const CALLER: &str = "b7ad6b7169203331";
@@ -112,6 +112,8 @@ fn metrics_count_jobs_and_json_logs_name_their_traces() {
     ];
     assert!(lines.iter().all(|line| metrics.lines().any(|found| found == *line)), "{metrics}");
 
+    // A job's end is logged just after it is shown.
+    until(|| fs::read_to_string(&log).unwrap().contains("succeeded"));
     let lines: Vec<Value> =
         fs::read_to_string(log).unwrap().lines().map(|line| line.parse().unwrap()).collect();
     let end = lines.iter().find(|line| line["message"] == "succeeded").unwrap();
