@@ -37,6 +37,14 @@ fn accepts(key: &Parameters<Bls12>, toy: Toy, proof: &Proof<Bls12>) -> bool {
     verify_proof(&prepare_verifying_key(&key.vk), proof, inputs).unwrap()
 }
 
+/// A key that bellperson generates for the toy circuit, and its file.
+fn bellpersons_key(rng: &mut impl rand::Rng) -> (Parameters<Bls12>, NamedTempFile) {
+    let key = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
+    let file = NamedTempFile::new().unwrap();
+    key.write(&file).unwrap();
+    (key, file)
+}
+
 /// All resident; then lean in each number of parts, with more and more streamed or sliced.
 fn layouts(plan: &Plan, witness_bytes: u64) -> [Layout; 4] {
     let need = Need { size: 0, witness_bytes, batch: TOYS.len() };
@@ -61,9 +69,7 @@ fn layouts(plan: &Plan, witness_bytes: u64) -> [Layout; 4] {
 /// With bellperson's key and the one derived from it, in every kind of layout.
 pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let rng = &mut rng();
-    let theirs = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
-    let file = NamedTempFile::new().unwrap();
-    theirs.write(&file).unwrap();
+    let (theirs, file) = bellpersons_key(rng);
     let public = || Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
     let derived = NamedTempFile::new().unwrap();
     public().derive(backend, derived.as_file(), derived.path(), || ()).unwrap();
@@ -103,9 +109,7 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
 #[test]
 fn a_key_derived_at_cc52efa_proves() {
     let (backend, rng) = (Cpu::new(0).unwrap(), &mut rng());
-    let theirs = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
-    let file = NamedTempFile::new().unwrap();
-    theirs.write(&file).unwrap();
+    let (theirs, file) = bellpersons_key(rng);
     let derived = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/cc52efa/toy.derived");
     let plan = Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
     let plan = plan.with_derived(derived.as_ref()).unwrap();

@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-fn replica(url: &str, keys: &Path, flags: &[&str]) -> Server {
+pub fn replica(url: &str, keys: &Path, flags: &[&str]) -> Server {
     let url = format!("--database-url={url}");
     Server::with_keys(keys, &[&["--dev-params", "--devices=0", &url], flags].concat())
 }

@@ -11,10 +11,12 @@ use tempfile::TempDir;
 
 use crate::{
     cluster::Cluster,
+    fleet::replica,
     support::{PARAMS, Server, serve, stdout},
 };
 
-const FLAGS: [&str; 2] = ["--dev-params", "--retention=1000000h"];
+/// The stored jobs must not expire, however long ago they ended.
+const RETENTION: &str = "--retention=1000000h";
 
 fn stored(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released/cc52efa").join(name)
@@ -46,7 +48,8 @@ fn has_every_job(server: &Server, listing: &str) {
 fn a_data_folder_of_cc52efa_opens_whole() {
     let data = TempDir::new().unwrap();
     stdout(Command::new("cp").arg("-rT").arg(stored("data")).arg(data.path()));
-    has_every_job(&Server::in_folder(&mut serve(&PARAMS, &FLAGS), data.into()), "sqlite.json");
+    let mut command = serve(&PARAMS, &["--dev-params", RETENTION]);
+    has_every_job(&Server::in_folder(&mut command, data.into()), "sqlite.json");
 }
 
 #[test]
@@ -55,9 +58,5 @@ fn a_postgres_queue_of_cc52efa_opens_whole() {
     let cluster = Cluster::start();
     let (url, dump) = (cluster.url(), stored("postgres.sql"));
     stdout(Command::new("psql").args(["-Xq", "-vON_ERROR_STOP=1", &url, "-f"]).arg(dump));
-    let mut command = serve(&PARAMS, &FLAGS);
-    has_every_job(
-        &Server::of(command.args(["--lease=4s", "--database-url", &url])),
-        "postgres.json",
-    );
+    has_every_job(&replica(&url, &PARAMS, &["--lease=4s", RETENTION]), "postgres.json");
 }
