@@ -114,7 +114,7 @@ fn bench_reports_each_kind_of_a_mixed_workload() {
         command
     };
     let (code, report) =
-        json_of(&mut bench("--kind=window_post --count=2 --concurrency=1 --also=winning_post:20s"));
+        json_of(&mut bench("--kind=window_post --count=2 --concurrency=1 --also=winning_post:0s"));
     let run = &report["runs"][0];
     let [main, further] = &run["kinds"].as_array().unwrap()[..] else { panic!("{run}") };
     assert!(code == 0 && main["kind"] == "window_post" && main["proofs"] == 2, "{run}");

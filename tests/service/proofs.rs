@@ -77,6 +77,16 @@ fn several_provers_share_one_jobs_partitions() {
 }
 
 #[test]
+fn two_kinds_prove_in_turn_within_a_small_budget() {
+    let server = Server::start(&["--backend=cpu", "--memory-limit=150MiB"]);
+    for kind in ["window_post", "winning_post", "window_post"] {
+        server.prove(sample(&format!("--kind {kind}")));
+        let prover = server.prover(0);
+        assert!(prover["peak_reserved_bytes"].as_u64() <= prover["capacity_bytes"].as_u64());
+    }
+}
+
+#[test]
 fn keys_are_evicted_or_refused_within_a_small_budget() {
     let limited = |bytes: u64| {
         Server::start(&["--backend=cpu", "--devices=0", &format!("--gpu-memory-limit={bytes}")])
