@@ -107,9 +107,8 @@ impl Uploads {
             let decode = spawn_blocking(move || limits.decompress(encoding, path, out));
             path = decode.await.map_err(Failure::storage)??;
         }
-        let settled =
-            spawn_blocking(|| Upload::settle(path, key)).await.map_err(Failure::storage)?;
-        Ok((settled.map_err(Failure::storage)?, turn))
+        let upload = spawn_blocking(|| Upload::new(path, key)).await.map_err(Failure::storage)?;
+        Ok((upload.map_err(Failure::storage)?, turn))
     }
 
     /// Writes a body to the spool. One that is large, or of no stated length, first waits for a turn.

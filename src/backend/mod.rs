@@ -5,15 +5,14 @@ pub mod cpu;
 pub mod cuda;
 mod curve;
 mod pacer;
+mod source;
 #[cfg(test)]
 pub mod suite;
 mod twiddles;
 
 use std::{
-    fs::File,
     io::Write,
     ops::{Range, RangeInclusive},
-    os::unix::fs::FileExt,
     sync::Arc,
     time::Duration,
 };
@@ -24,6 +23,7 @@ use blstrs::{G1Projective, Scalar};
 pub use self::{
     curve::Curve,
     pacer::{Pacer, Turn},
+    source::{PointSource, Subset},
     twiddles::twiddle_bytes,
 };
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
@@ -42,43 +42,6 @@ pub fn last_fitting(range: RangeInclusive<usize>, fits: impl Fn(usize) -> bool) 
         *if fits(middle) { &mut fitting } else { &mut too_large } = middle;
     }
     fitting
-}
-
-/// Consecutive points of a key file.
-#[derive(Clone, Copy)]
-pub struct PointSource<'a> {
-    file: &'a File,
-    offset: u64,
-    /// Those of the `count` that come after these are at infinity.
-    stored: usize,
-    count: usize,
-}
-
-impl<'a> PointSource<'a> {
-    pub fn new(file: &'a File, offset: u64, count: usize) -> Self {
-        Self { file, offset, stored: count, count }
-    }
-
-    /// Filled up to `count` with points at infinity.
-    pub fn padded(self, count: usize) -> Self {
-        Self { count, ..self }
-    }
-
-    /// The points' encoding, from byte `start` of it.
-    fn read<C: Curve>(&self, start: usize, out: &mut [u8]) -> Result<()> {
-        const INFINITY: u8 = 0x40;
-        let in_file = (self.stored * C::BYTES).saturating_sub(start).min(out.len());
-        self.file.read_exact_at(&mut out[..in_file], self.offset + start as u64)?;
-        for (byte, at) in out[in_file..].iter_mut().zip(start + in_file..) {
-            *byte = if at % C::BYTES == 0 { INFINITY } else { 0 };
-        }
-        Ok(())
-    }
-
-    fn bad_point<C: Curve>(&self, index: usize) -> anyhow::Error {
-        let at = self.offset + (index * C::BYTES) as u64;
-        anyhow::anyhow!("the point at byte {at} is not on the curve")
-    }
 }
 
 /// How long loaded points stay.
@@ -220,6 +183,12 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// Another lane, with its memory set aside so that proving allocates none. A device's first
     /// lane has no memory, and serves only to make keys and lanes.
     fn lane(&self, demand: Demand) -> Result<Self>;
+
+    /// A lane with no twiddles that takes its memory from this one's working memory. The caller must
+    /// let only one of the two work at a time.
+    fn inner_lane(&self, demand: Demand) -> Result<Self> {
+        self.lane(demand)
+    }
 
     fn pacer(&self) -> &Pacer;
 

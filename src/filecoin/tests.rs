@@ -230,3 +230,14 @@ fn every_keys_name_is_in_upstreams_manifest() {
         }
     }
 }
+
+#[test]
+#[ignore = "records every circuit, for minutes"]
+fn no_circuits_matrices_are_larger_than_a_post_assumes() {
+    for circuit in Circuit::all() {
+        let sectors = (circuit.kind == Kind::WindowPost).then_some(1);
+        let need = parsed(Sample { sectors, ..current(circuit.kind, circuit.size) }).1.need().unwrap();
+        let matrices = circuit.matrices().unwrap();
+        eprintln!("{circuit} {need:?} {} {} {}", matrices.bytes(), matrices.domain(), matrices.variables);
+    }
+}

@@ -2,12 +2,11 @@
 
 use std::{
     path::Path,
-    sync::{Arc, atomic::AtomicBool},
+    sync::Arc,
     thread::{self, ScopedJoinHandle},
 };
 
 use anyhow::{Context, Result, ensure};
-use blstrs::{G1Projective, G2Projective};
 
 use super::{
     Header, KeyFile,
@@ -16,6 +15,7 @@ use super::{
     layout::{Layout, Need, PointBytes},
     lean,
     query::{QuotientQuery, WitnessQuery},
+    sums::{SideLanes, WitnessQueries},
 };
 use crate::{
     backend::Backend,
@@ -43,13 +43,8 @@ pub struct Key<B: Backend> {
     /// Only a derived key has one.
     pub(super) shift: Option<B::Mask>,
     pub(super) h: QuotientQuery<B>,
-    pub(super) l: WitnessQuery<B, G1Projective>,
-    pub(super) a: WitnessQuery<B, G1Projective>,
-    pub(super) b: WitnessQuery<B, G2Projective>,
-    /// Which way the next sums go through the key. They take turns, so that each starts with what
-    /// the last left in the page cache: a scan in one direction never hits a cache smaller than it.
-    pub(super) backwards: AtomicBool,
-    pub(super) side: Option<Lane<B>>,
+    pub(super) queries: WitnessQueries<B>,
+    pub(super) side: Option<SideLanes<B>>,
     pub(super) main: Lane<B>,
 }
 
@@ -105,7 +100,7 @@ impl Plan {
         let Self { file, matrices, shift } = self;
         let variables = matrices.variables;
         let main = Lane::new(device, layout.main)?;
-        let side = layout.side.map(|side| Lane::new(device, side)).transpose()?;
+        let side = layout.side.map(|side| SideLanes::new(device, side, &main)).transpose()?;
         let (backend, room) = (&main.backend, &mut { layout.resident.sums });
         let (h, b, a, l, loaded) = thread::scope(|scope| {
             // These take the CPU seconds, which pass while H is read.
@@ -130,10 +125,7 @@ impl Plan {
             stretches: lean::stretches(matrices, layout.main)?,
             shift: shift.as_ref().map(|shift| backend.load_mask(shift)).transpose()?,
             h,
-            l,
-            a,
-            b,
-            backwards: AtomicBool::new(false),
+            queries: WitnessQueries::new(a, b, l),
             side,
             main,
         })

@@ -49,6 +49,25 @@ impl<B: Backend> Lane<B> {
         Ok(Self { staged: Mutex::default(), backend: device.lane(layout.demand)?, layout })
     }
 
+    /// A lane in this one's working memory, which may run only in [`Self::while_idle`].
+    pub fn inner(&self) -> Result<Self> {
+        let layout = self.layout.inner();
+        Ok(Self {
+            staged: Mutex::default(),
+            backend: self.backend.inner_lane(layout.demand)?,
+            layout,
+        })
+    }
+
+    /// Runs `work` on an inner lane, between two of this lane's tasks.
+    pub fn while_idle<T>(&self, inner: &Self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _no_task = self.staged.lock();
+        // A task that fails may leave kernels queued.
+        self.backend.finish()?;
+        let outcome = work();
+        inner.backend.finish().and(outcome)
+    }
+
     /// The most points in a streamed piece.
     pub fn piece_points<C: Curve>(&self) -> usize {
         self.layout.demand.piece_bytes as usize / C::BYTES

@@ -14,6 +14,8 @@ use crate::{
 /// The most that a batch of several witnesses takes.
 const BATCH_BYTES: u64 = 1280 << 20;
 const POINT_BYTES: u64 = 96;
+/// The parts in which a side lane is divided.
+const SIDE_SHARES: u64 = 16;
 
 /// How many witnesses of this size share a pass over the key.
 pub fn batch_limit(witness_bytes: u64) -> usize {
@@ -48,11 +50,25 @@ pub struct LaneLayout {
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub main: LaneLayout,
-    /// For the sums, so that their points cross the bus while the main lane makes quotients.
+    /// For the sums over booleans, so that their points cross the bus while the main lane makes quotients.
     pub side: Option<LaneLayout>,
     /// Into how many parts a lean quotient cuts its second vector. `None` is three whole vectors.
     pub parts: Option<usize>,
     pub resident: PointBytes,
+}
+
+impl LaneLayout {
+    /// For the sums over wide variables, in this lane's working memory.
+    pub fn inner(self) -> Self {
+        let eighth = (self.demand.work_bytes - LEAST_SCRATCH_BYTES) / 8 / 1024 * 1024;
+        let demand = Demand {
+            twiddle_bytes: 0,
+            work_bytes: 4 * eighth + LEAST_SCRATCH_BYTES,
+            witness_bytes: 2 * eighth,
+            piece_bytes: eighth,
+        };
+        Self { demand, slots: 0 }
+    }
 }
 
 impl PointBytes {
@@ -89,12 +105,12 @@ impl Need {
 
     /// `extra` bytes larger than the least.
     fn side_lane(self, extra: u64) -> LaneLayout {
-        let sixth = (self.each(3).max(384 << 10) + extra) / 6;
+        let share = ((self.each(3) / 2).max(192 << 10) + extra) / SIDE_SHARES;
         let demand = Demand {
             twiddle_bytes: 0,
-            work_bytes: sixth + LEAST_SCRATCH_BYTES,
-            witness_bytes: sixth,
-            piece_bytes: 2 * sixth,
+            work_bytes: 3 * share + LEAST_SCRATCH_BYTES,
+            witness_bytes: share,
+            piece_bytes: 6 * share,
         };
         LaneLayout { demand, slots: 0 }
     }
@@ -184,7 +200,7 @@ impl Layout {
     fn caching_h(mut self, need: Need, points: PointBytes, left: u64) -> Self {
         if let Some(spare) = left.checked_sub(points.h) {
             let extra = spare.min(need.each(13));
-            self.side = Some(need.side_lane(extra / 6 * 6));
+            self.side = Some(need.side_lane(extra / SIDE_SHARES * SIDE_SHARES));
             self.resident = PointBytes { h: points.h, sums: points.sums.min(spare - extra) };
             return self;
         }

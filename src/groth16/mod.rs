@@ -13,6 +13,7 @@ mod setup;
 mod stopwatch;
 #[cfg(test)]
 pub mod suite;
+mod sums;
 mod transposed;
 mod trapdoor;
 
@@ -21,9 +22,10 @@ pub use key::{Key, Plan};
 pub use key_file::KeyFile;
 pub use lane::Task;
 pub use layout::{Need, batch_limit};
-pub use prover::{Blinding, Header, Sums};
+pub use prover::{Blinding, Header};
 pub use query::Unreadable;
 pub use setup::generate;
 use stopwatch::Stopwatch;
 pub use stopwatch::{Lap, Stage};
+pub use sums::Sums;
 pub use trapdoor::Trapdoor;

@@ -1,16 +1,13 @@
 //! The prover. Its two steps are independent, so they may run in any order and on different GPUs.
 
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
-
 use anyhow::{Result, ensure};
 use bellperson::groth16::Proof;
 use blstrs::{Bls12, G1Projective, G2Projective, Scalar};
 use ff::Field;
-use group::Group;
 use rand::{CryptoRng, RngCore};
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Lap, Stage, Task, lane::Running, lean::Lean};
+use super::{Key, Lap, Stage, Sums, Task, lane::Running, lean::Lean};
 use crate::backend::{Backend, Order, Transform};
 
 /// The points of the verifying key that a proof is built on.
@@ -19,14 +16,6 @@ pub struct Header {
     pub(super) alpha: G1Projective,
     pub(super) beta: G2Projective,
     pub(super) delta: G2Projective,
-}
-
-/// The parts of a proof that are linear in the witness.
-#[derive(PartialEq, Deserialize, Serialize)]
-pub struct Sums {
-    a: G1Projective,
-    b: G2Projective,
-    pub l: G1Projective,
 }
 
 /// What makes a proof reveal nothing of its witness. `scale` is not zero.
@@ -57,41 +46,11 @@ impl<B: Backend> Key<B> {
     /// The queries A, B and L times each witness of a batch.
     pub fn sums(&self, task: &Task) -> Result<(Vec<Sums>, Vec<Lap>)> {
         self.check(task)?;
-        let lane = self.side.as_ref().unwrap_or(&self.main);
-        lane.run(task, |Running { watch, turn, whole }| {
-            if self.side.is_none() {
-                self.h.forget();
-            }
-            let backwards = self.backwards.fetch_not(Relaxed);
-            let [mut a, mut l] = [(); 2].map(|()| vec![G1Projective::identity(); task.own.len()]);
-            let mut b = vec![G2Projective::identity(); task.own.len()];
-            let mut add = |z: &[&B::Witness], variables: &Range<usize>| {
-                let (on, of) = ((lane, *turn), (z, variables));
-                let queries = if backwards { ['L', 'B', 'A'] } else { ['A', 'B', 'L'] };
-                queries.into_iter().try_for_each(|query| {
-                    watch.time(Stage::Msm(query), |_| match query {
-                        'A' => self.a.add_to(&mut a, on, of, backwards),
-                        'B' => self.b.add_to(&mut b, on, of, backwards),
-                        _ => self.l.add_to(&mut l, on, of, backwards),
-                    })
-                })
-            };
-            match whole {
-                Some(z) => add(z, &(0..self.variables))?,
-                None => {
-                    let mut slices = lane.slices(task.own);
-                    if backwards {
-                        slices.reverse();
-                    }
-                    for slice in slices {
-                        let load = |(_, z): &(u64, _)| lane.backend.load_witness(z, slice.clone());
-                        let z: Vec<_> = task.own.iter().map(load).collect::<Result<_>>()?;
-                        add(&z.iter().collect::<Vec<_>>(), &slice)?;
-                    }
-                }
-            }
-            Ok(a.into_iter().zip(b).zip(l).map(|((a, b), l)| Sums { a, b, l }).collect())
-        })
+        match &self.side {
+            Some(side) => side.sums(&self.queries, &self.main, task),
+            // The sums need the slots that hold the last pieces of H.
+            None => self.queries.sums(&self.main, task, || self.h.forget()),
+        }
     }
 
     /// The part of C that is not linear in the witness. How C is split between this and the sums

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 
 use super::{key_file::Section, lane::Lane};
 use crate::{
-    backend::{Backend, Curve, Selection, Stay, Turn},
-    r1cs::Mask,
+    backend::{Backend, Curve, Selection, Stay, Subset, Turn},
+    r1cs::{Bits, Mask},
 };
 
 /// How many pieces a lane holds at a time.
@@ -27,14 +27,20 @@ const SLOTS: usize = 2;
 #[error("reading {}", .0.display())]
 pub struct Unreadable(Arc<Path>);
 
+/// A query's points in its file: all of a section's, or a subset of them.
+type Stored<'a> = (&'a Section, Option<&'a Subset>);
+
 fn load<B: Backend, C: Curve>(
     backend: &B,
-    section: &Section,
+    (section, subset): Stored,
     points: Range<usize>,
     stay: Stay,
 ) -> Result<B::Points<C>> {
-    let loaded = backend.load_points(section.points::<C>(points), stay);
-    loaded.with_context(|| Unreadable(section.path.clone()))
+    let source = match subset {
+        Some(subset) => section.points::<C>(0..section.count).select(subset, points),
+        None => section.points::<C>(points),
+    };
+    backend.load_points(source, stay).with_context(|| Unreadable(section.path.clone()))
 }
 
 /// Pieces of a query, which a thread loads in order as slots come free.
@@ -58,7 +64,7 @@ impl<P> Reader<'_, P> {
 
 fn reading<B: Backend, C: Curve, T>(
     (backend, turn): (&B, &Turn),
-    section: &Section,
+    stored: Stored,
     pieces: &[Range<usize>],
     free_slots: usize,
     body: impl FnOnce(Reader<B::Points<C>>) -> Result<T>,
@@ -69,7 +75,7 @@ fn reading<B: Backend, C: Curve, T>(
             scope.spawn(move || {
                 let slots = std::iter::repeat_n((), free_slots).chain(slots);
                 pieces.iter().zip(slots).try_for_each(|(piece, ())| {
-                    deliver.send(load::<B, C>(backend, section, piece.clone(), Stay::Streamed)).ok()
+                    deliver.send(load::<B, C>(backend, stored, piece.clone(), Stay::Streamed)).ok()
                 })
             });
         }
@@ -97,7 +103,7 @@ impl<B: Backend> QuotientQuery<B> {
         let start = |piece: usize| first + piece * rest / pieces;
         Ok(Self {
             section: section.clone(),
-            resident: load(&lane.backend, section, 0..first, Stay::Resident)?,
+            resident: load(&lane.backend, (section, None), 0..first, Stay::Resident)?,
             streamed: (0..pieces).map(|piece| start(piece)..start(piece + 1)).collect(),
             kept: Mutex::default(),
         })
@@ -114,29 +120,37 @@ impl<B: Backend> QuotientQuery<B> {
         let (found, mut missing) = (mem::take(&mut *kept), self.streamed.clone());
         missing.retain(|piece| found.iter().all(|(other, _)| other != piece));
         let free_slots = SLOTS - found.len();
-        reading::<B, G1, _>((backend, turn), &self.section, &missing, free_slots, |reader| {
-            let (mut sum, mut left) = (G1::identity(), self.streamed.len());
-            let mut visit = |(piece, points): Kept<B>| {
-                sum += backend.msm::<G1>(&points, scalars, piece.start)?;
-                left -= 1;
-                if left < SLOTS {
-                    kept.push((piece, points))
-                } else {
-                    reader.release(points)
+        reading::<B, G1, _>(
+            (backend, turn),
+            (&self.section, None),
+            &missing,
+            free_slots,
+            |reader| {
+                let (mut sum, mut left) = (G1::identity(), self.streamed.len());
+                let mut visit = |(piece, points): Kept<B>| {
+                    sum += backend.msm::<G1>(&points, scalars, piece.start)?;
+                    left -= 1;
+                    if left < SLOTS {
+                        kept.push((piece, points))
+                    } else {
+                        reader.release(points)
+                    };
+                    anyhow::Ok(())
                 };
-                anyhow::Ok(())
-            };
-            found.into_iter().try_for_each(&mut visit)?;
-            let resident = backend.msm::<G1>(&self.resident, scalars, 0)?;
-            missing.iter().try_for_each(|piece| visit((piece.clone(), reader.next()?)))?;
-            Ok(sum + resident)
-        })
+                found.into_iter().try_for_each(&mut visit)?;
+                let resident = backend.msm::<G1>(&self.resident, scalars, 0)?;
+                missing.iter().try_for_each(|piece| visit((piece.clone(), reader.next()?)))?;
+                Ok(sum + resident)
+            },
+        )
     }
 }
 
 /// Query A, B or L, which has a point for each variable in a set.
 pub struct WitnessQuery<B: Backend, C: Curve> {
     section: Section,
+    /// If the query has only some of the section's points.
+    subset: Option<Subset>,
     used: Mask,
     loaded_mask: B::Mask,
     /// The points of the variables before `resident_end`.
@@ -158,8 +172,28 @@ impl<B: Backend, C: Curve> WitnessQuery<B, C> {
         *room -= (used.rank(resident_end) * C::BYTES) as u64;
         Ok(Self {
             section: section.clone(),
-            resident: load(backend, section, 0..used.rank(resident_end), Stay::Resident)?,
+            subset: None,
+            resident: load(backend, (section, None), 0..used.rank(resident_end), Stay::Resident)?,
             resident_end,
+            loaded_mask: backend.load_mask(&used)?,
+            used,
+        })
+    }
+
+    /// The query for witnesses that have only these variables. None of its points is resident.
+    pub fn restricted(&self, backend: &B, variables: &Bits) -> Result<Self> {
+        let (mut used, mut subset) = (Bits::default(), Subset::default());
+        for variable in variables.members() {
+            let has_point = self.used.bits().get(variable);
+            used.push(has_point.into(), 1);
+            subset.extend(has_point.then(|| self.used.rank(variable)));
+        }
+        let used = Mask::from(used);
+        Ok(Self {
+            section: self.section.clone(),
+            subset: Some(subset),
+            resident: load(backend, (&self.section, None), 0..0, Stay::Resident)?,
+            resident_end: 0,
             loaded_mask: backend.load_mask(&used)?,
             used,
         })
@@ -173,7 +207,7 @@ impl<B: Backend, C: Curve> WitnessQuery<B, C> {
         (witnesses, variables): (&[&B::Witness], &Range<usize>),
         backwards: bool,
     ) -> Result<()> {
-        let Self { used, section, .. } = self;
+        let (used, stored) = (&self.used, (&self.section, self.subset.as_ref()));
         let split = self.resident_end.clamp(variables.start, variables.end);
         let (mut runs, mut start) = (Vec::new(), split);
         while used.rank(start) < used.rank(variables.end) {
@@ -192,7 +226,7 @@ impl<B: Backend, C: Curve> WitnessQuery<B, C> {
             sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
             anyhow::Ok(())
         };
-        reading::<B, C, _>((&lane.backend, turn), section, &pieces, SLOTS, |reader| {
+        reading::<B, C, _>((&lane.backend, turn), stored, &pieces, SLOTS, |reader| {
             if variables.start < split {
                 add(&self.resident, variables.start..split, used.rank(variables.start))?;
             }

@@ -25,7 +25,7 @@ use crate::{
     queue::{Class, Entry, Fingerprint, Inserted, Job, JobStatus, Progress, Queue, State, Timings},
 };
 
-/// A request as JSON, synced to the spool. The store keeps it in this form.
+/// A request as JSON, in the spool. The store keeps it in this form.
 pub struct Upload {
     pub path: TempPath,
     pub bytes: u64,
@@ -34,10 +34,9 @@ pub struct Upload {
 }
 
 impl Upload {
-    /// Puts a body on the disk itself, and hashes it if it has a key. It blocks.
-    pub fn settle(path: TempPath, key: Option<Vec<u8>>) -> io::Result<Self> {
+    /// Hashes the body if it has an idempotency key. It blocks.
+    pub fn new(path: TempPath, key: Option<Vec<u8>>) -> io::Result<Self> {
         let file = File::open(&path)?;
-        file.sync_all()?;
         let fingerprint = key.map(|idempotency_key| {
             let mut digest = blake2bp::State::new();
             io::copy(&mut BufReader::with_capacity(64 << 10, &file), &mut digest)?;

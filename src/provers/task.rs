@@ -31,7 +31,7 @@ pub struct SharedWitness {
 }
 
 impl From<Witness> for SharedWitness {
-    fn from(Witness { file, shape }: Witness) -> Self {
+    fn from(Witness { file, shape, .. }: Witness) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self { sent: Sent { id: IDS.fetch_add(1, Relaxed), shape }, file }
     }

@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io,
     path::{Path, PathBuf},
+    thread,
 };
 
 use tempfile::{NamedTempFile, TempPath};
@@ -45,11 +46,16 @@ impl Spool {
         let _ = tokio::fs::remove_file(self.path(id)).await;
     }
 
-    /// Makes an upload that has been synced a job's request. It is still removed when it is dropped.
+    /// Makes an upload a job's durable request. It is still removed when it is dropped.
     pub fn adopt(&self, upload: TempPath, id: Uuid) -> io::Result<TempPath> {
         upload.persist(self.path(id))?;
         let request = TempPath::try_from_path(self.path(id))?;
-        File::open(&self.0)?.sync_all()?;
+        let sync = |path: &Path| File::open(path)?.sync_all();
+        // Side by side, since on a busy disk each sync waits behind the reads of a key.
+        thread::scope(|scope| {
+            let folder = thread::Builder::new().spawn_scoped(scope, || sync(&self.0))?;
+            sync(&request).and(folder.join().expect("a sync does not panic"))
+        })?;
         Ok(request)
     }
 }

@@ -46,6 +46,14 @@ impl Bits {
         self.words[index / 64] |= 1 << (index % 64);
     }
 
+    /// The places of the set bits, in rising order.
+    pub fn members(&self) -> impl Iterator<Item = usize> {
+        let words = self.words.iter().enumerate().filter(|&(_, &word)| word != 0);
+        words.flat_map(|(index, &word)| {
+            (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 64 * index + bit)
+        })
+    }
+
     /// Appends the low `count` bits of `value`, least significant first.
     #[inline]
     pub fn push(&mut self, value: u64, count: u32) {
@@ -152,6 +160,7 @@ mod tests {
             bits.append(&piece);
         }
         assert_eq!((0..bits.len()).map(|i| bits.get(i)).collect::<Vec<_>>(), plain);
+        assert!(bits.members().eq((0..plain.len()).filter(|&i| plain[i])));
 
         let mask = Mask::from(bits);
         for index in 0..=plain.len() {

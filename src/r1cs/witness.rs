@@ -92,6 +92,16 @@ impl Shape {
 pub struct Witness {
     pub file: File,
     pub shape: Shape,
+    view: View,
+}
+
+/// How a witness's tables are read from its file, which may be another witness's.
+enum View {
+    Whole,
+    /// The file has the ones at this offset, and no variable is wide.
+    Booleans(u64),
+    /// The file starts with the values, and these are the tables that follow them.
+    Wide(Vec<u8>),
 }
 
 /// A run of a witness's variables, in this process's own memory.
@@ -122,6 +132,11 @@ pub struct Placed {
 
 fn limbs(&value: &Scalar) -> [u64; 4] {
     blst_fr::from(value).l
+}
+
+/// What follows the values in a witness's file.
+fn tables<'a>(ones: &'a Bits, wide: &'a Mask) -> [&'a [u8]; 3] {
+    [cast_slice(ones.words()), cast_slice(wide.bits().words()), cast_slice(wide.ranks())]
 }
 
 impl Draft {
@@ -168,13 +183,11 @@ impl Draft {
         }
         let (wide, file) = (Mask::from(wide), self.file);
         let shape = Shape { variables: ones.len(), wide: wide.count() };
-        let tables: [&[u8]; 3] =
-            [cast_slice(ones.words()), cast_slice(wide.bits().words()), cast_slice(wide.ranks())];
-        for (table, offset) in tables.into_iter().zip(shape.offsets()) {
+        for (table, offset) in tables(&ones, &wide).into_iter().zip(shape.offsets()) {
             file.write_all_at(table, offset)?;
         }
         file.write_all_at(cast_slice(&self.head.values.iter().map(limbs).collect::<Vec<_>>()), 0)?;
-        Ok(Witness { file, shape })
+        Ok(Witness::new(file, shape))
     }
 }
 
@@ -182,9 +195,50 @@ impl Witness {
     /// The most that alignment adds to a loaded witness.
     pub const PADDING_BYTES: u64 = 256;
 
+    pub fn new(file: File, shape: Shape) -> Self {
+        Self { file, shape, view: View::Whole }
+    }
+
+    /// The same with every wide variable zero. It serves only for MSMs, and loads only its ones.
+    pub fn booleans(&self) -> io::Result<Self> {
+        let (shape, ones) = (Shape { wide: 0, ..self.shape }, self.shape.offsets()[0]);
+        Ok(Self { file: self.file.try_clone()?, shape, view: View::Booleans(ones) })
+    }
+
+    /// A witness of the wide variables alone, in order.
+    pub fn wide_values(&self) -> io::Result<Self> {
+        let count = self.shape.wide;
+        let (ones, wide) = (Bits::span(0..0, count), Mask::from(Bits::span(0..count, count)));
+        let (shape, view) =
+            (Shape { variables: count, wide: count }, View::Wide(tables(&ones, &wide).concat()));
+        Ok(Self { file: self.file.try_clone()?, shape, view })
+    }
+
+    /// The variables that are wide.
+    pub fn wide_set(&self) -> io::Result<Bits> {
+        let Shape { variables, .. } = self.shape;
+        Ok(Bits::from_words(self.read(self.shape.offsets()[1], variables.div_ceil(64))?, variables))
+    }
+
+    /// Reads from one of the tables, which are where [`Shape::offsets`] says.
+    pub fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
+        let [ones, wide, _] = self.shape.offsets();
+        match &self.view {
+            View::Booleans(stored) if offset < wide => {
+                self.file.read_exact_at(out, stored + offset)?
+            }
+            View::Booleans(_) => out.fill(0),
+            View::Wide(tables) if offset >= ones => {
+                out.copy_from_slice(&tables[(offset - ones) as usize..][..out.len()])
+            }
+            View::Whole | View::Wide(_) => self.file.read_exact_at(out, offset)?,
+        }
+        Ok(())
+    }
+
     fn read<T: Pod>(&self, offset: u64, count: usize) -> io::Result<Vec<T>> {
         let mut items = bytemuck::zeroed_vec(count);
-        self.file.read_exact_at(cast_slice_mut(&mut items), offset)?;
+        self.read_at(cast_slice_mut(&mut items), offset)?;
         Ok(items)
     }
 
@@ -202,7 +256,10 @@ impl Witness {
         };
         let [ones, wide, ranks] = self.shape.offsets();
         let table = |at: u64, width: u64| at + width * first as u64..at + width * end as u64;
-        Ok([value(first)?..value(end)?, table(ones, 8), table(wide, 8), table(ranks, 4)])
+        Ok(match self.view {
+            View::Booleans(_) => [0..0, table(ones, 8), wide..wide, ranks..ranks],
+            _ => [value(first)?..value(end)?, table(ones, 8), table(wide, 8), table(ranks, 4)],
+        })
     }
 
     /// What those variables take of a lane's memory.

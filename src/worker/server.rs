@@ -135,7 +135,7 @@ impl<B: Backend> Server<B> {
             Call::Prove { step, key, witnesses, own, urgency } => {
                 let witnesses = witnesses.into_iter().zip(files);
                 let witnesses: Vec<_> = witnesses
-                    .map(|(sent, file)| (sent.id, Witness { file, shape: sent.shape }))
+                    .map(|(sent, file)| (sent.id, Witness::new(file, sent.shape)))
                     .collect();
                 let (own, ahead) = witnesses.split_at(own);
                 let task = Task { own, ahead, urgency, progress: &|| self.tell(number, None) };

@@ -189,7 +189,7 @@ fn parse(
     drop(writer);
     let request = RequestBody::from(stored).check()?;
     let key = Some(given.request_id.into_bytes()).filter(|key| !key.is_empty());
-    Ok((request, Upload::settle(out.into_temp_path(), key).map_err(Failure::storage)?))
+    Ok((request, Upload::new(out.into_temp_path(), key).map_err(Failure::storage)?))
 }
 
 /// The message's length, and a body of it alone.

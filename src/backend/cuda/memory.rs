@@ -15,9 +15,11 @@ enum Memory {
     Device(DeviceBuffer<u8>),
     /// Pinned, so kernels reach it over the bus at the same addresses.
     Host(LockedBuffer<u8>),
+    /// From this offset of another arena.
+    Overlay(Arc<Arena>, usize),
 }
 
-// SAFETY: either belongs to the context, not to a thread, and only the GPU reads or writes it.
+// SAFETY: each belongs to the context, not to a thread, and only the GPU reads or writes it.
 unsafe impl Send for Memory {}
 // SAFETY: as above.
 unsafe impl Sync for Memory {}
@@ -54,6 +56,25 @@ impl Arena {
         let memory = unsafe { LockedBuffer::uninitialized(rounded(bytes)) }
             .with_context(|| format!("cannot pin {} of host memory", ByteSize(bytes as u64)))?;
         Ok(Self::of(Memory::Host(memory), bytes))
+    }
+
+    /// Arenas of these sizes, end to end in this one's memory, which does not count them as taken.
+    pub fn overlays<const N: usize>(self: &Arc<Self>, sizes: [u64; N]) -> [Arc<Self>; N] {
+        let mut end = 0;
+        sizes.map(|bytes| {
+            let (start, bytes) = (end, bytes as usize);
+            end += rounded(bytes);
+            assert!(end <= self.size, "the overlays are larger than their arena");
+            Self::of(Memory::Overlay(self.clone(), start), bytes)
+        })
+    }
+
+    fn address(&self) -> u64 {
+        match &self.memory {
+            Memory::Device(memory) => memory.as_device_ptr().as_raw(),
+            Memory::Host(memory) => memory.as_ptr() as u64,
+            Memory::Overlay(arena, start) => arena.address() + *start as u64,
+        }
     }
 
     fn of(memory: Memory, bytes: usize) -> Arc<Self> {
@@ -95,11 +116,7 @@ impl Buffer {
     }
 
     pub fn address(&self) -> u64 {
-        let base = match &self.arena.memory {
-            Memory::Device(memory) => memory.as_device_ptr().as_raw(),
-            Memory::Host(memory) => memory.as_ptr() as u64,
-        };
-        base + self.start as u64
+        self.arena.address() + self.start as u64
     }
 
     pub fn bytes(&self) -> usize {

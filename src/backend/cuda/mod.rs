@@ -78,7 +78,7 @@ pub struct Cuda {
     twiddles: Arc<Buffer>,
     first_bad: Mutex<Buffer>,
     queue: Queue,
-    uploader: Uploader,
+    uploader: Arc<Uploader>,
     pacer: Pacer,
     /// The end of the work that was queued before the last call of `pace`.
     paced: Mutex<Paced>,
@@ -91,12 +91,12 @@ impl Cuda {
         let card = Arc::new(card);
         let uploader = Uploader::new(card.clone(), Arc::default())?;
         let twiddles = uploader.copy(bytes::scalar_bytes(&Twiddles::of(Root::Forward).0))?;
-        Self::on(card, uploader, twiddles.into(), Pacer::default(), 0)
+        Self::on(card, uploader.into(), twiddles.into(), Pacer::default(), 0)
     }
 
     fn on(
         card: Arc<Card>,
-        uploader: Uploader,
+        uploader: Arc<Uploader>,
         twiddles: Arc<Buffer>,
         pacer: Pacer,
         priority: i32,
@@ -167,7 +167,7 @@ impl Backend for Cuda {
         let uploader = Uploader::new(card.clone(), uploader.total_bytes.clone())?;
         let priority = if demand.twiddle_bytes == 0 { SMALL_KERNELS_PRIORITY } else { 0 };
         let mut lane =
-            Self::on(card.clone(), uploader, twiddles.clone(), pacer.sibling(), priority)?;
+            Self::on(card.clone(), uploader.into(), twiddles.clone(), pacer.sibling(), priority)?;
         let arena = |bytes: u64| Arena::new(bytes as usize);
         lane.reserved = Some(Reserved {
             twiddle_matrices: lane.twiddle_matrices(demand.twiddle_bytes as usize)?,
@@ -176,6 +176,16 @@ impl Backend for Cuda {
             streamed: [arena(demand.piece_bytes)?, arena(demand.piece_bytes)?],
         });
         Ok(lane)
+    }
+
+    fn inner_lane(&self, demand: Demand) -> Result<Self> {
+        let Self { card, twiddles, uploader, pacer, .. } = self.bound()?;
+        let Demand { work_bytes, witness_bytes, piece_bytes, .. } = demand;
+        let [work, witnesses, streamed @ ..] =
+            self.reserved()?.work.overlays([work_bytes, witness_bytes, piece_bytes, piece_bytes]);
+        let reserved = Reserved { twiddle_matrices: Buffer::new(0)?, work, witnesses, streamed };
+        let lane = Self::on(card.clone(), uploader.clone(), twiddles.clone(), pacer.sibling(), 0)?;
+        Ok(Self { reserved: Some(reserved), ..lane })
     }
 
     fn pacer(&self) -> &Pacer {

@@ -1,6 +1,6 @@
 //! Matrices and witnesses on the GPU, and their product.
 
-use std::{ops::Range, os::unix::fs::FileExt};
+use std::ops::Range;
 
 use anyhow::Result;
 use blstrs::Scalar;
@@ -55,6 +55,7 @@ pub struct GpuWitness {
     _buffer: Buffer,
     /// Its addresses are those that a whole witness would start at.
     pub view: abi::Witness,
+    pub has_booleans: bool,
     first_word: usize,
     wide_ranks: Vec<u32>,
 }
@@ -149,7 +150,7 @@ impl Cuda {
                 let (from, to) = (place.start.max(start), place.end.min(end));
                 if from < to {
                     let out = &mut out[(from - start) as usize..(to - start) as usize];
-                    witness.file.read_exact_at(out, extent.start + from - place.start)?;
+                    witness.read_at(out, extent.start + from - place.start)?;
                 }
             }
             Ok(())
@@ -165,7 +166,8 @@ impl Cuda {
         };
         let first_word = variables.start / 64;
         let wide_ranks = witness.wide_ranks(first_word..variables.end.div_ceil(64))?;
-        Ok(GpuWitness { _buffer: buffer, view, first_word, wide_ranks })
+        let has_booleans = witness.shape.wide < witness.shape.variables;
+        Ok(GpuWitness { _buffer: buffer, view, has_booleans, first_word, wide_ranks })
     }
 
     /// One matrix times a whole witness.

@@ -103,6 +103,8 @@ impl Cuda {
 
         let bits = runs(&words, most_points, point).into_iter().map(|run| (run, true));
         let fields = runs(&words, most_wide, wide).into_iter().map(|run| (run, false));
+        let bits = bits.filter(|_| witnesses.iter().any(|z| z.has_booleans));
+        let fields = fields.filter(|(run, _)| wide(run.start) < wide(run.end));
         let mut sums = vec![C::identity(); witnesses.len()];
         for (run, is_bits) in bits.chain(fields) {
             let (first, end) = (64 * run.start as u32, variables.end.min(64 * run.end) as u32);

@@ -137,12 +137,17 @@ impl Sqlite {
         self.unfinished.lock().claim()
     }
 
+    /// The start outlasts the process but is not synced, since the job waits for it. If the machine
+    /// stops first, the job is queued again as it would be anyway, with one start fewer.
     pub fn start(&self, lease: Lease) -> Result<(), Failure> {
         let writer = self.writer.lock();
         if self.unfinished.lock().holds(lease) {
             let update =
                 "UPDATE jobs SET status = 'running', starts = ? WHERE id = ? AND ended_at IS NULL";
-            writer.execute(update, params![lease.starts, lease.id.to_string()])?;
+            writer.pragma_update(None, "synchronous", "NORMAL")?;
+            let updated = writer.execute(update, params![lease.starts, lease.id.to_string()]);
+            writer.pragma_update(None, "synchronous", "FULL")?;
+            updated?;
         }
         Ok(())
     }
