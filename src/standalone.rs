@@ -3,7 +3,6 @@
 use std::{fmt, path::Path};
 
 use anyhow::anyhow;
-use bytesize::ByteSize;
 use rand::rngs::OsRng;
 
 #[cfg(feature = "cuda")]
@@ -157,9 +156,9 @@ impl<B: Backend> Loader<B> {
             Some((_, key)) => key,
             None => {
                 let plan = keys.plan(id, &self.backend).map_err(Failure::key)?;
-                let (layout, _) = plan.lay_out(need, self.backend.capacity()).map_err(|least| {
+                let (layout, _) = plan.lay_out(need, self.backend.capacity()).map_err(|error| {
                     let (circuit, device) = (id.circuit, self.backend.describe());
-                    Failure::Prover(format!("a {circuit} needs {} on {device}", ByteSize(least)))
+                    Failure::Prover(format!("a {circuit} does not fit {device}: {error}"))
                 })?;
                 plan.load(&self.backend, layout).map_err(Self::failure)?
             }

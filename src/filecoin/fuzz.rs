@@ -213,7 +213,7 @@ fn keys() {
         let opened = frugally(&files[changed], || {
             if changed == 0 { plan() } else { plan()?.with_derived(derived.path()) }
         });
-        let need = Need { size: 0, witness_bytes: 0, batch: 1 };
+        let need = Need { size: 0, witness_bytes: 0, batch: 1, matrix_bytes: 0 };
         opened.and_then(|plan| plan.load(&cpu, plan.lay_out(need, u64::MAX).unwrap().0)).is_ok()
     });
 }

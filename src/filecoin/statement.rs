@@ -51,7 +51,14 @@ impl dyn Statement + '_ {
         let _ = self.block(0, 0, &mut block);
         let witness_bytes = head.bytes() + self.blocks() as u64 * block.bytes();
         let has_one_partition = self.circuit().kind == Kind::WinningPost;
+        // The matrices keep one block. `tests.rs` holds these bounds against every circuit.
+        let matrix_bytes_per_variable = match self.circuit().kind {
+            Kind::Porep => 43,
+            Kind::Snap => 14,
+            Kind::WindowPost | Kind::WinningPost => 106,
+        };
         Ok(Need {
+            matrix_bytes: matrix_bytes_per_variable * block.variables() as u64,
             size: (head.variables() + self.blocks() * block.variables()).next_power_of_two(),
             witness_bytes,
             batch: if has_one_partition { 1 } else { batch_limit(witness_bytes) },

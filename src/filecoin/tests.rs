@@ -64,12 +64,21 @@ fn assert_rows(matrices: &Matrices, witness: &Witness, synthesis: &Synthesis) {
     }
 }
 
+/// Otherwise a job could be accepted at its POST, and then not fit.
+fn assert_need_covers(statement: &dyn Statement, matrices: &Matrices) {
+    let (need, circuit) = (statement.need().unwrap(), statement.circuit());
+    assert!(matrices.bytes() <= need.matrix_bytes, "{circuit}: {need:?}");
+    assert!(matrices.domain().max(matrices.variables) <= need.size, "{circuit}: {need:?}");
+}
+
 fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) {
     let witness =
         statement.witnesses(0..statement.partitions(), k..k + 1).unwrap().unwrap().remove(0);
     assert_same(&witness.scalars(), &synthesis.variables(), "variable");
     assert!(witness.shape.bytes() <= statement.need().unwrap().witness_bytes);
-    assert_rows(&statement.circuit().matrices().unwrap(), &witness, synthesis);
+    let matrices = statement.circuit().matrices().unwrap();
+    assert_rows(&matrices, &witness, synthesis);
+    assert_need_covers(statement, &matrices);
 }
 
 /// For a circuit too large for a test, which upstream has synthesised with its first blocks alone.
@@ -122,6 +131,7 @@ fn a_full_size_porep_challenge_matches_upstream() {
         let (synthesis, matrices) = with_tree!(size, porep_synthesis(&body, 1));
         assert_first_blocks(&*statement, 0, 1, &synthesis);
         assert_rows(&matrices, &synthesis.witness(), &synthesis);
+        assert_need_covers(&*statement, &matrices);
     }
 }
 
@@ -233,11 +243,10 @@ fn every_keys_name_is_in_upstreams_manifest() {
 
 #[test]
 #[ignore = "records every circuit, for minutes"]
-fn no_circuits_matrices_are_larger_than_a_post_assumes() {
+fn every_circuits_need_covers_its_matrices() {
     for circuit in Circuit::all() {
         let sectors = (circuit.kind == Kind::WindowPost).then_some(1);
-        let need = parsed(Sample { sectors, ..current(circuit.kind, circuit.size) }).1.need().unwrap();
-        let matrices = circuit.matrices().unwrap();
-        eprintln!("{circuit} {need:?} {} {} {}", matrices.bytes(), matrices.domain(), matrices.variables);
+        let (_, statement) = parsed(Sample { sectors, ..current(circuit.kind, circuit.size) });
+        assert_need_covers(&*statement, &circuit.matrices().unwrap());
     }
 }

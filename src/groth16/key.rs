@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 
 use super::{
     Header, KeyFile,
@@ -87,13 +88,14 @@ impl Plan {
         self.file.point_bytes()
     }
 
-    /// How to prove in `room` bytes, and how many of them that takes; or the least room that serves.
-    pub fn lay_out(&self, need: Need, room: u64) -> Result<(Layout, u64), u64> {
+    /// How to prove in `room` bytes, and how many of them that takes.
+    pub fn lay_out(&self, need: Need, room: u64) -> Result<(Layout, u64)> {
         let size = self.matrices.domain().max(self.matrices.variables.next_power_of_two());
-        let need = Need { size, ..need };
-        let fixed = need.fixed_bytes(self.matrices.bytes());
-        let layout = Layout::within(need, self.point_bytes(), room.saturating_sub(fixed));
-        layout.map(|layout| (layout, fixed + layout.bytes())).ok_or(fixed + need.least_room())
+        let need = Need { size, matrix_bytes: self.matrices.bytes(), ..need };
+        let (fixed, least) = (need.fixed_bytes(), ByteSize(need.least_bytes()));
+        let layout = Layout::within(need, self.point_bytes(), room.saturating_sub(fixed))
+            .with_context(|| format!("the key needs {least}, and has {}", ByteSize(room)))?;
+        Ok((layout, fixed + layout.bytes()))
     }
 
     pub fn load<B: Backend>(&self, device: &B, layout: Layout) -> Result<Key<B>> {

@@ -31,6 +31,8 @@ pub struct Need {
     pub witness_bytes: u64,
     /// The most witnesses in a batch.
     pub batch: usize,
+    /// The most that the circuit's matrices take.
+    pub matrix_bytes: u64,
 }
 
 /// The bytes of a key's points: query H, and the queries A, B and L.
@@ -139,26 +141,21 @@ impl Need {
         [&whole[..], &[(Some(2), sliced, fair), (Some(4), sliced, least)]].concat()
     }
 
-    /// What a key takes besides its lanes and its points, if its matrices take `matrix_bytes`.
-    pub fn fixed_bytes(self, matrix_bytes: u64) -> u64 {
-        matrix_bytes + 4 * Mask::bytes(self.size)
-    }
-
-    /// The same for a key that has not been opened. Most circuits' matrices take less than this.
-    fn likely_fixed_bytes(self) -> u64 {
-        self.fixed_bytes(self.each(3))
+    /// What a key takes besides its lanes and its points.
+    pub fn fixed_bytes(self) -> u64 {
+        self.matrix_bytes + 4 * Mask::bytes(self.size)
     }
 
     /// The least room for a key's lanes and points.
-    pub fn least_room(self) -> u64 {
+    fn least_room(self) -> u64 {
         let (parts, slots, points) = *self.ways(0).last().expect("there is a way");
         let side = if self.batch > 1 { self.side_lane(0).demand.bytes() } else { 0 };
         self.main_lane(parts, slots).demand.bytes() + side + points
     }
 
-    /// About the least memory in which the circuit proves.
+    /// The least memory in which the circuit proves.
     pub fn least_bytes(self) -> u64 {
-        self.likely_fixed_bytes() + self.least_room()
+        self.fixed_bytes() + self.least_room()
     }
 
     /// More than any key of the circuit has use for: it has at most three points in G1 and one in G2
@@ -166,18 +163,18 @@ impl Need {
     pub fn most_bytes(self) -> u64 {
         let demand = self.main_lane(None, self.batch + 1).demand;
         let lane = Demand { work_bytes: self.ample_work(), ..demand }.bytes();
-        self.likely_fixed_bytes() + lane + self.each(5 * POINT_BYTES)
+        self.fixed_bytes() + lane + self.each(5 * POINT_BYTES)
     }
 
     /// About how much of a key is not resident in `bytes`, if it proves in that at all.
     pub fn streamed_bytes(self, points: PointBytes, bytes: u64) -> Option<u64> {
-        let layout = Layout::within(self, points, bytes.checked_sub(self.likely_fixed_bytes())?)?;
+        let layout = Layout::within(self, points, bytes.checked_sub(self.fixed_bytes())?)?;
         Some(points.total() - layout.resident.total())
     }
 }
 
 impl Layout {
-    /// The fastest in `room` bytes, if that is at least [`Need::least_room`].
+    /// The fastest in `room` bytes, if the circuit proves in that.
     pub fn within(need: Need, points: PointBytes, room: u64) -> Option<Self> {
         let mut main = need.main_lane(None, need.batch + 1);
         if let Some(spare) = room.checked_sub(main.demand.bytes() + points.total()) {
@@ -233,9 +230,10 @@ mod tests {
     use super::*;
 
     const GIB: u64 = 1 << 30;
-    const POREP: Need = Need { size: 1 << 27, witness_bytes: 95_000_000, batch: MAX_BATCH };
-    const WINDOW: Need = Need { size: 1 << 27, witness_bytes: 4_050_000_000, batch: 1 };
-    const SMALL: Need = Need { size: 1 << 12, witness_bytes: 100_000, batch: MAX_BATCH };
+    const POREP: Need = Need { size: 1 << 27, witness_bytes: 95_000_000, ..SMALL };
+    const WINDOW: Need = Need { size: 1 << 27, witness_bytes: 4_050_000_000, batch: 1, ..SMALL };
+    const SMALL: Need =
+        Need { size: 1 << 12, witness_bytes: 100_000, batch: MAX_BATCH, matrix_bytes: 0 };
 
     fn points(need: Need) -> PointBytes {
         PointBytes { h: need.size as u64 / 33 * 32 * POINT_BYTES, sums: need.each(232) }
@@ -251,6 +249,8 @@ mod tests {
                 assert!(layout.bytes() <= room, "{layout:?} in {room}");
                 let streams = |lane: LaneLayout| lane.demand.piece_bytes >= 64 * 2 * POINT_BYTES;
                 assert!(layout.resident.h == points.h || streams(layout.main));
+                let inner = layout.main.inner();
+                assert!(inner.demand.bytes() <= layout.main.demand.work_bytes && streams(inner));
                 let sums_lane = layout.side.unwrap_or(layout.main);
                 assert!(layout.resident.sums == points.sums || streams(sums_lane));
             }

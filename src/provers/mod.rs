@@ -164,7 +164,7 @@ impl Provers {
     pub fn capable(&self, key: KeyId, need: Need) -> Vec<usize> {
         let scheduler = self.scheduler.lock();
         let mut capable: Vec<usize> = (0..scheduler.slots.len()).collect();
-        capable.retain(|&prover| scheduler.can_hold(&scheduler.slots[prover], key.circuit, need));
+        capable.retain(|&prover| scheduler.slots[prover].can_hold(key.circuit, need));
         capable.sort_by_key(|&prover| {
             let slot = &scheduler.slots[prover];
             (!slot.in_service(), slot.residency(key).is_none(), slot.strikes.count())

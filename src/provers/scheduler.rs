@@ -37,33 +37,23 @@ pub struct Scheduler {
     pub needs: HashMap<Circuit, Need>,
     /// The tasks that wait for a prover, each with the span of its wait.
     waiting: Vec<(Task, Span)>,
-    /// The least memory of each circuit whose key has taken more than its need suggests.
-    corrections: HashMap<Circuit, u64>,
 }
 
 impl Scheduler {
     pub fn new(slots: Vec<Slot>) -> Self {
-        let (active_jobs, needs, waiting, corrections) = Default::default();
-        Self { slots, active_jobs, needs, waiting, corrections }
-    }
-
-    fn least(&self, circuit: Circuit, need: Need) -> u64 {
-        self.corrections.get(&circuit).copied().unwrap_or_else(|| need.least_bytes())
-    }
-
-    pub fn can_hold(&self, slot: &Slot, circuit: Circuit, need: Need) -> bool {
-        share(slot.status.capacity_bytes, circuit.kind) >= self.least(circuit, need)
+        let (active_jobs, needs, waiting) = Default::default();
+        Self { slots, active_jobs, needs, waiting }
     }
 
     /// Refuses what no prover can hold, whether or not it is in service now.
     pub fn check(&self, circuit: Circuit, need: Need) -> Result<(), Failure> {
         let largest = self.slots.iter().max_by_key(|slot| slot.status.capacity_bytes);
-        match largest.filter(|largest| !self.can_hold(largest, circuit, need)) {
+        match largest.filter(|largest| !largest.can_hold(circuit, need)) {
             None => Ok(()),
             Some(Slot { status, .. }) => Err(Failure::TooLarge {
                 what: format!("a {circuit}"),
                 memory: format!("memory on {}", status.name),
-                needed: self.least(circuit, need),
+                needed: need.least_bytes(),
                 available: share(status.capacity_bytes, circuit.kind),
             }),
         }
@@ -86,7 +76,7 @@ impl Scheduler {
         let wants = self.waiting.iter().map(|(task, _)| Want {
             goal: task.goal(),
             key: task.key,
-            least: self.least(task.key.circuit, task.need),
+            least: task.need.least_bytes(),
             most: task.need.most_bytes(),
             avoid: task.work().map_or(&[], |work| &work.avoid),
             alone: task.runs_alone(),
@@ -164,9 +154,6 @@ impl Scheduler {
         let call = self.slots[prover].close(number, residency);
         let Pending { kind, key, span, start, .. } = call.ok_or("the worker answered no call")?;
         match (kind, outcome) {
-            (CallKind::Load { .. }, Ok((Answer::Needs(least), _))) => {
-                self.corrections.insert(key.circuit, least);
-            }
             (CallKind::Load { task: id, .. }, Ok(_)) => {
                 let caused = self.waiting.iter_mut().filter(|(task, _)| task.id == id);
                 caused.for_each(|(task, _)| task.loading += start.elapsed());

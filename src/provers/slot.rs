@@ -14,11 +14,13 @@ use uuid::Uuid;
 
 use super::{
     health::{ProverState, ProverStatus, Strikes},
-    placement::{Held, ProverView, RECENT_TASKS, is_winning},
+    placement::{Held, ProverView, RECENT_TASKS, is_winning, share},
     task::{SharedWitness, Task},
 };
 use crate::{
     backend::MAX_BATCH,
+    filecoin::Circuit,
+    groth16::Need,
     keys::KeyId,
     queue::ms,
     worker::{Call, Caller, Residency, State},
@@ -117,6 +119,10 @@ impl Slot {
 
     pub fn in_service(&self) -> bool {
         self.caller.is_some()
+    }
+
+    pub fn can_hold(&self, circuit: Circuit, need: Need) -> bool {
+        share(self.status.capacity_bytes, circuit.kind) >= need.least_bytes()
     }
 
     pub fn enter_service(&mut self, pid: u32, caller: Caller, state: State) {

@@ -65,8 +65,6 @@ pub struct Residency {
 #[derive(PartialEq, Deserialize, Serialize)]
 pub enum Answer {
     Loaded(Residency),
-    /// The key was not loaded, since it takes at least this many bytes.
-    Needs(u64),
     Evicted,
     Sums(Box<Header>, Vec<Sums>),
     Quotient(G1Projective),

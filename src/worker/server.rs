@@ -147,10 +147,7 @@ impl<B: Backend> Server<B> {
 
     fn load(&self, id: KeyId, need: Need, room: u64) -> Result<Answer> {
         let plan = self.keys.plan(id, &self.device)?;
-        let (layout, bytes) = match plan.lay_out(need, room) {
-            Ok(found) => found,
-            Err(least) => return Ok(Answer::Needs(least)),
-        };
+        let (layout, bytes) = plan.lay_out(need, room)?;
         debug!(?layout, bytes, "loading the {id} key");
         let key = plan.load(&self.device, layout)?;
         let [resident, all] = [layout.resident, plan.point_bytes()].map(|at| ByteSize(at.total()));
