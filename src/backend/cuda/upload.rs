@@ -7,19 +7,17 @@ use std::sync::{
 };
 
 use anyhow::Result;
-use cust::{context::CurrentContext, event::Event, memory::LockedBuffer};
+use cust::{context::CurrentContext, memory::LockedBuffer};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 use super::{Card, memory::Buffer, queue::Queue};
 
 const THREADS: usize = 16;
-/// A thread stages between these many bytes at a time. Larger reads of a cold key would fill the
-/// disk's queue, and hold up the syncs of a WinningPoSt's job.
+/// A thread stages between these many bytes at a time. While kernels run, each copy has a fixed
+/// cost that more copies in flight do not hide: at 1 MiB, a PoRep in 15 GiB takes a quarter longer.
 const LEAST_BYTES: usize = 256 << 10;
-const MOST_BYTES: usize = 1 << 20;
-/// A thread's copies in flight. With one, it would spend longer waking up than reading.
-const RING: usize = 4;
+const MOST_BYTES: usize = 4 << 20;
 /// Pieces of a key must not wait to be decoded. A stream with a lower number goes first.
 const PRIORITY: i32 = -2;
 
@@ -43,7 +41,7 @@ impl Uploader {
             ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|i| format!("gpu-copy-{i}"));
         Ok(Self {
             queue: Queue::new(card.module.clone(), PRIORITY)?,
-            staging: Mutex::new(Staging(LockedBuffer::new(&0, THREADS * RING * MOST_BYTES)?)),
+            staging: Mutex::new(Staging(LockedBuffer::new(&0, THREADS * MOST_BYTES)?)),
             pool: pool.build()?,
             total_bytes,
             card,
@@ -61,23 +59,19 @@ impl Uploader {
         let step = (bytes / THREADS).next_multiple_of(LEAST_BYTES).clamp(LEAST_BYTES, MOST_BYTES);
         let copy = |area: &mut [u8]| -> Result<()> {
             CurrentContext::set_current(&self.card.context)?;
-            let mut copies: [Option<Event>; RING] = Default::default();
-            for slot in (0..RING).cycle() {
-                copies[slot].take().as_ref().map(Event::synchronize).transpose()?;
-                let start = next.fetch_add(step, Relaxed);
-                if start >= bytes {
-                    break;
-                }
-                let staged = &mut area[slot * MOST_BYTES..][..step.min(bytes - start)];
+            while let start = next.fetch_add(step, Relaxed)
+                && start < bytes
+            {
+                let staged = &mut area[..step.min(bytes - start)];
                 read(start, staged).inspect_err(|_| next.store(bytes, Relaxed))?;
-                // SAFETY: the slot is not written again before the wait for its copy, or for the queue.
+                // SAFETY: the area is not written again before this wait, or the one below.
                 unsafe { self.queue.upload(buffer, start, staged)? };
-                copies[slot] = Some(self.queue.mark()?);
+                self.queue.mark()?.synchronize()?;
             }
             Ok(())
         };
         let mut staging = self.staging.lock();
-        let areas = staging.0.par_chunks_mut(RING * MOST_BYTES).take(bytes.div_ceil(step));
+        let areas = staging.0.par_chunks_mut(MOST_BYTES).take(bytes.div_ceil(step));
         let copied = self.pool.install(|| areas.with_max_len(1).try_for_each(copy));
         self.queue.finish().and(copied)
     }
