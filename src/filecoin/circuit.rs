@@ -1,17 +1,19 @@
 //! Upstream's circuits: the names of their keys, and their matrices.
 
 use anyhow::Result;
+use blstrs::Scalar;
 use clap::ValueEnum;
+use ff::PrimeField;
 use filecoin_proofs::{DefaultPieceHasher, parameters};
 use storage_proofs_core::{
     compound_proof::CompoundProof, merkle::MerkleTreeTrait, parameter_cache::CacheableParameters,
 };
 use storage_proofs_porep::stacked::{Challenges, StackedCompound};
 use storage_proofs_post::fallback::{self, FallbackPoStCompound};
-use storage_proofs_update::{EmptySectorUpdateCompound, constants::TreeRHasher};
+use storage_proofs_update::{EmptySectorUpdateCircuit, EmptySectorUpdateCompound, constants::TreeRHasher};
 
 use super::{Circuit, Kind, ProofType, SectorSize};
-use crate::r1cs::{self, Matrices};
+use crate::r1cs::{self, Matrices, Prefix};
 
 /// Calls a function that is generic over the shape of a sector's trees C and R.
 macro_rules! with_tree {
@@ -42,6 +44,24 @@ pub(super) fn post_params(proof_type: ProofType) -> fallback::PublicParams {
 
 pub(super) fn snap_params(size: SectorSize) -> storage_proofs_update::PublicParams {
     storage_proofs_update::PublicParams::from_sector_size(size.bytes())
+}
+
+/// Synthesises one challenge. The others differ only in which bits of which digest they read.
+pub(super) fn snap_matrices<T: Tree>(circuit: EmptySectorUpdateCircuit<T>) -> Result<Matrices> {
+    let params = &circuit.pub_params;
+    let (count, bits) = (params.challenge_count, params.challenge_bit_len - params.partition_bit_len);
+    let per_digest = Scalar::CAPACITY as usize / bits;
+    let namespace = |challenge: usize| format!("get_challenge_high_bits (c_index={challenge})");
+    let prefix = Prefix::record(circuit, Some(&namespace(1)))?;
+    let first_bit = |challenge: usize| {
+        let digest = prefix.first_private(&format!("digest_{}_bits", challenge / per_digest))?;
+        Ok(digest + challenge % per_digest * bits)
+    };
+    let first_bits: Vec<usize> = (0..count).map(first_bit).collect::<Result<_>>()?;
+    prefix.repeated(&namespace(0), count, |challenge, variable| {
+        let bit = variable.checked_sub(first_bits[0]).filter(|&bit| bit < bits);
+        bit.map_or(variable, |bit| first_bits[challenge] + bit)
+    })
 }
 
 impl Circuit {
@@ -80,11 +100,9 @@ impl Circuit {
                         challenges,
                     )?
                 }
-                // Its challenges read different bits of a shared digest, so each is recorded.
-                Kind::Snap => r1cs::record(
-                    EmptySectorUpdateCompound::<T>::blank_circuit(&snap_params(circuit.size)),
-                    1,
-                )?,
+                Kind::Snap => snap_matrices(EmptySectorUpdateCompound::<T>::blank_circuit(
+                    &snap_params(circuit.size),
+                ))?,
                 Kind::WindowPost | Kind::WinningPost => {
                     let params = post_params(proof_type);
                     let one_sector = fallback::PublicParams { sector_count: 1, ..params };

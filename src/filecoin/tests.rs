@@ -20,7 +20,7 @@ use storage_proofs_update::{
 
 use super::{
     Circuit, Kind, ProofType, Request, SectorSize, Statement,
-    circuit::{Tree, post_params, snap_params, with_tree},
+    circuit::{Tree, post_params, snap_matrices, snap_params, with_tree},
     fields, porep,
     sample::Sample,
 };
@@ -214,6 +214,34 @@ fn small_snaps_match_upstream() {
     for (size, k) in [(SectorSize::KiB2, 0), (SectorSize::MiB8, 2)] {
         let (body, statement) = parsed(current(Kind::Snap, size));
         assert_partition(&*statement, k, &with_tree!(size, snap_synthesis(size, &body, k)));
+    }
+}
+
+/// `challenges` takes the place of the size's own number.
+fn assert_snap_recordings_agree<T: Tree>(size: SectorSize, challenges: Option<usize>) {
+    let circuit = || {
+        let mut circuit = EmptySectorUpdateCompound::<T>::blank_circuit(&snap_params(size));
+        let (count, proofs) =
+            (&mut circuit.pub_params.challenge_count, &mut circuit.priv_inputs.challenge_proofs);
+        *count = challenges.unwrap_or(*count);
+        proofs.resize(*count, proofs[0].clone());
+        circuit
+    };
+    let recordings = [snap_matrices(circuit()).unwrap(), record(circuit(), 1).unwrap()];
+    let [repeated, whole] = recordings.map(|matrices| bincode::serialize(&matrices).unwrap());
+    assert!(repeated == whole, "{size}");
+}
+
+#[test]
+fn a_snap_of_two_digests_is_recorded_from_one_challenge() {
+    with_tree!(SectorSize::KiB2, assert_snap_recordings_agree(SectorSize::KiB2, Some(44)));
+}
+
+#[test]
+#[ignore = "synthesises every SnapDeals circuit, for minutes"]
+fn every_snap_is_recorded_from_one_challenge() {
+    for &size in SectorSize::value_variants() {
+        with_tree!(size, assert_snap_recordings_agree(size, None));
     }
 }
 

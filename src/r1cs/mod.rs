@@ -14,5 +14,5 @@ pub use bits::{Bits, Mask};
 #[cfg(feature = "cuda")]
 pub use matrices::PORT;
 pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
-pub use recorder::record;
+pub use recorder::{Prefix, record};
 pub use witness::{Assignment, Draft, Shape, Unpacked, Witness};

@@ -5,6 +5,7 @@
 
 use std::mem;
 
+use anyhow::Context;
 use bellperson::{Circuit, ConstraintSystem, Index, LinearCombination, SynthesisError, Variable};
 use blstrs::Scalar;
 use rustc_hash::FxHashMap;
@@ -16,17 +17,47 @@ const CUT_DEPTH: usize = 2;
 /// The matrices of `circuit` with its last outermost namespace standing `blocks` times, each copy
 /// with variables of its own. Only that one block is synthesised.
 pub fn record(circuit: impl Circuit<Scalar>, blocks: usize) -> Result<Matrices, SynthesisError> {
-    let mut recorder = Recorder::default();
-    recorder.now.inputs = 1;
-    circuit.synthesize(&mut recorder)?;
-    recorder.cut();
-    recorder.repeat_block(blocks);
-    // Groth16 needs the inputs' polynomials to be independent: each gets a row `input * 0 = 0`.
-    for input in 0..recorder.now.inputs {
-        recorder.enforce(|| "", |lc| lc + Variable(Index::Input(input)), |lc| lc, |lc| lc);
+    let prefix = Prefix::record(circuit, None)?;
+    let last = prefix.0.outermost.last().map_or_else(Start::default, |&(_, start)| start);
+    Ok(prefix.0.repeated(last, blocks, |_, shared| shared))
+}
+
+/// The start of a circuit whose blocks each read other variables of what comes before them.
+pub struct Prefix(Recorder);
+
+impl Prefix {
+    /// Synthesises a circuit up to the outermost namespace `end`, or else whole.
+    pub fn record(circuit: impl Circuit<Scalar>, end: Option<&str>) -> Result<Self, SynthesisError> {
+        let mut recorder = Recorder { end: end.map(Into::into), ..Recorder::default() };
+        recorder.now.inputs = 1;
+        match circuit.synthesize(&mut recorder) {
+            Err(error) if !recorder.has_ended => return Err(error),
+            _ => recorder.cut(),
+        }
+        Ok(Self(recorder))
     }
-    recorder.cut();
-    Ok(recorder.finish())
+
+    fn start(&self, namespace: &str) -> anyhow::Result<Start> {
+        let found = self.0.outermost.iter().find(|(name, _)| name == namespace);
+        Ok(found.with_context(|| format!("the circuit has no namespace {namespace:?}"))?.1)
+    }
+
+    /// The number of private variables before an outermost namespace.
+    pub fn first_private(&self, namespace: &str) -> anyhow::Result<usize> {
+        Ok(self.start(namespace)?.position.private)
+    }
+
+    /// The matrices with everything from `namespace` on standing `blocks` times. Where the first
+    /// block reads an earlier private variable, a later one reads `shared(block, variable)`.
+    pub fn repeated(
+        self,
+        namespace: &str,
+        blocks: usize,
+        shared: impl Fn(usize, usize) -> usize,
+    ) -> anyhow::Result<Matrices> {
+        let start = self.start(namespace)?;
+        Ok(self.0.repeated(start, blocks, shared))
+    }
 }
 
 /// How much has been synthesised.
@@ -35,6 +66,13 @@ struct Position {
     inputs: usize,
     private: usize,
     rows: usize,
+}
+
+/// Where an outermost namespace began, and how many pieces came before it.
+#[derive(Clone, Copy, Default)]
+struct Start {
+    position: Position,
+    pieces: usize,
 }
 
 #[derive(Default, PartialEq, Eq, Hash)]
@@ -54,8 +92,10 @@ struct Piece {
 struct Recorder {
     now: Position,
     depth: usize,
-    /// Where the latest outermost namespace began, and how many pieces came before it.
-    block: (Position, usize),
+    outermost: Vec<(String, Start)>,
+    /// Once this outermost namespace has begun, nothing is recorded and allocating fails.
+    end: Option<String>,
+    has_ended: bool,
     /// Where the open piece began, its rows, and its ports' numbers.
     start: Position,
     open: Shape,
@@ -89,15 +129,20 @@ impl Recorder {
         });
     }
 
-    fn repeat_block(&mut self, blocks: usize) {
-        let ((from, first_piece), to) = (self.block, self.now);
-        let originals = first_piece..self.pieces.len();
-        for _ in 1..blocks {
+    fn repeated(
+        mut self,
+        start: Start,
+        blocks: usize,
+        shared: impl Fn(usize, usize) -> usize,
+    ) -> Matrices {
+        let (from, to, originals) = (start.position, self.now, start.pieces..self.pieces.len());
+        for block in 1..blocks {
             let at = self.now;
             let moved = |&port: &Index| match port {
                 Index::Input(i) if i >= from.inputs => Index::Input(i - from.inputs + at.inputs),
                 Index::Aux(i) if i >= from.private => Index::Aux(i - from.private + at.private),
-                shared => shared,
+                Index::Aux(i) => Index::Aux(shared(block, i)),
+                input => input,
             };
             for original in originals.clone() {
                 let piece = &self.pieces[original];
@@ -112,7 +157,17 @@ impl Recorder {
             self.now.private += to.private - from.private;
             self.now.rows += to.rows - from.rows;
         }
-        self.start = self.now;
+        (self.start, self.has_ended) = (self.now, false);
+        // Groth16 needs the inputs' polynomials to be independent: each gets a row `input * 0 = 0`.
+        for input in 0..self.now.inputs {
+            self.enforce(|| "", |lc| lc + Variable(Index::Input(input)), |lc| lc, |lc| lc);
+        }
+        self.cut();
+        self.finish()
+    }
+
+    fn go_on(&self) -> Result<(), SynthesisError> {
+        if self.has_ended { Err(SynthesisError::Unsatisfiable) } else { Ok(()) }
     }
 
     fn add_row(&mut self, side: usize, row: &LinearCombination<Scalar>) {
@@ -165,11 +220,13 @@ impl ConstraintSystem<Scalar> for Recorder {
     type Root = Self;
 
     fn alloc<F, A, AR>(&mut self, _: A, _: F) -> Result<Variable, SynthesisError> {
+        self.go_on()?;
         self.now.private += 1;
         Ok(Variable(Index::Aux(self.now.private - 1)))
     }
 
     fn alloc_input<F, A, AR>(&mut self, _: A, _: F) -> Result<Variable, SynthesisError> {
+        self.go_on()?;
         self.now.inputs += 1;
         Ok(Variable(Index::Input(self.now.inputs - 1)))
     }
@@ -180,18 +237,23 @@ impl ConstraintSystem<Scalar> for Recorder {
         LB: FnOnce(LinearCombination<Scalar>) -> LinearCombination<Scalar>,
         LC: FnOnce(LinearCombination<Scalar>) -> LinearCombination<Scalar>,
     {
+        if self.has_ended {
+            return;
+        }
         self.add_row(0, &a(LinearCombination::zero()));
         self.add_row(1, &b(LinearCombination::zero()));
         self.add_row(2, &c(LinearCombination::zero()));
         self.now.rows += 1;
     }
 
-    fn push_namespace<NR, N>(&mut self, _: N) {
+    fn push_namespace<NR: Into<String>, N: FnOnce() -> NR>(&mut self, name: N) {
         if self.depth < CUT_DEPTH {
             self.cut();
         }
         if self.depth == 0 {
-            self.block = (self.now, self.pieces.len());
+            let (name, pieces) = (name().into(), self.pieces.len());
+            self.has_ended |= self.end.as_ref() == Some(&name);
+            self.outermost.push((name, Start { position: self.now, pieces }));
         }
         self.depth += 1;
     }
