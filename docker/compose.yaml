@@ -20,8 +20,8 @@ services:
     read_only: true
     cap_drop: [ALL]
     restart: unless-stopped
-    # Longer than --drain-timeout.
-    stop_grace_period: 30s
+    # --drain-timeout and 6 s more.
+    stop_grace_period: 31s
 
   jaeger:
     image: jaegertracing/jaeger:2.20.0

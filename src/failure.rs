@@ -15,7 +15,7 @@ pub enum Failure {
     TooLarge { what: String, memory: String, needed: u64, available: u64 },
     #[error("{waiting} jobs are waiting, which is the limit for this kind")]
     QueueFull { waiting: usize, retry_after_seconds: u64 },
-    #[error("the service is stopping")]
+    #[error("the service is stopping, and takes only PoSts")]
     Draining,
     #[error("this Idempotency-Key came before with another body")]
     KeyReused,

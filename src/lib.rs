@@ -19,6 +19,7 @@ mod failure;
 mod filecoin;
 mod groth16;
 mod keys;
+mod log;
 mod pipeline;
 mod progress;
 mod provers;

@@ -1,6 +1,10 @@
 //! Why a call is refused, in any protocol.
 
-use crate::{failure::Failure, filecoin::Invalid};
+use crate::{
+    failure::Failure,
+    filecoin::{Invalid, Remarks},
+    pipeline::Service,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
@@ -21,6 +25,11 @@ pub enum ApiError {
 impl ApiError {
     pub fn malformed(detail: impl Into<String>) -> Self {
         Failure::from(Invalid::Malformed(detail.into())).into()
+    }
+
+    /// Records that a submission was refused for this.
+    pub fn note(&self, service: &Service, remarks: &Remarks) {
+        service.refusals.note(remarks.kind.get().copied(), self.code(), self.to_string());
     }
 
     /// A stable name for programs to match on, which is the same in every protocol.

@@ -2,34 +2,41 @@
 
 use std::{
     fs, io,
-    net::TcpListener,
-    os::unix::{
-        fs::FileTypeExt,
-        net::{UnixListener, UnixStream},
+    net::{self, TcpListener},
+    os::{
+        fd::{BorrowedFd, OwnedFd},
+        unix::{
+            self,
+            fs::FileTypeExt,
+            net::{UnixListener, UnixStream},
+        },
     },
     path::Path,
     time::Duration,
 };
 
 use anyhow::Context;
-use axum::Router;
+use axum::{Router, middleware};
 use axum_server::{
-    Address, Handle, Server,
-    accept::NoDelayAcceptor,
+    AddrListener, Address, Handle, Server,
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
+use rustix::net::{AddressFamily, sockopt::socket_domain};
 use tokio_util::sync::CancellationToken;
 
-/// How long a new connection may stay silent.
-const FIRST_REQUEST: Duration = Duration::from_secs(60);
+use super::connections::{ConnectionLimits, Connections, track};
+
 /// What a connection may buffer. hyper's default is six times this, and a connection keeps it.
 const BUFFER_BYTES: usize = 64 << 10;
 /// A gRPC client puts all its calls on one connection, and each may buffer this much while it waits its
 /// turn. The connection's window holds them all, so that those never stall the one that has its turn.
 const STREAM_BYTES: u32 = 256 << 10;
 const STREAMS: u32 = 512;
-/// Time for the answers about jobs that have just ended.
-const LAST_ANSWERS: Duration = Duration::from_secs(1);
+/// How long a connection that was taken just before a stop has to start its request.
+const FIRST_BYTES: Duration = Duration::from_millis(200);
+const HEADER_BYTES: u32 = 16 << 10;
+/// How often a gRPC connection is pinged, so that one whose client has vanished is closed.
+const PING_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -39,8 +46,28 @@ pub enum Protocol {
 }
 
 enum Socket {
-    Tcp(TcpListener, Option<RustlsConfig>),
+    Tcp(TcpListener, Option<ListenerTls>),
     Unix(UnixListener),
+}
+
+/// A listener's settings for TLS, which can be replaced while it serves.
+#[derive(Clone)]
+pub struct ListenerTls(Protocol, RustlsConfig);
+
+impl ListenerTls {
+    fn new(protocol: Protocol, config: &RustlsConfig) -> Self {
+        let own = Self(protocol, RustlsConfig::from_config(config.get_inner()));
+        own.replace(config);
+        own
+    }
+
+    /// For the connections that open from now on.
+    pub fn replace(&self, config: &RustlsConfig) {
+        let mut config = rustls::ServerConfig::clone(&config.get_inner());
+        let name = if self.0 == Protocol::Http { "http/1.1" } else { "h2" };
+        config.alpn_protocols = vec![name.into()];
+        self.1.reload_from_config(config.into());
+    }
 }
 
 pub struct Listener {
@@ -72,24 +99,69 @@ fn bind_unix(path: &str) -> io::Result<UnixListener> {
     {
         fs::remove_file(path)?;
     }
-    let socket = UnixListener::bind(path)?;
-    socket.set_nonblocking(true).map(|()| socket)
+    UnixListener::bind(path)
 }
 
-fn configured<A>(server: Server<A>, protocol: Protocol, stop: CancellationToken) -> Server<A>
-where
-    A: Address + Send + 'static,
+/// The socket that systemd has passed under this `FileDescriptorName`.
+fn inherit(name: &str) -> io::Result<OwnedFd> {
+    let found = sd_notify::listen_fds_with_names()?.find(|(_, given)| given == name);
+    let (number, _) = found.ok_or_else(|| io::Error::other("systemd has passed no such socket"))?;
+    #[allow(unsafe_code)]
+    // SAFETY: the descriptor is open, and nothing in this process closes it.
+    unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()
+}
+
+/// A listener that takes no connection after `stop`. The server's own way to stop drops the
+/// connections that it has just taken, whose requests have not arrived yet.
+struct Stoppable<A: Address> {
+    listener: A::Listener,
+    stop: CancellationToken,
+}
+
+#[derive(Clone)]
+struct Peer<A>(A);
+
+impl<A: Address<Listener: Sync, Stream: Send> + Send> Address for Peer<A> {
+    type Stream = A::Stream;
+    type Listener = Stoppable<A>;
+}
+
+impl<A: Address<Listener: Sync, Stream: Send> + Send> AddrListener<A::Stream, Peer<A>>
+    for Stoppable<A>
 {
-    let handle = Handle::new();
-    let mut server = server.first_request_timeout(FIRST_REQUEST).handle(handle.clone());
+    async fn bind_to(_: Peer<A>) -> io::Result<Self> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    async fn accept_stream(&self) -> io::Result<(A::Stream, Peer<A>)> {
+        match self.stop.run_until_cancelled(self.listener.accept_stream()).await {
+            Some(accepted) => accepted.map(|(stream, peer)| (stream, Peer(peer))),
+            None => std::future::pending().await,
+        }
+    }
+
+    fn get_local_addr(&self) -> io::Result<Peer<A>> {
+        self.listener.get_local_addr().map(Peer)
+    }
+}
+
+fn server<A>(listener: A::Listener, protocol: Protocol, stop: CancellationToken) -> Server<Peer<A>>
+where
+    A: Address<Listener: Sync, Stream: Send> + Send + 'static,
+{
+    let (handle, listener) = (Handle::new(), Stoppable { listener, stop: stop.clone() });
+    let mut server = Server::from_listener(listener).handle(handle.clone());
     tokio::spawn(async move {
         stop.cancelled().await;
-        handle.graceful_shutdown(Some(LAST_ANSWERS));
+        tokio::time::sleep(FIRST_BYTES).await;
+        handle.graceful_shutdown(None);
     });
     server.http_builder().http1().max_buf_size(BUFFER_BYTES);
     server
         .http_builder()
         .http2()
+        .max_header_list_size(HEADER_BYTES)
+        .keep_alive_interval(PING_PERIOD)
         .max_concurrent_streams(STREAMS)
         .max_frame_size(STREAM_BYTES / 4)
         .initial_stream_window_size(STREAM_BYTES)
@@ -102,18 +174,20 @@ where
 
 impl Listener {
     pub fn bind(protocol: Protocol, address: &str, tls: Option<&RustlsConfig>) -> io::Result<Self> {
-        if let Some(path) = address.strip_prefix("unix:").filter(|_| protocol == Protocol::Grpc) {
-            let socket = Socket::Unix(bind_unix(path.strip_prefix("//").unwrap_or(path))?);
+        let socket = match address.split_once(':') {
+            Some(("systemd", name)) => inherit(name)?,
+            Some(("unix", path)) if protocol == Protocol::Grpc => {
+                bind_unix(path.strip_prefix("//").unwrap_or(path))?.into()
+            }
+            _ => TcpListener::bind(address)?.into(),
+        };
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        if socket_domain(&socket)? == AddressFamily::UNIX {
+            let socket = Socket::Unix(socket.into());
             return Ok(Self { protocol, url: address.into(), is_local: true, socket });
         }
-        let socket = TcpListener::bind(address)?;
-        socket.set_nonblocking(true)?;
-        let tls = tls.map(|config| {
-            let mut config = rustls::ServerConfig::clone(&config.get_inner());
-            let name = if protocol == Protocol::Http { "http/1.1" } else { "h2" };
-            config.alpn_protocols = vec![name.into()];
-            RustlsConfig::from_config(config.into())
-        });
+        let (socket, tls) =
+            (TcpListener::from(socket), tls.map(|tls| ListenerTls::new(protocol, tls)));
         let (scheme, bound) = (if tls.is_some() { "https" } else { "http" }, socket.local_addr()?);
         let is_local = bound.ip().to_canonical().is_loopback();
         Ok(Self {
@@ -124,23 +198,37 @@ impl Listener {
         })
     }
 
-    pub async fn serve(self, router: Router, stop: CancellationToken) -> io::Result<()> {
-        let service = router.into_make_service();
+    pub fn tls(&self) -> Option<ListenerTls> {
+        match &self.socket {
+            Socket::Tcp(_, tls) => tls.clone(),
+            Socket::Unix(_) => None,
+        }
+    }
+
+    /// After `stop` it takes no connection, and returns once the requests under way have their answers.
+    pub async fn serve(
+        self,
+        router: Router,
+        limits: ConnectionLimits,
+        stop: CancellationToken,
+    ) -> io::Result<()> {
+        let service = router.layer(middleware::from_fn(track)).into_make_service();
+        let connections = Connections::new(limits);
         match self.socket {
             Socket::Tcp(socket, tls) => {
-                let server = configured(axum_server::from_tcp(socket)?, self.protocol, stop);
+                let server = server::<net::SocketAddr>(socket.try_into()?, self.protocol, stop);
                 match tls {
-                    Some(config) => {
-                        let acceptor = RustlsAcceptor::new(config).acceptor(NoDelayAcceptor);
+                    Some(ListenerTls(_, config)) => {
+                        let acceptor = RustlsAcceptor::new(config).acceptor(connections);
                         server.acceptor(acceptor).serve(service).await
                     }
-                    None => server.acceptor(NoDelayAcceptor).serve(service).await,
+                    None => server.acceptor(connections).serve(service).await,
                 }
             }
             Socket::Unix(socket) => {
-                configured(axum_server::from_unix(socket)?, self.protocol, stop)
-                    .serve(service)
-                    .await
+                let server =
+                    server::<unix::net::SocketAddr>(socket.try_into()?, self.protocol, stop);
+                server.acceptor(connections).serve(service).await
             }
         }
     }

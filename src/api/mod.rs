@@ -1,5 +1,6 @@
 //! The service's protocols, as thin adapters over the pipeline: listeners, access, HTTP and gRPC.
 
+mod connections;
 mod error;
 pub mod grpc;
 pub mod http;
@@ -8,7 +9,8 @@ mod tokens;
 mod upload;
 
 pub use self::{
-    listen::{Listener, Protocol, read_pem, tls_config},
+    connections::ConnectionLimits,
+    listen::{Listener, ListenerTls, Protocol, read_pem, tls_config},
     tokens::Tokens,
     upload::Uploads,
 };

@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use axum::http::{HeaderMap, header};
 use blake2b_simd::{Hash, blake2b};
+use parking_lot::RwLock;
 
 use super::error::ApiError;
 
 /// The digests of the accepted tokens. Two `Hash`es are compared in constant time.
-#[derive(Clone)]
-pub struct Tokens(Arc<[Hash]>);
+#[derive(Clone, Default)]
+pub struct Tokens(Arc<RwLock<Vec<Hash>>>);
 
 impl Tokens {
-    /// With no tokens, every request is accepted.
-    pub fn new(tokens: &[String]) -> Self {
-        Self(tokens.iter().map(|token| blake2b(token.trim().as_bytes())).collect())
+    /// For every clone too. With no tokens, every request is accepted.
+    pub fn set(&self, tokens: &[String]) {
+        *self.0.write() = tokens.iter().map(|token| blake2b(token.trim().as_bytes())).collect();
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
@@ -28,8 +29,9 @@ impl Tokens {
     }
 
     pub fn accept(&self, given: Option<&str>) -> bool {
-        self.0.is_empty()
-            || given.is_some_and(|given| self.0.contains(&blake2b(given.trim().as_bytes())))
+        let digests = self.0.read();
+        digests.is_empty()
+            || given.is_some_and(|given| digests.contains(&blake2b(given.trim().as_bytes())))
     }
 }
 

@@ -25,6 +25,7 @@ use tokio::{
     task::spawn_blocking,
     time::timeout,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::error::ApiError;
 use crate::{
@@ -42,7 +43,8 @@ pub struct Uploads {
     /// After decompression.
     pub max_bytes: u64,
     pub max_time: Duration,
-    /// Limits how many large bodies are between their first byte and their answer.
+    /// Limits how many large bodies are written, unpacked or checked at once. None holds a turn
+    /// while it waits for its sender, so slow senders keep nobody out.
     pub turns: Arc<Semaphore>,
 }
 
@@ -85,7 +87,7 @@ impl Uploads {
     /// Writes an HTTP body to the spool, unpacked. The permit is for a large body, until its answer.
     pub async fn receive(
         self: Arc<Self>,
-        intake: &Intake,
+        intake: &Arc<Intake>,
         headers: &HeaderMap,
         body: Body,
     ) -> Result<(Upload, Option<OwnedSemaphorePermit>), ApiError> {
@@ -93,25 +95,20 @@ impl Uploads {
         let stated = headers
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse().ok());
-        // Of a compressed body, the stated length says little.
-        self.check_size(stated.unwrap_or(0))?;
-        let (mut path, turn) =
-            self.spool(intake, stated.filter(|_| encoding.is_none()), body).await?;
-
-        // Only now, so that a slow sender holds no window.
+        let (mut path, mut turn) = self.spool(intake, stated, body).await?;
         if let Some(encoding) = encoding {
-            let window =
-                if encoding == Encoding::Zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
-            let (_window, limits) = (intake.memory_to_unpack(window).await?, self.clone());
-            let out = intake.spool_file()?;
-            let decode = spawn_blocking(move || limits.decompress(encoding, path, out));
-            path = decode.await.map_err(Failure::storage)??;
+            let caller_left = CancellationToken::new();
+            let _on_hang_up = caller_left.clone().drop_guard();
+            let packed = Packed { encoding, path, caller_left };
+            // A task of its own, so that its memory stays counted if the caller hangs up.
+            let unpack = tokio::spawn(self.unpack(intake.clone(), packed, turn));
+            (path, turn) = unpack.await.map_err(Failure::storage)??;
         }
         let upload = spawn_blocking(|| Upload::new(path, key)).await.map_err(Failure::storage)?;
         Ok((upload.map_err(Failure::storage)?, turn))
     }
 
-    /// Writes a body to the spool. One that is large, or of no stated length, first waits for a turn.
+    /// Writes a body to the spool. The permit is for one that proves to be large.
     pub async fn spool(
         &self,
         intake: &Intake,
@@ -119,14 +116,44 @@ impl Uploads {
         body: Body,
     ) -> Result<(TempPath, Option<OwnedSemaphorePermit>), ApiError> {
         self.check_size(stated.unwrap_or(0))?;
-        let large = stated.is_none_or(|bytes| bytes > LARGE_BODY_BYTES);
-        let turn = OptionFuture::from(large.then(|| self.turns.clone().acquire_owned())).await;
-        let out = intake.spool_file()?;
         let late = |_| {
             ApiError::UploadStalled(format!("the body did not arrive within {:?}", self.max_time))
         };
-        let path = timeout(self.max_time, self.write(out, body)).await.map_err(late)??;
-        Ok((path, turn.and_then(Result::ok)))
+        let write = timeout(self.max_time, self.write(intake.spool_file()?, body));
+        let (path, bytes) = write.await.map_err(late)??;
+        Ok((path, self.turn(bytes).await))
+    }
+
+    async fn turn(&self, bytes: u64) -> Option<OwnedSemaphorePermit> {
+        let turn = (bytes > LARGE_BODY_BYTES).then(|| self.turns.clone().acquire_owned());
+        OptionFuture::from(turn).await.and_then(Result::ok)
+    }
+
+    /// A body that is small once unpacked waits for no large one. zstd's decoder touches only as much
+    /// of its window as it has written.
+    async fn unpack(
+        self: Arc<Self>,
+        intake: Arc<Intake>,
+        packed: Packed,
+        turn: Option<OwnedSemaphorePermit>,
+    ) -> Result<(TempPath, Option<OwnedSemaphorePermit>), ApiError> {
+        let packed = Arc::new(packed);
+        let up_to = async |most: u64| {
+            let (packed, out) = (packed.clone(), intake.spool_file()?);
+            spawn_blocking(move || packed.unpack(out, most)).await.map_err(Failure::storage)?
+        };
+        if turn.is_none() {
+            let _memory = intake.memory_to_unpack_small().await?;
+            if let Some(path) = up_to(LARGE_BODY_BYTES.min(self.max_bytes)).await? {
+                return Ok((path, None));
+            }
+        }
+        let turn = if turn.is_some() { turn } else { self.turn(u64::MAX).await };
+        let is_zstd = packed.encoding == Encoding::Zstd;
+        let window = if is_zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
+        let _window = intake.memory_to_unpack(window).await?;
+        let path = up_to(self.max_bytes).await?;
+        Ok((path.ok_or(ApiError::BodyTooLarge(ByteSize(self.max_bytes)))?, turn))
     }
 
     fn check_size(&self, bytes: u64) -> Result<(), ApiError> {
@@ -136,7 +163,7 @@ impl Uploads {
         Err(ApiError::BodyTooLarge(ByteSize(self.max_bytes)))
     }
 
-    async fn write(&self, out: NamedTempFile, mut body: Body) -> Result<TempPath, ApiError> {
+    async fn write(&self, out: NamedTempFile, mut body: Body) -> Result<(TempPath, u64), ApiError> {
         let (file, path) = out.into_parts();
         let (mut file, mut bytes) = (tokio::fs::File::from_std(file), 0);
         let silent =
@@ -145,30 +172,38 @@ impl Uploads {
             if let Some(data) = frame.map_err(damaged)?.data_ref() {
                 bytes += data.len() as u64;
                 self.check_size(bytes)?;
+                let _turn = self.turn(bytes).await;
                 file.write_all(data).await.map_err(Failure::storage)?;
             }
         }
         file.flush().await.map_err(Failure::storage)?;
-        Ok(path)
+        Ok((path, bytes))
     }
+}
 
-    fn decompress(
-        &self,
-        encoding: Encoding,
-        path: TempPath,
-        mut out: NamedTempFile,
-    ) -> Result<TempPath, ApiError> {
-        let file = File::open(&path).map_err(Failure::storage)?;
-        let mut decoder: Box<dyn Read> = match encoding {
+/// A compressed body in the spool.
+struct Packed {
+    encoding: Encoding,
+    path: TempPath,
+    caller_left: CancellationToken,
+}
+
+impl Packed {
+    /// `None` if it has more than `most` bytes, or nobody waits for it. It blocks.
+    fn unpack(&self, mut out: NamedTempFile, most: u64) -> Result<Option<TempPath>, ApiError> {
+        let file = File::open(&self.path).map_err(Failure::storage)?;
+        let mut decoder: Box<dyn Read> = match self.encoding {
             Encoding::Gzip => Box::new(MultiGzDecoder::new(file)),
             Encoding::Zstd => Box::new(zstd::Decoder::new(file).map_err(damaged)?),
         };
         let (mut buffer, mut bytes) = (vec![0; BUFFER_BYTES], 0);
         while let count @ 1.. = decoder.read(&mut buffer).map_err(damaged)? {
             bytes += count as u64;
-            self.check_size(bytes)?;
+            if bytes > most || self.caller_left.is_cancelled() {
+                return Ok(None);
+            }
             out.write_all(&buffer[..count]).map_err(Failure::storage)?;
         }
-        Ok(out.into_temp_path())
+        Ok(Some(out.into_temp_path()))
     }
 }

@@ -1,22 +1,27 @@
 //! Where the service listens, and who may use it.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 use clap::builder::BoolishValueParser;
+use rustix::process::{Resource, getrlimit};
 use tracing::{info, warn};
 
-use crate::api::{Listener, Protocol, Tokens, tls_config};
+use super::serve::duration;
+use crate::api::{ConnectionLimits, Listener, ListenerTls, Protocol, Tokens, tls_config};
+
+/// Its socket twice, and an upload.
+const FILES_PER_CONNECTION: u64 = 3;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
 pub struct Access {
-    /// The address to listen on; port 0 picks a free one
+    /// The address to listen on, or systemd:NAME for a socket from systemd; port 0 picks a free one
     #[arg(long, env = "PROOFD_LISTEN", default_value = "127.0.0.1:9830", value_name = "ADDR")]
     listen: String,
 
-    /// Also speak cuzk's gRPC protocol, at HOST:PORT or unix:///PATH
+    /// Also speak cuzk's gRPC protocol, at HOST:PORT, unix:///PATH or systemd:NAME
     #[arg(long, env = "PROOFD_GRPC_LISTEN", value_delimiter = ',', value_name = "ADDR,...")]
     pub grpc_listen: Vec<String>,
 
@@ -46,25 +51,78 @@ pub struct Access {
     /// Its private key, in PEM
     #[arg(long, env = "PROOFD_TLS_KEY", value_name = "FILE")]
     pub tls_key: Option<PathBuf>,
+
+    /// The most connections on each address; the least busy one is closed for a new one
+    #[arg(long, env = "PROOFD_MAX_CONNECTIONS", default_value_t = 1024, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_connections: u32,
+
+    /// How long a connection may have no request under way
+    #[arg(long, env = "PROOFD_IDLE_TIMEOUT", default_value = "2m", value_name = "TIME", value_parser = duration)]
+    idle_timeout: Duration,
+}
+
+/// What a running service can change of its access.
+pub struct Credentials {
+    tokens: Tokens,
+    has_tokens: bool,
+    tls: Vec<ListenerTls>,
+}
+
+impl Credentials {
+    /// Takes the tokens and the certificate of new settings: both, or with an error neither.
+    pub async fn replace(&mut self, access: &Access) -> Result<()> {
+        access.check_tokens()?;
+        ensure!(!self.has_tokens || !access.token.is_empty(), "no token would be left");
+        if !self.tls.is_empty() {
+            let config = access.tls().await?.context("no certificate would be left")?;
+            self.tls.iter().for_each(|listener| listener.replace(&config));
+        }
+        self.tokens.set(&access.token);
+        self.has_tokens = !access.token.is_empty();
+        Ok(())
+    }
 }
 
 impl Access {
-    pub fn tokens(&self, protocol: Protocol) -> Tokens {
-        Tokens::new(if self.is_exempt(protocol) { &[] } else { &self.token })
+    pub fn credentials(&self, listeners: &[Listener]) -> Credentials {
+        let (tokens, tls) =
+            (Tokens::default(), listeners.iter().filter_map(Listener::tls).collect());
+        tokens.set(&self.token);
+        Credentials { tokens, has_tokens: !self.token.is_empty(), tls }
+    }
+
+    pub fn tokens(&self, credentials: &Credentials, protocol: Protocol) -> Tokens {
+        if self.is_exempt(protocol) { Tokens::default() } else { credentials.tokens.clone() }
+    }
+
+    /// Lowers the number of connections, if they could take the files that jobs need.
+    pub fn connection_limits(&self) -> ConnectionLimits {
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let each = files / 2 / FILES_PER_CONNECTION / (1 + self.grpc_listen.len() as u64);
+        let most = each.clamp(1, self.max_connections.into()) as usize;
+        if most < self.max_connections as usize {
+            warn!("with at most {files} open files, each address takes {most} connections");
+        }
+        ConnectionLimits { most, idle_time: self.idle_timeout }
     }
 
     fn is_exempt(&self, protocol: Protocol) -> bool {
         protocol == Protocol::Grpc && self.grpc_insecure
     }
 
-    /// The first is for HTTP.
-    pub async fn bind(&self) -> Result<Vec<Listener>> {
+    fn check_tokens(&self) -> Result<()> {
         let sendable =
             |token: &str| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             self.token.iter().all(|token| sendable(token.trim())),
             "a token is empty, or holds a space or a character outside ASCII"
         );
+        Ok(())
+    }
+
+    /// The first is for HTTP.
+    pub async fn bind(&self) -> Result<Vec<Listener>> {
+        self.check_tokens()?;
         let tls = self.tls().await?;
         let grpc = self.grpc_listen.iter().map(|address| (Protocol::Grpc, address));
         let bind = |(protocol, address): (Protocol, &String)| {

@@ -20,16 +20,12 @@ mod settings;
 mod telemetry;
 mod timeline;
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{env, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::keys::upstream_variables;
+use crate::{keys::upstream_variables, log};
 
 /// Makes Filecoin's Groth16 proofs on NVIDIA GPUs.
 ///
@@ -97,15 +93,14 @@ enum Command {
 }
 
 impl Command {
-    /// The folder of keys that it was given, and whether its verifier must accept development keys.
-    fn key_folder(&self) -> (Option<&Path>, bool) {
-        let (given, dev) = match self {
-            Self::Serve(args) => (&args.params_dir, args.dev_params),
-            Self::Doctor(args) => (&args.params_dir, false),
-            Self::Params(command) => (command.params_dir(), false),
-            _ => return (None, false),
-        };
-        (given.params_dir.as_deref(), dev)
+    /// The folder that upstream's crates are to read, and whether they must accept development keys.
+    fn upstream_folder(&mut self) -> (Option<PathBuf>, bool) {
+        match self {
+            Self::Serve(args) => (Some(args.verifier_folder()), args.dev_params),
+            Self::Doctor(args) => (args.params_dir.params_dir.clone(), false),
+            Self::Params(command) => (command.params_dir().params_dir.clone(), false),
+            _ => (None, false),
+        }
     }
 }
 
@@ -127,9 +122,9 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
 /// It sets environment variables, so no other thread may be running.
 #[allow(unsafe_code)]
 pub unsafe fn main() -> ExitCode {
-    let outcome = settings::parse().and_then(|cli: Cli| {
-        let (dir, dev) = cli.command.key_folder();
-        for (name, value) in upstream_variables(dir, dev) {
+    let outcome = settings::parse().and_then(|mut cli: Cli| {
+        let (dir, dev) = cli.command.upstream_folder();
+        for (name, value) in upstream_variables(dir.as_deref(), dev) {
             // SAFETY: the caller has started no thread, and parsing the settings starts none.
             unsafe { env::set_var(name, value) };
         }
@@ -139,6 +134,7 @@ pub unsafe fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
+    let _log = matches!(cli.command, Command::Serve(_) | Command::Worker).then(log::never_block);
     let _telemetry = telemetry::start(cli.log_format)?;
     // A child's variables are its parent's, which has spoken of them.
     let scratch = env::args_os().any(|word| word == "--scratch");

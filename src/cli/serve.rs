@@ -9,18 +9,21 @@ use futures_util::future::try_join_all;
 use jiff::SignedDuration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::Semaphore,
-    time::sleep,
+    task::JoinHandle,
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
-    access::Access,
+    Cli, Command,
+    access::{Access, Credentials},
     exit::Exit,
     hardware::{Hardware, Shares},
     params::ParamsDir,
+    settings,
     telemetry::LogFormat,
 };
 use crate::{
@@ -29,7 +32,7 @@ use crate::{
         http::{self, TraceUrl},
     },
     filecoin::{Circuit, Kind, SectorSize},
-    keys::KeyFolder,
+    keys::{KeyFolder, upstream_folder},
     pipeline::{Limits, Service},
     provers::Settings,
     queue::{Postgres, Store},
@@ -39,6 +42,9 @@ use crate::{
 
 /// The one line on standard output, followed by the URL.
 pub const LISTENING: &str = "listening on ";
+
+/// Time for the answers about jobs that have just ended.
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 /// Each blocking thread has a heap that keeps some of what it has freed, so tokio's 512 could outgrow a small budget.
 const BLOCKING_THREADS: usize = 48;
@@ -78,7 +84,7 @@ pub struct Args {
     #[arg(long, env = "PROOFD_RETENTION", default_value = "24h", value_name = "TIME", value_parser = duration)]
     retention: Duration,
 
-    /// How long running jobs get to end after SIGTERM; the rest start over
+    /// How long running jobs, and PoSts that come meanwhile, get to end after SIGTERM; the rest start over
     #[arg(long, env = "PROOFD_DRAIN_TIMEOUT", default_value = "25s", value_name = "TIME", value_parser = duration)]
     drain_timeout: Duration,
 
@@ -119,7 +125,7 @@ pub struct Args {
     #[arg(long, env = "PROOFD_UPLOAD_TIMEOUT", default_value = "10m", value_name = "TIME", value_parser = duration)]
     upload_timeout: Duration,
 
-    /// The most large bodies that arrive at once; others wait their turn
+    /// The most large bodies that are written or checked at once; others wait their turn
     #[arg(long, env = "PROOFD_MAX_UPLOADS", default_value_t = 16, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     max_uploads: u16,
 
@@ -150,12 +156,23 @@ fn circuit(text: &str) -> Result<Circuit> {
 }
 
 impl Args {
+    /// Where upstream's verifier gets its copies of keys. This first settles the folder of keys,
+    /// whose default is the variable that is about to name the copies.
+    pub fn verifier_folder(&mut self) -> PathBuf {
+        self.params_dir.params_dir.get_or_insert_with(upstream_folder);
+        self.data_dir.join("verifier")
+    }
+
+    fn key_folder(&self) -> PathBuf {
+        self.params_dir.params_dir.clone().expect("`verifier_folder` has settled it")
+    }
+
     pub fn run(mut self, log_format: LogFormat) -> Result<()> {
         if self.scratch {
             (self.preload, self.access.tls_cert, self.access.tls_key) = (Vec::new(), None, None);
             (self.database_url, self.access.grpc_listen) = (None, Vec::new());
         }
-        let keys = KeyFolder::new(self.dev_params).caching_in(&self.data_dir);
+        let keys = KeyFolder::at(self.key_folder(), self.dev_params).caching_in(&self.data_dir);
         info!("keys are in {}", keys.dir().display());
         if self.dev_params {
             warn!("--dev-params is on: the network accepts no proof made with a development key");
@@ -188,6 +205,7 @@ impl Args {
             setup: Setup {
                 device,
                 dev_params: self.dev_params,
+                params_dir: self.key_folder().into(),
                 data_dir: self.data_dir.clone().into(),
                 #[cfg(feature = "fault-injection")]
                 wrong_points: self.wrong_points.contains(&index),
@@ -200,6 +218,8 @@ impl Args {
         // First, because as PID 1 a process ignores the signals that it does not handle.
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // The service of `demo` or `bench` goes with its terminal.
+        let hang_ups = (!self.scratch).then(|| signal(SignalKind::hangup())).transpose()?;
         let fleet = match self.database_url.as_deref().filter(|url| !url.trim().is_empty()) {
             Some(url) => Some(Postgres::connect(url, self.lease).await?),
             None => None,
@@ -236,17 +256,21 @@ impl Args {
             Service::start(self.launches(devices, log_format), keys, store, limits).await?;
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
         println!("{LISTENING}{}", listeners[0].url);
-        let stop = CancellationToken::new();
+        let (stop, connections) = (CancellationToken::new(), self.access.connection_limits());
+        let credentials = self.access.credentials(&listeners);
         let servers = listeners.into_iter().map(|listener| {
             let (service, uploads) = (service.clone(), uploads.clone());
-            let tokens = self.access.tokens(listener.protocol);
+            let tokens = self.access.tokens(&credentials, listener.protocol);
             let router = match listener.protocol {
                 Protocol::Http => http::router(service, tokens, uploads, traces.clone()),
                 Protocol::Grpc => grpc::router(service, tokens, uploads),
             };
-            listener.serve(router, stop.clone())
+            listener.serve(router, connections, stop.clone())
         });
         let servers = tokio::spawn(try_join_all(servers));
+        if let Some(hang_ups) = hang_ups {
+            tokio::spawn(reload_credentials(hang_ups, credentials));
+        }
 
         let mut signalled = async || {
             tokio::select! {
@@ -255,14 +279,46 @@ impl Args {
             }
         };
         let name = signalled().await;
-        info!("stopping on {name}, once the running jobs have ended");
+        info!("stopping on {name}, once the running jobs have ended; until then it takes PoSts");
+        let drain = async {
+            service.drain().await;
+            stop.cancel();
+            // A request that was under way may still bring a PoSt.
+            sleep_while_serving(&servers).await;
+            service.drain().await;
+        };
         tokio::select! {
-            () = service.drain() => {}
+            () = drain => {}
             () = sleep(self.drain_timeout) => warn!("the running jobs will start over"),
             name = signalled() => info!("stopping at once on a further {name}"),
         }
         service.leave().await;
         stop.cancel();
-        Ok(servers.await?.map(drop)?)
+        match timeout(LAST_ANSWERS, servers).await {
+            Ok(served) => Ok(served?.map(drop)?),
+            Err(_) => Ok(()),
+        }
+    }
+}
+
+/// Returns when the servers have ended, or have had their time for the last answers.
+async fn sleep_while_serving<T>(servers: &JoinHandle<T>) {
+    let start = Instant::now();
+    while !servers.is_finished() && start.elapsed() < LAST_ANSWERS {
+        sleep(Duration::from_millis(5)).await;
+    }
+}
+
+async fn reload_credentials(mut hang_ups: Signal, mut credentials: Credentials) {
+    while hang_ups.recv().await.is_some() {
+        let reloaded = match settings::parse_again::<Cli>().map(|cli| cli.command) {
+            Ok(Command::Serve(args)) => credentials.replace(&args.access).await,
+            Ok(_) => unreachable!("the command line has not changed"),
+            Err(error) => Err(error),
+        };
+        match reloaded {
+            Ok(()) => info!("read the tokens and the certificate again, on SIGHUP"),
+            Err(error) => warn!("the tokens and the certificate stay as they were: {error:#}"),
+        }
     }
 }

@@ -15,7 +15,7 @@ use toml::{Table, Value};
 use tracing::warn;
 
 use super::exit::Exit;
-use crate::filecoin::unmarked;
+use crate::filecoin::{nearest, unmarked};
 
 const PREFIX: &str = "PROOFD_";
 /// What the log, the build and the tests read.
@@ -24,17 +24,28 @@ const OTHER_VARIABLES: [&str; 3] = ["LOG", "CUDA_ARCHS", "FUZZ_CASES"];
 /// Each setting's words, by its flag.
 type Settings = BTreeMap<String, Vec<String>>;
 
-pub fn parse<Cli: Parser>() -> Result<Cli> {
-    let command = Cli::command();
+/// The settings file that the command line or a variable names, and what it holds.
+fn named_file(command: &Command) -> Result<(Option<PathBuf>, Settings)> {
     let early = command.clone().ignore_errors(true).get_matches();
     let path = early.get_one::<PathBuf>("config");
     let file = path.map(|path| {
-        read(path, &command).with_context(|| format!("in the settings file {}", path.display()))
+        read(path, command).with_context(|| format!("in the settings file {}", path.display()))
     });
-    let file = file.transpose().map_err(|error| Exit::Usage.with(error))?.unwrap_or_default();
+    Ok((path.cloned(), file.transpose()?.unwrap_or_default()))
+}
+
+/// The settings as the file has them now. Unlike [`parse`], it never exits.
+pub fn parse_again<Cli: Parser>() -> Result<Cli> {
+    let (_, file) = named_file(&Cli::command())?;
+    Ok(Cli::from_arg_matches(&with_defaults(Cli::command(), &file).try_get_matches()?)?)
+}
+
+pub fn parse<Cli: Parser>() -> Result<Cli> {
+    let command = Cli::command();
+    let (path, file) = named_file(&command).map_err(|error| Exit::Usage.with(error))?;
     let matches = with_defaults(command.clone(), &file).try_get_matches();
     let matches = matches.unwrap_or_else(|mut error| {
-        if let Some(origin) = origin(&error, &command, path.map(|path| (&**path, &file))) {
+        if let Some(origin) = origin(&error, &command, path.as_deref().map(|path| (path, &file))) {
             error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![origin.into()]));
         }
         error.exit()
@@ -46,14 +57,6 @@ pub fn parse<Cli: Parser>() -> Result<Cli> {
 fn settings(command: &Command) -> Vec<(&str, &str)> {
     let own = command.get_arguments().filter_map(|arg| arg.get_long().zip(arg.get_env()?.to_str()));
     own.chain(command.get_subcommands().flat_map(settings)).collect()
-}
-
-fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let scored = known.map(|name| (strsim::jaro_winkler(word, name), name));
-    scored
-        .filter(|(score, _)| *score > 0.75)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, name)| name)
 }
 
 fn read(path: &Path, command: &Command) -> Result<Settings> {

@@ -19,7 +19,7 @@ use tracing_subscriber::{
     prelude::*,
 };
 
-use crate::timeline::Recorder;
+use crate::{log, timeline::Recorder};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
@@ -70,7 +70,7 @@ pub fn start(format: LogFormat) -> Result<Telemetry> {
     let filter = EnvFilter::try_new(directives).context("PROOFD_LOG is not a filter")?;
     let stage_times = filter.max_level_hint().is_some_and(|level| level >= Level::DEBUG);
     let log = fmt::layer()
-        .with_writer(io::stderr)
+        .with_writer(log::writer)
         .with_target(false)
         // Reporting that the log cannot be written, as on a full disk, would panic.
         .log_internal_errors(false)

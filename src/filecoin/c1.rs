@@ -9,7 +9,7 @@ use serde_json::{
     value::{RawValue, to_raw_value},
 };
 
-use super::{Invalid, Owner, fields, owner::Replica, request::Text};
+use super::{Invalid, Owner, fields, json, owner::Replica, request::Text};
 
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
@@ -17,7 +17,7 @@ fn field<'a, T: serde::Deserialize<'a>>(
     all: &Fields<'a>,
     name: &str,
 ) -> Result<Option<T>, Invalid> {
-    all.get(name).map_or(Ok(None), |raw| fields::json(name, raw.get().as_bytes()))
+    all.get(name).map_or(Ok(None), |raw| json::value(name, raw.get().as_bytes()))
 }
 
 /// A number that the file, a flag or both give.
@@ -59,18 +59,18 @@ fn completed(all: Fields, given: Owner) -> Result<Vec<u8>, Invalid> {
 
 /// The request for a file of any of the three sorts. Errors call it `name`.
 pub fn as_request(name: &str, file: Vec<u8>, given: Owner) -> Result<Vec<u8>, Invalid> {
-    let all: Fields = fields::json(name, &file)?;
+    let all: Fields = json::value(name, &file)?;
     if all.contains_key("kind") {
         let flagged = given.miner_id.or(given.sector_number).is_some();
         return if flagged { completed(all, given) } else { Ok(file) };
     }
     if let Some(Text(output)) = field(&all, "Phase1Out")? {
         let known = Owner { sector_number: sector_number(&all, "SectorNum", given)?, ..given };
-        let replica = fields::json("Phase1Out", &fields::base64("Phase1Out", &output)?)?;
+        let replica = json::value("Phase1Out", &fields::base64("Phase1Out", &output)?)?;
         return porep(replica, known, &output);
     }
     if all.contains_key("replica_id") {
-        return porep(fields::json(name, &file)?, given, &BASE64_STANDARD.encode(&file));
+        return porep(json::value(name, &file)?, given, &BASE64_STANDARD.encode(&file));
     }
     Err(Invalid::Malformed(format!(
         "{name} is not a request, a c1.json or a C1 output: it has no field kind, Phase1Out or replica_id"
@@ -90,7 +90,7 @@ mod tests {
         let request = as_request("it", file.into(), Owner { miner_id, sector_number });
         let request = request.map_err(|error| error.to_string())?;
         Request::parse(&request).map_err(|error| error.to_string())?;
-        Ok(fields::json("the request", &request).unwrap())
+        Ok(json::value("the request", &request).unwrap())
     }
 
     /// As Notepad saves it.

@@ -10,7 +10,9 @@ use storage_proofs_core::{
 };
 use storage_proofs_porep::stacked::{Challenges, StackedCompound};
 use storage_proofs_post::fallback::{self, FallbackPoStCompound};
-use storage_proofs_update::{EmptySectorUpdateCircuit, EmptySectorUpdateCompound, constants::TreeRHasher};
+use storage_proofs_update::{
+    EmptySectorUpdateCircuit, EmptySectorUpdateCompound, constants::TreeRHasher,
+};
 
 use super::{Circuit, Kind, ProofType, SectorSize};
 use crate::r1cs::{self, Matrices, Prefix};
@@ -49,7 +51,8 @@ pub(super) fn snap_params(size: SectorSize) -> storage_proofs_update::PublicPara
 /// Synthesises one challenge. The others differ only in which bits of which digest they read.
 pub(super) fn snap_matrices<T: Tree>(circuit: EmptySectorUpdateCircuit<T>) -> Result<Matrices> {
     let params = &circuit.pub_params;
-    let (count, bits) = (params.challenge_count, params.challenge_bit_len - params.partition_bit_len);
+    let (count, bits) =
+        (params.challenge_count, params.challenge_bit_len - params.partition_bit_len);
     let per_digest = Scalar::CAPACITY as usize / bits;
     let namespace = |challenge: usize| format!("get_challenge_high_bits (c_index={challenge})");
     let prefix = Prefix::record(circuit, Some(&namespace(1)))?;

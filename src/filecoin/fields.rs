@@ -7,11 +7,8 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 use cid::Cid;
-use serde::{
-    Deserialize, Deserializer,
-    de::{DeserializeOwned, Error},
-};
-use serde_json::{Value, value::RawValue};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::{Invalid, merkle::Node};
 
@@ -19,78 +16,12 @@ use super::{Invalid, merkle::Node};
 pub const UNSEALED: u64 = 0xf101;
 pub const SEALED: u64 = 0xf102;
 
-fn malformed(name: &str, problem: impl std::fmt::Display) -> Invalid {
+pub(super) fn malformed(name: &str, problem: impl std::fmt::Display) -> Invalid {
     Invalid::Malformed(format!("{name} {problem}"))
 }
 
 pub fn required<T>(name: &str, value: Option<T>) -> Result<T, Invalid> {
     value.ok_or_else(|| malformed(name, "is missing"))
-}
-
-/// serde quotes a value that it did not expect, which may be a whole vanilla proof.
-fn shortened(message: String) -> String {
-    const KEPT: usize = 200;
-    if message.len() <= 2 * KEPT {
-        return message;
-    }
-    let (head, tail) =
-        (message.floor_char_boundary(KEPT), message.ceil_char_boundary(message.len() - KEPT));
-    format!("{}...{}", &message[..head], &message[tail..])
-}
-
-/// Text without its byte-order mark. The error says what else the bytes are.
-pub fn unmarked<'a>(name: &str, bytes: &'a [u8]) -> Result<&'a [u8], Invalid> {
-    match bytes {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1..=127, 0, _, 0, ..] | [0, 1..=127, 0, ..] => Err(
-            malformed(name, "is UTF-16: save it as UTF-8 (in PowerShell, with `-Encoding utf8`)"),
-        ),
-        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-            Err(malformed(name, "is compressed: unpack it, or post it with its Content-Encoding"))
-        }
-        _ => Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)),
-    }
-}
-
-/// The likely cause of a syntax error, which serde's message leaves to be guessed.
-fn hint(bytes: &[u8], error: &serde_json::Error) -> String {
-    match bytes.trim_ascii_start() {
-        [b'{', ..] if error.to_string().starts_with("control character") => {
-            "; a string cannot span lines, so make base64 with `base64 -w0`".into()
-        }
-        [b'{', ..] => String::new(),
-        start => {
-            let start = String::from_utf8_lossy(&start[..start.len().min(24)]);
-            format!("; it starts with {:?}", start.lines().next().unwrap_or_default())
-        }
-    }
-}
-
-/// Parses JSON, after any byte-order mark. An error names `name` and the field inside it.
-pub fn json<'a, T: Deserialize<'a>>(name: &str, bytes: &'a [u8]) -> Result<T, Invalid> {
-    let bytes = unmarked(name, bytes)?;
-    serde_json::from_slice(bytes).map_err(|error| {
-        if error.is_eof() {
-            return malformed(name, format_args!("is JSON that ends early ({error})"));
-        }
-        // Tracking the path would double the time of every good input.
-        let tracked = serde_path_to_error::deserialize::<_, T>(
-            &mut serde_json::Deserializer::from_slice(bytes),
-        );
-        match tracked {
-            Err(tracked) if error.is_data() => {
-                malformed(name, format_args!("is invalid at {}", shortened(tracked.to_string())))
-            }
-            _ => malformed(name, format_args!("is not JSON: {error}{}", hint(bytes, &error))),
-        }
-    })
-}
-
-/// For a `Value` that should be a number or text. An array would take sixteen times its bytes.
-pub fn flat<'de, D: Deserializer<'de>, T: DeserializeOwned>(source: D) -> Result<T, D::Error> {
-    match <&RawValue>::deserialize(source)?.get() {
-        nested if nested.starts_with(['[', '{']) => Err(Error::custom("expected a number or text")),
-        text => serde_json::from_str(text).map_err(Error::custom),
-    }
 }
 
 /// Parses upstream's binary form of a vanilla proof. The error completes a sentence about it.

@@ -9,12 +9,14 @@ pub mod fields;
 mod fuzz;
 mod gadgets;
 mod invalid;
+pub mod json;
 mod lists;
 mod merkle;
 mod owner;
 mod porep;
 mod post;
 mod registry;
+mod remarks;
 mod request;
 pub mod sample;
 mod snap;
@@ -22,10 +24,12 @@ mod statement;
 #[cfg(test)]
 mod tests;
 
-pub use fields::{miner_id, unmarked};
+pub use fields::miner_id;
 pub use invalid::Invalid;
+pub use json::unmarked;
 pub use lists::{List, MOST_ITEMS};
 pub use owner::Owner;
 pub use registry::{Circuit, Kind, ProofType, SectorSize};
+pub use remarks::{Remarks, nearest};
 pub use request::{Binary, Priority, Request, RequestBody, Text};
 pub use statement::Statement;

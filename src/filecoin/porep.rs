@@ -21,7 +21,7 @@ use super::{
         sha256::{self, Word},
     },
     invalid::Fault,
-    lists::{List, list},
+    lists::{List, list, one_entry},
     merkle::{Hash, Node, Path, Shape},
 };
 use crate::r1cs::Assignment;
@@ -33,6 +33,7 @@ static AGGREGATION: Mutex<()> = Mutex::new(());
 #[derive(Deserialize, Serialize)]
 pub struct Input {
     pub registered_proof: RegisteredSealProof,
+    #[serde(deserialize_with = "one_entry")]
     pub vanilla_proofs: Partitions,
     pub comm_r: Node,
     pub comm_d: Node,
@@ -42,7 +43,10 @@ pub struct Input {
 }
 
 /// One entry, named after the sector size, that holds each partition's challenges.
-pub type Partitions = std::collections::BTreeMap<String, List<List<Challenge>>>;
+pub type Partitions = std::collections::BTreeMap<String, List<List<Challenge>, MOST_PARTITIONS>>;
+
+/// Above a non-interactive PoRep's.
+const MOST_PARTITIONS: usize = 256;
 
 #[derive(Deserialize, Serialize)]
 pub struct Challenge {

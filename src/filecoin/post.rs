@@ -79,6 +79,10 @@ fn by_sector(vanilla_proofs: &[Vec<u8>]) -> Result<BTreeMap<u64, (usize, &[u8])>
     for (index, bytes) in vanilla_proofs.iter().enumerate() {
         let number = fields::binary(bytes)
             .map_err(|why| Invalid::Malformed(format!("vanilla_proofs[{index}] {why}")))?;
+        if bytes.get(..NUMBER_AND_COMM_R) == Some(&[0; NUMBER_AND_COMM_R]) {
+            let why = format!("vanilla_proofs[{index}] is filled with zeros, and names no sector");
+            return Err(Invalid::Malformed(why));
+        }
         let (first, first_bytes) = *sectors.entry(number).or_insert((index, &bytes[..]));
         Fault::unless(
             first_bytes.get(..NUMBER_AND_COMM_R) == bytes.get(..NUMBER_AND_COMM_R),

@@ -6,16 +6,24 @@ use base64::{display::Base64Display, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
-use utoipa::ToSchema;
+use utoipa::{
+    PartialSchema, ToSchema,
+    openapi::{RefOr, Schema},
+};
 
 use super::{
-    Invalid, Kind, ProofType, Statement,
+    Invalid, Kind, ProofType, Remarks, Statement,
     fields::{self, SEALED, UNSEALED, required},
+    json,
     lists::List,
     porep::Porep,
     post::Post,
     snap::{Commitments, Snap},
 };
+
+/// Any vanilla proof is longer than this. In a list of few, each short one is named instead.
+const LEAST_PROOF_BYTES: usize = 2048;
+const FEW_PROOFS: usize = 4096;
 
 /// A job overtakes those of a lower priority at the next partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, ToSchema)]
@@ -47,6 +55,16 @@ pub enum Binary<'a> {
     Raw(&'a [u8]),
 }
 
+impl Binary<'_> {
+    /// As it came.
+    fn len(&self) -> usize {
+        match self {
+            Self::Base64(Text(text)) => text.len(),
+            Self::Raw(bytes) => bytes.len(),
+        }
+    }
+}
+
 impl<'de: 'a, 'a> Deserialize<'de> for Binary<'a> {
     fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
         Text::deserialize(source).map(Self::Base64)
@@ -66,18 +84,19 @@ impl Serialize for Binary<'_> {
 #[derive(Deserialize, Serialize, ToSchema)]
 #[schema(as = ProofRequest)]
 pub struct RequestBody<'a> {
+    #[serde(deserialize_with = "json::short")]
     pub kind: Kind,
     /// The type's name in `filecoin-proofs-api`, or the chain's number for it.
     #[schema(value_type = NumberOrText, example = "StackedDrg32GiBV1_1")]
-    #[serde(deserialize_with = "fields::flat")]
+    #[serde(deserialize_with = "json::short")]
     pub registered_proof: Value,
     /// A number, or an ID address such as `f01000`.
     #[schema(value_type = NumberOrText, example = 1000)]
-    #[serde(deserialize_with = "fields::flat")]
+    #[serde(deserialize_with = "json::short")]
     pub miner_id: Value,
     /// Needed for `porep`.
     #[schema(value_type = Option<u64>)]
-    #[serde(default, deserialize_with = "fields::flat", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub sector_number: Option<Value>,
     /// For `porep`: base64 of the JSON of `SealCommitPhase1Output`.
     #[schema(value_type = Option<String>)]
@@ -89,27 +108,27 @@ pub struct RequestBody<'a> {
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     pub vanilla_proofs: Option<List<Binary<'a>>>,
     /// For a PoSt: 32 bytes in hex. The top two bits are cleared, as on the chain.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub randomness: Option<String>,
     /// For `window_post`: prove this one partition, from its sectors alone.
     #[schema(value_type = Option<u32>)]
-    #[serde(default, deserialize_with = "fields::flat", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub partition_index: Option<Value>,
     /// For `snap`: hex or a CID.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub comm_r_old: Option<String>,
     /// For `snap`: hex or a CID.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub comm_r_new: Option<String>,
     /// For `snap`: hex or a CID.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub comm_d_new: Option<String>,
     /// By default `critical` for `winning_post`, `high` for `window_post`, and `normal` otherwise.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub priority: Option<Priority>,
     /// Among jobs of one priority, the earliest deadline goes first.
     #[schema(value_type = Option<String>, format = DateTime)]
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Timestamp>,
 }
 
@@ -123,7 +142,18 @@ pub struct Request {
 
 impl Request {
     pub fn parse(body: &[u8]) -> Result<Self, Invalid> {
-        fields::json::<RequestBody>("the request", body)?.check()
+        Self::parse_noting(body, &Remarks::default())
+    }
+
+    pub fn parse_noting(body: &[u8], remarks: &Remarks) -> Result<Self, Invalid> {
+        let ignored = |name: &str| {
+            let RefOr::T(Schema::Object(schema)) = RequestBody::schema() else { return };
+            let known: Vec<&str> = schema.properties.keys().map(String::as_str).collect();
+            remarks.note_ignored("field", name, &known)
+        };
+        let body: RequestBody = json::object("the request", body, ignored)?;
+        remarks.kind.get_or_init(|| body.kind);
+        body.check()
     }
 }
 
@@ -154,7 +184,8 @@ impl RequestBody<'_> {
                     required("sector_number", self.sector_number.as_ref())?,
                 )?;
                 let Text(text) = required("vanilla_proof", self.vanilla_proof.as_ref())?;
-                let input = fields::json("vanilla_proof", &fields::base64("vanilla_proof", text)?)?;
+                let input =
+                    json::short_strings("vanilla_proof", &fields::base64("vanilla_proof", text)?)?;
                 Box::new(Porep::new(proof_type, prover_id, sector, input)?)
             }
             Kind::Snap => {
@@ -190,6 +221,12 @@ impl RequestBody<'_> {
         let List(proofs) = required("vanilla_proofs", self.vanilla_proofs.as_ref())?;
         if proofs.is_empty() {
             return Err(Invalid::Malformed("vanilla_proofs is empty".into()));
+        }
+        // A sector takes memory of its own, however few bytes its vanilla proof has.
+        let (count, bytes) = (proofs.len(), proofs.iter().map(Binary::len).sum::<usize>());
+        if count > FEW_PROOFS && bytes / count < LEAST_PROOF_BYTES {
+            let why = format!("vanilla_proofs has {count} items, too short to be vanilla proofs");
+            return Err(Invalid::Malformed(why));
         }
         let decode = |(index, proof): (usize, &Binary)| match proof {
             Binary::Base64(Text(text)) => fields::base64(&format!("vanilla_proofs[{index}]"), text),

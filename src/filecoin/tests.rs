@@ -21,7 +21,7 @@ use storage_proofs_update::{
 use super::{
     Circuit, Kind, ProofType, Request, SectorSize, Statement,
     circuit::{Tree, post_params, snap_matrices, snap_params, with_tree},
-    fields, porep,
+    fields, json, porep,
     sample::Sample,
 };
 use crate::r1cs::{Matrices, Side, Witness, record, reference::Synthesis};
@@ -96,7 +96,7 @@ fn assert_first_blocks(statement: &dyn Statement, k: usize, blocks: usize, synth
 /// Upstream's synthesis of partition 0's first `challenges`, and matrices recorded from just one.
 fn porep_synthesis<T: Tree>(body: &Value, challenges: usize) -> (Synthesis, Matrices) {
     let bytes = decoded(&body["vanilla_proof"]);
-    let claim = fields::json::<porep::Input>("it", &bytes).unwrap().claim();
+    let claim = json::short_strings::<porep::Input>("it", &bytes).unwrap().claim();
     let output: SealCommitPhase1Output = serde_json::from_slice(&bytes).unwrap();
     let params = parameters::public_params::<T>(&output.registered_proof.as_v1_config()).unwrap();
     let partitions: Vec<Vec<filecoin_proofs::VanillaSealProof<T>>> =

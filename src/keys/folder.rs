@@ -1,7 +1,7 @@
 //! A folder of keys under upstream's names: the network's, or development keys, never both.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     ffi::OsStr,
     fmt,
     fs::{self, File},
@@ -22,19 +22,23 @@ use serde::{Deserialize, Serialize};
 use storage_proofs_core::parameter_cache::{
     self, PARAMETERS, SRS_PARAMETERS, parameter_cache_srs_key_path, parameter_id, verifying_key_id,
 };
+use storage_proofs_core::settings::Settings;
 use tempfile::TempPath;
 use tracing::info;
 
 use super::{
     digests::{Digests, digest},
+    health::Stamp,
     recordings::Recordings,
+    verifier::VerifierFiles,
 };
 use crate::{
     backend::Backend,
-    filecoin::{Circuit, Kind, SectorSize, Statement},
+    filecoin::{Circuit, Statement},
     groth16::{self, KeyFile, Plan, Trapdoor},
 };
 
+const FOLDER_VARIABLE: &str = "FIL_PROOFS_PARAMETER_CACHE";
 const FOR_TESTING: &str = "or use --dev-params to make forgeable keys for testing";
 const NOT_THEIRS: &str =
     "get the network's into another folder with `proofd params fetch`, or use --dev-params";
@@ -59,8 +63,9 @@ pub struct KeyFolder {
     srs_checked: OnceLock<()>,
     recordings: Recordings,
     digests: Option<Digests>,
-    /// The circuits whose derived keys have failed where the public ones did not.
-    set_aside: Mutex<HashSet<Circuit>>,
+    /// The circuits whose derived keys have failed where the public ones did not, as those files then were.
+    set_aside: Mutex<HashMap<Circuit, Stamp>>,
+    verifier: VerifierFiles,
 }
 
 /// Whether upstream's manifest lists these bytes under this file name.
@@ -87,11 +92,23 @@ pub(super) fn srs_powers(file: &File) -> Result<usize> {
     Ok(u32::from_be_bytes(count) as usize)
 }
 
-/// The command that downloads these keys.
-pub fn fetch_command(kinds: &[Kind], size: SectorSize) -> String {
-    let name = |kind: &Kind| kind.to_possible_value().expect("none is hidden").get_name().into();
-    let kinds: Vec<String> = kinds.iter().map(name).collect();
-    format!("proofd params fetch --kind {} --sector-size {size}", kinds.join(","))
+/// The command that downloads a circuit's keys to `dir`.
+pub fn fetch_command(Circuit { kind, size }: Circuit, dir: &Path) -> String {
+    let kind = kind.to_possible_value().expect("none is hidden");
+    let command = format!("proofd params fetch --kind {} --sector-size {size}", kind.get_name());
+    let dir = dir.to_string_lossy();
+    match dir.trim_end_matches('/') == Settings::default().parameter_cache.trim_end_matches('/') {
+        true => command,
+        false => format!("{command} --params-dir {}", shlex::try_quote(&dir).unwrap_or_default()),
+    }
+}
+
+/// The folder that upstream's settings name. Unlike upstream's own function, it leaves those
+/// settings unread, so that [`upstream_variables`] can still change them.
+pub fn upstream_folder() -> PathBuf {
+    let file = fs::read_to_string("rust-fil-proofs.config.toml").unwrap_or_default();
+    let settings: Settings = toml::from_str(&file).unwrap_or_default();
+    std::env::var_os(FOLDER_VARIABLE).unwrap_or(settings.parameter_cache.into()).into()
 }
 
 /// The environment in which upstream's verifier reads its keys from `dir` and, with `dev`, accepts
@@ -100,7 +117,7 @@ pub fn upstream_variables(
     dir: Option<&Path>,
     dev: bool,
 ) -> impl Iterator<Item = (&'static str, &OsStr)> {
-    let dir = dir.map(|dir| ("FIL_PROOFS_PARAMETER_CACHE", dir.as_os_str()));
+    let dir = dir.map(|dir| (FOLDER_VARIABLE, dir.as_os_str()));
     let unchecked = dev.then(|| ("FIL_PROOFS_VERIFY_PRODUCTION_PARAMS", OsStr::new("false")));
     dir.into_iter().chain(unchecked)
 }
@@ -108,8 +125,14 @@ pub fn upstream_variables(
 impl KeyFolder {
     /// The folder that upstream's verifier reads, which [`upstream_variables`] choose.
     pub fn new(dev: bool) -> Self {
+        Self::at(parameter_cache::parameter_cache_dir(), dev)
+    }
+
+    /// Any folder. If upstream's verifier reads another, it gets copies there.
+    pub fn at(dir: PathBuf, dev: bool) -> Self {
         Self {
-            dir: parameter_cache::parameter_cache_dir(),
+            verifier: VerifierFiles::new(&dir),
+            dir,
             dev,
             srs_checked: OnceLock::new(),
             recordings: Recordings::new(None),
@@ -144,7 +167,7 @@ impl KeyFolder {
                 self.dev,
                 "the {circuit} key {} is missing: get it with `{}`, {FOR_TESTING}",
                 path.display(),
-                fetch_command(&[circuit.kind], circuit.size)
+                fetch_command(circuit, &self.dir)
             );
             return self.refuse_mixing().map(|()| None);
         }
@@ -173,10 +196,22 @@ impl KeyFolder {
         Ok(Some(file))
     }
 
-    /// Checks every key that proving `statement` takes, as [`Self::inspect`] does.
+    /// Checks a circuit's key as [`Self::inspect`] does and, unless it is yet to be generated, gives
+    /// upstream's verifier its part.
+    pub fn check(&self, circuit: Circuit) -> Result<()> {
+        let Some(file) = self.inspect(circuit)? else { return Ok(()) };
+        self.verifier.ensure_current(circuit, &file.verifying_key)?;
+        self.verifier.provide(&self.dir.join(verifying_key_id(&circuit.identifier()?)))
+    }
+
+    /// The same for every key that proving `statement` takes.
     pub fn check_for(&self, statement: &dyn Statement) -> Result<()> {
-        self.inspect(statement.circuit())?;
-        if statement.aggregates() { self.ensure_srs() } else { Ok(()) }
+        self.check(statement.circuit())?;
+        if statement.aggregates() {
+            self.ensure_srs()?;
+            self.verifier.provide(&self.srs_path())?;
+        }
+        Ok(())
     }
 
     /// Holds the whole of a network's key against upstream's manifest. The first call for a file
@@ -256,12 +291,17 @@ impl KeyFolder {
 
     /// Whether there is a derived key to try.
     pub fn has_derived(&self, circuit: Circuit) -> bool {
-        !self.set_aside.lock().contains(&circuit)
-            && self.derived_path(circuit).is_ok_and(|path| path.exists())
+        self.derived_path(circuit).is_ok_and(|path| {
+            let failed = self.set_aside.lock().get(&circuit).copied();
+            path.exists() && failed != Some(Stamp::of(&path))
+        })
     }
 
+    /// Until its file changes.
     pub fn set_derived_aside(&self, circuit: Circuit) {
-        self.set_aside.lock().insert(circuit);
+        if let Ok(path) = self.derived_path(circuit) {
+            self.set_aside.lock().insert(circuit, Stamp::of(&path));
+        }
     }
 
     pub fn plan(&self, key: KeyId, backend: &impl Backend) -> Result<Plan> {
@@ -284,7 +324,7 @@ impl KeyFolder {
     /// Checks the inner-product key that aggregates a non-interactive PoRep, or makes a missing
     /// development one.
     pub fn ensure_srs(&self) -> Result<()> {
-        let path = parameter_cache_srs_key_path("", 0);
+        let path = self.srs_path();
         if !path.exists() {
             ensure!(
                 self.dev,
@@ -302,6 +342,10 @@ impl KeyFolder {
         }
         self.srs_checked.get_or_init(|| ());
         Ok(())
+    }
+
+    fn srs_path(&self) -> PathBuf {
+        self.dir.join(parameter_cache_srs_key_path("", 0).file_name().unwrap_or_default())
     }
 
     fn check_srs(&self, path: &Path) -> Result<()> {

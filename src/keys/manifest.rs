@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use storage_proofs_core::parameter_cache::{PARAMETERS_DATA, SRS_PARAMETERS_DATA};
 
-use crate::filecoin::fields;
+use crate::filecoin::json;
 
 #[derive(Deserialize)]
 pub struct Listed {
@@ -37,7 +37,7 @@ impl Manifest {
     }
 
     fn add(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.0.extend(fields::json::<HashMap<_, _>>(name, bytes)?);
+        self.0.extend(json::value::<HashMap<_, _>>(name, bytes)?);
         Ok(())
     }
 

@@ -65,7 +65,7 @@ impl Admission {
         Ok((parser, self.memory.borrow(class, PARSE_FACTOR * body_bytes).await?))
     }
 
-    /// Memory for unpacking a body, whose kind is not known yet. It is at most half of the budget.
+    /// Memory for unpacking a large body, whose kind is not known yet. It is at most half of the budget.
     pub async fn unpacking(&self, bytes: u64) -> Result<impl Sized + Send, Failure> {
         self.memory.borrow(Class::Window, bytes.min(self.memory.budget() / 2)).await
     }

@@ -1,6 +1,6 @@
 //! One attempt at a job: witnesses in batches, their tasks, and each partition's proof.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc};
 
 use futures_util::future::{BoxFuture, FutureExt, try_join};
 use rand::rngs::OsRng;
@@ -8,7 +8,7 @@ use tracing::{Instrument, Span, debug_span, warn};
 
 use super::{
     gate::Permit,
-    resources::{Resources, blocking, stage},
+    resources::{Resources, SHORTAGE_PAUSE, Threads, stage},
 };
 use crate::{
     failure::Failure,
@@ -23,6 +23,7 @@ use crate::{
 pub struct Attempt<'a> {
     pub resources: &'a Resources,
     pub claim: &'a Claim,
+    pub threads: &'a Threads,
     pub statement: &'a Arc<dyn Statement>,
     pub key: KeyId,
     pub need: Need,
@@ -91,18 +92,18 @@ impl Attempt<'_> {
         check: Range<usize>,
         keep: Range<usize>,
     ) -> Result<Vec<Arc<SharedWitness>>, Failure> {
-        const PAUSE: Duration = Duration::from_secs(1);
         loop {
             let (pool, source) = (self.resources.pool(&self.claim.rank), self.statement.clone());
             let (span, check, keep) =
                 (debug_span!("witness", partitions = ?keep), check.clone(), keep.clone());
-            let make = blocking(move || Ok(pool.install(|| source.witnesses(check, keep))?));
+            let make =
+                self.threads.run(move || Ok(pool.install(|| source.witnesses(check, keep))?));
             match stage(self.claim, span, |t| &mut t.witness_ms, make).await? {
                 Ok(made) => return Ok(made.into_iter().map(|z| Arc::new(z.into())).collect()),
                 // As when connections have taken every file descriptor, which is no fault of the job.
                 Err(error) => warn!("its witnesses wait for room: {error}"),
             }
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(SHORTAGE_PAUSE).await;
         }
     }
 

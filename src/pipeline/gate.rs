@@ -3,10 +3,14 @@
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::heap;
 use crate::{
     failure::Failure,
     queue::{Class, Rank},
 };
+
+/// What the holder of this many bytes has freed goes back to the system before another may take them.
+const TRIMMED_BYTES: u64 = 16 << 20;
 
 /// A request for a permit.
 struct Ticket {
@@ -43,6 +47,7 @@ pub struct Gate {
 pub struct Permit<'a> {
     gate: &'a Gate,
     ticket: u64,
+    is_large: bool,
 }
 
 impl Gate {
@@ -94,8 +99,9 @@ impl Gate {
             state.tickets
         });
         // If this future is dropped, the permit takes it out of the line.
-        let permit = Permit { gate: self, ticket };
+        let mut permit = Permit { gate: self, ticket, is_large: false };
         granted.await.expect("a ticket leaves only with its permit");
+        permit.is_large = bytes >= TRIMMED_BYTES;
         Ok(permit)
     }
 
@@ -160,6 +166,9 @@ impl Gate {
 
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
+        if self.is_large {
+            heap::trim();
+        }
         self.gate.change(|state| {
             state.waiting.retain(|(ticket, _)| ticket.number != self.ticket);
             state.held.retain(|ticket| ticket.number != self.ticket);

@@ -7,43 +7,46 @@ use std::{
 };
 
 use blake2b_simd::{blake2b, blake2bp};
+use flate2::CrcReader;
 use jiff::Timestamp;
 use tempfile::{NamedTempFile, TempPath};
 use tracing::{Instrument, Span, debug_span, info, warn};
 use uuid::Uuid;
 
 use super::{
-    admission::{Admission, job_bytes},
-    resources::{blocking, read_request},
+    admission::{Admission, LARGE_BODY_BYTES, job_bytes},
+    resources::{blocking, is_shortage, read_request},
     runner::Runner,
     trace,
 };
 use crate::{
     failure::Failure,
-    filecoin::{Request, Statement},
+    filecoin::{Remarks, Request, Statement},
     provers::Provers,
     queue::{Class, Entry, Fingerprint, Inserted, Job, JobStatus, Progress, Queue, State, Timings},
 };
+
+const WINNING_PLACES: usize = 64;
 
 /// A request as JSON, in the spool. The store keeps it in this form.
 pub struct Upload {
     pub path: TempPath,
     pub bytes: u64,
+    pub checksum: u32,
     /// What identifies a repeat of this request, if it has an idempotency key.
     pub fingerprint: Option<Fingerprint>,
 }
 
 impl Upload {
-    /// Hashes the body if it has an idempotency key. It blocks.
+    /// Takes the body's checksum, and its digest if it has an idempotency key. It blocks.
     pub fn new(path: TempPath, key: Option<Vec<u8>>) -> io::Result<Self> {
-        let file = File::open(&path)?;
-        let fingerprint = key.map(|idempotency_key| {
-            let mut digest = blake2bp::State::new();
-            io::copy(&mut BufReader::with_capacity(64 << 10, &file), &mut digest)?;
-            let body_digest = digest.finalize().as_bytes().to_vec();
-            io::Result::Ok(Fingerprint { idempotency_key, body_digest })
-        });
-        Ok(Self { path, bytes: file.metadata()?.len(), fingerprint: fingerprint.transpose()? })
+        let (file, mut digest) = (File::open(&path)?, blake2bp::State::new());
+        let mut body = CrcReader::new(&file);
+        let out: &mut dyn io::Write = if key.is_some() { &mut digest } else { &mut io::sink() };
+        let bytes = io::copy(&mut BufReader::with_capacity(64 << 10, &mut body), out)?;
+        let body_digest = digest.finalize().as_bytes().to_vec();
+        let fingerprint = key.map(|idempotency_key| Fingerprint { idempotency_key, body_digest });
+        Ok(Self { path, bytes, checksum: body.crc().sum(), fingerprint })
     }
 }
 
@@ -58,7 +61,8 @@ pub enum Repeats {
 }
 
 /// Turns a message on the disk into its request, and stores that as JSON in the given file. It blocks.
-type Decoder = Box<dyn FnOnce(NamedTempFile) -> Result<(Request, Upload), Failure> + Send>;
+type Decoder =
+    Box<dyn FnOnce(NamedTempFile, &Remarks) -> Result<(Request, Upload), Failure> + Send>;
 
 /// A request that a protocol's adapter has written to the spool.
 pub enum Submission {
@@ -84,7 +88,12 @@ impl Intake {
         self.queue.store.spool.create().map_err(Failure::storage)
     }
 
-    /// Waits for `bytes` of the budget, in which to unpack a compressed body.
+    /// Waits for the memory in which to unpack a body up to the size of a small one.
+    pub async fn memory_to_unpack_small(&self) -> Result<impl Sized + Send, Failure> {
+        self.admission.parsing(LARGE_BODY_BYTES).await
+    }
+
+    /// Waits for `bytes` of the budget, in which to unpack a large body.
     pub async fn memory_to_unpack(&self, bytes: u64) -> Result<impl Sized + Send, Failure> {
         self.admission.unpacking(bytes).await
     }
@@ -95,9 +104,11 @@ impl Intake {
         id: Uuid,
         submission: Submission,
         repeats: Repeats,
+        remarks: Arc<Remarks>,
     ) -> Result<Job, Failure> {
         // A task of its own, so that a job which is stored also runs if the caller hangs up.
-        let accepted = tokio::spawn(self.clone().accept(id, submission, repeats).in_current_span());
+        let accepted =
+            tokio::spawn(self.clone().accept(id, submission, repeats, remarks).in_current_span());
         accepted.await.map_err(Failure::prover)?
     }
 
@@ -106,26 +117,27 @@ impl Intake {
         id: Uuid,
         submission: Submission,
         repeats: Repeats,
+        remarks: Arc<Remarks>,
     ) -> Result<Job, Failure> {
+        let _job_to_come = self.runner.expect_job();
         let (mut upload, decoded) = match submission {
             Submission::Json(upload) => (upload, None),
             Submission::Encoded { bytes, decode } => {
                 let (permit, out) = (self.admission.parsing(bytes).await?, self.spool_file()?);
-                let (request, upload) = blocking(|| decode(out)).await?;
+                let remarks = remarks.clone();
+                let (request, upload) = blocking(move || decode(out, &remarks)).await?;
                 (upload, Some((request, permit)))
             }
         };
         if let Some(earlier) = self.earlier_job(&mut upload, repeats).await? {
             return Ok(earlier);
         }
-        if self.runner.is_draining() {
-            return Err(Failure::Draining);
-        }
         let (request, parsing) = match decoded {
             Some((request, permit)) => (Some(request), permit),
             None => (None, self.admission.parsing(upload.bytes).await?),
         };
-        let (job, statement) = self.check(id, &upload, request).await?;
+        let (job, statement) = self.check(id, &upload, request, remarks.clone()).await?;
+        remarks.ignored().iter().for_each(|remark| warn!("{remark}"));
 
         let (circuit, max_waiting) = (statement.circuit(), self.max_waiting(job.kind.into()));
         let entry = Entry {
@@ -185,15 +197,27 @@ impl Intake {
         id: Uuid,
         upload: &Upload,
         parsed: Option<Request>,
+        remarks: Arc<Remarks>,
     ) -> Result<(Job, Box<dyn Statement>), Failure> {
         let (provers, path, body_bytes) =
             (self.provers.clone(), upload.path.to_path_buf(), upload.bytes);
-        let span = trace::context_of(&Span::current());
+        let (span, checksum) = (trace::context_of(&Span::current()), upload.checksum);
+        let (runner, spool) = (self.runner.clone(), self.queue.store.spool.clone());
         let check = blocking(move || {
+            let parse = || {
+                let body = read_request(&path, Some(checksum)).map_err(Failure::storage)?;
+                Ok::<_, Failure>(Request::parse_noting(&body, &remarks)?)
+            };
             let Request { miner_id, priority, deadline, statement } =
-                parsed.map_or_else(|| read_request(&path), Ok)?;
+                parsed.map_or_else(parse, Ok)?;
+            if Class::from(statement.circuit().kind) == Class::Sealing {
+                if runner.is_draining() {
+                    return Err(Failure::Draining);
+                }
+                spool.ensure_room_for_post().map_err(Failure::storage)?;
+            }
             let need = provers.need(&*statement)?;
-            provers.keys.check_for(&*statement).map_err(Failure::key)?;
+            provers.keys.check_for(&*statement).map_err(key_failure)?;
             let job = Job {
                 id,
                 kind: statement.circuit().kind,
@@ -209,6 +233,7 @@ impl Intake {
                 unsampled: !span.is_sampled(),
                 body_bytes,
                 witness_bytes: need.witness_bytes,
+                body_checksum: Some(checksum),
             };
             Ok((job, statement, need))
         });
@@ -223,11 +248,26 @@ impl Intake {
         Ok((job, statement))
     }
 
-    /// The last tenth of the queue is kept for PoSt.
+    /// The last tenth of the queue is kept for PoSt, and WinningPoSt has places beyond it.
     fn max_waiting(&self, class: Class) -> usize {
         match class {
             Class::Sealing => self.max_queued - self.max_queued / 10,
-            Class::Window | Class::Winning => self.max_queued,
+            Class::Window => self.max_queued,
+            Class::Winning => self.max_queued + WINNING_PLACES,
         }
+    }
+}
+
+/// A shortage passes, so it is not the key's fault, and the caller should try again.
+fn key_failure(error: anyhow::Error) -> Failure {
+    let is_full = |cause: &(dyn std::error::Error + 'static)| {
+        cause
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::StorageFull)
+    };
+    if is_shortage(&error) || error.chain().any(is_full) {
+        Failure::storage(error)
+    } else {
+        Failure::key(error)
     }
 }

@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use prometheus_client::{
     encoding::text::{encode_eof, encode_registry},
     metrics::{
-        counter::Counter,
+        counter::{ConstCounter, Counter},
         family::Family,
         gauge::{ConstGauge, Gauge},
         histogram::{Histogram, exponential_buckets},
@@ -12,9 +12,10 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::status::Status;
+use super::{refusals::Refusals, status::Status};
 use crate::{
     filecoin::Kind,
+    log,
     provers::ProverState,
     queue::{Job, JobStatus, name},
 };
@@ -66,7 +67,7 @@ impl Metrics {
     }
 
     /// In the OpenMetrics text format.
-    pub fn encode(&self, status: &Status) -> Result<String, std::fmt::Error> {
+    pub fn encode(&self, status: &Status, refusals: &Refusals) -> Result<String, std::fmt::Error> {
         let mut now = Registry::with_prefix("proofd");
         let gauges = [
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
@@ -99,6 +100,20 @@ impl Metrics {
         now.register("prover_uploaded_bytes", "Copied from the host to its device", uploaded);
         now.register("prover_restarts", "Workers that it has lost", restarts);
         now.register("prover_ready", "Whether it is in service, with its keys preloaded", ready);
+
+        let (refused, usable) =
+            (Family::<Labels, Counter>::default(), Family::<Labels, Gauge>::default());
+        for ((kind, code), count) in refusals.counts() {
+            refused.get_or_create(&vec![("kind", kind), ("code", code.into())]).inc_by(count);
+        }
+        for key in &status.keys {
+            let labels = vec![("kind", name(key.kind)), ("sector_size", key.sector_size.clone())];
+            usable.get_or_create(&labels).set(key.fault.is_none().into());
+        }
+        now.register("submissions_refused", "Submissions that got no job", refused);
+        now.register("key_usable", "Whether the jobs of a key that is here can be proved", usable);
+        let dropped = ConstCounter::new(log::dropped_lines());
+        now.register("log_lines_dropped", "Lines that the log's reader was too slow for", dropped);
 
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)?;

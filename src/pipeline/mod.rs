@@ -3,8 +3,10 @@
 mod admission;
 mod attempt;
 mod gate;
+mod heap;
 mod intake;
 mod metrics;
+mod refusals;
 mod resources;
 mod retries;
 mod runner;
@@ -15,7 +17,8 @@ mod trace;
 pub use self::{
     admission::{LARGE_BODY_BYTES, host_bytes},
     intake::{Intake, Repeats, Submission, Upload},
+    refusals::Refusal,
     service::{Limits, Service},
-    status::Status,
+    status::{KeyStatus, Status},
     trace::job_span,
 };

@@ -1,23 +1,35 @@
 //! What a running job works with.
 
-use std::{path::Path, sync::Arc, time::Instant};
+use std::{
+    fs, io,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use flate2::Crc;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use tracing::{Instrument, Span};
+use rustix::io::Errno;
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span, warn};
 
 use super::admission::Admission;
 use crate::{
     failure::Failure,
-    filecoin::{Priority, Request},
+    filecoin::Priority,
+    keys::KeyHealth,
     provers::Provers,
     queue::{Claim, Level, Rank, Timings, ms},
 };
+
+pub const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 
 /// What all jobs share.
 pub struct Resources {
     pub admission: Arc<Admission>,
     pub provers: Arc<Provers>,
+    pub key_health: Arc<KeyHealth>,
     witness_pool: Arc<ThreadPool>,
     /// Threads for critical jobs' witnesses, which would otherwise wait until the other pool is idle.
     urgent_pool: Arc<ThreadPool>,
@@ -33,6 +45,7 @@ impl Resources {
         };
         Ok(Self {
             admission,
+            key_health: KeyHealth::watch(provers.keys.clone())?,
             provers,
             witness_pool: pool("witness")?,
             urgent_pool: pool("urgent-witness")?,
@@ -67,7 +80,63 @@ pub async fn stage<T>(
     value
 }
 
-/// Reads and parses a spooled request, blocking the thread.
-pub fn read_request(path: &Path) -> Result<Request, Failure> {
-    Ok(Request::parse(&std::fs::read(path).map_err(Failure::storage)?)?)
+/// Whether an error is for want of file descriptors or memory.
+pub fn is_shortage(error: &anyhow::Error) -> bool {
+    let mut numbers =
+        error.chain().filter_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?));
+    numbers.any(|number| matches!(number, Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+}
+
+/// A job's work on other threads, which goes on when the job is cancelled.
+#[derive(Default)]
+pub struct Threads(TaskTracker);
+
+impl Threads {
+    /// As [`blocking`].
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let running = self.0.token();
+        blocking(move || {
+            let _running = running;
+            work()
+        })
+        .await
+    }
+
+    /// The same, again and again while it fails for a shortage, which is no
+    /// fault of the job. Any other error is a `failure`.
+    pub async fn run_patiently<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Clone + Send + 'static,
+        failure: fn(anyhow::Error) -> Failure,
+    ) -> Result<T, Failure> {
+        loop {
+            let work = work.clone();
+            match self.run(move || Ok(work())).await? {
+                Err(error) if is_shortage(&error) => warn!("it waits: {error:#}"),
+                outcome => return outcome.map_err(failure),
+            }
+            tokio::time::sleep(SHORTAGE_PAUSE).await;
+        }
+    }
+
+    pub async fn ended(&self) {
+        self.0.close();
+        self.0.wait().await;
+    }
+}
+
+/// A stored request, if it has its checksum. It blocks.
+pub fn read_request(path: &Path, checksum: Option<u32>) -> Result<Vec<u8>> {
+    let body = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut found = Crc::new();
+    found.update(&body);
+    ensure!(
+        checksum.is_none_or(|checksum| checksum == found.sum()),
+        "{} has changed on the disk since it was stored",
+        path.display()
+    );
+    Ok(body)
 }

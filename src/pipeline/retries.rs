@@ -3,20 +3,26 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use anyhow::Result;
+use bellperson::groth16::Proof;
+use blstrs::Bls12;
+use rayon::ThreadPool;
 use tracing::{debug_span, warn};
 
 use super::{
     attempt::Attempt,
-    resources::{Resources, blocking, read_request, stage},
+    resources::{Resources, SHORTAGE_PAUSE, Threads, blocking, read_request, stage},
 };
 use crate::{
     failure::Failure,
-    filecoin::{Kind, Statement},
+    filecoin::{Kind, Request, Statement},
     groth16::Need,
     keys::KeyId,
     provers::Done,
     queue::Claim,
 };
+
+const VERIFIER_TRIES: u32 = 3;
 
 /// Why a key gave no proof.
 struct KeyFailure {
@@ -39,11 +45,11 @@ fn provers_of(answers: &[Done]) -> BTreeSet<usize> {
 pub struct Proving<'a> {
     pub resources: &'a Resources,
     pub claim: &'a Claim,
+    pub threads: &'a Threads,
 }
 
 impl Proving<'_> {
-    /// Tries the derived key, if there is one, and then the public key. `parsed` spares reading the
-    /// stored request.
+    /// `parsed` spares reading the stored request.
     pub async fn verified_proof(
         &self,
         parsed: Option<Box<dyn Statement>>,
@@ -52,8 +58,10 @@ impl Proving<'_> {
             if let Some(statement) = parsed {
                 return Ok(statement);
             }
-            let path = self.claim.request().await?;
-            blocking(move || Ok(read_request(&path)?.statement)).await
+            let (path, checksum) = (self.claim.request().await?, self.claim.job().body_checksum);
+            let read = move || read_request(&path, checksum);
+            let body = self.threads.run_patiently(read, Failure::storage).await?;
+            self.threads.run(move || Ok(Request::parse(&body)?.statement)).await
         };
         let statement: Arc<dyn Statement> =
             stage(self.claim, debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
@@ -61,10 +69,27 @@ impl Proving<'_> {
         let (provers, source) = (self.resources.provers.clone(), statement.clone());
         let need = blocking(move || Ok(provers.need(&*source)?)).await?;
 
+        let outcome = self.with_either_key(&statement, need).await;
+        match &outcome {
+            Ok(_) => self.resources.key_health.note(statement.circuit(), None),
+            Err(Failure::Key(fault)) => {
+                self.resources.key_health.note(statement.circuit(), Some(fault))
+            }
+            Err(_) => {}
+        }
+        outcome
+    }
+
+    /// Tries the derived key, if there is one, and then the public key.
+    async fn with_either_key(
+        &self,
+        statement: &Arc<dyn Statement>,
+        need: Need,
+    ) -> Result<Vec<u8>, Failure> {
         let (circuit, keys) = (statement.circuit(), self.resources.provers.keys.clone());
         let mut derived_failure = None;
         if keys.has_derived(circuit) {
-            match self.with_key(&statement, KeyId { circuit, derived: true }, need).await {
+            match self.with_key(statement, KeyId { circuit, derived: true }, need).await {
                 Err(KeyFailure { failure, key_is_at_fault: true }) => {
                     derived_failure = Some(failure)
                 }
@@ -72,15 +97,16 @@ impl Proving<'_> {
                 outcome => return outcome.map_err(|failed| failed.failure),
             }
         }
-        let outcome = self.with_key(&statement, KeyId { circuit, derived: false }, need).await;
-        let outcome = outcome.map_err(|failed| failed.failure);
+        let outcome = self.with_key(statement, KeyId { circuit, derived: false }, need).await;
+        let mut outcome = outcome.map_err(|failed| failed.failure);
         match (&outcome, derived_failure) {
             (Ok(_), Some(failure)) => {
-                warn!("the derived {circuit} key is set aside until the next start: {failure}");
+                warn!("the derived {circuit} key is set aside until its file changes: {failure}");
                 keys.set_derived_aside(circuit);
             }
             (Err(Failure::Rejected), _) => {
-                blocking(move || keys.audit(circuit).map_err(Failure::key)).await?
+                let audit = blocking(move || keys.audit(circuit).map_err(Failure::key));
+                outcome = audit.await.and(outcome);
             }
             _ => {}
         }
@@ -105,6 +131,7 @@ impl Proving<'_> {
             let attempt = Attempt {
                 resources: self.resources,
                 claim: self.claim,
+                threads: self.threads,
                 statement,
                 key,
                 need,
@@ -113,7 +140,12 @@ impl Proving<'_> {
             let made = attempt.partition_proofs().await;
             provers.sweep();
             let (proofs, answers) = made?;
-            if let Some(proof) = self.verify(statement.clone(), key, proofs).await? {
+            let verify = self.verify(statement, key, proofs);
+            let verdict =
+                stage(self.claim, debug_span!("verify"), |t| &mut t.verify_ms, verify).await;
+            if let Some(proof) =
+                verdict.map_err(|failure| KeyFailure { failure, key_is_at_fault: false })?
+            {
                 self.judge(key, &rejected, &answers);
                 return Ok(proof);
             }
@@ -161,32 +193,58 @@ impl Proving<'_> {
         sound.into_iter().for_each(|prover| provers.credit(prover));
     }
 
-    /// The proof, if upstream's verifier accepts it.
+    /// The proof, if upstream's verifier accepts it. An error is that the verifier cannot run, which
+    /// says nothing of the proof.
     async fn verify(
         &self,
-        statement: Arc<dyn Statement>,
+        statement: &Arc<dyn Statement>,
         key: KeyId,
         proofs: Vec<u8>,
     ) -> Result<Option<Vec<u8>>, Failure> {
-        let pool = self.resources.pool(&self.claim.rank);
-        let verify = blocking(move || {
-            let proof = statement.finish(proofs).map_err(Failure::prover)?;
-            // Upstream's verifier uses the pool that it is called in, and the global one may be busy
-            // with a WindowPoSt's.
-            let verdict = match key.circuit.kind {
-                Kind::WinningPost => pool.install(|| statement.verify(&proof)),
-                _ => statement.verify(&proof),
-            };
+        // Upstream's errors hide their causes, so each may be a shortage that passes.
+        let mut tries_left = VERIFIER_TRIES;
+        loop {
+            let (keys, source) = (self.resources.provers.keys.clone(), statement.clone());
+            self.threads.run_patiently(move || keys.check_for(&*source), Failure::key).await?;
+            let (pool, source) = (self.resources.pool(&self.claim.rank), statement.clone());
+            let proofs = proofs.clone();
+            let verdict = self.threads.run(move || Ok(verdict(&*source, proofs, &pool))).await?;
+            tries_left -= 1;
             match verdict {
-                Ok(true) => return Ok(Some(proof)),
-                Ok(false) => warn!("the verifier rejected a proof made with the {key} key"),
-                // As for a point that is not in its group.
-                Err(error) => {
-                    warn!("the verifier refused a proof made with the {key} key: {error:#}")
+                Ok(Some(proof)) => return Ok(Some(proof)),
+                Ok(None) => {
+                    warn!("the verifier rejected a proof made with the {key} key");
+                    return Ok(None);
                 }
+                Err(error) if tries_left == 0 => {
+                    return Err(Failure::key(error.context("upstream's verifier cannot run")));
+                }
+                Err(error) => warn!("upstream's verifier cannot run: {error:#}"),
             }
-            Ok(None)
-        });
-        stage(self.claim, debug_span!("verify"), |t| &mut t.verify_ms, verify).await
+            tokio::time::sleep(SHORTAGE_PAUSE).await;
+        }
     }
+}
+
+/// The statement's proof from its partitions' proofs, unless it is wrong. It blocks.
+fn verdict(
+    statement: &dyn Statement,
+    proofs: Vec<u8>,
+    pool: &ThreadPool,
+) -> Result<Option<Vec<u8>>> {
+    let verify = || -> Result<_> {
+        let proof = statement.finish(proofs.clone())?;
+        // Upstream's verifier uses the pool that it is called in, and the global one may be busy
+        // with a WindowPoSt's.
+        let accepted = match statement.circuit().kind {
+            Kind::WinningPost => pool.install(|| statement.verify(&proof)),
+            _ => statement.verify(&proof),
+        };
+        Ok(accepted?.then_some(proof))
+    };
+    // Upstream also gives an error for a point that is not in its group.
+    verify().or_else(|error| match Proof::<Bls12>::read_many(&proofs, statement.partitions()) {
+        Ok(_) => Err(error),
+        Err(_) => Ok(None),
+    })
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    path::PathBuf,
     pin::pin,
     sync::{
         Arc,
@@ -13,11 +12,20 @@ use std::{
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
 use tracing::{Instrument, Span, debug_span, info, warn};
 use uuid::Uuid;
 
-use super::{admission::job_bytes, resources::Resources, retries::Proving, trace};
+use super::{
+    admission::job_bytes,
+    gate::Permit,
+    resources::{Resources, Threads},
+    retries::Proving,
+    trace,
+};
 use crate::{
     failure::Failure,
     filecoin::{Circuit, Statement},
@@ -34,11 +42,13 @@ struct Handover {
 pub struct Runner {
     queue: Arc<Queue>,
     resources: Resources,
-    /// Where each circuit's key would be.
-    key_paths: Vec<(Circuit, PathBuf)>,
     handovers: Mutex<HashMap<Uuid, Handover>>,
+    /// The jobs that it holds, and the submissions that are being checked.
     tasks: TaskTracker,
+    /// From then on it takes only PoSts.
     draining: CancellationToken,
+    /// From then on it claims nothing.
+    stopped: CancellationToken,
     /// The provers' time on the last job that succeeded.
     last_prove_ms: AtomicU64,
 }
@@ -46,20 +56,18 @@ pub struct Runner {
 impl Runner {
     /// Claims the jobs that wait already, and then others as they come.
     pub async fn start(queue: Arc<Queue>, resources: Resources) -> Arc<Self> {
-        let path =
-            |circuit: Circuit| Some((circuit, resources.provers.keys.params_path(circuit).ok()?));
         let runner = Arc::new(Self {
             queue,
-            key_paths: Circuit::all().filter_map(path).collect(),
             resources,
             handovers: Mutex::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
+            stopped: CancellationToken::new(),
             last_prove_ms: AtomicU64::new(0),
         });
-        runner.queue.claim_available(&runner, &runner.draining).await;
+        runner.queue.claim_available(&runner, &runner.stopped).await;
         let own = runner.clone();
-        runner.tasks.spawn(async move { own.queue.keep_claiming(&own, &own.draining).await });
+        tokio::spawn(async move { own.queue.keep_claiming(&own, &own.stopped).await });
         runner
     }
 
@@ -73,8 +81,8 @@ impl Runner {
     ) -> T {
         self.handovers.lock().insert(id, Handover { statement, span: Span::current() });
         let stored = storing.await;
-        if self.queue.claims_at_once(self.resources.provers.count()) {
-            self.queue.claim_available(self, &self.draining).await;
+        if self.is_draining() || self.queue.claims_at_once(self.resources.provers.count()) {
+            self.queue.claim_available(self, &self.stopped).await;
         }
         let _unclaimed = self.handovers.lock().remove(&id);
         stored
@@ -93,11 +101,32 @@ impl Runner {
         Duration::from_millis(ms / self.resources.provers.count() as u64)
     }
 
-    /// Starts no further job, and returns when the running ones have ended.
+    /// Starts no further job but PoSts, and returns when it has no job and no submission.
     pub async fn drain(&self) {
         self.draining.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+    }
+
+    pub fn stop(&self) {
+        self.stopped.cancel();
+    }
+
+    /// Keeps a drain from ending, while a submission may yet become a job.
+    pub fn expect_job(&self) -> TaskTrackerToken {
+        self.tasks.token()
+    }
+
+    /// Each circuit that has a key here, with why it cannot be proved, if it cannot.
+    pub fn circuits(&self) -> Vec<(Circuit, Option<String>)> {
+        let too_small = |circuit: Circuit| {
+            self.resources
+                .provers
+                .are_too_small_for(circuit)
+                .then(|| "no prover can hold it".into())
+        };
+        let keys = self.resources.key_health.circuits().into_iter();
+        keys.map(|(circuit, fault)| (circuit, fault.or_else(|| too_small(circuit)))).collect()
     }
 
     pub fn is_draining(&self) -> bool {
@@ -105,8 +134,13 @@ impl Runner {
     }
 
     async fn finish(self: Arc<Self>, claim: Claim, parsed: Option<Box<dyn Statement>>) {
-        let outcome = claim.lost.run_until_cancelled(self.prove(&claim, parsed)).await;
+        let (threads, mut permit) = (Threads::default(), None);
+        let prove = self.prove(&claim, parsed, &threads, &mut permit);
+        let outcome = claim.lost.run_until_cancelled(prove).await;
         self.resources.provers.sweep();
+        // A cancelled job's memory is in use until its threads have ended.
+        threads.ended().await;
+        drop(permit);
         let state = match outcome {
             Some(Ok(proof)) => State::Succeeded(proof),
             Some(Err(Failure::Draining)) => return claim.hand_back(false).await,
@@ -137,10 +171,12 @@ impl Runner {
     }
 
     /// `parsed` is kept only if the job is admitted at once: a waiting job holds no memory.
-    async fn prove(
-        &self,
+    async fn prove<'a>(
+        &'a self,
         claim: &Claim,
         mut parsed: Option<Box<dyn Statement>>,
+        threads: &Threads,
+        permit: &mut Option<Permit<'a>>,
     ) -> Result<Vec<u8>, Failure> {
         let (resources, bytes) = (&self.resources, job_bytes(&claim.job()));
         let admission = async {
@@ -151,12 +187,16 @@ impl Runner {
             parsed = None;
             admitted.await
         };
-        let admission = self.draining.run_until_cancelled(admission);
-        let _permit =
-            admission.instrument(debug_span!("queue")).await.ok_or(Failure::Draining)??;
+        let admission = async {
+            match claim.rank.class() {
+                Class::Sealing => self.draining.run_until_cancelled(admission).await,
+                Class::Window | Class::Winning => Some(admission.await),
+            }
+        };
+        *permit = Some(admission.instrument(debug_span!("queue")).await.ok_or(Failure::Draining)??);
         claim.start().instrument(debug_span!("admission", bytes)).await?;
         // Boxed, so that a waiting job is small.
-        Box::pin(Proving { resources, claim }.verified_proof(parsed)).await
+        Box::pin(Proving { resources, claim, threads }.verified_proof(parsed)).await
     }
 }
 
@@ -171,15 +211,19 @@ impl Claimant for Runner {
         let used = |most_urgent: Class| {
             held.iter().filter(|&&(class, _)| class <= most_urgent).map(|(_, bytes)| bytes).sum()
         };
-        let provable = self.key_paths.iter().filter(|(circuit, path)| {
-            (provers.keys.is_dev() || path.exists()) && !provers.are_too_small_for(*circuit)
+        let provable = self.circuits().into_iter().filter(|(circuit, fault)| {
+            fault.is_none() && Class::from(circuit.kind) >= self.least_class()
         });
-        let keys = provable.map(|&(circuit, _)| OfferedKey {
+        let keys = provable.map(|(circuit, _)| OfferedKey {
             name: self.key_name(circuit),
             loaded: loaded.contains(&circuit),
             host_bytes: admission.memory.room(circuit.kind.into(), used),
         });
         Offer { provers: ready, keys: keys.collect() }
+    }
+
+    fn least_class(&self) -> Class {
+        if self.is_draining() { Class::Window } else { Class::Sealing }
     }
 
     fn run(self: &Arc<Self>, claim: Claim) {

@@ -6,10 +6,11 @@ use std::{
 };
 
 use anyhow::Result;
+use tokio_util::task::TaskTracker;
 
 use super::{
-    admission::Admission, intake::Intake, metrics::Metrics, resources::Resources, runner::Runner,
-    status::Status,
+    admission::Admission, heap, intake::Intake, metrics::Metrics, refusals::Refusals,
+    resources::Resources, runner::Runner, status::Status,
 };
 use crate::{
     keys::KeyFolder,
@@ -35,8 +36,11 @@ pub struct Service {
     pub queue: Arc<Queue>,
     pub provers: Arc<Provers>,
     pub metrics: Arc<Metrics>,
-    admission: Arc<Admission>,
-    runner: Arc<Runner>,
+    pub refusals: Refusals,
+    /// Each submission holds a token of this until its answer.
+    pub uploads: TaskTracker,
+    pub(super) admission: Arc<Admission>,
+    pub(super) runner: Arc<Runner>,
     started: Instant,
 }
 
@@ -49,6 +53,7 @@ impl Service {
         limits: Limits,
     ) -> Result<Arc<Self>> {
         let Limits { job_bytes, max_queued, retention, provers } = limits;
+        heap::keep_little();
         let (started, metrics) = (Instant::now(), Arc::new(Metrics::default()));
         let counters = metrics.clone();
         let queue = Queue::start(store, move |job| counters.count(job));
@@ -65,10 +70,21 @@ impl Service {
             runner: runner.clone(),
             max_queued,
         });
-        Ok(Arc::new(Self { intake, queue, provers, metrics, admission, runner, started }))
+        let (refusals, uploads) = Default::default();
+        Ok(Arc::new(Self {
+            intake,
+            queue,
+            provers,
+            metrics,
+            refusals,
+            uploads,
+            admission,
+            runner,
+            started,
+        }))
     }
 
-    /// Refuses new jobs, starts no waiting one, and returns when the running ones have ended.
+    /// From now on takes and starts only PoSts. Returns at the first moment with no job to run.
     pub async fn drain(&self) {
         self.runner.drain().await;
     }
@@ -79,6 +95,7 @@ impl Service {
 
     /// Queues the jobs that still run again, for another replica or the next start.
     pub async fn leave(&self) {
+        self.runner.stop();
         self.queue.hand_all_back(HAND_BACK_TIME).await;
     }
 
@@ -91,12 +108,12 @@ impl Service {
     }
 
     pub fn status(&self) -> Status {
-        Status::of(&self.queue, &self.admission, self.prover_statuses())
+        Status::of(self, self.prover_statuses())
     }
 
     /// The metrics, in the OpenMetrics text format.
     pub fn metrics_text(&self) -> String {
-        self.metrics.encode(&self.status()).expect("a string takes any text")
+        self.metrics.encode(&self.status(), &self.refusals).expect("a string takes any text")
     }
 
     /// Why a job would be slow to start, if it would.

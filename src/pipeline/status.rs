@@ -1,12 +1,12 @@
 //! The service's state, as it reports it.
 
-use std::{fs, process};
+use std::{collections::BTreeMap, fs, process};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::admission::Admission;
-use crate::{provers::ProverStatus, queue::Queue};
+use super::{Refusal, Service};
+use crate::{filecoin::Kind, provers::ProverStatus, queue::name};
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Status {
@@ -24,6 +24,27 @@ pub struct Status {
     /// The sum of the peaks of those.
     pub peak_host_bytes: Option<u64>,
     pub provers: Vec<ProverStatus>,
+    /// Each kind and sector size that has a key here. No other can be proved.
+    #[serde(default)]
+    pub keys: Vec<KeyStatus>,
+    /// `queued`, for each kind.
+    #[serde(default)]
+    pub queued_by_kind: BTreeMap<String, usize>,
+    /// Submissions whose bodies are arriving, or wait to be checked.
+    #[serde(default)]
+    pub uploads: usize,
+    /// The last submissions that this process refused, from the newest.
+    #[serde(default)]
+    pub refusals: Vec<Refusal>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
+pub struct KeyStatus {
+    pub kind: Kind,
+    #[schema(example = "32GiB")]
+    pub sector_size: String,
+    /// Why its jobs cannot be proved here. Null if they can.
+    pub fault: Option<String>,
 }
 
 /// A figure of `/proc/PID/status`.
@@ -34,19 +55,29 @@ fn process_bytes(pid: u32, field: &str) -> Option<u64> {
 }
 
 impl Status {
-    pub(super) fn of(queue: &Queue, admission: &Admission, provers: Vec<ProverStatus>) -> Self {
+    pub(super) fn of(service: &Service, provers: Vec<ProverStatus>) -> Self {
+        let (Service { queue, admission, .. }, census) = (service, service.queue.store.census());
+        let keys = service.runner.circuits().into_iter().map(|(circuit, fault)| KeyStatus {
+            kind: circuit.kind,
+            sector_size: circuit.size.to_string(),
+            fault,
+        });
         let total = |field: &str, witnesses: u64| {
             let workers = provers.iter().filter_map(|prover| process_bytes(prover.pid?, field));
             Some(process_bytes(process::id(), field)? + workers.sum::<u64>() + witnesses)
         };
         Self {
-            queued: queue.store.census().iter().map(|count| count.queued).sum(),
+            queued: census.iter().map(|count| count.queued).sum(),
             running: queue.running_here(),
             job_budget_bytes: admission.memory.budget(),
             job_used_bytes: admission.memory.used(),
             host_bytes: total("VmRSS:", admission.batches.used()),
             peak_host_bytes: total("VmHWM:", admission.batches.peak()),
             provers,
+            keys: keys.collect(),
+            queued_by_kind: census.iter().map(|count| (name(count.kind), count.queued)).collect(),
+            uploads: service.uploads.len(),
+            refusals: service.refusals.recent(),
         }
     }
 }

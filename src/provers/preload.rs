@@ -80,8 +80,9 @@ impl Provers {
             Err(Failure::Key(_)) if derived => load(false).await?,
             outcome => outcome?,
         }
-        let preload = preload.clone();
-        spawn_blocking(move || preload.warm_verifier()).await.map_err(Failure::prover)
+        let (keys, preload) = (self.keys.clone(), preload.clone());
+        let warm = spawn_blocking(move || keys.check(circuit).map(|()| preload.warm_verifier()));
+        warm.await.map_err(Failure::prover)?.map_err(Failure::key)
     }
 
     /// Loads every preloaded key that a prover has room for, and again when it may have lost one.

@@ -172,7 +172,13 @@ impl Scheduler {
                     let _ = reply.send(Ok(Done { answer, prover, loading, proving }));
                 }
             }
-            (CallKind::Prove { task, .. }, Err(failure)) => task.fail(failure),
+            (CallKind::Prove { task, .. }, Err(failure)) => {
+                // The prover has the damaged file open, and would not see one that replaces it.
+                if matches!(failure, Failure::Key(_)) {
+                    self.slots[prover].mark_for_eviction(|_, held, _| held == key);
+                }
+                task.fail(failure)
+            }
             (CallKind::Evict, _) => {}
         }
         Ok(residency.map(|_| key))

@@ -32,6 +32,11 @@ pub trait Claimant: Send + Sync {
     /// `held` has the class and the host memory of each job that the replica holds already.
     fn offer(&self, held: &[(Class, u64)]) -> Offer;
 
+    /// The least urgent class that it takes now. Its offer must agree.
+    fn least_class(&self) -> Class {
+        Class::Sealing
+    }
+
     /// Starts the job, and returns at once.
     fn run(self: &Arc<Self>, claim: Claim);
 }
@@ -203,7 +208,7 @@ impl Queue {
             room.except.extend(held.iter().map(|held| &held.lease.id).chain(given_up.keys()));
             room
         };
-        let claimed = self.store.claim(room).await;
+        let claimed = self.store.claim(claimant.least_class(), room).await;
         let Claimed { job, lease, arrival, host_bytes } =
             claimed.inspect_err(|failure| debug!("no claim: {failure}")).ok()??;
         let (rank, lost) = (Rank::of(&job.borrow(), arrival), CancellationToken::new());

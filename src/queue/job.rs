@@ -103,6 +103,9 @@ pub struct Job {
     /// What admission goes by: the size of the request, and of a partition's witness.
     pub body_bytes: u64,
     pub witness_bytes: u64,
+    /// The request's CRC-32. Earlier releases stored none.
+    #[serde(default)]
+    pub body_checksum: Option<u32>,
 }
 
 impl Job {
@@ -123,6 +126,7 @@ impl Job {
             unsampled: false,
             body_bytes: 0,
             witness_bytes: 0,
+            body_checksum: None,
         }
     }
 

@@ -8,6 +8,7 @@ mod claim;
 mod job;
 mod offer;
 mod rank;
+mod reserve;
 mod spool;
 mod store;
 mod upkeep;

@@ -64,7 +64,7 @@ mod tests {
             assert_eq!(room_of(2, held, false).0, least);
         }
         assert_eq!(room_of(2, &[3, 3, 3], true).0, 0);
-        assert_eq!(room_of(0, &[], false).1, []);
+        assert!(room_of(0, &[], false).1.is_empty());
     }
 
     #[test]

@@ -1,32 +1,57 @@
 //! Where requests wait, so that a waiting job takes no memory.
 
 use std::{
-    collections::HashSet,
+    ffi::OsStr,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
     thread,
 };
 
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use jiff::Timestamp;
 use tempfile::{NamedTempFile, TempPath};
+use tracing::warn;
 use uuid::Uuid;
+
+/// Sealing leaves this much of the disk free for PoSt, or an eighth of a smaller disk.
+const POST_BYTES: u64 = 1 << 30;
+
+/// What the store knows of a request that is in the spool at the start.
+pub enum Fate {
+    Needed,
+    Spent,
+    /// Its job is unknown. It may never have been accepted, or the database may have lost it.
+    Doubtful,
+}
 
 #[derive(Clone)]
 pub struct Spool(PathBuf);
 
+/// Moves a file of the data folder to where nothing reads or deletes it.
+pub fn set_aside(data_dir: &Path, path: &Path) -> io::Result<()> {
+    let dir = data_dir.join("orphans");
+    fs::create_dir_all(&dir)?;
+    warn!("{} belongs to no stored job, and moves to {}", path.display(), dir.display());
+    let name = path.file_name().unwrap_or_default().display();
+    fs::rename(path, dir.join(format!("{}-{name}", Timestamp::now().as_second())))
+}
+
 impl Spool {
-    /// Removes the requests that belong to none of `jobs`: uploads that were cut off, and those of
-    /// jobs that had just ended.
-    pub fn open(data_dir: &Path, jobs: impl Iterator<Item = Uuid>) -> io::Result<Self> {
+    /// Removes the uploads that were cut off, and deals with each job's request as its `fate` says.
+    pub fn open(data_dir: &Path, fate: impl Fn(Uuid) -> Result<Fate>) -> Result<Self> {
         let spool = Self(data_dir.join("spool"));
-        let needed: HashSet<PathBuf> = jobs.map(|id| spool.path(id)).collect();
         fs::create_dir_all(&spool.0)?;
         for entry in fs::read_dir(&spool.0)? {
             let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == "request")
-                && !needed.contains(&path)
-            {
-                fs::remove_file(path)?;
+            let name = path.file_name().and_then(OsStr::to_str);
+            let Some(stem) = name.and_then(|name| name.strip_suffix(".request")) else { continue };
+            match stem.parse().map_or(Ok(Fate::Spent), &fate)? {
+                Fate::Needed => {}
+                Fate::Spent => fs::remove_file(path)?,
+                Fate::Doubtful => set_aside(data_dir, &path)
+                    .unwrap_or_else(|error| warn!("cannot move {}: {error}", path.display())),
             }
         }
         Ok(spool)
@@ -34,7 +59,26 @@ impl Spool {
 
     /// A file that is removed when it is dropped.
     pub fn create(&self) -> io::Result<NamedTempFile> {
+        self.restore()?;
         tempfile::Builder::new().suffix(".request").tempfile_in(&self.0)
+    }
+
+    /// Makes the folder again, if it has been deleted.
+    pub fn restore(&self) -> io::Result<()> {
+        if self.0.is_dir() { Ok(()) } else { fs::create_dir_all(&self.0) }
+    }
+
+    /// Fails if the disk's last room is all that is left.
+    pub fn ensure_room_for_post(&self) -> Result<()> {
+        let disk = rustix::fs::statvfs(&self.0)?;
+        let [free, all] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize);
+        let kept = POST_BYTES.min(all / 8);
+        ensure!(
+            free >= kept,
+            "its disk is nearly full, and the last {} are for PoSt",
+            ByteSize(kept)
+        );
+        Ok(())
     }
 
     pub fn path(&self, id: Uuid) -> PathBuf {

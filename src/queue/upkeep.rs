@@ -31,10 +31,15 @@ impl Queue {
         }
     }
 
-    /// Learns what other replicas do to the queue, and keeps this one's leases.
+    /// Learns what other replicas do to the queue, and keeps this one's leases; or else watches
+    /// the data folder.
     pub(super) async fn keep_in_touch(self: Arc<Self>) {
         if let Some(db) = self.store.shared() {
             join4(self.listen(db), self.renew(db), self.survey(db), db.refresh_followers()).await;
+        }
+        loop {
+            self.store.check().await;
+            sleep(self.tick()).await;
         }
     }
 

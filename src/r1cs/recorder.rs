@@ -27,7 +27,10 @@ pub struct Prefix(Recorder);
 
 impl Prefix {
     /// Synthesises a circuit up to the outermost namespace `end`, or else whole.
-    pub fn record(circuit: impl Circuit<Scalar>, end: Option<&str>) -> Result<Self, SynthesisError> {
+    pub fn record(
+        circuit: impl Circuit<Scalar>,
+        end: Option<&str>,
+    ) -> Result<Self, SynthesisError> {
         let mut recorder = Recorder { end: end.map(Into::into), ..Recorder::default() };
         recorder.now.inputs = 1;
         match circuit.synthesize(&mut recorder) {

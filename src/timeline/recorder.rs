@@ -3,7 +3,6 @@
 use std::{
     collections::VecDeque,
     fmt,
-    io::{self, Write},
     ops::Range,
     sync::LazyLock,
     time::{Instant, SystemTime},
@@ -19,6 +18,7 @@ use tracing_subscriber::{Layer, layer::Context, registry::LookupSpan};
 use uuid::Uuid;
 
 use super::event::{Edge, Event};
+use crate::log;
 
 /// The events of about eighty 32 GiB PoReps.
 const KEPT_EVENTS: usize = 1 << 14;
@@ -43,7 +43,7 @@ fn mark(edge: Edge) -> Event {
 fn record(event: Event) {
     let history = &mut *HISTORY.lock();
     if history.echoed {
-        let _ = io::stderr().write_all(format!("{event}\n").as_bytes());
+        let _ = log::writer().write_all(format!("{event}\n").as_bytes());
     }
     if history.recent.len() == KEPT_EVENTS {
         history.recent.pop_front();

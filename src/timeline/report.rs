@@ -24,7 +24,7 @@ pub struct Gap {
 pub struct Usage {
     pub worker: String,
     pub busy_ms: u64,
-    /// The GPU's busy share of the time from the first task's start to the last one's end, on any GPU.
+    /// The GPU's busy share of the time from the first job's arrival to the last task's end, on any GPU.
     pub busy_share: f64,
     /// The longest first.
     pub gaps: Vec<Gap>,
@@ -54,7 +54,7 @@ impl From<&Timeline> for Report {
         let mut jobs = BTreeMap::<&str, Vec<&Interval>>::new();
         timeline.intervals.iter().for_each(|stage| jobs.entry(&stage.job).or_default().push(stage));
         let tasks = || timeline.intervals.iter().filter(|stage| stage.stage == "gpu");
-        let start = tasks().next().map_or(0, |task| task.time.start);
+        let start = tasks().map(|task| jobs[&*task.job][0].time.start).min().unwrap_or(0);
         let ms = tasks().map(|task| task.time.end - start).max().unwrap_or(0);
         let usage = |worker: &str| {
             let (mut reached, mut busy_ms, mut gaps) = (start, 0, Vec::new());

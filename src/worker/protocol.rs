@@ -18,6 +18,7 @@ use crate::{
 pub struct Setup {
     pub device: Device,
     pub dev_params: bool,
+    pub params_dir: OsString,
     pub data_dir: OsString,
     /// Makes every answer wrong, as a faulty GPU might.
     #[cfg(feature = "fault-injection")]

@@ -34,7 +34,7 @@ pub fn serve() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::thread::set_name(c"proofd-worker")?;
     // Terminals and service managers signal every process, but the service drains through this one.
-    for signal in [libc::SIGINT, libc::SIGTERM] {
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         #[allow(unsafe_code)]
         // SAFETY: no handler is installed.
         unsafe {
@@ -44,8 +44,8 @@ pub fn serve() -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (setup, _): (Setup, _) =
         channel::receive(&socket).ok().flatten().context("only `proofd serve` starts a worker")?;
-    // The service's environment, which this process has inherited, names the folder.
-    let keys = KeyFolder::new(setup.dev_params).caching_in(Path::new(&setup.data_dir));
+    let keys = KeyFolder::at(setup.params_dir.clone().into(), setup.dev_params)
+        .caching_in(Path::new(&setup.data_dir));
     let served = setup.device.open(true, Session { socket: &socket, keys, setup: &setup });
     served.or_else(|error| channel::send(&socket, &Err::<State, _>(format!("{error:#}")), &[]))
 }

@@ -1,23 +1,12 @@
 //! Tokens, TLS, compressed bodies, and the limits on uploads.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::TcpStream,
-};
+use std::{fs, net::TcpStream};
 
-use flate2::{Compression, write::GzEncoder};
 use tempfile::TempDir;
 
 use crate::support::{
-    Answer, PARAMS, Server, complaint, decode, proofd, sample, serve, stdout, until,
+    Answer, PARAMS, Server, complaint, decode, gzip, proofd, sample, serve, stdout,
 };
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
-}
 
 #[test]
 fn a_token_guards_all_but_the_probes_and_stays_out_of_the_log() {
@@ -131,24 +120,5 @@ fn compressed_bodies_prove_and_are_limited_after_decompression() {
         server.post_with(&[("Content-Encoding", "br")], "{}").refusal(),
         (415, "unsupported_encoding")
     );
-    assert_eq!(server.spooled(), 0);
-}
-
-#[test]
-fn slow_uploads_take_turns_time_out_and_hold_up_no_small_one() {
-    let server = Server::start(&["--max-uploads=1", "--upload-timeout=2s"]);
-    let uploads = [(); 2].map(|()| {
-        let mut stream = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
-        stream.write_all(b"POST /proofs HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: 9000000\r\n\r\n{").unwrap();
-        stream
-    });
-    until(|| server.spooled() > 0);
-    assert_eq!(server.post("{}").refusal(), (400, "malformed_request"));
-    assert!(server.spooled() <= 1);
-    for mut stream in uploads {
-        let mut answer = String::new();
-        stream.read_to_string(&mut answer).unwrap();
-        assert!(answer.starts_with("HTTP/1.1 408") && answer.contains("within 2s"), "{answer}");
-    }
     assert_eq!(server.spooled(), 0);
 }

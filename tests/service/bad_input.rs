@@ -48,8 +48,12 @@ fn malformed_requests() {
         (with(&good, "randomness", Value::Null).to_string(), "randomness is missing"),
         (with(&good, "miner_id", "f3abc").to_string(), "miner_id is not a number"),
         (with(&good, "miner_id", [1000]).to_string(), "at miner_id: expected a number or text"),
-        (with(&good, "priority", "é".repeat(9999)).to_string(), "é...é"),
+        (with(&good, "priority", "é".repeat(400)).to_string(), "é...é"),
         (with(&good, "vanilla_proofs", vec![""; 300_000]).to_string(), "more than 262144 items"),
+        (with(&good, "vanilla_proofs", vec!["AAAA"; 5000]).to_string(), "too short to be"),
+        (with(&good, "vanilla_proofs", [encode([0; 999])]).to_string(), "[0] is filled with zeros"),
+        (json!([good]).to_string(), "is a JSON array"),
+        ("{}".into(), "is invalid: missing field `kind`"),
         (with(&good, "deadline", "soon").to_string(), "at deadline"),
         (with(&good, "partition_index", 1).to_string(), "partition_index is for a WindowPoSt"),
     ];

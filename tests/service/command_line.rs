@@ -50,7 +50,8 @@ fn the_exit_code_says_what_went_wrong() {
     let bare = decode(&sample("--kind porep")["vanilla_proof"]);
     for name in ["prove", "bench"] {
         let said = exits(4, &mut run(name, &keyless.url, &bare));
-        assert!(said.contains("`proofd params fetch --kind porep --sector-size 2KiB`"), "{said}");
+        let advice = "`proofd params fetch --kind porep --sector-size 2KiB --params-dir";
+        assert!(said.contains(&format!("{advice} {}`", keys.path().display())), "{said}");
     }
     assert!(exits(3, &mut run("prove", &server.url, b"")).contains("request.json is empty"));
     exits(2, run("prove", &server.url, &bare).arg("--miner-id=someone"));

@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Answer, PARAMS, Server, complaint, proofd, sample, serve, stalled_keys, stdout, until,
+    Answer, PARAMS, Server, complaint, in_shell, proofd, sample, serve, stalled_keys, stdout, until,
 };
 
 #[test]
@@ -52,38 +52,6 @@ fn a_job_that_is_running_at_every_crash_fails_in_the_end() {
 }
 
 #[test]
-fn sigterm_lets_running_jobs_end_and_keeps_the_waiting_ones() {
-    let (keys, stall) = stalled_keys();
-    let flags = ["--dev-params", "--devices=0", "--drain-timeout=1h"];
-    let (mut server, request) =
-        (Server::with_keys(keys.path(), &flags), sample("--kind window_post"));
-    let jobs = [(); 4].map(|()| server.post(&request));
-    jobs[..3].iter().for_each(|job| server.await_running(job));
-    server.signal("TERM");
-    until(|| server.call("GET", "/readyz", &[], &[]).status() == 503);
-    let refused = server.post(&request);
-    assert!(refused.refusal() == (503, "draining") && refused.headers.contains_key("retry-after"));
-
-    drop(stall);
-    let proofs = thread::scope(|scope| {
-        [0, 1, 2]
-            .map(|i| (&server, &jobs[i]))
-            .map(|(server, job)| scope.spawn(|| server.ended(job)))
-            .map(|wait| wait.join().unwrap())
-    });
-    assert!(server.process.wait().unwrap().success());
-    assert_eq!(server.spooled(), 1);
-    let server = server.restarted(keys.path());
-    assert!(
-        proofs
-            .iter()
-            .zip(&jobs)
-            .all(|(end, job)| end["proof"].is_string() && *end == server.ended(job))
-    );
-    assert_eq!(server.ended(&jobs[3])["status"], "succeeded");
-}
-
-#[test]
 fn the_drain_is_bounded() {
     let (keys, _stall) = stalled_keys();
     let mut server = Server::with_keys(keys.path(), &["--dev-params", "--drain-timeout=50ms"]);
@@ -99,12 +67,7 @@ fn the_drain_is_bounded() {
 fn a_full_disk_gives_503_holds_back_ends_and_recovers() {
     let (keys, stall) = stalled_keys();
     let (service, request) = (serve(keys.path(), &["--dev-params"]), sample("--kind window_post"));
-    let mut command = Command::new("sh");
-    command
-        .args(["-c", "trap '' XFSZ; exec \"$@\"", "-"])
-        .arg(service.get_program())
-        .args(service.get_args());
-    let server = Server::of(&mut command);
+    let server = Server::of(&mut in_shell("trap '' XFSZ", &service));
     let limit = |bytes: &str| {
         stdout(
             Command::new("prlimit")

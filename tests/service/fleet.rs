@@ -16,6 +16,7 @@ use tempfile::TempDir;
 
 use crate::{
     cluster::{Cluster, url_of},
+    damage::{own_window_key, window_key_fault},
     support::{
         Answer, PARAMS, Server, complaint, decode, encode, proofd, sample, signal, stalled_keys,
         stdout, until,
@@ -40,10 +41,6 @@ fn succeeded(replica: &Server) -> usize {
     let line =
         |line: &str| Some(line.split_once("status=\"succeeded\"} ")?.1.parse::<usize>().unwrap());
     replica.text("/metrics").lines().filter_map(line).sum()
-}
-
-fn is_ready(replica: &Server) -> bool {
-    replica.call("GET", "/readyz", &[], &[]).status() == 200
 }
 
 /// A way to the database that passes nothing, and closes nothing, while its lock is held for writing.
@@ -94,7 +91,7 @@ fn postgres_restarts_one_replica_dies_one_is_cut_off_and_every_job_ends_once() {
     let outage = cut.write();
     signal_worker(&cut_off, "CONT");
     assert_eq!(sound.post(&request).refusal(), (503, "storage_unavailable"));
-    until(|| !is_ready(&sound) && !is_ready(&cut_off));
+    until(|| !sound.is_ready() && !cut_off.is_ready());
     // As in a long recovery, the server runs for more than a lease before it lets anyone in.
     let access = cluster.0.path().join("data/pg_hba.conf");
     fs::write(&access, "local all all reject").unwrap();
@@ -102,13 +99,13 @@ fn postgres_restarts_one_replica_dies_one_is_cut_off_and_every_job_ends_once() {
     thread::sleep(Duration::from_secs(4));
     fs::write(&access, "local all all trust").unwrap();
     cluster.run("pg_ctl", &["reload"]);
-    until(|| is_ready(&sound) && cut_off.text("/timeline").matches("VERIFY_END").count() == 2);
+    until(|| sound.is_ready() && cut_off.text("/timeline").matches("VERIFY_END").count() == 2);
 
     // The replica that was cut off has proofs of its own by now, and may store neither.
     signal_worker(&sound, "CONT");
     let ends: Vec<Value> = jobs.iter().map(|job| sound.ended(job)).collect();
     drop(outage);
-    until(|| is_ready(&cut_off) && figure(&cut_off, "running") == 0);
+    until(|| cut_off.is_ready() && figure(&cut_off, "running") == 0);
     for (job, end) in jobs.iter().zip(&ends) {
         assert!(end["status"] == "succeeded" && cut_off.ended(job) == *end, "{end}");
     }
@@ -257,4 +254,22 @@ fn a_bad_database_url_is_named_without_its_password() {
         let error = complaint(proofd().args(["serve", "--database-url", &url]).current_dir(&dir));
         assert!(error.contains(cause) && !error.contains("secret"), "{error}");
     }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
+fn postgres_gives_no_job_to_a_replica_whose_key_is_damaged() {
+    let (cluster, (keys, key)) = (Cluster::start(), own_window_key());
+    let (sound, sick) =
+        (replica(&cluster.url(), &PARAMS, &[]), replica(&cluster.url(), keys.path(), &[]));
+    fs::File::options().write(true).open(&key).unwrap().set_len(1 << 20).unwrap();
+    until(|| window_key_fault(&sick).is_string());
+
+    signal_worker(&sound, "STOP");
+    let request = sample("--kind window_post");
+    let jobs = [(); 4].map(|()| sound.post(&request));
+    assert_eq!(sound.get(&format!("{}?wait=2", jobs[3].location())).body["status"], "queued");
+    signal_worker(&sound, "CONT");
+    assert!(jobs.iter().all(|job| sound.ended(job)["status"] == "succeeded"));
+    assert_eq!(cluster.sql("SELECT max(claims) FROM proofd_jobs").trim(), "1");
 }

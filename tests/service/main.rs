@@ -3,8 +3,10 @@
 mod access;
 mod api;
 mod bad_input;
+mod clients;
 mod cluster;
 mod command_line;
+mod damage;
 mod devices;
 mod doctor;
 mod durability;
@@ -21,6 +23,7 @@ mod pages;
 mod placement;
 mod proofs;
 mod released;
+mod restarts;
 mod saved_files;
 mod sealed;
 mod supervision;

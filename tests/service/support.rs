@@ -1,6 +1,6 @@
 use std::{
     fs::File,
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Write},
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     sync::{Arc, LazyLock},
@@ -10,6 +10,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use filecoin_proofs_api::RegisteredPoStProof;
+use flate2::{Compression, write::GzEncoder};
 use serde_json::Value;
 use storage_proofs_core::parameter_cache::parameter_id;
 use tempfile::TempDir;
@@ -38,6 +39,20 @@ pub fn serve(params: &Path, flags: &[&str]) -> Command {
     let mut command = proofd();
     command.arg("serve").arg("--params-dir").arg(params).args(flags);
     command
+}
+
+/// The same command, after a line of shell that changes what it inherits.
+pub fn in_shell(first: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("{first}; exec \"$@\""), "-"]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
 }
 
 #[track_caller]
@@ -134,7 +149,10 @@ impl Server {
     }
 
     pub fn in_folder(command: &mut Command, data: Arc<TempDir>) -> Self {
-        command.args(["--listen=127.0.0.1:0", "--data-dir"]).arg(data.path());
+        command.arg("--data-dir").arg(data.path());
+        if !command.get_args().any(|flag| flag.to_string_lossy().starts_with("--listen")) {
+            command.arg("--listen=127.0.0.1:0");
+        }
         if command.get_envs().all(|(name, _)| name != "PROOFD_LOG") {
             command.env("PROOFD_LOG", "error");
         }
@@ -182,6 +200,10 @@ impl Server {
 
     pub fn prover(&self, index: usize) -> Value {
         self.get("/status").body["provers"][index].take()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.call("GET", "/readyz", &[], &[]).status() == 200
     }
 
     pub fn spooled(&self) -> usize {

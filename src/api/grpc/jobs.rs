@@ -19,6 +19,7 @@ use crate::{
         error::ApiError,
         upload::{Uploads, caller_context},
     },
+    filecoin::Remarks,
     pipeline::{Repeats, Service, job_span},
     queue::{self, Job, JobStatus},
 };
@@ -31,9 +32,13 @@ async fn accept(
 ) -> Result<Job, ApiError> {
     let id = Uuid::new_v4();
     let span = job_span(caller_context(request.headers()), id);
-    let receive = submission::receive(&service.intake, uploads, method, request.into_body());
-    let (submission, _turn) = receive.instrument(debug_span!(parent: &span, "receive")).await?;
-    Ok(service.intake.submit(id, submission, Repeats::UntilFailure).instrument(span).await?)
+    let (remarks, _upload) = (Arc::<Remarks>::default(), service.uploads.token());
+    let accept = async {
+        let receive = submission::receive(&service.intake, uploads, method, request.into_body());
+        let (submission, _turn) = receive.instrument(debug_span!("receive")).await?;
+        Ok(service.intake.submit(id, submission, Repeats::UntilFailure, remarks.clone()).await?)
+    };
+    accept.instrument(span).await.inspect_err(|error: &ApiError| error.note(&service, &remarks))
 }
 
 async fn outcome(service: &Service, id: Uuid, wait: Duration) -> Result<Outcome, ApiError> {

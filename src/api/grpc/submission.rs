@@ -24,7 +24,8 @@ use crate::{
     api::{error::ApiError, upload::Uploads},
     failure::Failure,
     filecoin::{
-        Binary, Invalid, Kind, List, MOST_ITEMS, Priority, Request, RequestBody, Text, fields,
+        Binary, Invalid, Kind, List, MOST_ITEMS, Priority, Remarks, Request, RequestBody, Text,
+        fields, json,
     },
     pipeline::{Intake, Submission, Upload},
 };
@@ -125,7 +126,7 @@ fn decode(method: Method, message: Bytes) -> Result<SubmitRequest, Invalid> {
     }
 }
 
-fn stored(given: &SubmitRequest) -> Result<Stored<'_>, Invalid> {
+fn stored<'a>(given: &'a SubmitRequest, remarks: &Remarks) -> Result<Stored<'a>, Invalid> {
     let unknown =
         |name: &str, number: i32| Invalid::Malformed(format!("{name} {number} is unknown"));
     let kind = match given.proof_kind() {
@@ -135,6 +136,7 @@ fn stored(given: &SubmitRequest) -> Result<Stored<'_>, Invalid> {
         ProofKind::WinningPost => Kind::WinningPost,
         ProofKind::Unspecified => return Err(unknown("proof_kind", given.proof_kind)),
     };
+    remarks.kind.get_or_init(|| kind);
     let priority =
         match given.priority.try_into().map_err(|_| unknown("priority", given.priority))? {
             messages::Priority::ByKind => None,
@@ -145,10 +147,11 @@ fn stored(given: &SubmitRequest) -> Result<Stored<'_>, Invalid> {
         };
     let (mut registered_proof, mut vanilla_proof) = (given.registered_proof.to_string(), None);
     if kind == Kind::Porep {
-        let Envelope { output } = fields::json("vanilla_proof", &given.vanilla_proof)?;
+        let Envelope { output } = json::object("vanilla_proof", &given.vanilla_proof, |_| ())?;
         // cuzk goes by the output's own type, so some clients leave this one unset.
         if given.registered_proof == 0 {
-            let own: Output = fields::json("Phase1Out", &fields::base64("Phase1Out", &output.0)?)?;
+            let own: Output =
+                json::short_strings("Phase1Out", &fields::base64("Phase1Out", &output.0)?)?;
             registered_proof = own.registered_proof;
         }
         vanilla_proof = Some(output);
@@ -181,9 +184,11 @@ fn parse(
     method: Method,
     message: Vec<u8>,
     out: NamedTempFile,
+    remarks: &Remarks,
 ) -> Result<(Request, Upload), Failure> {
     let given = decode(method, message.into())?;
-    let (stored, mut writer) = (stored(&given)?, BufWriter::with_capacity(64 << 10, out.as_file()));
+    let (stored, mut writer) =
+        (stored(&given, remarks)?, BufWriter::with_capacity(64 << 10, out.as_file()));
     serde_json::to_writer(&mut writer, &stored).map_err(Failure::storage)?;
     writer.flush().map_err(Failure::storage)?;
     drop(writer);
@@ -217,10 +222,10 @@ pub async fn receive(
 ) -> Result<(Submission, Option<OwnedSemaphorePermit>), ApiError> {
     let (bytes, body) = unframe(body).await?;
     let (path, turn) = uploads.spool(intake, Some(bytes), body).await?;
-    let decode = Box::new(move |out: NamedTempFile| {
+    let decode = Box::new(move |out: NamedTempFile, remarks: &Remarks| {
         let message = fs::read(path).map_err(Failure::storage)?;
         match message.len() as u64 == bytes {
-            true => parse(method, message, out),
+            true => parse(method, message, out, remarks),
             false => Err(Invalid::Malformed("the message ends early".into()).into()),
         }
     });

@@ -5,6 +5,7 @@ mod job;
 mod page;
 mod problem;
 mod proofs;
+mod warnings;
 
 use std::sync::Arc;
 
@@ -70,7 +71,7 @@ async fn health() -> &'static str {
     path = "/readyz",
     responses(
         (status = 200, description = "It does", body = str),
-        (status = 503, description = "It is stopping or preloading, the database gives no answer, or every prover is set aside", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "It is stopping or preloading, no job can be stored, or every prover is set aside", body = Problem, content_type = "application/problem+json"),
     )
 )]
 async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Problem> {

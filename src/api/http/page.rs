@@ -9,13 +9,15 @@ use axum::{
     response::IntoResponse,
 };
 use bytesize::ByteSize;
+use clap::ValueEnum;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde::Deserialize;
 use uuid::Uuid;
 
 use super::{job::Job, problem::Problem};
 use crate::{
-    pipeline::{Service, Status},
+    filecoin::Kind,
+    pipeline::{KeyStatus, Refusal, Service, Status},
     provers::ProverStatus,
     queue::{Filter, JobStatus, name},
     timeline::{self, Report, Timeline, Waterfall},
@@ -50,6 +52,7 @@ fn figures(status: &Status) -> Markup {
     html! {
         p.figures {
             span { b { (status.queued) } "jobs waiting" }
+            span { b { (status.uploads) } "arriving" }
             span { b { (ByteSize(status.job_used_bytes)) } "held by jobs, of " (ByteSize(status.job_budget_bytes)) }
             span { b { (bytes(status.host_bytes)) } "host memory; at most " (bytes(status.peak_host_bytes)) }
         }
@@ -71,6 +74,50 @@ fn provers(provers: &[ProverStatus]) -> Markup {
                     td { (prover.resident_keys.join(", ")) }
                     td { (prover.restarts) }
                     td { (prover.last_fault.as_deref().unwrap_or_default()) }
+                }
+            }
+        }
+    }
+}
+
+fn keys(keys: &[KeyStatus]) -> Markup {
+    let sizes = |kind: Kind| {
+        let usable = keys.iter().filter(|key| key.kind == kind && key.fault.is_none());
+        usable.map(|key| &*key.sector_size).collect::<Vec<_>>().join(", ")
+    };
+    html! {
+        h2 { "What it can prove" }
+        table {
+            @for &kind in Kind::value_variants() {
+                tr {
+                    th { (kind) }
+                    td {
+                        @match sizes(kind) {
+                            none if none.is_empty() => span.bad { "no usable key" },
+                            sizes => (sizes),
+                        }
+                        @for fault in keys.iter().filter(|key| key.kind == kind).flat_map(|key| &key.fault) {
+                            div.bad { (fault) }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn refusals(refusals: &[Refusal]) -> Markup {
+    html! {
+        @if !refusals.is_empty() {
+            h2 { "Recent refusals" }
+            table {
+                tr { th { "At (UTC)" } th { "Kind" } th { "Detail" } }
+                @for Refusal { at, kind, code, detail } in refusals {
+                    tr {
+                        td { time { (at.strftime("%F %T")) } }
+                        td { @if let Some(kind) = kind { (kind) } }
+                        td { (code) ": " (detail) }
+                    }
                 }
             }
         }
@@ -158,6 +205,7 @@ pub async fn show(
                 h1 { a href="?" { "proofd" } }
                 @match Problem::of_unready(&service) {
                     Some(problem) => span.bad { (problem.detail) },
+                    None if status.keys.iter().all(|key| key.fault.is_some()) => span.bad { "no usable key" },
                     None => span.good { "ready" },
                 }
                 nav { @if live { a href="?paused" { "Pause" } } @else { a href="?" { "Live" } } a href="docs/" { "API" } }
@@ -165,7 +213,9 @@ pub async fn show(
             (figures(&status))
             (provers(&status.provers))
             (drawn)
+            (refusals(&status.refusals))
             @for (title, list) in &lists { h2 { (title) } (jobs(list, &url)) }
+            (keys(&status.keys))
         }
     };
     Ok((

@@ -9,7 +9,7 @@ use axum::{
         Path, Query, State,
         rejection::{PathRejection, QueryRejection},
     },
-    http::{HeaderMap, StatusCode, header},
+    http::{HeaderMap, StatusCode, Uri, header},
     response::{
         IntoResponse,
         sse::{Event, KeepAlive, Sse},
@@ -21,11 +21,18 @@ use tracing::{Instrument, debug_span};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{job::Job, problem::Problem};
+use super::{
+    job::Job,
+    problem::Problem,
+    warnings::{self, Warnings},
+};
 use crate::{
-    api::upload::{Uploads, caller_context},
+    api::{
+        error::ApiError,
+        upload::{Uploads, caller_context},
+    },
     failure::Failure,
-    filecoin::{self, Kind, RequestBody},
+    filecoin::{self, Kind, Remarks, RequestBody},
     pipeline::{Repeats, Service, Submission, job_span},
     queue::{Filter, JobStatus},
 };
@@ -61,29 +68,32 @@ fn parsed(id: Id) -> Result<Uuid, Problem> {
         (status = 415, description = "The Content-Encoding is not gzip or zstd", body = Problem, content_type = "application/problem+json"),
         (status = 422, description = "Inconsistent, too large for this machine, or without a usable key", body = Problem, content_type = "application/problem+json"),
         (status = 429, description = "The queue is full", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
-        (status = 503, description = "The service is stopping, or cannot store the job", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
+        (status = 503, description = "The service is stopping and takes only PoSts, or cannot store the job", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
     )
 )]
 pub async fn submit(
     State(service): State<Arc<Service>>,
     Extension(uploads): Extension<Arc<Uploads>>,
+    uri: Uri,
     headers: HeaderMap,
     body: Body,
-) -> Result<impl IntoResponse, Problem> {
+) -> impl IntoResponse {
     let id = Uuid::new_v4();
     let span = job_span(caller_context(&headers), id);
-    let receive = uploads.receive(&service.intake, &headers, body);
-    let (upload, _turn) = receive.instrument(debug_span!(parent: &span, "receive")).await?;
-    let job = service
-        .intake
-        .submit(id, Submission::Json(upload), Repeats::Always)
-        .instrument(span)
-        .await?;
-    Ok((
-        StatusCode::ACCEPTED,
-        [(header::LOCATION, format!("/proofs/{}", job.id))],
-        Json(Job::from(job)),
-    ))
+    let (remarks, _upload) = (Arc::<Remarks>::default(), service.uploads.token());
+    warnings::note_query(&remarks, &uri, &[]);
+    let accept = async {
+        let receive = uploads.receive(&service.intake, &headers, body);
+        let (upload, _turn) = receive.instrument(debug_span!("receive")).await?;
+        let submission = Submission::Json(upload);
+        Ok(service.intake.submit(id, submission, Repeats::Always, remarks.clone()).await?)
+    };
+    let job = accept.instrument(span).await;
+    let answer = job.inspect_err(|error: &ApiError| error.note(&service, &remarks)).map(|job| {
+        let location = [(header::LOCATION, format!("/proofs/{}", job.id))];
+        (StatusCode::ACCEPTED, location, Json(Job::from(job)))
+    });
+    (warnings::of(&remarks), answer.map_err(Problem::from))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -108,13 +118,15 @@ pub struct Wait {
 pub async fn read(
     State(service): State<Arc<Service>>,
     id: Id,
+    uri: Uri,
     query: Result<Query<Wait>, QueryRejection>,
-) -> Result<Json<Job>, Problem> {
+) -> Result<(Warnings, Json<Job>), Problem> {
     let seconds = query.ok().map(|query| query.wait.unwrap_or(0.0));
     let seconds = seconds.filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
     let wait = seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
-    Ok(Json(service.queue.job(parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?.into()))
+    let job = service.queue.job(parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?;
+    Ok((warnings::of_query::<Wait>(&uri), Json(job.into())))
 }
 
 /// Cancel a job
@@ -209,8 +221,9 @@ pub struct Page {
 )]
 pub async fn list(
     State(service): State<Arc<Service>>,
+    uri: Uri,
     query: Result<Query<Listing>, QueryRejection>,
-) -> Result<Json<Page>, Problem> {
+) -> Result<(Warnings, Json<Page>), Problem> {
     let Query(Listing { status, kind, miner_id, limit, cursor }) =
         query.map_err(|error| Problem::malformed(error.body_text()))?;
     let miner_id =
@@ -221,5 +234,6 @@ pub async fn list(
     }
     let (jobs, next_cursor) =
         service.queue.store.list(Filter { status, kind, miner_id, cursor, limit }).await?;
-    Ok(Json(Page { jobs: jobs.into_iter().map(Job::from).collect(), next_cursor }))
+    let page = Page { jobs: jobs.into_iter().map(Job::from).collect(), next_cursor };
+    Ok((warnings::of_query::<Listing>(&uri), Json(page)))
 }

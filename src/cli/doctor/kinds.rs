@@ -37,7 +37,7 @@ struct Finding {
 
 impl Candidate<'_> {
     fn key_finding(&self, item: &Item, inventory: &Inventory) -> Option<Finding> {
-        let fetch = format!("run `{}`", fetch_command(&[self.circuit.kind], self.circuit.size));
+        let fetch = format!("run `{}`", fetch_command(self.circuit, &inventory.dir));
         let can_write = writable(&inventory.dir).is_ok();
         let (state, fix) = match (item.state, item.role) {
             (State::Sound | State::Present, _) => return None,

@@ -15,8 +15,9 @@ use crate::{
     },
 };
 
+/// Those of go-paramfetch, which Lotus uses, in its order.
 const PUBLIC_GATEWAYS: &str =
-    "https://filecoin-proofs.chainsafe.dev/ipfs/,https://proofs.filecoin.io/ipfs/";
+    "https://filecoin-proofs.chainsafe.dev/ipfs/,https://vault.ezpdpz.net/ipfs/";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,8 +9,8 @@ use crate::{
     keys::{KeyFolder, Manifest, inventory::Inventory},
 };
 
-/// `cli::main` puts this folder in the environment, where [`KeyFolder::new`] and upstream's verifier
-/// both find it.
+/// Except for `serve`, `cli::main` puts this folder in the environment, where [`KeyFolder::new`] and
+/// upstream's verifier both find it.
 #[derive(clap::Args)]
 pub struct ParamsDir {
     /// The folder of keys [default: FIL_PROOFS_PARAMETER_CACHE, else /var/tmp/filecoin-proof-parameters]

@@ -123,7 +123,7 @@ impl Verify {
         let named = !list.kind.is_empty() || list.sector_size.is_some();
         let needed = named || items.iter().all(|item| item.state == State::Missing);
         let fault = |item: &Item| {
-            let fetch = format!("run `{}`", fetch_command(&[item.circuit.kind], item.circuit.size));
+            let fetch = format!("run `{}`", fetch_command(item.circuit, &inventory.dir));
             let (state, fix) = match item.state {
                 State::Damaged if item.role == Role::Derived => {
                     ("damaged", "delete it, and derive it again")

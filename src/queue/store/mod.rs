@@ -24,7 +24,11 @@ pub use self::{
     postgres::{Notice, Postgres},
     types::{Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Room, Want},
 };
-use super::{job::Job, spool::Spool};
+use super::{
+    job::Job,
+    rank::Class,
+    spool::{Fate, Spool},
+};
 use crate::failure::Failure;
 
 enum Database {
@@ -45,24 +49,24 @@ impl Store {
             fs::create_dir_all(data_dir)?;
             let lock = File::open(data_dir)?;
             lock.try_lock().context("another proofd is using it")?;
-            let path = data_dir.join("jobs.sqlite");
-            let (database, unfinished) = match postgres {
+            let (spool, database) = match postgres {
                 None => {
-                    let sqlite = Sqlite::open(&path)?;
-                    let unfinished = sqlite.unfinished_ids();
-                    (Database::Sqlite(sqlite.into()), unfinished)
+                    let sqlite = Sqlite::open(data_dir)?;
+                    (Spool::open(data_dir, |id| sqlite.fate(id))?, Database::Sqlite(sqlite.into()))
                 }
                 Some(postgres) => {
-                    let left =
-                        if path.exists() { Sqlite::open(&path)?.unfinished_ids().len() } else { 0 };
+                    let own =
+                        data_dir.join(sqlite::FILE_NAME).exists().then(|| Sqlite::open(data_dir));
+                    let counts = own.transpose()?.map(|own| own.census()).unwrap_or_default();
+                    let left: usize = counts.iter().map(|count| count.queued).sum();
                     ensure!(
                         left == 0,
                         "{left} of its own jobs have not ended: serve without --database-url until they have, or choose another --data-dir"
                     );
-                    (Database::Postgres(postgres), Vec::new())
+                    // A replica's spool has only copies.
+                    (Spool::open(data_dir, |_| Ok(Fate::Spent))?, Database::Postgres(postgres))
                 }
             };
-            let spool = Spool::open(data_dir, unfinished.into_iter())?;
             Ok(Self { spool, database, _lock: lock })
         };
         attempt().with_context(|| format!("cannot use the data folder {}", data_dir.display()))
@@ -99,13 +103,14 @@ impl Store {
     }
 
     /// Leases the first job, by rank, that nobody holds. PostgreSQL passes over those that `room`
-    /// leaves to other replicas. SQLite has no other replica, so it passes over none.
+    /// leaves to other replicas. SQLite has no other replica, so it passes over only the classes below `least`.
     pub(super) async fn claim(
         &self,
+        least: Class,
         room: impl FnOnce() -> Room,
     ) -> Result<Option<Claimed>, Failure> {
         match &self.database {
-            Database::Sqlite(db) => Ok(db.claim()),
+            Database::Sqlite(db) => Ok(db.claim(least)),
             Database::Postgres(db) => db.claim(&room()).await,
         }
     }
@@ -122,6 +127,7 @@ impl Store {
     pub(super) async fn request(&self, job: &Job) -> Result<PathBuf, Failure> {
         let path = self.spool.path(job.id);
         if let Database::Postgres(db) = &self.database {
+            self.spool.restore().map_err(Failure::storage)?;
             db.download(job, &path).await?;
         }
         Ok(path)
@@ -192,9 +198,19 @@ impl Store {
         }
     }
 
-    /// Why the database gave no answer when it was last asked for its census, if it gave none.
+    /// Why no job could be stored at the last look, if none could.
     pub fn outage(&self) -> Option<Failure> {
-        self.shared()?.last_survey.lock().outage.clone()
+        match &self.database {
+            Database::Sqlite(db) => db.outage.lock().clone(),
+            Database::Postgres(db) => db.last_survey.lock().outage.clone(),
+        }
+    }
+
+    /// Takes that look at SQLite. A fleet's survey takes it at PostgreSQL.
+    pub(super) async fn check(&self) {
+        if let Database::Sqlite(db) = &self.database {
+            let _noted = db.call(Sqlite::check).await;
+        }
     }
 
     pub(super) async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {

@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use self::cluster::Cluster;
 use super::{types::encode, *};
+use crate::queue::Class;
 use crate::{
     filecoin::{
         Kind,
@@ -164,16 +165,17 @@ async fn claims_go_by_rank_and_the_queue_has_a_limit(store: &Store) {
     assert!(matches!(refused, Inserted::QueueFull { waiting: 6 }));
 
     for id in expected {
-        let claimed = store.claim(room).await.unwrap().unwrap();
+        let claimed = store.claim(Class::Sealing, room).await.unwrap().unwrap();
         let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
         assert!(job.id == id && end(store, &job, Some(claimed.lease)).await);
     }
-    assert!(store.claim(room).await.unwrap().is_none());
+    assert!(store.claim(Class::Sealing, room).await.unwrap().is_none());
 }
 
 async fn only_the_latest_lease_ends_a_job(store: &Store) {
     let ended = Job { state: State::Succeeded(vec![1]), ..add(store, |_| ()).await };
-    let claim = async || store.claim(room).await.unwrap().map(|claimed| claimed.lease);
+    let claim =
+        async || store.claim(Class::Sealing, room).await.unwrap().map(|claimed| claimed.lease);
     let first = claim().await.unwrap();
     store.start(first).await.unwrap();
     assert_eq!(claim().await, None);

@@ -22,7 +22,7 @@ pub struct Fingerprint {
 /// A job to store.
 pub struct Entry {
     pub job: Job,
-    /// Synced to the spool.
+    /// In the spool.
     pub request: TempPath,
     pub fingerprint: Option<Fingerprint>,
     /// What a fleet's replica must have to claim it: this key, and this much host memory.

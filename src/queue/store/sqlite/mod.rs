@@ -2,7 +2,12 @@
 
 mod unfinished;
 
-use std::{path::Path, sync::Arc};
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -10,6 +15,7 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use rusqlite_migration::{M, Migrations};
 use tokio::sync::watch;
+use tracing::{info, warn};
 use uuid::Uuid;
 
 use self::unfinished::Unfinished;
@@ -20,7 +26,9 @@ use crate::{
     failure::Failure,
     queue::{
         job::{Job, name},
-        spool::Spool,
+        rank::Class,
+        reserve::Reserve,
+        spool::{Fate, Spool, set_aside},
     },
 };
 
@@ -32,6 +40,18 @@ pub struct Sqlite {
     /// A connection of its own, so that no read waits for a write to reach the disk.
     reader: Mutex<Connection>,
     unfinished: Mutex<Unfinished>,
+    reserve: Reserve,
+    /// The database and its log, with their inodes. SQLite goes on writing to a deleted file.
+    files: [(PathBuf, Option<u64>); 2],
+    /// Why the last check found that no job could be stored, if it did.
+    pub outage: Mutex<Option<Failure>>,
+}
+
+pub const FILE_NAME: &str = "jobs.sqlite";
+
+/// Of a file that holds something.
+fn inode(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().filter(|file| file.len() > 0).map(|file| file.ino())
 }
 
 /// The jobs that a query's end selects, with their numbers.
@@ -67,13 +87,23 @@ impl From<rusqlite::Error> for Failure {
 
 impl Sqlite {
     /// The leases of the last process have ended with it, so every unfinished job is queued.
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut writer = Connection::open(path)?;
+    pub fn open(data_dir: &Path) -> Result<Self> {
+        let [path, log] = ["", "-wal"].map(|end| data_dir.join(format!("{FILE_NAME}{end}")));
+        // SQLite would delete the log of an empty database, with the latest jobs in it.
+        if inode(&path).is_none() && inode(&log).is_some() {
+            set_aside(data_dir, &log)?;
+        }
+        let reserve = Reserve::new(data_dir);
+        reserve.release();
+        let mut writer = Connection::open(&path)?;
         let version: u32 = writer.pragma_query_value(None, "user_version", |row| row.get(0))?;
         ensure!(version as usize <= MIGRATIONS.len(), "a later release of proofd has written it");
         writer.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
         Migrations::from_slice(MIGRATIONS).to_latest(&mut writer)?;
-        writer.execute("UPDATE jobs SET status = 'queued' WHERE status = 'running'", [])?;
+        let requeue = "UPDATE jobs SET status = 'queued' WHERE status = 'running'";
+        if let Err(error) = writer.execute(requeue, []) {
+            warn!("jobs that were running stay listed as such: {error}");
+        }
 
         let mut unfinished = Unfinished::default();
         let mut query =
@@ -83,12 +113,46 @@ impl Sqlite {
             unfinished.add(decode(&job)?, arrival, starts);
         }
         drop(query);
-        let reader = Connection::open(path)?.into();
-        Ok(Self { writer: writer.into(), reader, unfinished: unfinished.into() })
+        Ok(Self {
+            writer: writer.into(),
+            reader: Connection::open(&path)?.into(),
+            unfinished: unfinished.into(),
+            reserve,
+            files: [path, log]
+                .map(|path| (path.clone(), fs::metadata(path).ok().map(|at| at.ino()))),
+            outage: None.into(),
+        })
     }
 
-    pub fn unfinished_ids(&self) -> Vec<Uuid> {
-        self.unfinished.lock().ids()
+    pub fn fate(&self, id: Uuid) -> Result<Fate> {
+        Ok(match select(&self.reader.lock(), "WHERE id = ?", [id.to_string()])?.pop() {
+            Some((_, job)) if job.has_ended() => Fate::Spent,
+            Some(_) => Fate::Needed,
+            None => Fate::Doubtful,
+        })
+    }
+
+    /// Fails if a new job would not outlast a restart, or might leave no room for the others' ends.
+    pub fn check(&self) -> Result<(), Failure> {
+        let is_lost = |(path, own): &&(PathBuf, Option<u64>)| {
+            fs::metadata(path).ok().map(|file| file.ino()) != *own
+        };
+        let (database, _) = &self.files[0];
+        let lost = self.files.iter().find(is_lost).map(|(path, _)| path);
+        let checked = match lost.or(inode(database).is_none().then_some(database)) {
+            Some(path) => Err(Failure::Storage(format!(
+                "{} has been deleted, emptied or replaced: restart the service",
+                path.display()
+            ))),
+            None => self.reserve.restore().map_err(Failure::storage),
+        };
+        match (self.outage.lock().is_some(), &checked) {
+            (false, Err(failure)) => warn!("no job is accepted, since {failure}"),
+            (true, Ok(())) => info!("jobs are accepted again"),
+            _ => {}
+        }
+        *self.outage.lock() = checked.clone().err();
+        checked
     }
 
     /// Runs a method off the runtime's threads.
@@ -112,6 +176,7 @@ impl Sqlite {
 
     pub fn insert(&self, entry: Entry, spool: &Spool) -> Result<Inserted, Failure> {
         let (job, fingerprint) = (entry.job, entry.fingerprint.as_ref());
+        self.check()?;
         let mut request = spool.adopt(entry.request, job.id).map_err(Failure::storage)?;
         let writer = self.writer.lock();
         if let Some(earlier) = fingerprint.map_or(Ok(None), |given| repeated(&writer, given))? {
@@ -133,8 +198,8 @@ impl Sqlite {
         Ok(Inserted::New)
     }
 
-    pub fn claim(&self) -> Option<Claimed> {
-        self.unfinished.lock().claim()
+    pub fn claim(&self, least: Class) -> Option<Claimed> {
+        self.unfinished.lock().claim(least)
     }
 
     /// The start outlasts the process but is not synced, since the job waits for it. If the machine
@@ -167,15 +232,19 @@ impl Sqlite {
         if lease.is_some_and(|lease| !self.unfinished.lock().holds(lease)) {
             return Ok(false);
         }
-        let changed = writer.execute(
-            "UPDATE jobs SET job = ?, status = ?, ended_at = ? WHERE id = ? AND ended_at IS NULL",
-            params![
-                encode(job),
-                name(job.status()),
-                Timestamp::now().as_millisecond(),
-                job.id.to_string()
-            ],
-        )?;
+        let (status, now) = (name(job.status()), Timestamp::now().as_millisecond());
+        let update = || {
+            writer.execute(
+                "UPDATE jobs SET job = ?, status = ?, ended_at = ? WHERE id = ? AND ended_at IS NULL",
+                params![encode(job), status, now, job.id.to_string()],
+            )
+        };
+        let changed = update().or_else(|_| {
+            self.reserve.release();
+            // If this fails, the reserve's room may still do.
+            let _ = writer.pragma_update(None, "wal_checkpoint", "TRUNCATE");
+            update()
+        })?;
         Ok(changed > 0)
     }
 

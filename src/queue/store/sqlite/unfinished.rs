@@ -11,7 +11,7 @@ use crate::{
     filecoin::Kind,
     queue::{
         job::{Job, JobStatus, State},
-        rank::{Order, Rank},
+        rank::{Class, Order, Rank},
         store::types::{Claimed, Count, Lease},
     },
 };
@@ -36,12 +36,11 @@ impl Unfinished {
         self.records.insert(id, Record { job: watch::Sender::new(job), rank, claims: 0, starts });
     }
 
-    pub fn ids(&self) -> Vec<Uuid> {
-        self.records.keys().copied().collect()
-    }
-
-    pub fn claim(&mut self) -> Option<Claimed> {
-        let (_, id) = self.unclaimed.pop_first()?;
+    /// The first job of class `least` or a more urgent one.
+    pub fn claim(&mut self, least: Class) -> Option<Claimed> {
+        let wanted = |(_, id): &(&Order, &Uuid)| self.records[id].rank.class() >= least;
+        let (&order, &id) = self.unclaimed.iter().find(wanted)?;
+        self.unclaimed.remove(&order);
         let record = self.records.get_mut(&id).expect("an unclaimed job has a record");
         record.claims += 1;
         let lease = Lease { id, fence: record.claims, starts: record.starts + 1 };

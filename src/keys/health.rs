@@ -1,0 +1,102 @@
+//! Which circuits have a usable key. A verdict holds until the key's files change.
+
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use super::KeyFolder;
+use crate::filecoin::Circuit;
+
+const SURVEY_PERIOD: Duration = Duration::from_secs(1);
+/// A key that has failed is tried again after this long, since the fault may have been its disk's.
+const FAULT_TIME: Duration = Duration::from_mins(10);
+
+/// What changes when a file is written, replaced or deleted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Stamp(Option<(u64, u64, i64, i64)>);
+
+impl Stamp {
+    pub fn of(path: &Path) -> Self {
+        Self(fs::metadata(path).ok().map(|at| (at.ino(), at.len(), at.ctime(), at.ctime_nsec())))
+    }
+}
+
+struct Verdict {
+    /// Of the `.params` file and the `.vk` file.
+    stamps: [Stamp; 2],
+    fault: Option<String>,
+    time: Instant,
+}
+
+pub struct KeyHealth {
+    keys: Arc<KeyFolder>,
+    /// For each circuit that has a key, or would have one generated.
+    verdicts: Mutex<HashMap<Circuit, Verdict>>,
+}
+
+impl KeyHealth {
+    /// Looks at the folder now, and then on a thread of its own, so that a slow disk holds up no caller.
+    pub fn watch(keys: Arc<KeyFolder>) -> Result<Arc<Self>> {
+        let path = |circuit: Circuit| Ok((circuit, keys.params_path(circuit)?));
+        let paths: Vec<_> = Circuit::all().map(path).collect::<Result<_>>()?;
+        let health = Arc::new(Self { keys, verdicts: Mutex::default() });
+        let own = health.clone();
+        let survey = move || paths.iter().for_each(|(circuit, path)| own.look(*circuit, path));
+        survey();
+        thread::Builder::new().name("key-health".into()).spawn(move || {
+            loop {
+                thread::sleep(SURVEY_PERIOD);
+                survey();
+            }
+        })?;
+        Ok(health)
+    }
+
+    fn look(&self, circuit: Circuit, params: &Path) {
+        let stamps = [Stamp::of(params), Stamp::of(&params.with_extension("vk"))];
+        if stamps[0].0.is_none() && !self.keys.is_dev() {
+            return drop(self.verdicts.lock().remove(&circuit));
+        }
+        let holds = |verdict: &Verdict| {
+            verdict.stamps == stamps
+                && (verdict.fault.is_none() || verdict.time.elapsed() < FAULT_TIME)
+        };
+        if self.verdicts.lock().get(&circuit).is_some_and(holds) {
+            return;
+        }
+        let fault = self.keys.inspect(circuit).err().map(|error| format!("{error:#}"));
+        let verdict = Verdict { stamps, fault: fault.clone(), time: Instant::now() };
+        match (self.verdicts.lock().insert(circuit, verdict).and_then(|old| old.fault), fault) {
+            (None, Some(fault)) => warn!("no {circuit} can be proved here: {fault}"),
+            (Some(_), None) => info!("the {circuit} key may be used again"),
+            _ => {}
+        }
+    }
+
+    /// Notes how a job fared with a key: with this fault, or else with a proof.
+    pub fn note(&self, circuit: Circuit, fault: Option<&str>) {
+        if let Some(verdict) = self.verdicts.lock().get_mut(&circuit) {
+            if let (None, Some(fault)) = (&verdict.fault, fault) {
+                warn!("no {circuit} can be proved here: {fault}");
+            }
+            (verdict.fault, verdict.time) = (fault.map(Into::into), Instant::now());
+        }
+    }
+
+    /// The circuits that have keys, each with what is wrong with its key.
+    pub fn circuits(&self) -> Vec<(Circuit, Option<String>)> {
+        let verdicts = self.verdicts.lock();
+        let found = |circuit: Circuit| Some((circuit, verdicts.get(&circuit)?.fault.clone()));
+        Circuit::all().filter_map(found).collect()
+    }
+}

@@ -1,0 +1,47 @@
+//! Standard error for a service, which must go on when nothing reads its log.
+
+use std::{
+    io::{self, Write},
+    sync::{OnceLock, mpsc},
+    thread,
+    time::Duration,
+};
+
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
+
+const BUFFERED_LINES: usize = 8192;
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
+
+/// Writes the lines that still wait when it is dropped, if that takes little time.
+pub struct Flush(Option<WorkerGuard>);
+
+impl Drop for Flush {
+    fn drop(&mut self) {
+        // With a full queue the guard complains on standard output, which may be stalled too.
+        let (guard, (done, flushed)) = (self.0.take(), mpsc::channel::<()>());
+        let _ = thread::Builder::new().spawn(move || drop((guard, done)));
+        let _ = flushed.recv_timeout(FLUSH_TIME);
+    }
+}
+
+/// From now on, lines wait in a queue, and are dropped when it is full.
+pub fn never_block() -> Flush {
+    let builder = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES);
+    let (queue, guard) = builder.thread_name("log").finish(io::stderr());
+    QUEUE.get_or_init(|| queue);
+    Flush(Some(guard))
+}
+
+/// Each write is to be a whole line.
+pub fn writer() -> Box<dyn Write> {
+    match QUEUE.get() {
+        Some(queue) => Box::new(queue.clone()),
+        None => Box::new(io::stderr()),
+    }
+}
+
+pub fn dropped_lines() -> u64 {
+    QUEUE.get().map_or(0, |queue| queue.error_counter().dropped_lines() as u64)
+}

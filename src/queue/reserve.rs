@@ -1,0 +1,39 @@
+//! Room on the disk that is kept for jobs' ends. Storing an end frees a request, so with it the queue
+//! drains even when the disk is full.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use parking_lot::Mutex;
+use rand::RngCore;
+
+/// Enough for a checkpoint of SQLite's log, which then frees the log's own room.
+const BYTES: usize = 4 << 20;
+
+/// A file of no use, which is emptied when its room is needed.
+pub struct Reserve(Mutex<PathBuf>);
+
+impl Reserve {
+    pub fn new(data_dir: &Path) -> Self {
+        Self(data_dir.join("reserve").into())
+    }
+
+    pub fn release(&self) {
+        let _ = File::create(&*self.0.lock());
+    }
+
+    /// Takes the room, unless it has it. While this fails, the disk is too full for a new job.
+    pub fn restore(&self) -> io::Result<()> {
+        let path = &*self.0.lock();
+        if fs::metadata(path).is_ok_and(|file| file.len() == BYTES as u64) {
+            return Ok(());
+        }
+        // Not zeros, which a file system that compresses would not store.
+        let (mut file, mut bytes) = (File::create(path)?, vec![0; BYTES]);
+        rand::thread_rng().fill_bytes(&mut bytes);
+        file.write_all(&bytes).inspect_err(|_| drop(file.set_len(0)))
+    }
+}

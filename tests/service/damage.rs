@@ -1,0 +1,170 @@
+//! Files that are deleted, changed, locked or out of room under a running service.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::Command,
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{
+    Answer, PARAMS, Server, in_shell, sample, serve, signal, stalled_keys, stdout, until,
+    window_key,
+};
+
+/// A folder with a copy of the shared WindowPoSt key, and that copy.
+pub fn own_window_key() -> (TempDir, PathBuf) {
+    let (keys, shared) = (TempDir::new().unwrap(), window_key());
+    let own = keys.path().join(shared.file_name().unwrap());
+    for extension in ["params", "vk"] {
+        fs::copy(shared.with_extension(extension), own.with_extension(extension)).unwrap();
+    }
+    (keys, own)
+}
+
+pub fn window_key_fault(server: &Server) -> Value {
+    let keys = server.get("/status").body["keys"].take();
+    let is_window = |key: &&Value| key["kind"] == "window_post" && key["sector_size"] == "2KiB";
+    keys.as_array().unwrap().iter().find(is_window).unwrap()["fault"].clone()
+}
+
+fn request_file(server: &Server, job: &Answer) -> PathBuf {
+    server.data.path().join(format!("spool/{}.request", job.body["id"].as_str().unwrap()))
+}
+
+#[test]
+fn a_lost_database_stops_intake_and_costs_no_request() {
+    let ((keys, _stall), request) = (stalled_keys(), sample("--kind window_post").to_string());
+    let losses: [fn(PathBuf); 2] =
+        [|path| fs::remove_file(path).unwrap(), |path| fs::write(path, "").unwrap()];
+    for lose in losses {
+        let server = Server::with_keys(keys.path(), &["--dev-params"]);
+        server.await_running(&server.post(&request));
+        lose(server.data.path().join("jobs.sqlite"));
+        server.refuses(&request, "storage_unavailable", "jobs.sqlite has been deleted, emptied");
+        assert!(!server.is_ready());
+
+        let server = server.restarted(keys.path());
+        let orphans = fs::read_dir(server.data.path().join("orphans")).unwrap();
+        let kept: Vec<_> = orphans.map(|file| fs::read(file.unwrap().path()).unwrap()).collect();
+        assert!(kept.len() == 2 && kept.contains(&request.clone().into_bytes()));
+        assert_eq!(server.post(&request).status, 202);
+    }
+}
+
+#[test]
+fn a_damaged_spool_is_named_and_made_again() {
+    let ((keys, stall), request) = (stalled_keys(), sample("--kind window_post"));
+    let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
+    let jobs = [(); 4].map(|()| server.post(&request));
+    let mut bytes = fs::read(request_file(&server, &jobs[3])).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] = if bytes[middle] == b'A' { b'B' } else { b'A' };
+    fs::write(request_file(&server, &jobs[3]), bytes).unwrap();
+    jobs[..3].iter().for_each(|job| drop(server.call("DELETE", job.location(), &[], &[])));
+    let error = &server.ended(&jobs[3])["error"];
+    assert_eq!(error["code"], "storage_unavailable");
+    assert!(error["detail"].as_str().unwrap().contains("has changed on the disk"), "{error}");
+
+    fs::remove_dir_all(server.data.path().join("spool")).unwrap();
+    drop(stall);
+    assert_eq!(server.prove(&request).len(), 192);
+}
+
+/// A limit on the size of files stands in for a full disk, since it needs no mount.
+#[test]
+fn a_full_disk_still_takes_ends_and_a_start() {
+    let (keys, _stall) = stalled_keys();
+    let service = serve(keys.path(), &["--dev-params"]);
+    let (server, request) =
+        (Server::of(&mut in_shell("trap '' XFSZ", &service)), sample("--kind window_post"));
+    let jobs = [(); 12].map(|()| server.post(&request));
+    let log = fs::metadata(server.data.path().join("jobs.sqlite-wal")).unwrap().len();
+    let limit = |server: &Server, bytes: &str| {
+        let flags = [format!("--pid={}", server.process.id()), format!("--fsize={bytes}:")];
+        stdout(Command::new("prlimit").args(flags));
+    };
+    let cancel = |server: &Server, job: &Answer| {
+        let answer = Answer::from(server.call("DELETE", job.location(), &[], &[]));
+        assert_eq!(answer.body["status"], "cancelled");
+    };
+    limit(&server, &log.to_string());
+    jobs[..6].iter().for_each(|job| cancel(&server, job));
+    assert_eq!(server.post(&request).refusal(), (503, "storage_unavailable"));
+    assert!(!server.is_ready());
+
+    let data = server.data.clone();
+    drop(server);
+    let full = format!("trap '' XFSZ; prlimit --pid=$$ --fsize={log}:");
+    let server = Server::in_folder(&mut in_shell(&full, &service), data);
+    jobs[6..].iter().for_each(|job| cancel(&server, job));
+    assert_eq!(server.spooled(), 0);
+    limit(&server, "unlimited");
+    until(|| server.is_ready());
+    assert_eq!(server.post(&request).status, 202);
+}
+
+/// NFS refuses the lock that upstream's verifier takes, and a lock that is held keeps it out too.
+#[test]
+fn the_verifier_locks_no_file_of_the_key_folder() {
+    let (keys, key) = own_window_key();
+    let held = File::open(key.with_extension("vk")).unwrap();
+    held.lock().unwrap();
+    let server = Server::with_keys(keys.path(), &["--dev-params"]);
+    let job = server.post(sample("--kind window_post"));
+    assert_eq!(server.get(&format!("{}?wait=100", job.location())).body["status"], "succeeded");
+}
+
+#[test]
+fn a_verifier_that_cannot_run_blames_no_prover() {
+    let key = window_key();
+    let server = Server::with_keys(&PARAMS, &["--dev-params", "--devices=0"]);
+    let worker = server.prover(0)["pid"].as_u64().unwrap();
+    signal("STOP", worker);
+    let job = server.post(sample("--kind window_post"));
+    let copy = server.data.path().join("verifier").join(key.file_name().unwrap());
+    fs::write(copy.with_extension("vk"), "").unwrap();
+    signal("CONT", worker);
+    let error = &server.ended(&job)["error"];
+    assert_eq!(error["code"], "key_unavailable");
+    assert!(error["detail"].as_str().unwrap().contains("verifier cannot run"), "{error}");
+    assert_eq!(server.prover(0)["last_fault"], Value::Null);
+}
+
+#[test]
+fn a_refusal_is_logged_counted_and_shown_and_a_repaired_key_needs_no_restart() {
+    let ((keys, key), request) = (own_window_key(), sample("--kind window_post"));
+    let (sound, log) = (fs::read(&key).unwrap(), keys.path().join("log"));
+    fs::write(&key, &sound[..sound.len() / 2]).unwrap();
+    let mut command = serve(keys.path(), &["--dev-params"]);
+    let server = Server::of(command.env("PROOFD_LOG", "info").stderr(File::create(&log).unwrap()));
+    server.refuses(&request, "key_unavailable", "truncated");
+
+    assert!(window_key_fault(&server).as_str().unwrap().contains("truncated"));
+    let refusal = &server.get("/status").body["refusals"][0];
+    assert_eq!(
+        (&refusal["kind"], &refusal["code"]),
+        (&json!("window_post"), &json!("key_unavailable"))
+    );
+    let metrics = server.text("/metrics");
+    assert!(metrics.contains(r#"refused_total{kind="window_post",code="key_unavailable"} 1"#));
+    assert!(metrics.contains(r#"proofd_key_usable{kind="window_post",sector_size="2KiB"} 0"#));
+    assert!(server.text("/").contains("key_unavailable: the 2KiB WindowPoSt key"));
+    until(|| fs::read_to_string(&log).unwrap().contains("refused kind=window_post code=key_un"));
+
+    fs::write(&key, sound).unwrap();
+    until(|| window_key_fault(&server).is_null());
+    assert_eq!(server.prove(&request).len(), 192);
+}
+
+#[test]
+fn a_service_with_no_key_says_so_and_how_to_get_one() {
+    let keys = TempDir::with_suffix(" of mine").unwrap();
+    let server = Server::with_keys(keys.path(), &[]);
+    assert_eq!(server.get("/status").body["keys"], json!([]));
+    assert!(!server.text("/").contains(">ready<"));
+    let advice = format!("--params-dir '{}'", keys.path().display());
+    server.refuses(sample("--kind window_post"), "key_unavailable", &advice);
+}

@@ -1,0 +1,116 @@
+//! Upgrades and reloads, which must cost no PoSt.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    os::fd::OwnedFd,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+};
+
+use tempfile::TempDir;
+
+use crate::support::{PARAMS, Server, in_shell, proofd, sample, serve, stalled_keys, until};
+
+#[test]
+fn a_drain_takes_posts_and_leaves_waiting_sealing_for_the_next_start() {
+    let (keys, stall) = stalled_keys();
+    let flags = ["--dev-params", "--backend=cpu", "--devices=0", "--drain-timeout=1h"];
+    let mut server = Server::with_keys(keys.path(), &flags);
+    let (post, porep) = (sample("--kind window_post"), sample("--kind porep"));
+    let before = server.post(&post);
+    until(|| server.text("/timeline").contains("KEY_LOAD_START"));
+    let sealing = [(); 4].map(|()| server.post(&porep));
+    sealing[..3].iter().for_each(|job| server.await_running(job));
+
+    server.signal("TERM");
+    until(|| !server.is_ready());
+    let refused = server.post(&porep);
+    assert!(refused.refusal() == (503, "draining") && refused.headers.contains_key("retry-after"));
+    let during = server.post(&post);
+    sealing[..3].iter().for_each(|job| drop(server.call("DELETE", job.location(), &[], &[])));
+    assert_eq!(server.get(sealing[3].location()).body["status"], "queued");
+    let ends = thread::scope(|scope| {
+        let waits = [&before, &during].map(|job| scope.spawn(|| server.ended(job)));
+        drop(stall);
+        waits.map(|wait| wait.join().unwrap())
+    });
+    assert!(ends.iter().all(|end| end["status"] == "succeeded"), "{ends:?}");
+    assert!(server.process.wait().unwrap().success());
+    assert_eq!(server.spooled(), 1);
+
+    let server = server.restarted(keys.path());
+    assert_eq!([&before, &during].map(|job| server.ended(job)), ends);
+    server.await_running(&sealing[3]);
+}
+
+#[test]
+fn with_a_socket_from_systemd_a_restart_refuses_no_connection() {
+    let (socket, data) = (TcpListener::bind("127.0.0.1:0").unwrap(), TempDir::new().unwrap());
+    let (address, data) = (socket.local_addr().unwrap(), std::sync::Arc::new(data));
+    let start = || {
+        let pass = "export LISTEN_PID=$$ LISTEN_FDS=1 LISTEN_FDNAMES=http; exec 3<&0 </dev/null";
+        let mut command = in_shell(pass, &serve(&PARAMS, &["--listen=systemd:http"]));
+        command.stdin(OwnedFd::from(socket.try_clone().unwrap()));
+        Server::in_folder(&mut command, data.clone())
+    };
+    let (mut server, done) = (start(), AtomicBool::new(false));
+    assert_eq!(server.url, format!("http://{address}"));
+    let ask = || {
+        let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+        stream.write_all(b"GET /healthz HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n").unwrap();
+        stream.read_to_string(&mut answer).unwrap();
+        assert!(answer.starts_with("HTTP/1.1 200"), "{answer:?}");
+    };
+    thread::scope(|scope| {
+        let client =
+            scope.spawn(|| (0..).take_while(|_| !done.load(Relaxed)).map(|_| ask()).count());
+        for _ in 0..3 {
+            server.signal("TERM");
+            assert!(server.process.wait().unwrap().success());
+            server = start();
+        }
+        done.store(true, Relaxed);
+        assert!(client.join().unwrap() > 3);
+    });
+}
+
+#[test]
+fn sighup_reloads_the_tokens_and_the_certificate_or_else_neither() {
+    let dir = TempDir::new().unwrap();
+    let [settings, cert, key, log] = ["toml", "cert", "key", "log"].map(|at| dir.path().join(at));
+    let change = |tokens: &str| {
+        let issued = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        fs::write(&cert, issued.cert.pem()).unwrap();
+        fs::write(&key, issued.signing_key.serialize_pem()).unwrap();
+        fs::write(&settings, format!("token = [{tokens}]\ntls_cert = {cert:?}\ntls_key = {key:?}"))
+            .unwrap();
+        let trusted = dir.path().join(format!("trusted {tokens}"));
+        fs::copy(&cert, &trusted).map(|_| trusted).unwrap()
+    };
+    let first = change("'first'");
+    let mut command = serve(&PARAMS, &[]);
+    command.env("PROOFD_CONFIG", &settings).env("PROOFD_LOG", "info");
+    let server = Server::of(command.stderr(fs::File::create(&log).unwrap()));
+    let is_let_in = |token: &str, trusted: &std::path::Path| {
+        let mut client = proofd();
+        client.args(["timeline", "--json", "--url", &server.url, "--token", token, "--ca-cert"]);
+        let said = String::from_utf8(client.arg(trusted).output().unwrap().stderr).unwrap();
+        !said.contains("unauthorized") && !said.contains("certificate")
+    };
+    let reload = |outcome: &str| {
+        server.signal("HUP");
+        until(|| fs::read_to_string(&log).unwrap().contains(outcome));
+    };
+    assert!(is_let_in("first", &first));
+
+    let second = change("'second'");
+    reload("again, on SIGHUP");
+    assert!(is_let_in("second", &second));
+    assert!(!is_let_in("first", &second) && !is_let_in("second", &first));
+
+    change("");
+    reload("no token would be left");
+    assert!(is_let_in("second", &second) && !is_let_in("any", &second));
+}
