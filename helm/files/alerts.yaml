@@ -62,6 +62,42 @@ rules:
     annotations:
       summary: A {{ $labels.kind }} job has failed.
 
+  - alert: ProofdPostRefused
+    expr: |-
+      sum by (kind, code) (
+        increase(proofd_submissions_refused_total{SERIES,kind=~".*_post"}[15m]) > 0
+        or (proofd_submissions_refused_total{SERIES,kind=~".*_post"} > 0
+          unless proofd_submissions_refused_total{SERIES} offset 15m)
+      )
+    labels: {severity: critical}
+    annotations:
+      summary: A {{ $labels.kind }} was refused with {{ $labels.code }}.
+
+  - alert: ProofdSubmissionRefused
+    expr: |-
+      sum by (code) (
+        increase(proofd_submissions_refused_total{SERIES,kind!~".*_post",code!~"queue_full|draining"}[15m]) > 0
+        or (proofd_submissions_refused_total{SERIES,kind!~".*_post",code!~"queue_full|draining"} > 0
+          unless proofd_submissions_refused_total{SERIES} offset 15m)
+      )
+    labels: {severity: warning}
+    annotations:
+      summary: A submission was refused with {{ $labels.code }}.
+
+  - alert: ProofdKeyUnusable
+    expr: proofd_key_usable{SERIES} == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.pod }} cannot prove a {{ $labels.sector_size }} {{ $labels.kind }}."
+
+  - alert: ProofdJobsStranded
+    expr: max(proofd_jobs_stranded{SERIES}) > 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $value }} jobs wait that no replica can take."
+
   - alert: ProofdWinningPostSlow
     expr: |-
       increase(proofd_stage_seconds_count{SERIES,kind="winning_post",stage="total"}[15m])

@@ -130,6 +130,36 @@ tests:
         eval_time: 60m
         exp_samples: []
 
+  - name: Refusals, a damaged key and jobs that no replica can take
+    interval: 1m
+    input_series:
+      - series: up{namespace="n",job="proofd",pod="a"}
+        values: 1x90
+      - series: proofd_submissions_refused_total{namespace="n",job="proofd",pod="a",kind="window_post",code="bad_sectors"}
+        values: _x10 1x80
+      - series: proofd_submissions_refused_total{namespace="n",job="proofd",pod="a",kind="unknown",code="malformed_request"}
+        values: _x10 1x80
+      - series: proofd_submissions_refused_total{namespace="n",job="proofd",pod="a",kind="porep",code="queue_full"}
+        values: 1+1x90
+      - series: proofd_key_usable{namespace="n",job="proofd",pod="a",kind="snap",sector_size="32GiB"}
+        values: 1x39 0x50
+      - series: proofd_jobs_stranded{namespace="n",job="proofd",pod="a"}
+        values: 0x39 3x50
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="ProofdPostRefused",kind="window_post"}', value: 1}
+          - {labels: '{alertname="ProofdSubmissionRefused"}', value: 1}
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 50m
+        exp_samples:
+          - {labels: '{alertname="ProofdKeyUnusable",kind="snap",pod="a"}', value: 1}
+          - {labels: '{alertname="ProofdJobsStranded"}', value: 1}
+
   - name: A slow first PoSt, a fast one, and another slow one
     interval: 1m
     input_series:

@@ -71,6 +71,11 @@ impl Metrics {
         let mut now = Registry::with_prefix("proofd");
         let gauges = [
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
+            (
+                "jobs_stranded",
+                "Those that no replica can take",
+                status.stranded.values().sum::<usize>() as u64,
+            ),
             ("jobs_running", "Jobs that run in this process", status.running as u64),
             ("job_budget_bytes", "The host memory that jobs share", status.job_budget_bytes),
             ("job_used_bytes", "How much of that is taken", status.job_used_bytes),

@@ -68,6 +68,8 @@ impl Runner {
         runner.queue.claim_available(&runner, &runner.stopped).await;
         let own = runner.clone();
         tokio::spawn(async move { own.queue.keep_claiming(&own, &own.stopped).await });
+        let own = runner.clone();
+        tokio::spawn(async move { own.queue.find_stranded_jobs(&*own).await });
         runner
     }
 

@@ -30,6 +30,9 @@ pub struct Status {
     /// `queued`, for each kind.
     #[serde(default)]
     pub queued_by_kind: BTreeMap<String, usize>,
+    /// In a fleet: the waiting jobs that no replica can take, by key, such as `porep:32GiB`.
+    #[serde(default)]
+    pub stranded: BTreeMap<String, usize>,
     /// Submissions whose bodies are arriving, or wait to be checked.
     #[serde(default)]
     pub uploads: usize,
@@ -76,6 +79,7 @@ impl Status {
             provers,
             keys: keys.collect(),
             queued_by_kind: census.iter().map(|count| (name(count.kind), count.queued)).collect(),
+            stranded: queue.store.stranded(),
             uploads: service.uploads.len(),
             refusals: service.refusals.recent(),
         }

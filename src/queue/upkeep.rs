@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::{
-    Queue,
+    Claimant, Offer, Queue,
     claim::Held,
     jittered,
     store::{Notice, Postgres},
@@ -40,6 +40,29 @@ impl Queue {
         loop {
             self.store.check().await;
             sleep(self.tick()).await;
+        }
+    }
+
+    /// Tells the fleet what this replica can take, and learns which jobs no replica can. In a fleet
+    /// it never returns.
+    pub async fn find_stranded_jobs(&self, claimant: &impl Claimant) {
+        let Some(db) = self.store.shared() else { return };
+        loop {
+            let Offer { provers, keys } = claimant.offer(&[]);
+            let look = async {
+                db.offer(if provers > 0 { &keys } else { &[] }, db.lease / 2).await?;
+                db.stranded(2 * db.lease).await
+            };
+            // The survey reports an outage.
+            if let Ok(stranded) = look.await {
+                let known = mem::replace(&mut db.last_survey.lock().stranded, stranded.clone());
+                for (key, count) in stranded.iter().filter(|(key, _)| !known.contains_key(*key)) {
+                    warn!(
+                        "{count} jobs wait for {key}, and no replica has a usable key and the memory for them"
+                    );
+                }
+            }
+            sleep(jittered(db.lease / 2)).await;
         }
     }
 

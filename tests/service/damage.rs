@@ -164,7 +164,7 @@ fn a_service_with_no_key_says_so_and_how_to_get_one() {
     let keys = TempDir::with_suffix(" of mine").unwrap();
     let server = Server::with_keys(keys.path(), &[]);
     assert_eq!(server.get("/status").body["keys"], json!([]));
-    assert!(!server.text("/").contains(">ready<"));
+    assert!(!server.text("/").contains(r#""good">ready"#));
     let advice = format!("--params-dir '{}'", keys.path().display());
     server.refuses(sample("--kind window_post"), "key_unavailable", &advice);
 }

@@ -273,3 +273,22 @@ fn postgres_gives_no_job_to_a_replica_whose_key_is_damaged() {
     assert!(jobs.iter().all(|job| sound.ended(job)["status"] == "succeeded"));
     assert_eq!(cluster.sql("SELECT max(claims) FROM proofd_jobs").trim(), "1");
 }
+
+#[test]
+#[ignore = "needs PostgreSQL's programs"]
+fn postgres_shows_a_job_that_no_replica_can_take_until_one_can() {
+    let cluster = Cluster::start();
+    let small = replica(
+        &cluster.url(),
+        &PARAMS,
+        &["--lease=1s", "--backend=cpu", "--gpu-memory-limit=4MiB"],
+    );
+    let job = small.post(sample("--kind window_post"));
+    until(|| small.get("/status").body["stranded"] == json!({"window_post:2KiB:dev": 1}));
+    assert!(small.text("/metrics").contains("proofd_jobs_stranded 1\n"));
+    assert!(small.text("/").contains("no replica can take them"));
+
+    let _large = replica(&cluster.url(), &PARAMS, &["--lease=1s"]);
+    assert_eq!(small.ended(&job)["status"], "succeeded");
+    until(|| small.get("/status").body["stranded"] == json!({}));
+}

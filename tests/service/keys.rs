@@ -154,10 +154,11 @@ fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
         assert_eq!(server.prove(&request).len(), 192);
         if let Some(cause) = cause {
             assert!(complaint(derive().arg("--dev-params")).contains(cause), "{cause}");
-            // Set aside, it is not tried again.
+        } else {
+            // It is set aside only until it is repaired.
             fs::write(&derived, &whole).unwrap();
-            server.prove(&request);
-            assert!(!resident_keys(&server).contains("derived"));
+            let job = server.ended(&server.post(&request));
+            assert!(job["status"] == "succeeded" && resident_keys(&server).contains("derived"));
         }
     }
 }

@@ -56,6 +56,9 @@ fn figures(status: &Status) -> Markup {
             span { b { (ByteSize(status.job_used_bytes)) } "held by jobs, of " (ByteSize(status.job_budget_bytes)) }
             span { b { (bytes(status.host_bytes)) } "host memory; at most " (bytes(status.peak_host_bytes)) }
         }
+        @for (key, count) in &status.stranded {
+            p.bad { (count) " jobs wait for " (key) ", and no replica can take them." }
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod suite;
 mod types;
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     path::{Path, PathBuf},
     sync::Arc,
@@ -196,6 +197,11 @@ impl Store {
             Database::Sqlite(db) => db.census(),
             Database::Postgres(db) => db.last_survey.lock().census.clone(),
         }
+    }
+
+    /// For each key, the waiting jobs that no replica of the fleet can take.
+    pub fn stranded(&self) -> BTreeMap<String, usize> {
+        self.shared().map(|db| db.last_survey.lock().stranded.clone()).unwrap_or_default()
     }
 
     /// Why no job could be stored at the last look, if none could.

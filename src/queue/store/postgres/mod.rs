@@ -3,10 +3,11 @@
 mod followers;
 mod leases;
 mod notices;
+mod offers;
 mod requests;
 mod session;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
@@ -35,7 +36,7 @@ use crate::{
 };
 
 /// A released migration never changes. The table `proofd_migrations` lists those that have run.
-const MIGRATIONS: &[&str] = &[include_str!("1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("1.sql"), include_str!("2.sql")];
 
 /// What a replica last learnt of the whole fleet.
 #[derive(Default)]
@@ -44,6 +45,8 @@ pub struct Survey {
     pub census: Vec<Count>,
     /// Why the look after that got none.
     pub outage: Option<Failure>,
+    /// For each key, the waiting jobs that no replica can take.
+    pub stranded: BTreeMap<String, usize>,
 }
 
 #[derive(Clone)]
