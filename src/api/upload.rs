@@ -4,17 +4,16 @@ use std::{
     fs::File,
     io::{Read, Write},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use axum::{
-    body::Body,
+    body::{Body, BodyDataStream, Bytes},
     http::{HeaderMap, header},
 };
 use bytesize::ByteSize;
 use flate2::read::MultiGzDecoder;
-use futures_util::future::OptionFuture;
-use http_body_util::BodyExt;
+use futures_util::{StreamExt, future::OptionFuture};
 use opentelemetry::{Context, propagation::TextMapPropagator};
 use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
@@ -116,11 +115,7 @@ impl Uploads {
         body: Body,
     ) -> Result<(TempPath, Option<OwnedSemaphorePermit>), ApiError> {
         self.check_size(stated.unwrap_or(0))?;
-        let late = |_| {
-            ApiError::UploadStalled(format!("the body did not arrive within {:?}", self.max_time))
-        };
-        let write = timeout(self.max_time, self.write(intake.spool_file()?, body));
-        let (path, bytes) = write.await.map_err(late)??;
+        let (path, bytes) = self.write(intake.spool_file()?, body).await?;
         Ok((path, self.turn(bytes).await))
     }
 
@@ -163,18 +158,32 @@ impl Uploads {
         Err(ApiError::BodyTooLarge(ByteSize(self.max_bytes)))
     }
 
-    async fn write(&self, out: NamedTempFile, mut body: Body) -> Result<(TempPath, u64), ApiError> {
+    async fn next_data(
+        &self,
+        body: &mut BodyDataStream,
+        time_left: &mut Duration,
+    ) -> Result<Option<Bytes>, ApiError> {
+        let (start, patience) = (Instant::now(), MAX_SILENCE.min(*time_left));
+        let next = timeout(patience, body.next()).await.map_err(|_| {
+            ApiError::UploadStalled(match patience == MAX_SILENCE {
+                true => format!("no part of the body arrived for {MAX_SILENCE:?}"),
+                false => format!("the body did not arrive within {:?}", self.max_time),
+            })
+        })?;
+        *time_left = time_left.saturating_sub(start.elapsed());
+        next.transpose().map_err(damaged)
+    }
+
+    async fn write(&self, out: NamedTempFile, body: Body) -> Result<(TempPath, u64), ApiError> {
         let (file, path) = out.into_parts();
         let (mut file, mut bytes) = (tokio::fs::File::from_std(file), 0);
-        let silent =
-            |_| ApiError::UploadStalled(format!("no part of the body arrived for {MAX_SILENCE:?}"));
-        while let Some(frame) = timeout(MAX_SILENCE, body.frame()).await.map_err(silent)? {
-            if let Some(data) = frame.map_err(damaged)?.data_ref() {
-                bytes += data.len() as u64;
-                self.check_size(bytes)?;
-                let _turn = self.turn(bytes).await;
-                file.write_all(data).await.map_err(Failure::storage)?;
-            }
+        // Only the time spent waiting for the sender counts.
+        let (mut body, mut time_left) = (body.into_data_stream(), self.max_time);
+        while let Some(data) = self.next_data(&mut body, &mut time_left).await? {
+            bytes += data.len() as u64;
+            self.check_size(bytes)?;
+            let _turn = self.turn(bytes).await;
+            file.write_all(&data).await.map_err(Failure::storage)?;
         }
         file.flush().await.map_err(Failure::storage)?;
         Ok((path, bytes))

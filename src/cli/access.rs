@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 use clap::builder::BoolishValueParser;
 use rustix::process::{Resource, getrlimit};
+use tokio::signal::unix::Signal;
 use tracing::{info, warn};
 
-use super::serve::duration;
+use super::{Cli, Command, serve::duration, settings};
 use crate::api::{ConnectionLimits, Listener, ListenerTls, Protocol, Tokens, tls_config};
 
 /// Its socket twice, and an upload.
@@ -52,9 +53,9 @@ pub struct Access {
     #[arg(long, env = "PROOFD_TLS_KEY", value_name = "FILE")]
     pub tls_key: Option<PathBuf>,
 
-    /// The most connections on each address; the least busy one is closed for a new one
-    #[arg(long, env = "PROOFD_MAX_CONNECTIONS", default_value_t = 1024, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    max_connections: u32,
+    /// The most connections on each address; the least busy one is closed for a new one [default: 1024 to 16384, by the memory]
+    #[arg(long, env = "PROOFD_MAX_CONNECTIONS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_connections: Option<u32>,
 
     /// How long a connection may have no request under way
     #[arg(long, env = "PROOFD_IDLE_TIMEOUT", default_value = "2m", value_name = "TIME", value_parser = duration)]
@@ -69,8 +70,23 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// Reads the settings again at each signal.
+    pub async fn reload_on(mut self, mut hang_ups: Signal) {
+        while hang_ups.recv().await.is_some() {
+            let reloaded = match settings::parse_again::<Cli>().map(|cli| cli.command) {
+                Ok(Command::Serve(args)) => self.replace(&args.access).await,
+                Ok(_) => unreachable!("the command line has not changed"),
+                Err(error) => Err(error),
+            };
+            match reloaded {
+                Ok(()) => info!("read the tokens and the certificate again, on SIGHUP"),
+                Err(error) => warn!("the tokens and the certificate stay as they were: {error:#}"),
+            }
+        }
+    }
+
     /// Takes the tokens and the certificate of new settings: both, or with an error neither.
-    pub async fn replace(&mut self, access: &Access) -> Result<()> {
+    async fn replace(&mut self, access: &Access) -> Result<()> {
         access.check_tokens()?;
         ensure!(!self.has_tokens || !access.token.is_empty(), "no token would be left");
         if !self.tls.is_empty() {
@@ -95,12 +111,13 @@ impl Access {
         if self.is_exempt(protocol) { Tokens::default() } else { credentials.tokens.clone() }
     }
 
-    /// Lowers the number of connections, if they could take the files that jobs need.
-    pub fn connection_limits(&self) -> ConnectionLimits {
+    /// By default there is a connection for each MiB that jobs share. They get at most half of the open files.
+    pub fn connection_limits(&self, job_bytes: u64) -> ConnectionLimits {
+        let wanted = self.max_connections.map_or((job_bytes >> 20).clamp(1024, 16384), u64::from);
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let each = files / 2 / FILES_PER_CONNECTION / (1 + self.grpc_listen.len() as u64);
-        let most = each.clamp(1, self.max_connections.into()) as usize;
-        if most < self.max_connections as usize {
+        let most = each.clamp(1, wanted) as usize;
+        if each < wanted {
             warn!("with at most {files} open files, each address takes {most} connections");
         }
         ConnectionLimits { most, idle_time: self.idle_timeout }

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use jiff::SignedDuration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
+    signal::unix::{SignalKind, signal},
     sync::Semaphore,
     task::JoinHandle,
     time::{Instant, sleep, timeout},
@@ -18,12 +18,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
-    Cli, Command,
-    access::{Access, Credentials},
+    access::Access,
     exit::Exit,
     hardware::{Hardware, Shares},
     params::ParamsDir,
-    settings,
     telemetry::LogFormat,
 };
 use crate::{
@@ -130,7 +128,7 @@ pub struct Args {
     max_uploads: u16,
 
     #[command(flatten)]
-    access: Access,
+    pub access: Access,
 
     #[command(flatten)]
     hardware: Hardware,
@@ -256,7 +254,8 @@ impl Args {
             Service::start(self.launches(devices, log_format), keys, store, limits).await?;
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
         println!("{LISTENING}{}", listeners[0].url);
-        let (stop, connections) = (CancellationToken::new(), self.access.connection_limits());
+        let (stop, connections) =
+            (CancellationToken::new(), self.access.connection_limits(job_bytes));
         let credentials = self.access.credentials(&listeners);
         let servers = listeners.into_iter().map(|listener| {
             let (service, uploads) = (service.clone(), uploads.clone());
@@ -269,7 +268,7 @@ impl Args {
         });
         let servers = tokio::spawn(try_join_all(servers));
         if let Some(hang_ups) = hang_ups {
-            tokio::spawn(reload_credentials(hang_ups, credentials));
+            tokio::spawn(credentials.reload_on(hang_ups));
         }
 
         let mut signalled = async || {
@@ -306,19 +305,5 @@ async fn sleep_while_serving<T>(servers: &JoinHandle<T>) {
     let start = Instant::now();
     while !servers.is_finished() && start.elapsed() < LAST_ANSWERS {
         sleep(Duration::from_millis(5)).await;
-    }
-}
-
-async fn reload_credentials(mut hang_ups: Signal, mut credentials: Credentials) {
-    while hang_ups.recv().await.is_some() {
-        let reloaded = match settings::parse_again::<Cli>().map(|cli| cli.command) {
-            Ok(Command::Serve(args)) => credentials.replace(&args.access).await,
-            Ok(_) => unreachable!("the command line has not changed"),
-            Err(error) => Err(error),
-        };
-        match reloaded {
-            Ok(()) => info!("read the tokens and the certificate again, on SIGHUP"),
-            Err(error) => warn!("the tokens and the certificate stay as they were: {error:#}"),
-        }
     }
 }

@@ -18,8 +18,10 @@ use super::KeyFolder;
 use crate::filecoin::Circuit;
 
 const SURVEY_PERIOD: Duration = Duration::from_secs(1);
-/// A key that has failed is tried again after this long, since the fault may have been its disk's.
-const FAULT_TIME: Duration = Duration::from_mins(10);
+/// A key that has failed is tried again, since the fault may have been its disk's. The pause doubles
+/// with each job that it fails in a row.
+const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const MOST_DOUBLINGS: u32 = 7;
 
 /// What changes when a file is written, replaced or deleted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +38,14 @@ struct Verdict {
     stamps: [Stamp; 2],
     fault: Option<String>,
     time: Instant,
+    failed_jobs: u32,
+}
+
+impl Verdict {
+    fn holds(&self) -> bool {
+        let pause = FIRST_PAUSE * (1 << self.failed_jobs.min(MOST_DOUBLINGS));
+        self.fault.is_none() || self.time.elapsed() < pause
+    }
 }
 
 pub struct KeyHealth {
@@ -67,15 +77,13 @@ impl KeyHealth {
         if stamps[0].0.is_none() && !self.keys.is_dev() {
             return drop(self.verdicts.lock().remove(&circuit));
         }
-        let holds = |verdict: &Verdict| {
-            verdict.stamps == stamps
-                && (verdict.fault.is_none() || verdict.time.elapsed() < FAULT_TIME)
+        let failed_jobs = match self.verdicts.lock().get(&circuit) {
+            Some(old) if old.stamps == stamps && old.holds() => return,
+            Some(old) if old.stamps == stamps => old.failed_jobs,
+            _ => 0,
         };
-        if self.verdicts.lock().get(&circuit).is_some_and(holds) {
-            return;
-        }
         let fault = self.keys.inspect(circuit).err().map(|error| format!("{error:#}"));
-        let verdict = Verdict { stamps, fault: fault.clone(), time: Instant::now() };
+        let verdict = Verdict { stamps, fault: fault.clone(), time: Instant::now(), failed_jobs };
         match (self.verdicts.lock().insert(circuit, verdict).and_then(|old| old.fault), fault) {
             (None, Some(fault)) => warn!("no {circuit} can be proved here: {fault}"),
             (Some(_), None) => info!("the {circuit} key may be used again"),
@@ -89,6 +97,7 @@ impl KeyHealth {
             if let (None, Some(fault)) = (&verdict.fault, fault) {
                 warn!("no {circuit} can be proved here: {fault}");
             }
+            verdict.failed_jobs = if fault.is_some() { verdict.failed_jobs + 1 } else { 0 };
             (verdict.fault, verdict.time) = (fault.map(Into::into), Instant::now());
         }
     }

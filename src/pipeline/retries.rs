@@ -205,11 +205,16 @@ impl Proving<'_> {
         let mut tries_left = VERIFIER_TRIES;
         loop {
             let (keys, source) = (self.resources.provers.keys.clone(), statement.clone());
-            self.threads.run_patiently(move || keys.check_for(&*source), Failure::key).await?;
+            let check = move || keys.check_for(&*source);
+            // The verifier may have its key already, so a failure here need not cost the proof.
+            let checked = self.threads.run_patiently(check, Failure::key).await;
             let (pool, source) = (self.resources.pool(&self.claim.rank), statement.clone());
             let proofs = proofs.clone();
             let verdict = self.threads.run(move || Ok(verdict(&*source, proofs, &pool))).await?;
             tries_left -= 1;
+            if !matches!(verdict, Ok(Some(_))) {
+                checked?;
+            }
             match verdict {
                 Ok(Some(proof)) => return Ok(Some(proof)),
                 Ok(None) => {

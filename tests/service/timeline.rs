@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{PARAMS, Server, complaint, proofd, sample, serve, stdout};
+use crate::support::{PARAMS, Server, complaint, proofd, sample, serve, stdout, until};
 
 #[test]
 fn a_services_lines_are_drawn_from_its_log_or_its_url() {
@@ -16,6 +16,8 @@ fn a_services_lines_are_drawn_from_its_log_or_its_url() {
     let jobs = [(); 2].map(|()| server.ended(&server.post(sample("--kind window_post"))));
     let ids = jobs.each_ref().map(|job| job["id"].as_str().unwrap());
 
+    let report = stdout(proofd().args(["timeline", "--json", "--url", &server.url]));
+    until(|| stdout(proofd().args(["timeline", "--json"]).arg(&log)) == report);
     let text = fs::read_to_string(&log).unwrap();
     for event in
         ["SYNTH_START", "SYNTH_END", "GPU_QUEUE", "GPU_PICKUP", "GPU_START", "GPU_END", "NTT_END"]
@@ -23,10 +25,9 @@ fn a_services_lines_are_drawn_from_its_log_or_its_url() {
         let is_it = |line: &str| matches!(line.split(',').collect::<Vec<_>>()[..], ["TIMELINE", ms, found, job, _, ..] if ms.parse::<u64>().is_ok() && (found, job) == (event, ids[1]));
         assert!(text.lines().any(is_it), "{event}");
     }
-    let report = stdout(proofd().args(["timeline", "--json"]).arg(&log));
-    assert_eq!(report, stdout(proofd().args(["timeline", "--json", "--url", &server.url])));
     let gpu = &report.parse::<Value>().unwrap()["gpus"][0];
-    assert!(gpu["gaps"][0]["job"] == ids[1] && gpu["busy_share"].as_f64() < Some(1.0), "{gpu}");
+    let has_gap = |id: &str| gpu["gaps"].as_array().unwrap().iter().any(|gap| gap["job"] == id);
+    assert!(has_gap(ids[0]) && has_gap(ids[1]) && gpu["busy_share"].as_f64() < Some(1.0), "{gpu}");
 
     let drawn = stdout(proofd().arg("timeline").arg(&log).arg("--svg").arg(&svg));
     assert!(
@@ -67,9 +68,10 @@ fn gaps_are_named_in_a_log_as_cuzk_writes_it_and_a_collector_saves_it() {
     let report = stdout(proofd().args(["timeline", "--json", "--svg"]).args([&svg, &log]));
     let gaps = json!([
         {"start_ms": 600, "ms": 300, "waited_for": "request", "job": "<b>"},
+        {"start_ms": 0, "ms": 100, "waited_for": "witness", "job": "a"},
         {"start_ms": 300, "ms": 100, "waited_for": "witness", "job": "a"},
     ]);
-    let expected = json!({"ms": 1000, "gpus": [{"worker": "0", "busy_ms": 600, "busy_share": 0.6, "gaps": gaps}]});
+    let expected = json!({"ms": 1100, "gpus": [{"worker": "0", "busy_ms": 600, "busy_share": 600.0 / 1100.0, "gaps": gaps}]});
     assert_eq!(report.parse::<Value>().unwrap(), expected);
     assert!(fs::read_to_string(svg).unwrap().contains("&lt;b&gt;"));
 
