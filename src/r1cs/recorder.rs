@@ -18,7 +18,7 @@ const CUT_DEPTH: usize = 2;
 /// with variables of its own. Only that one block is synthesised.
 pub fn record(circuit: impl Circuit<Scalar>, blocks: usize) -> Result<Matrices, SynthesisError> {
     let prefix = Prefix::record(circuit, None)?;
-    let last = prefix.0.outermost.last().map_or_else(Start::default, |&(_, start)| start);
+    let last = prefix.0.last_outermost;
     Ok(prefix.0.repeated(last, blocks, |_, shared| shared))
 }
 
@@ -26,7 +26,7 @@ pub fn record(circuit: impl Circuit<Scalar>, blocks: usize) -> Result<Matrices, 
 pub struct Prefix(Recorder);
 
 impl Prefix {
-    /// Synthesises a circuit up to the outermost namespace `end`, or else whole.
+    /// Synthesises a circuit up to the namespace `end`, or else whole.
     pub fn record(
         circuit: impl Circuit<Scalar>,
         end: Option<&str>,
@@ -41,11 +41,11 @@ impl Prefix {
     }
 
     fn start(&self, namespace: &str) -> anyhow::Result<Start> {
-        let found = self.0.outermost.iter().find(|(name, _)| name == namespace);
-        Ok(found.with_context(|| format!("the circuit has no namespace {namespace:?}"))?.1)
+        let found = self.0.namespaces.get(namespace).copied();
+        found.with_context(|| format!("the circuit has no namespace {namespace:?}"))
     }
 
-    /// The number of private variables before an outermost namespace.
+    /// The number of private variables before a namespace of the two outermost levels.
     pub fn first_private(&self, namespace: &str) -> anyhow::Result<usize> {
         Ok(self.start(namespace)?.position.private)
     }
@@ -71,7 +71,7 @@ struct Position {
     rows: usize,
 }
 
-/// Where an outermost namespace began, and how many pieces came before it.
+/// Where a namespace began, and how many pieces came before it.
 #[derive(Clone, Copy, Default)]
 struct Start {
     position: Position,
@@ -95,8 +95,10 @@ struct Piece {
 struct Recorder {
     now: Position,
     depth: usize,
-    outermost: Vec<(String, Start)>,
-    /// Once this outermost namespace has begun, nothing is recorded and allocating fails.
+    /// The first of each name, of the two outermost levels.
+    namespaces: FxHashMap<String, Start>,
+    last_outermost: Start,
+    /// Once this namespace has begun, nothing is recorded and allocating fails.
     end: Option<String>,
     has_ended: bool,
     /// Where the open piece began, its rows, and its ports' numbers.
@@ -252,11 +254,13 @@ impl ConstraintSystem<Scalar> for Recorder {
     fn push_namespace<NR: Into<String>, N: FnOnce() -> NR>(&mut self, name: N) {
         if self.depth < CUT_DEPTH {
             self.cut();
-        }
-        if self.depth == 0 {
-            let (name, pieces) = (name().into(), self.pieces.len());
+            let (name, start) =
+                (name().into(), Start { position: self.now, pieces: self.pieces.len() });
             self.has_ended |= self.end.as_ref() == Some(&name);
-            self.outermost.push((name, Start { position: self.now, pieces }));
+            self.namespaces.entry(name).or_insert(start);
+            if self.depth == 0 {
+                self.last_outermost = start;
+            }
         }
         self.depth += 1;
     }
