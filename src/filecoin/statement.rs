@@ -54,7 +54,7 @@ impl dyn Statement + '_ {
         // The matrices keep one block. `tests.rs` holds these bounds against every circuit.
         let matrix_bytes_per_variable = match self.circuit().kind {
             Kind::Porep => 43,
-            Kind::Snap => 17,
+            Kind::Snap => 20,
             Kind::WindowPost | Kind::WinningPost => 106,
         };
         Ok(Need {

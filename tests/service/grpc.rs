@@ -204,7 +204,7 @@ fn bad_calls_get_a_status_that_names_the_cause() {
 }
 
 #[test]
-fn large_messages_take_turns_on_one_connection_and_small_ones_pass() {
+fn a_slow_message_holds_up_no_other_on_its_connection() {
     let (keys, _stall) = stalled_keys();
     let (server, client, _dir) = start(keys.path(), &["--max-uploads=1"]);
     let small = submission(&sample("--kind window_post"), "");
@@ -216,7 +216,7 @@ fn large_messages_take_turns_on_one_connection_and_small_ones_pass() {
         (0..12).map(|_| client.start("SubmitProof", [&large[..], &rest].concat(), true)).collect();
     client.call("SubmitProof", &small);
     let jobs = || server.get("/proofs").body["jobs"].as_array().unwrap().len();
-    assert_eq!(jobs(), 1);
+    until(|| jobs() == 13);
     slow.send_data(rest.into(), true).unwrap();
     until(|| jobs() == 14);
 }

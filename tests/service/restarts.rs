@@ -5,7 +5,7 @@ use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
     os::fd::OwnedFd,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
 };
 
@@ -63,16 +63,23 @@ fn with_a_socket_from_systemd_a_restart_refuses_no_connection() {
         stream.read_to_string(&mut answer).unwrap();
         assert!(answer.starts_with("HTTP/1.1 200"), "{answer:?}");
     };
+    let answers = AtomicUsize::new(0);
     thread::scope(|scope| {
-        let client =
-            scope.spawn(|| (0..).take_while(|_| !done.load(Relaxed)).map(|_| ask()).count());
+        let client = scope.spawn(|| {
+            while !done.load(Relaxed) {
+                ask();
+                answers.fetch_add(1, Relaxed);
+            }
+        });
         for _ in 0..3 {
+            let before = answers.load(Relaxed);
+            until(|| answers.load(Relaxed) > before + 10 || client.is_finished());
             server.signal("TERM");
             assert!(server.process.wait().unwrap().success());
             server = start();
         }
         done.store(true, Relaxed);
-        assert!(client.join().unwrap() > 3);
+        client.join().unwrap();
     });
 }
 
