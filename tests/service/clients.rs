@@ -1,7 +1,10 @@
 //! Clients that are many, slow or wrong, and a log that nobody reads.
 
 use std::{
-    io::{Read, Write},
+    io::{
+        ErrorKind::{ConnectionReset, WouldBlock},
+        Read, Write,
+    },
     net::TcpStream,
     process::Stdio,
     thread,
@@ -27,7 +30,7 @@ fn rest(mut stream: &TcpStream) -> String {
     let mut answer = Vec::new();
     stream.set_read_timeout(Some(Duration::from_secs(100))).unwrap();
     if let Err(error) = stream.read_to_end(&mut answer) {
-        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+        assert_eq!(error.kind(), ConnectionReset);
     }
     String::from_utf8_lossy(&answer).into()
 }
@@ -40,7 +43,10 @@ fn a_full_listener_closes_idle_connections_before_waiting_ones() {
     let mut follower = send(&server, format!("GET {}/events HTTP/1.1\r\n\r\n", job.location()));
     follower.read_exact(&mut [0; 12]).unwrap();
     let silent: Vec<_> = (0..30).map(|_| send(&server, "GET / HTTP/1.1\r\nHost")).collect();
-    silent[..20].iter().for_each(|stream| assert_eq!(rest(stream), ""));
+    silent.iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
+    let is_open =
+        |stream: &&TcpStream| stream.peek(&mut [0]).is_err_and(|why| why.kind() == WouldBlock);
+    until(|| silent.iter().filter(is_open).count() < 8);
 
     let cancel = format!("DELETE {} HTTP/1.1\r\nConnection: close\r\n\r\n", job.location());
     assert!(rest(&send(&server, cancel)).starts_with("HTTP/1.1 200"));
@@ -75,8 +81,9 @@ fn long_polls_leave_the_jobs_their_files() {
     drop(stall);
     until(|| server.spooled() == 0);
     drop(polls);
-    let listed = rest(&send(&server, "GET /proofs HTTP/1.1\r\nConnection: close\r\n\r\n"));
-    assert_eq!(listed.matches("succeeded").count(), 5, "{listed}");
+    let list = || rest(&send(&server, "GET /proofs HTTP/1.1\r\nConnection: close\r\n\r\n"));
+    until(|| !list().contains("running"));
+    assert_eq!(list().matches("succeeded").count(), 5, "{}", list());
 }
 
 #[test]
@@ -120,7 +127,8 @@ fn no_input_takes_the_service_past_its_memory_limit() {
     let assert_within_limit = |after: &str| {
         until(|| server.get("/status").body["uploads"] == 0);
         let peak = server.get("/status").body["peak_host_bytes"].as_u64().unwrap();
-        assert!(peak < (128 + 64) << 20, "{peak} bytes after {after}");
+        println!("{peak} bytes after {after}");
+        assert!(peak < (128 + 64) << 20);
     };
 
     let long = "\x7f".repeat(30 << 20);

@@ -58,13 +58,15 @@ fn a_lost_database_stops_intake_and_costs_no_request() {
 fn a_damaged_spool_is_named_and_made_again() {
     let ((keys, stall), request) = (stalled_keys(), sample("--kind window_post"));
     let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
-    let jobs = [(); 4].map(|()| server.post(&request));
-    let mut bytes = fs::read(request_file(&server, &jobs[3])).unwrap();
+    let running = [(); 3].map(|()| server.post(&request));
+    running.iter().for_each(|job| server.await_running(job));
+    let waiting = server.post(&request);
+    let mut bytes = fs::read(request_file(&server, &waiting)).unwrap();
     let middle = bytes.len() / 2;
     bytes[middle] = if bytes[middle] == b'A' { b'B' } else { b'A' };
-    fs::write(request_file(&server, &jobs[3]), bytes).unwrap();
-    jobs[..3].iter().for_each(|job| drop(server.call("DELETE", job.location(), &[], &[])));
-    let error = &server.ended(&jobs[3])["error"];
+    fs::write(request_file(&server, &waiting), bytes).unwrap();
+    running.iter().for_each(|job| drop(server.call("DELETE", job.location(), &[], &[])));
+    let error = &server.ended(&waiting)["error"];
     assert_eq!(error["code"], "storage_unavailable");
     assert!(error["detail"].as_str().unwrap().contains("has changed on the disk"), "{error}");
 
