@@ -146,8 +146,9 @@ impl Request {
     }
 
     pub fn parse_noting(body: &[u8], remarks: &Remarks) -> Result<Self, Invalid> {
+        let schema = std::cell::LazyCell::new(RequestBody::schema);
         let ignored = |name: &str| {
-            let RefOr::T(Schema::Object(schema)) = RequestBody::schema() else { return };
+            let RefOr::T(Schema::Object(schema)) = &*schema else { return };
             let known: Vec<&str> = schema.properties.keys().map(String::as_str).collect();
             remarks.note_ignored("field", name, &known)
         };

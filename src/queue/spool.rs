@@ -65,7 +65,7 @@ impl Spool {
 
     /// Makes the folder again, if it has been deleted.
     pub fn restore(&self) -> io::Result<()> {
-        if self.0.is_dir() { Ok(()) } else { fs::create_dir_all(&self.0) }
+        fs::create_dir_all(&self.0)
     }
 
     /// Fails if the disk's last room is all that is left.
