@@ -28,9 +28,11 @@ use super::connections::{ConnectionLimits, Connections, track};
 
 /// What a connection may buffer. hyper's default is six times this, and a connection keeps it.
 const BUFFER_BYTES: usize = 64 << 10;
-/// A gRPC client puts all its calls on one connection, and each may buffer this much while it waits its
-/// turn. The connection's window holds them all, so that those never stall the one that has its turn.
-const STREAM_BYTES: u32 = 256 << 10;
+/// What a gRPC connection may have sent that no call has read. A client puts all its calls on one
+/// connection, so a call that left its message unread would stall the others: each goes straight to the spool.
+const WINDOW_BYTES: u32 = 1 << 20;
+/// HTTP/2's least. A call holds one frame while that is written.
+const FRAME_BYTES: u32 = 16 << 10;
 const STREAMS: u32 = 512;
 /// How long a connection that was taken just before a stop has to start its request.
 const FIRST_BYTES: Duration = Duration::from_millis(200);
@@ -163,9 +165,9 @@ where
         .max_header_list_size(HEADER_BYTES)
         .keep_alive_interval(PING_PERIOD)
         .max_concurrent_streams(STREAMS)
-        .max_frame_size(STREAM_BYTES / 4)
-        .initial_stream_window_size(STREAM_BYTES)
-        .initial_connection_window_size(STREAMS * STREAM_BYTES);
+        .max_frame_size(FRAME_BYTES)
+        .initial_stream_window_size(WINDOW_BYTES / 4)
+        .initial_connection_window_size(WINDOW_BYTES);
     match protocol {
         Protocol::Http => server.http1_only(),
         Protocol::Grpc => server.http2_only(),

@@ -19,7 +19,6 @@ use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::{
-    io::AsyncWriteExt,
     sync::{OwnedSemaphorePermit, Semaphore},
     task::spawn_blocking,
     time::timeout,
@@ -40,11 +39,13 @@ const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
 pub struct Uploads {
     /// After decompression.
-    pub max_bytes: u64,
-    pub max_time: Duration,
-    /// Limits how many large bodies are written, unpacked or checked at once. None holds a turn
-    /// while it waits for its sender, so slow senders keep nobody out.
-    pub turns: Arc<Semaphore>,
+    max_bytes: u64,
+    max_time: Duration,
+    /// Limits how many large bodies are unpacked or checked at once. They wait for a turn in the spool.
+    turns: Arc<Semaphore>,
+    /// Limits how many pieces of large bodies are written at once, which leaves threads for small ones.
+    /// None holds a permit while it waits for its sender, so a body's bytes wait only for the disk.
+    writers: Semaphore,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,6 +84,11 @@ pub fn caller_context(headers: &HeaderMap) -> Context {
 }
 
 impl Uploads {
+    pub fn new(max_bytes: u64, max_time: Duration, most_at_once: usize) -> Self {
+        let [turns, writers] = [most_at_once; 2].map(Semaphore::new);
+        Self { max_bytes, max_time, turns: turns.into(), writers }
+    }
+
     /// Writes an HTTP body to the spool, unpacked. The permit is for a large body, until its answer.
     pub async fn receive(
         self: Arc<Self>,
@@ -176,16 +182,18 @@ impl Uploads {
 
     async fn write(&self, out: NamedTempFile, body: Body) -> Result<(TempPath, u64), ApiError> {
         let (file, path) = out.into_parts();
-        let (mut file, mut bytes) = (tokio::fs::File::from_std(file), 0);
+        let (mut file, mut bytes) = (file, 0);
         // Only the time spent waiting for the sender counts.
         let (mut body, mut time_left) = (body.into_data_stream(), self.max_time);
         while let Some(data) = self.next_data(&mut body, &mut time_left).await? {
             bytes += data.len() as u64;
             self.check_size(bytes)?;
-            let _turn = self.turn(bytes).await;
-            file.write_all(&data).await.map_err(Failure::storage)?;
+            let writer = (bytes > LARGE_BODY_BYTES).then(|| self.writers.acquire());
+            let _writer = OptionFuture::from(writer).await;
+            // tokio's own file would keep a buffer for each body.
+            let write = spawn_blocking(move || file.write_all(&data).map(|()| file));
+            file = write.await.map_err(Failure::storage)?.map_err(Failure::storage)?;
         }
-        file.flush().await.map_err(Failure::storage)?;
         Ok((path, bytes))
     }
 }

@@ -10,7 +10,6 @@ use jiff::SignedDuration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::Semaphore,
     task::JoinHandle,
     time::{Instant, sleep, timeout},
 };
@@ -123,7 +122,7 @@ pub struct Args {
     #[arg(long, env = "PROOFD_UPLOAD_TIMEOUT", default_value = "10m", value_name = "TIME", value_parser = duration)]
     upload_timeout: Duration,
 
-    /// The most large bodies that are written or checked at once; others wait their turn
+    /// The most large bodies that are checked at once; others wait their turn on the disk
     #[arg(long, env = "PROOFD_MAX_UPLOADS", default_value_t = 16, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     max_uploads: u16,
 
@@ -245,11 +244,9 @@ impl Args {
                 key_idle_timeout: self.key_idle_timeout,
             },
         };
-        let uploads = Arc::new(Uploads {
-            max_bytes: self.max_body_size.0,
-            max_time: self.upload_timeout,
-            turns: Semaphore::new(self.max_uploads.into()).into(),
-        });
+        let uploads =
+            Uploads::new(self.max_body_size.0, self.upload_timeout, self.max_uploads.into());
+        let uploads = Arc::new(uploads);
         let service =
             Service::start(self.launches(devices, log_format), keys, store, limits).await?;
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));

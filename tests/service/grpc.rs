@@ -1,6 +1,12 @@
 //! cuzk's protocol, with the messages that Curio sends.
 
-use std::{net::TcpListener, path::Path};
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpListener,
+    os::unix::net::UnixStream,
+    path::Path,
+};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -219,6 +225,52 @@ fn a_slow_message_holds_up_no_other_on_its_connection() {
     until(|| jobs() == 13);
     slow.send_data(rest.into(), true).unwrap();
     until(|| jobs() == 14);
+}
+
+/// How many bytes a new connection may send before the service has read any.
+fn connection_window(socket: &Path) -> u32 {
+    const WINDOW_UPDATE: u8 = 8;
+    let mut stream = UnixStream::connect(socket).unwrap();
+    stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
+    loop {
+        let mut head = [0; 9];
+        stream.read_exact(&mut head).unwrap();
+        let mut payload = vec![0; head[2].into()];
+        stream.read_exact(&mut payload).unwrap();
+        if head[3] == WINDOW_UPDATE {
+            return 65_535 + u32::from_be_bytes(payload.try_into().unwrap());
+        }
+    }
+}
+
+#[test]
+fn messages_wait_on_the_disk_while_every_turn_is_taken() {
+    let (keys, _stall) = stalled_keys();
+    let flags = ["--backend=cpu", "--memory-limit=256MiB", "--max-uploads=1"];
+    let (server, client, dir) = start(keys.path(), &flags);
+    assert_eq!(connection_window(&dir.path().join("cuzk.sock")), 1 << 20);
+    let spooled_bytes = || {
+        let files = fs::read_dir(server.data.path().join("spool")).unwrap();
+        files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len() as usize)).sum::<usize>()
+    };
+
+    // The jobs' 64 MiB hold only one of these two, so the second keeps the turn while it waits for memory.
+    let request = sample("--kind window_post");
+    let padded = request.to_string() + &" ".repeat(12 << 20);
+    let running = server.post(&padded);
+    server.await_running(&running);
+    let [blocker, call] =
+        [12 << 20, 3 << 19].map(|padding| submission(&request, "").with(99, vec![0; padding]));
+    let _blocker = client.start("SubmitProof", blocker.framed(), true);
+    let before = padded.len() + blocker.0.len();
+    until(|| spooled_bytes() == before);
+
+    let _calls = [(); 16].map(|()| client.start("SubmitProof", call.framed(), true));
+    until(|| spooled_bytes() == before + 16 * call.0.len());
+    client.call("SubmitProof", &submission(&request, ""));
+    assert_eq!(server.get("/status").body["uploads"], 17);
+    server.call("DELETE", running.location(), &[], &[]);
+    until(|| server.get("/proofs").body["jobs"].as_array().unwrap().len() == 19);
 }
 
 #[test]
