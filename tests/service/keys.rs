@@ -150,8 +150,13 @@ fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
     ];
     for (bytes, cause) in damages {
         fs::write(&derived, bytes).unwrap();
-        let server = Server::with_keys(dir.path(), &["--dev-params"]);
+        let server = Server::with_keys(dir.path(), &["--dev-params", "--devices=0"]);
         assert_eq!(server.prove(&request).len(), 192);
+        // While its file stays as it is, it is not tried again: the next job loads no key, and makes one proof.
+        let next = server.ended(&server.post(&request));
+        let (timeline, id) = (server.text("/timeline"), next["id"].as_str().unwrap());
+        let count = |event: &str| timeline.matches(&format!(",{event},{id}")).count();
+        assert_eq!((count("KEY_LOAD_START"), count("VERIFY_START")), (0, 1), "{cause:?}");
         if let Some(cause) = cause {
             assert!(complaint(derive().arg("--dev-params")).contains(cause), "{cause}");
         } else {
