@@ -1,7 +1,7 @@
 //! Standard error for a service, which must go on when nothing reads its log.
 
 use std::{
-    io::{self, Write},
+    io::{self, BufRead, BufReader, PipeWriter, Write},
     sync::{OnceLock, mpsc},
     thread,
     time::Duration,
@@ -40,6 +40,18 @@ pub fn writer() -> Box<dyn Write> {
         Some(queue) => Box::new(queue.clone()),
         None => Box::new(io::stderr()),
     }
+}
+
+/// A standard error for a child process, whose lines then wait or are dropped with this process's own.
+pub fn relay() -> io::Result<PipeWriter> {
+    let (lines, theirs) = io::pipe()?;
+    thread::Builder::new().name("log-relay".into()).spawn(|| {
+        for mut line in BufReader::new(lines).split(b'\n').map_while(Result::ok) {
+            line.push(b'\n');
+            let _ = writer().write_all(&line);
+        }
+    })?;
+    Ok(theirs)
 }
 
 pub fn dropped_lines() -> u64 {

@@ -134,7 +134,7 @@ pub unsafe fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    let _log = matches!(cli.command, Command::Serve(_) | Command::Worker).then(log::never_block);
+    let _log = matches!(cli.command, Command::Serve(_)).then(log::never_block);
     let _telemetry = telemetry::start(cli.log_format)?;
     // A child's variables are its parent's, which has spoken of them.
     let scratch = env::args_os().any(|word| word == "--scratch");

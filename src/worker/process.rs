@@ -23,6 +23,7 @@ use super::{
     channel,
     protocol::{Call, Message, Setup, State},
 };
+use crate::log;
 
 /// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
 const START_LIMIT: Duration = Duration::from_secs(600);
@@ -63,7 +64,8 @@ impl Worker {
             .arg0("proofd")
             .args(&launch.arguments)
             .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null());
+            .stdout(Stdio::null())
+            .stderr(log::relay()?);
         // The service has read the settings, and exports the worker's spans.
         command.env_remove("PROOFD_CONFIG").env("OTEL_SDK_DISABLED", "true");
         launch.setup.device.confine(&mut command);

@@ -206,3 +206,19 @@ fn a_log_that_nobody_reads_drops_lines_and_stops_nothing() {
     server.signal("TERM");
     assert!(server.process.wait().unwrap().success());
 }
+
+#[test]
+fn a_workers_lines_are_dropped_and_counted_too() {
+    let mut command = serve(&PARAMS, &["--dev-params", "--timeline"]);
+    let filter = "proofd::worker=info,proofd::pipeline::refusals=warn";
+    let server = Server::of(command.env("PROOFD_LOG", filter).stderr(Stdio::piped()));
+    let dropped = || server.metric("proofd_log_lines_dropped_total");
+    until(|| {
+        (0..100).for_each(|_| assert_eq!(server.post("{}").status, 400));
+        dropped() > 0
+    });
+    // The service's own lines are then those of the timeline, and the worker logs the key's load.
+    let (before, job) = (dropped(), server.ended(&server.post(sample("--kind window_post"))));
+    let own = || server.text("/timeline").matches(job["id"].as_str().unwrap()).count() as u64;
+    until(|| dropped() > before + own());
+}

@@ -198,6 +198,14 @@ impl Server {
         self.call("GET", path, &[], &[]).body_mut().read_to_string().unwrap()
     }
 
+    /// The value of a metric, which is named with its labels.
+    #[track_caller]
+    pub fn metric(&self, name: &str) -> u64 {
+        let text = self.text("/metrics");
+        let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        value.unwrap_or_else(|| panic!("no {name} in {text}")).parse().unwrap()
+    }
+
     pub fn prover(&self, index: usize) -> Value {
         self.get("/status").body["provers"][index].take()
     }
