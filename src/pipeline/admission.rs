@@ -46,7 +46,7 @@ impl Admission {
     pub fn new(job_bytes: u64, provers: usize) -> Arc<Self> {
         Arc::new(Self {
             // A job for each prover, one being prepared, and one being verified.
-            memory: Gate::new(job_bytes, provers + 2),
+            memory: Gate::of_heap(job_bytes, provers + 2),
             // A batch for each prover, and the next.
             batches: Gate::new(u64::MAX, provers + 1),
             synthesis: Gate::new(0, provers),

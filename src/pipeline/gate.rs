@@ -1,7 +1,7 @@
 //! A semaphore that counts bytes and holders, and serves its waiters in order of rank.
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, task::block_in_place};
 
 use super::heap;
 use crate::{
@@ -41,18 +41,25 @@ pub struct Gate {
     /// not count against one that overtakes them, nor those of another class, which may be waiting
     /// for their key.
     most_running: usize,
+    /// Whether its bytes are the heap's, which must be trimmed for them to return.
+    counts_heap: bool,
     state: Mutex<State>,
 }
 
 pub struct Permit<'a> {
     gate: &'a Gate,
     ticket: u64,
-    is_large: bool,
+    trims: bool,
 }
 
 impl Gate {
     pub fn new(budget: u64, most_running: usize) -> Self {
-        Self { budget, most_running, state: Mutex::default() }
+        Self { budget, most_running, counts_heap: false, state: Mutex::default() }
+    }
+
+    /// A gate whose bytes are the heap's.
+    pub fn of_heap(budget: u64, most_running: usize) -> Self {
+        Self { counts_heap: true, ..Self::new(budget, most_running) }
     }
 
     pub fn budget(&self) -> u64 {
@@ -99,9 +106,9 @@ impl Gate {
             state.tickets
         });
         // If this future is dropped, the permit takes it out of the line.
-        let mut permit = Permit { gate: self, ticket, is_large: false };
+        let mut permit = Permit { gate: self, ticket, trims: false };
         granted.await.expect("a ticket leaves only with its permit");
-        permit.is_large = bytes >= TRIMMED_BYTES;
+        permit.trims = self.counts_heap && bytes >= TRIMMED_BYTES;
         Ok(permit)
     }
 
@@ -166,8 +173,8 @@ impl Gate {
 
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        if self.is_large {
-            heap::trim();
+        if self.trims {
+            block_in_place(heap::trim);
         }
         self.gate.change(|state| {
             state.waiting.retain(|(ticket, _)| ticket.number != self.ticket);

@@ -205,7 +205,7 @@ impl Intake {
         let (runner, spool) = (self.runner.clone(), self.queue.store.spool.clone());
         let check = blocking(move || {
             let parse = || {
-                let body = read_request(&path, Some(checksum)).map_err(Failure::storage)?;
+                let body = read_request(&path, None).map_err(Failure::storage)?;
                 Ok::<_, Failure>(Request::parse_noting(&body, &remarks)?)
             };
             let Request { miner_id, priority, deadline, statement } =

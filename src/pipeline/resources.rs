@@ -1,6 +1,7 @@
 //! What a running job works with.
 
 use std::{
+    collections::HashSet,
     fs, io,
     path::Path,
     sync::Arc,
@@ -9,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use flate2::Crc;
+use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use rustix::io::Errno;
 use tokio_util::task::TaskTracker;
@@ -17,7 +19,7 @@ use tracing::{Instrument, Span, warn};
 use super::admission::Admission;
 use crate::{
     failure::Failure,
-    filecoin::Priority,
+    filecoin::{Circuit, Priority},
     keys::KeyHealth,
     provers::Provers,
     queue::{Claim, Level, Rank, Timings, ms},
@@ -30,13 +32,20 @@ pub struct Resources {
     pub admission: Arc<Admission>,
     pub provers: Arc<Provers>,
     pub key_health: Arc<KeyHealth>,
+    /// The circuits of which upstream's verifier has accepted a proof, and so keeps the key, each
+    /// with whether that was an aggregate.
+    pub verified: Mutex<HashSet<(Circuit, bool)>>,
     witness_pool: Arc<ThreadPool>,
     /// Threads for critical jobs' witnesses, which would otherwise wait until the other pool is idle.
     urgent_pool: Arc<ThreadPool>,
 }
 
 impl Resources {
-    pub fn new(admission: Arc<Admission>, provers: Arc<Provers>) -> Result<Self> {
+    pub fn new(
+        admission: Arc<Admission>,
+        provers: Arc<Provers>,
+        key_health: Arc<KeyHealth>,
+    ) -> Result<Self> {
         let pool = |name: &'static str| {
             ThreadPoolBuilder::new()
                 .thread_name(move |i| format!("{name}-{i}"))
@@ -45,8 +54,9 @@ impl Resources {
         };
         Ok(Self {
             admission,
-            key_health: KeyHealth::watch(provers.keys.clone())?,
             provers,
+            key_health,
+            verified: Mutex::default(),
             witness_pool: pool("witness")?,
             urgent_pool: pool("urgent-witness")?,
         })
@@ -131,12 +141,14 @@ impl Threads {
 /// A stored request, if it has its checksum. It blocks.
 pub fn read_request(path: &Path, checksum: Option<u32>) -> Result<Vec<u8>> {
     let body = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let mut found = Crc::new();
-    found.update(&body);
-    ensure!(
-        checksum.is_none_or(|checksum| checksum == found.sum()),
-        "{} has changed on the disk since it was stored",
-        path.display()
-    );
+    if let Some(checksum) = checksum {
+        let mut found = Crc::new();
+        found.update(&body);
+        ensure!(
+            checksum == found.sum(),
+            "{} has changed on the disk since it was stored",
+            path.display()
+        );
+    }
     Ok(body)
 }

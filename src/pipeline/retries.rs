@@ -201,19 +201,26 @@ impl Proving<'_> {
         key: KeyId,
         proofs: Vec<u8>,
     ) -> Result<Option<Vec<u8>>, Failure> {
+        let Resources { provers, verified, .. } = self.resources;
+        let (keys, source) = (provers.keys.clone(), statement.clone());
+        let provide_keys = move || keys.check_for(&*source);
+        let sort = (statement.circuit(), statement.aggregates());
+        if !verified.lock().contains(&sort) {
+            // The key may be newer than the job, or another process may have accepted that. The
+            // verifier may have its key all the same, so a failure here need not cost the proof.
+            let _ = self.threads.run_patiently(provide_keys.clone(), Failure::key).await;
+        }
         // Upstream's errors hide their causes, so each may be a shortage that passes.
         let mut tries_left = VERIFIER_TRIES;
         loop {
-            let (keys, source) = (self.resources.provers.keys.clone(), statement.clone());
-            let check = move || keys.check_for(&*source);
-            // The verifier may have its key already, so a failure here need not cost the proof.
-            let checked = self.threads.run_patiently(check, Failure::key).await;
             let (pool, source) = (self.resources.pool(&self.claim.rank), statement.clone());
             let proofs = proofs.clone();
             let verdict = self.threads.run(move || Ok(verdict(&*source, proofs, &pool))).await?;
             tries_left -= 1;
-            if !matches!(verdict, Ok(Some(_))) {
-                checked?;
+            if matches!(verdict, Ok(Some(_))) {
+                verified.lock().insert(sort);
+            } else {
+                self.threads.run_patiently(provide_keys.clone(), Failure::key).await?;
             }
             match verdict {
                 Ok(Some(proof)) => return Ok(Some(proof)),

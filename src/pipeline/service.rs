@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use tokio::task::spawn_blocking;
 use tokio_util::task::TaskTracker;
 
 use super::{
@@ -13,7 +14,7 @@ use super::{
     resources::Resources, runner::Runner, status::Status,
 };
 use crate::{
-    keys::KeyFolder,
+    keys::{KeyFolder, KeyHealth},
     provers::{ProverState, ProverStatus, Provers, Settings},
     queue::{Queue, Store},
     worker::Launch,
@@ -60,8 +61,12 @@ impl Service {
         tokio::spawn(queue.clone().forget_old_jobs(retention));
 
         let admission = Admission::new(job_bytes, launches.len());
+        // The keys are inspected while the workers open their devices.
+        let keys = Arc::new(keys);
+        let watched = keys.clone();
+        let key_health = spawn_blocking(|| KeyHealth::watch(watched));
         let provers = Provers::start(launches, keys, provers)?;
-        let resources = Resources::new(admission.clone(), provers.clone())?;
+        let resources = Resources::new(admission.clone(), provers.clone(), key_health.await??)?;
         let runner = Runner::start(queue.clone(), resources).await;
         let intake = Arc::new(Intake {
             queue: queue.clone(),

@@ -75,12 +75,16 @@ impl Drop for KeyHold<'_> {
 
 impl Provers {
     /// Returns once each prover has tried to start, and fails if none could. It needs a runtime.
-    pub fn start(launches: Vec<Launch>, keys: KeyFolder, settings: Settings) -> Result<Arc<Self>> {
+    pub fn start(
+        launches: Vec<Launch>,
+        keys: Arc<KeyFolder>,
+        settings: Settings,
+    ) -> Result<Arc<Self>> {
         let Settings { task_timeout, mut preload, key_idle_timeout } = settings;
         preload.sort_by_key(|circuit| circuit.kind != Kind::WinningPost);
         let slot = |index: usize| Slot::new(index, task_timeout, preload.is_empty());
         let provers = Arc::new(Self {
-            keys: keys.into(),
+            keys,
             scheduler: Scheduler::new((0..launches.len()).map(slot).collect()).into(),
             preloads: preload.into_iter().map(|circuit| Arc::new(circuit.into())).collect(),
             key_idle_timeout,
