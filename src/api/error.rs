@@ -1,10 +1,6 @@
 //! Why a call is refused, in any protocol.
 
-use crate::{
-    failure::Failure,
-    filecoin::{Invalid, Remarks},
-    pipeline::Service,
-};
+use crate::{failure::Failure, filecoin::Invalid, pipeline::Reason};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
@@ -26,14 +22,10 @@ impl ApiError {
     pub fn malformed(detail: impl Into<String>) -> Self {
         Failure::from(Invalid::Malformed(detail.into())).into()
     }
+}
 
-    /// Records that a submission was refused for this.
-    pub fn note(&self, service: &Service, remarks: &Remarks) {
-        service.refusals.note(remarks.kind.get().copied(), self.code(), self.to_string());
-    }
-
-    /// A stable name for programs to match on, which is the same in every protocol.
-    pub fn code(&self) -> &'static str {
+impl Reason for ApiError {
+    fn code(&self) -> &'static str {
         match self {
             Self::Failure(failure) => match failure {
                 Failure::Invalid(Invalid::Malformed(_)) => "malformed_request",

@@ -18,6 +18,10 @@ impl Tokens {
         *self.0.write() = tokens.iter().map(|token| blake2b(token.trim().as_bytes())).collect();
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.read().is_empty()
+    }
+
     pub fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         match credentials(headers, "bearer") {
             given if self.accept(given) => Ok(()),

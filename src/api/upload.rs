@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 use super::error::ApiError;
 use crate::{
     failure::Failure,
-    pipeline::{Intake, LARGE_BODY_BYTES, Upload},
+    pipeline::{Intake, LARGE_BODY_BYTES, Submission, Upload},
 };
 
 const MAX_SILENCE: Duration = Duration::from_secs(60);
@@ -95,7 +95,7 @@ impl Uploads {
         intake: &Arc<Intake>,
         headers: &HeaderMap,
         body: Body,
-    ) -> Result<(Upload, Option<OwnedSemaphorePermit>), ApiError> {
+    ) -> Result<(Submission, Option<OwnedSemaphorePermit>), ApiError> {
         let (encoding, key) = (encoding(headers)?, idempotency_key(headers)?);
         let stated = headers
             .get(header::CONTENT_LENGTH)
@@ -110,7 +110,7 @@ impl Uploads {
             (path, turn) = unpack.await.map_err(Failure::storage)??;
         }
         let upload = spawn_blocking(|| Upload::new(path, key)).await.map_err(Failure::storage)?;
-        Ok((upload.map_err(Failure::storage)?, turn))
+        Ok((Submission::Json(upload.map_err(Failure::storage)?), turn))
     }
 
     /// Writes a body to the spool. The permit is for one that proves to be large.

@@ -65,13 +65,12 @@ pub struct Access {
 /// What a running service can change of its access.
 pub struct Credentials {
     tokens: Tokens,
-    has_tokens: bool,
     tls: Vec<ListenerTls>,
 }
 
 impl Credentials {
     /// Reads the settings again at each signal.
-    pub async fn reload_on(mut self, mut hang_ups: Signal) {
+    pub async fn reload_on(self, mut hang_ups: Signal) {
         while hang_ups.recv().await.is_some() {
             let reloaded = match settings::parse_again::<Cli>().map(|cli| cli.command) {
                 Ok(Command::Serve(args)) => self.replace(&args.access).await,
@@ -86,15 +85,14 @@ impl Credentials {
     }
 
     /// Takes the tokens and the certificate of new settings: both, or with an error neither.
-    async fn replace(&mut self, access: &Access) -> Result<()> {
+    async fn replace(&self, access: &Access) -> Result<()> {
         access.check_tokens()?;
-        ensure!(!self.has_tokens || !access.token.is_empty(), "no token would be left");
+        ensure!(self.tokens.is_empty() || !access.token.is_empty(), "no token would be left");
         if !self.tls.is_empty() {
             let config = access.tls().await?.context("no certificate would be left")?;
             self.tls.iter().for_each(|listener| listener.replace(&config));
         }
         self.tokens.set(&access.token);
-        self.has_tokens = !access.token.is_empty();
         Ok(())
     }
 }
@@ -104,7 +102,7 @@ impl Access {
         let (tokens, tls) =
             (Tokens::default(), listeners.iter().filter_map(Listener::tls).collect());
         tokens.set(&self.token);
-        Credentials { tokens, has_tokens: !self.token.is_empty(), tls }
+        Credentials { tokens, tls }
     }
 
     pub fn tokens(&self, credentials: &Credentials, protocol: Protocol) -> Tokens {

@@ -7,7 +7,7 @@
 //! looks first.
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, Metadata},
     io::{self, BufReader},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -30,6 +30,21 @@ pub fn digest(bytes: impl io::Read) -> io::Result<String> {
     Ok(state.finalize().to_hex()[..DIGITS].into())
 }
 
+/// What changes when a file is written or replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FileIdentity {
+    inode: u64,
+    size: u64,
+    /// In seconds and nanoseconds.
+    changed: (i64, i64),
+}
+
+impl From<Metadata> for FileIdentity {
+    fn from(file: Metadata) -> Self {
+        Self { inode: file.ino(), size: file.len(), changed: (file.ctime(), file.ctime_nsec()) }
+    }
+}
+
 /// The place of a file's record, and what the record must start with while the file is as it is now.
 pub struct Record {
     path: PathBuf,
@@ -38,11 +53,10 @@ pub struct Record {
 
 impl Record {
     fn new(dir: &Path, key: &Path, file: &File) -> io::Result<Self> {
-        let meta = file.metadata()?;
-        let (inode, size) = (meta.ino(), meta.len());
+        let FileIdentity { inode, size, changed: (seconds, nanoseconds) } = file.metadata()?.into();
         Ok(Self {
             path: dir.join(key.file_name().unwrap_or_default()).with_extension("digest"),
-            identity: format!("{HEADER} {inode} {size} {}.{} ", meta.ctime(), meta.ctime_nsec()),
+            identity: format!("{HEADER} {inode} {size} {seconds}.{nanoseconds} "),
         })
     }
 

@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     fs,
-    os::unix::fs::MetadataExt,
     path::Path,
     sync::Arc,
     thread,
@@ -14,7 +13,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use super::KeyFolder;
+use super::{KeyFolder, digests::FileIdentity};
 use crate::filecoin::Circuit;
 
 const SURVEY_PERIOD: Duration = Duration::from_secs(1);
@@ -23,13 +22,13 @@ const SURVEY_PERIOD: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const MOST_DOUBLINGS: u32 = 7;
 
-/// What changes when a file is written, replaced or deleted.
+/// The identity of the file at a path, if there is one.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Stamp(Option<(u64, u64, i64, i64)>);
+pub struct Stamp(Option<FileIdentity>);
 
 impl Stamp {
     pub fn of(path: &Path) -> Self {
-        Self(fs::metadata(path).ok().map(|at| (at.ino(), at.len(), at.ctime(), at.ctime_nsec())))
+        Self(fs::metadata(path).ok().map(FileIdentity::from))
     }
 }
 

@@ -99,7 +99,7 @@ impl Intake {
     }
 
     /// Checks a request, stores it and queues it. The job's span is the current one.
-    pub async fn submit(
+    pub(super) async fn submit(
         self: &Arc<Self>,
         id: Uuid,
         submission: Submission,

@@ -12,7 +12,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{refusals::Refusals, status::Status};
+use super::{refusals::Refusal, status::Status};
 use crate::{
     filecoin::Kind,
     log,
@@ -26,6 +26,7 @@ pub struct Metrics {
     registry: Registry,
     ended: Family<Labels, Counter>,
     stages: Family<Labels, Histogram, fn() -> Histogram>,
+    refused: Family<Labels, Counter>,
 }
 
 impl Default for Metrics {
@@ -41,7 +42,9 @@ impl Default for Metrics {
             "The timings of the jobs that succeeded",
             stages.clone(),
         );
-        Self { registry, ended, stages }
+        let refused = Family::default();
+        registry.register("submissions_refused", "Submissions that got no job", refused.clone());
+        Self { registry, ended, stages, refused }
     }
 }
 
@@ -58,6 +61,11 @@ impl Metrics {
         }
     }
 
+    pub(super) fn count_refusal(&self, refusal: &Refusal) {
+        let labels = vec![("kind", refusal.kind_name()), ("code", refusal.code.clone())];
+        self.refused.get_or_create(&labels).inc();
+    }
+
     /// How many jobs have ended so, since the start.
     pub fn ended(&self, status: JobStatus) -> u64 {
         let labels = |kind: &Kind| vec![("kind", name(kind)), ("status", name(status))];
@@ -67,7 +75,7 @@ impl Metrics {
     }
 
     /// In the OpenMetrics text format.
-    pub fn encode(&self, status: &Status, refusals: &Refusals) -> Result<String, std::fmt::Error> {
+    pub fn encode(&self, status: &Status) -> Result<String, std::fmt::Error> {
         let mut now = Registry::with_prefix("proofd");
         let gauges = [
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
@@ -106,16 +114,11 @@ impl Metrics {
         now.register("prover_restarts", "Workers that it has lost", restarts);
         now.register("prover_ready", "Whether it is in service, with its keys preloaded", ready);
 
-        let (refused, usable) =
-            (Family::<Labels, Counter>::default(), Family::<Labels, Gauge>::default());
-        for ((kind, code), count) in refusals.counts() {
-            refused.get_or_create(&vec![("kind", kind), ("code", code.into())]).inc_by(count);
-        }
+        let usable = Family::<Labels, Gauge>::default();
         for key in &status.keys {
             let labels = vec![("kind", name(key.kind)), ("sector_size", key.sector_size.clone())];
             usable.get_or_create(&labels).set(key.fault.is_none().into());
         }
-        now.register("submissions_refused", "Submissions that got no job", refused);
         now.register("key_usable", "Whether the jobs of a key that is here can be proved", usable);
         let dropped = ConstCounter::new(log::dropped_lines());
         now.register("log_lines_dropped", "Lines that the log's reader was too slow for", dropped);

@@ -1,6 +1,6 @@
 //! The submissions that were refused. They have no job, so this is their only record.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{collections::VecDeque, fmt::Display};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use utoipa::ToSchema;
 
-use crate::{filecoin::Kind, queue::name};
+use crate::{failure::Failure, filecoin::Kind, queue::name};
 
 const KEPT: usize = 10;
 const DETAIL_BYTES: usize = 1000;
@@ -24,30 +24,39 @@ pub struct Refusal {
     pub detail: String,
 }
 
-#[derive(Default)]
-pub struct Refusals {
-    recent: Mutex<VecDeque<Refusal>>,
-    counts: Mutex<BTreeMap<(String, &'static str), u64>>,
+/// A protocol's error, which may be the reason for refusing a submission.
+pub trait Reason: From<Failure> + Display {
+    /// A stable name for programs to match on, which is the same in every protocol.
+    fn code(&self) -> &'static str;
 }
 
-impl Refusals {
-    pub fn note(&self, kind: Option<Kind>, code: &'static str, mut detail: String) {
+impl Refusal {
+    pub fn new(kind: Option<Kind>, reason: &impl Reason) -> Self {
+        let mut detail = reason.to_string();
         detail.truncate(detail.floor_char_boundary(DETAIL_BYTES));
-        let label = kind.map_or("unknown".into(), name);
-        warn!(kind = %label, %code, ?detail, "refused");
-        *self.counts.lock().entry((label, code)).or_default() += 1;
-        let mut recent = self.recent.lock();
-        recent.push_front(Refusal { at: Timestamp::now(), kind, code: code.into(), detail });
+        Self { at: Timestamp::now(), kind, code: reason.code().into(), detail }
+    }
+
+    /// As the log and the metrics give it.
+    pub(super) fn kind_name(&self) -> String {
+        self.kind.map_or("unknown".into(), name)
+    }
+}
+
+/// The latest, from the newest.
+#[derive(Default)]
+pub struct Refusals(Mutex<VecDeque<Refusal>>);
+
+impl Refusals {
+    pub fn note(&self, refusal: Refusal) {
+        let Refusal { code, detail, .. } = &refusal;
+        warn!(kind = %refusal.kind_name(), %code, ?detail, "refused");
+        let mut recent = self.0.lock();
+        recent.push_front(refusal);
         recent.truncate(KEPT);
     }
 
-    /// From the newest.
     pub fn recent(&self) -> Vec<Refusal> {
-        self.recent.lock().iter().cloned().collect()
-    }
-
-    /// Since the start, by kind and code.
-    pub fn counts(&self) -> BTreeMap<(String, &'static str), u64> {
-        self.counts.lock().clone()
+        self.0.lock().iter().cloned().collect()
     }
 }

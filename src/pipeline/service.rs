@@ -6,17 +6,28 @@ use std::{
 };
 
 use anyhow::Result;
+use opentelemetry::Context;
 use tokio::task::spawn_blocking;
 use tokio_util::task::TaskTracker;
+use tracing::{Instrument, debug_span};
+use uuid::Uuid;
 
 use super::{
-    admission::Admission, heap, intake::Intake, metrics::Metrics, refusals::Refusals,
-    resources::Resources, runner::Runner, status::Status,
+    admission::Admission,
+    heap,
+    intake::{Intake, Repeats, Submission},
+    metrics::Metrics,
+    refusals::{Reason, Refusal, Refusals},
+    resources::Resources,
+    runner::Runner,
+    status::{KeyStatus, Status, all_processes_bytes},
+    trace::job_span,
 };
 use crate::{
+    filecoin::Remarks,
     keys::{KeyFolder, KeyHealth},
     provers::{ProverState, ProverStatus, Provers, Settings},
-    queue::{Queue, Store},
+    queue::{Job, Queue, Store, name},
     worker::Launch,
 };
 
@@ -37,11 +48,11 @@ pub struct Service {
     pub queue: Arc<Queue>,
     pub provers: Arc<Provers>,
     pub metrics: Arc<Metrics>,
-    pub refusals: Refusals,
+    refusals: Refusals,
     /// Each submission holds a token of this until its answer.
-    pub uploads: TaskTracker,
-    pub(super) admission: Arc<Admission>,
-    pub(super) runner: Arc<Runner>,
+    uploads: TaskTracker,
+    admission: Arc<Admission>,
+    runner: Arc<Runner>,
     started: Instant,
 }
 
@@ -89,6 +100,27 @@ impl Service {
         }))
     }
 
+    /// Makes a job of the submission that `receive` spools, or else records the refusal. The job
+    /// continues the trace in `parent`. What `receive` gives besides is kept until the answer.
+    pub async fn submit<E: Reason>(
+        &self,
+        parent: Context,
+        repeats: Repeats,
+        remarks: Arc<Remarks>,
+        receive: impl Future<Output = Result<(Submission, impl Sized), E>>,
+    ) -> Result<Job, E> {
+        let (id, _upload) = (Uuid::new_v4(), self.uploads.token());
+        let accept = async {
+            let (submission, _kept) = receive.instrument(debug_span!("receive")).await?;
+            Ok(self.intake.submit(id, submission, repeats, remarks.clone()).await?)
+        };
+        accept.instrument(job_span(parent, id)).await.inspect_err(|reason: &E| {
+            let refusal = Refusal::new(remarks.kind.get().copied(), reason);
+            self.metrics.count_refusal(&refusal);
+            self.refusals.note(refusal);
+        })
+    }
+
     /// From now on takes and starts only PoSts. Returns at the first moment with no job to run.
     pub async fn drain(&self) {
         self.runner.drain().await;
@@ -113,12 +145,34 @@ impl Service {
     }
 
     pub fn status(&self) -> Status {
-        Status::of(self, self.prover_statuses())
+        let Self { queue, admission, .. } = self;
+        let (provers, census) = (self.prover_statuses(), queue.store.census());
+        let keys = self.runner.circuits().into_iter().map(|(circuit, fault)| KeyStatus {
+            kind: circuit.kind,
+            sector_size: circuit.size.to_string(),
+            fault,
+        });
+        let total =
+            |field: &str, witnesses: u64| Some(all_processes_bytes(&provers, field)? + witnesses);
+        Status {
+            queued: census.iter().map(|count| count.queued).sum(),
+            running: queue.running_here(),
+            job_budget_bytes: admission.memory.budget(),
+            job_used_bytes: admission.memory.used(),
+            host_bytes: total("VmRSS:", admission.batches.used()),
+            peak_host_bytes: total("VmHWM:", admission.batches.peak()),
+            provers,
+            keys: keys.collect(),
+            queued_by_kind: census.iter().map(|count| (name(count.kind), count.queued)).collect(),
+            stranded: queue.store.stranded(),
+            uploads: self.uploads.len(),
+            refusals: self.refusals.recent(),
+        }
     }
 
     /// The metrics, in the OpenMetrics text format.
     pub fn metrics_text(&self) -> String {
-        self.metrics.encode(&self.status(), &self.refusals).expect("a string takes any text")
+        self.metrics.encode(&self.status()).expect("a string takes any text")
     }
 
     /// Why a job would be slow to start, if it would.

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fs, process};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Refusal, Service};
-use crate::{filecoin::Kind, provers::ProverStatus, queue::name};
+use super::Refusal;
+use crate::{filecoin::Kind, provers::ProverStatus};
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Status {
@@ -57,31 +57,8 @@ fn process_bytes(pid: u32, field: &str) -> Option<u64> {
     Some(kib.trim().parse::<u64>().ok()? << 10)
 }
 
-impl Status {
-    pub(super) fn of(service: &Service, provers: Vec<ProverStatus>) -> Self {
-        let (Service { queue, admission, .. }, census) = (service, service.queue.store.census());
-        let keys = service.runner.circuits().into_iter().map(|(circuit, fault)| KeyStatus {
-            kind: circuit.kind,
-            sector_size: circuit.size.to_string(),
-            fault,
-        });
-        let total = |field: &str, witnesses: u64| {
-            let workers = provers.iter().filter_map(|prover| process_bytes(prover.pid?, field));
-            Some(process_bytes(process::id(), field)? + workers.sum::<u64>() + witnesses)
-        };
-        Self {
-            queued: census.iter().map(|count| count.queued).sum(),
-            running: queue.running_here(),
-            job_budget_bytes: admission.memory.budget(),
-            job_used_bytes: admission.memory.used(),
-            host_bytes: total("VmRSS:", admission.batches.used()),
-            peak_host_bytes: total("VmHWM:", admission.batches.peak()),
-            provers,
-            keys: keys.collect(),
-            queued_by_kind: census.iter().map(|count| (name(count.kind), count.queued)).collect(),
-            stranded: queue.store.stranded(),
-            uploads: service.uploads.len(),
-            refusals: service.refusals.recent(),
-        }
-    }
+/// Such a figure, summed over the service and its provers' workers.
+pub(super) fn all_processes_bytes(provers: &[ProverStatus], field: &str) -> Option<u64> {
+    let workers = provers.iter().filter_map(|prover| process_bytes(prover.pid?, field));
+    Some(process_bytes(process::id(), field)? + workers.sum::<u64>())
 }

@@ -10,25 +10,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    Answer, PARAMS, Server, in_shell, sample, serve, signal, stalled_keys, stdout, until,
-    window_key,
+    Answer, PARAMS, Server, in_shell, own_window_key, sample, serve, signal, stalled_keys, stdout,
+    until, window_key, window_key_fault,
 };
-
-/// A folder with a copy of the shared WindowPoSt key, and that copy.
-pub fn own_window_key() -> (TempDir, PathBuf) {
-    let (keys, shared) = (TempDir::new().unwrap(), window_key());
-    let own = keys.path().join(shared.file_name().unwrap());
-    for extension in ["params", "vk"] {
-        fs::copy(shared.with_extension(extension), own.with_extension(extension)).unwrap();
-    }
-    (keys, own)
-}
-
-pub fn window_key_fault(server: &Server) -> Value {
-    let keys = server.get("/status").body["keys"].take();
-    let is_window = |key: &&Value| key["kind"] == "window_post" && key["sector_size"] == "2KiB";
-    keys.as_array().unwrap().iter().find(is_window).unwrap()["fault"].clone()
-}
 
 fn request_file(server: &Server, job: &Answer) -> PathBuf {
     server.data.path().join(format!("spool/{}.request", job.body["id"].as_str().unwrap()))

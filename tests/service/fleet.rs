@@ -16,10 +16,9 @@ use tempfile::TempDir;
 
 use crate::{
     cluster::{Cluster, url_of},
-    damage::{own_window_key, window_key_fault},
     support::{
-        Answer, PARAMS, Server, complaint, decode, encode, proofd, sample, signal, stalled_keys,
-        stdout, until,
+        Answer, PARAMS, Server, complaint, decode, encode, own_window_key, proofd, sample, signal,
+        stalled_keys, stdout, until, window_key_fault,
     },
 };
 

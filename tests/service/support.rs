@@ -1,5 +1,5 @@
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{BufRead, BufReader, Write},
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
@@ -215,7 +215,7 @@ impl Server {
     }
 
     pub fn spooled(&self) -> usize {
-        std::fs::read_dir(self.data.path().join("spool")).unwrap().count()
+        fs::read_dir(self.data.path().join("spool")).unwrap().count()
     }
 
     pub fn await_running(&self, accepted: &Answer) {
@@ -298,4 +298,20 @@ pub fn json_of(command: &mut Command) -> (i32, Value) {
 pub fn window_key() -> PathBuf {
     let flags = ["params", "generate", "--kind=window_post", "--params-dir"];
     stdout(proofd().args(flags).arg(&*PARAMS)).trim().into()
+}
+
+/// A folder with a copy of the shared WindowPoSt key, and that copy.
+pub fn own_window_key() -> (TempDir, PathBuf) {
+    let (keys, shared) = (TempDir::new().unwrap(), window_key());
+    let own = keys.path().join(shared.file_name().unwrap());
+    for extension in ["params", "vk"] {
+        fs::copy(shared.with_extension(extension), own.with_extension(extension)).unwrap();
+    }
+    (keys, own)
+}
+
+pub fn window_key_fault(server: &Server) -> Value {
+    let keys = server.get("/status").body["keys"].take();
+    let is_window = |key: &&Value| key["kind"] == "window_post" && key["sector_size"] == "2KiB";
+    keys.as_array().unwrap().iter().find(is_window).unwrap()["fault"].clone()
 }

@@ -6,7 +6,6 @@ use axum::{
     Extension,
     extract::{Request, State},
 };
-use tracing::{Instrument, debug_span};
 use uuid::Uuid;
 
 use super::{
@@ -19,26 +18,19 @@ use crate::{
         error::ApiError,
         upload::{Uploads, caller_context},
     },
-    filecoin::Remarks,
-    pipeline::{Repeats, Service, job_span},
+    pipeline::{Repeats, Service},
     queue::{self, Job, JobStatus},
 };
 
 async fn accept(
-    service: Arc<Service>,
+    service: &Service,
     uploads: &Uploads,
     method: Method,
     request: Request,
 ) -> Result<Job, ApiError> {
-    let id = Uuid::new_v4();
-    let span = job_span(caller_context(request.headers()), id);
-    let (remarks, _upload) = (Arc::<Remarks>::default(), service.uploads.token());
-    let accept = async {
-        let receive = submission::receive(&service.intake, uploads, method, request.into_body());
-        let (submission, _turn) = receive.instrument(debug_span!("receive")).await?;
-        Ok(service.intake.submit(id, submission, Repeats::UntilFailure, remarks.clone()).await?)
-    };
-    accept.instrument(span).await.inspect_err(|error: &ApiError| error.note(&service, &remarks))
+    let parent = caller_context(request.headers());
+    let receive = submission::receive(&service.intake, uploads, method, request.into_body());
+    service.submit(parent, Repeats::UntilFailure, Arc::default(), receive).await
 }
 
 async fn outcome(service: &Service, id: Uuid, wait: Duration) -> Result<Outcome, ApiError> {
@@ -75,7 +67,7 @@ pub async fn submit(
     request: Request,
 ) -> Reply<SubmitReply> {
     let waiting = service.queue.store.census().iter().map(|count| count.queued as u32).sum();
-    let job = accept(service, &uploads, Method::Submit, request).await?;
+    let job = accept(&service, &uploads, Method::Submit, request).await?;
     Ok(Message(SubmitReply { job_id: job.id.to_string(), queue_position: waiting }))
 }
 
@@ -85,7 +77,7 @@ pub async fn prove(
     Extension(uploads): Extension<Arc<Uploads>>,
     request: Request,
 ) -> Reply<ProveReply> {
-    let job = accept(service.clone(), &uploads, Method::Prove, request).await?;
+    let job = accept(&service, &uploads, Method::Prove, request).await?;
     Ok(Message(ProveReply { result: Some(outcome(&service, job.id, Duration::MAX).await?) }))
 }
 

@@ -14,7 +14,7 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
-use crate::{api::error::ApiError, failure::Failure};
+use crate::{api::error::ApiError, failure::Failure, pipeline::Reason};
 
 /// The size limit of a message that holds no vanilla proof.
 const SMALL_BYTES: usize = 16 << 10;

@@ -8,7 +8,12 @@ use axum::{
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{api::error::ApiError, failure::Failure, filecoin::Invalid, pipeline::Service};
+use crate::{
+    api::error::ApiError,
+    failure::Failure,
+    filecoin::Invalid,
+    pipeline::{Reason, Service},
+};
 
 /// The `Retry-After` of a 503, whose cause gives no hint of how long it lasts.
 const RETRY_AFTER_SECONDS: u64 = 10;

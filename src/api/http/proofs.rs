@@ -17,7 +17,6 @@ use axum::{
 };
 use futures_util::stream;
 use serde::{Deserialize, Serialize};
-use tracing::{Instrument, debug_span};
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
@@ -27,13 +26,10 @@ use super::{
     warnings::{self, Warnings},
 };
 use crate::{
-    api::{
-        error::ApiError,
-        upload::{Uploads, caller_context},
-    },
+    api::upload::{Uploads, caller_context},
     failure::Failure,
     filecoin::{self, Kind, Remarks, RequestBody},
-    pipeline::{Repeats, Service, Submission, job_span},
+    pipeline::{Repeats, Service},
     queue::{Filter, JobStatus},
 };
 
@@ -78,18 +74,11 @@ pub async fn submit(
     headers: HeaderMap,
     body: Body,
 ) -> impl IntoResponse {
-    let id = Uuid::new_v4();
-    let span = job_span(caller_context(&headers), id);
-    let (remarks, _upload) = (Arc::<Remarks>::default(), service.uploads.token());
+    let remarks = Arc::<Remarks>::default();
     warnings::note_query(&remarks, &uri, &[]);
-    let accept = async {
-        let receive = uploads.receive(&service.intake, &headers, body);
-        let (upload, _turn) = receive.instrument(debug_span!("receive")).await?;
-        let submission = Submission::Json(upload);
-        Ok(service.intake.submit(id, submission, Repeats::Always, remarks.clone()).await?)
-    };
-    let job = accept.instrument(span).await;
-    let answer = job.inspect_err(|error: &ApiError| error.note(&service, &remarks)).map(|job| {
+    let receive = uploads.receive(&service.intake, &headers, body);
+    let job = service.submit(caller_context(&headers), Repeats::Always, remarks.clone(), receive);
+    let answer = job.await.map(|job| {
         let location = [(header::LOCATION, format!("/proofs/{}", job.id))];
         (StatusCode::ACCEPTED, location, Json(Job::from(job)))
     });
