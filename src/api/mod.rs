@@ -3,6 +3,7 @@
 mod connections;
 mod error;
 pub mod grpc;
+mod guard;
 pub mod http;
 mod listen;
 mod tokens;

@@ -11,6 +11,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use serde::Serialize;
 
 use super::{refusals::Refusal, status::Status};
 use crate::{
@@ -22,11 +23,20 @@ use crate::{
 
 type Labels = Vec<(&'static str, String)>;
 
+/// Why a call was not let in.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Denial {
+    NoToken,
+    WrongToken,
+}
+
 pub struct Metrics {
     registry: Registry,
     ended: Family<Labels, Counter>,
     stages: Family<Labels, Histogram, fn() -> Histogram>,
     refused: Family<Labels, Counter>,
+    denied: Family<Labels, Counter>,
 }
 
 impl Default for Metrics {
@@ -44,7 +54,9 @@ impl Default for Metrics {
         );
         let refused = Family::default();
         registry.register("submissions_refused", "Submissions that got no job", refused.clone());
-        Self { registry, ended, stages, refused }
+        let denied = Family::default();
+        registry.register("calls_denied", "Calls that their token did not let in", denied.clone());
+        Self { registry, ended, stages, refused, denied }
     }
 }
 
@@ -64,6 +76,10 @@ impl Metrics {
     pub(super) fn count_refusal(&self, refusal: &Refusal) {
         let labels = vec![("kind", refusal.kind_name()), ("code", refusal.code.clone())];
         self.refused.get_or_create(&labels).inc();
+    }
+
+    pub fn count_denial(&self, reason: Denial) {
+        self.denied.get_or_create(&vec![("reason", name(reason))]).inc();
     }
 
     /// How many jobs have ended so, since the start.

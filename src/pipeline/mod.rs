@@ -17,6 +17,7 @@ mod trace;
 pub use self::{
     admission::{LARGE_BODY_BYTES, host_bytes},
     intake::{Intake, Repeats, Submission, Upload},
+    metrics::{Denial, Metrics},
     refusals::{Reason, Refusal},
     service::{Limits, Service},
     status::{KeyStatus, Status},

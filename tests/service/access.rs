@@ -42,6 +42,12 @@ fn a_token_guards_all_but_the_probes_and_stays_out_of_the_log() {
             );
         }
     }
+    let metrics = server.call("GET", "/metrics", &[("Authorization", "Bearer new-secret")], &[]);
+    let metrics = metrics.into_body().read_to_string().unwrap();
+    for (reason, count) in [("no_token", 3 * routes.len()), ("wrong_token", routes.len())] {
+        let line = format!("proofd_calls_denied_total{{reason=\"{reason}\"}} {count}\n");
+        assert!(metrics.contains(&line), "{metrics}");
+    }
     for path in ["/healthz", "/readyz", "/openapi.json"] {
         assert_eq!(server.call("GET", path, &[], &[]).status(), 200);
     }

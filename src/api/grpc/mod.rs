@@ -18,19 +18,24 @@ use axum::{
 use tonic::Status;
 
 use self::wire::Refusal;
-use super::{tokens::Tokens, upload::Uploads};
+use super::{
+    guard::{Guard, credentials},
+    tokens::Tokens,
+    upload::Uploads,
+};
 use crate::pipeline::Service;
 
 async fn authorise(
-    State(tokens): State<Tokens>,
+    State(guard): State<Guard>,
     request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    tokens.check(request.headers())?;
+    guard.admit(credentials(request.headers(), "bearer"))?;
     Ok(next.run(request).await)
 }
 
 pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> Router {
+    let guard = Guard { tokens, metrics: service.metrics.clone() };
     let methods = [
         ("SubmitProof", post(jobs::submit)),
         ("AwaitProof", post(jobs::wait)),
@@ -47,7 +52,7 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> R
         .fold(Router::new(), |router, (name, method)| {
             router.route(&format!("/cuzk.v1.ProvingEngine/{name}"), method)
         })
-        .route_layer(middleware::from_fn_with_state(tokens, authorise))
+        .route_layer(middleware::from_fn_with_state(guard, authorise))
         .fallback(unknown)
         .layer(Extension(uploads))
         .with_state(service)

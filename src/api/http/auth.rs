@@ -11,15 +11,15 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use super::problem::Problem;
 use crate::api::{
     error::ApiError,
-    tokens::{Tokens, credentials},
+    guard::{Guard, credentials},
 };
 
 fn refusal(challenge: &'static str, error: ApiError) -> Response {
     ([(header::WWW_AUTHENTICATE, challenge)], Problem::from(error)).into_response()
 }
 
-pub async fn require(State(tokens): State<Tokens>, request: Request, next: Next) -> Response {
-    match tokens.check(request.headers()) {
+pub async fn require(State(guard): State<Guard>, request: Request, next: Next) -> Response {
+    match guard.admit(credentials(request.headers(), "bearer")) {
         Ok(()) => next.run(request).await,
         Err(error) => refusal("Bearer", error),
     }
@@ -28,16 +28,16 @@ pub async fn require(State(tokens): State<Tokens>, request: Request, next: Next)
 /// Also takes the token as a password, which a browser asks for. A browser repeats that for any site
 /// that sends it here, so it is only for routes that change nothing.
 pub async fn require_in_browser(
-    State(tokens): State<Tokens>,
+    State(guard): State<Guard>,
     request: Request,
     next: Next,
 ) -> Response {
     let login = credentials(request.headers(), "basic")
         .and_then(|text| String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok());
     let password = login.as_ref().and_then(|login| Some(login.split_once(':')?.1));
-    match tokens.accept(password.or(credentials(request.headers(), "bearer"))) {
-        true => next.run(request).await,
-        false => refusal(
+    match guard.admit(password.or(credentials(request.headers(), "bearer"))) {
+        Ok(()) => next.run(request).await,
+        Err(_) => refusal(
             "Basic realm=\"proofd\"",
             ApiError::Unauthorized("give any user name, and a token as the password"),
         ),

@@ -30,7 +30,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
 pub use self::{job::Job, page::TraceUrl, problem::Problem};
-use super::{tokens::Tokens, upload::Uploads};
+use super::{guard::Guard, tokens::Tokens, upload::Uploads};
 use crate::{
     pipeline::{Service, Status},
     timeline,
@@ -79,7 +79,7 @@ async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Prob
 }
 
 /// The routes that need a token, each of which may answer 401.
-fn guarded(tokens: Tokens) -> OpenApiRouter<Arc<Service>> {
+fn guarded(guard: Guard) -> OpenApiRouter<Arc<Service>> {
     let mut router = OpenApiRouter::with_openapi(Api::openapi())
         .routes(routes!(proofs::submit, proofs::list))
         .routes(routes!(proofs::read, proofs::cancel))
@@ -87,7 +87,7 @@ fn guarded(tokens: Tokens) -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(status))
         .routes(routes!(metrics))
         .routes(routes!(recent_lines))
-        .route_layer(middleware::from_fn_with_state(tokens, auth::require));
+        .route_layer(middleware::from_fn_with_state(guard, auth::require));
     let problem = Content::new(Some(Ref::from_schema_name("Problem")));
     let refusal = ResponseBuilder::new().description("The service has tokens, and this is not one");
     let refusal = refusal.content("application/problem+json", problem).build();
@@ -105,11 +105,12 @@ pub fn router(
     uploads: Arc<Uploads>,
     traces: TraceUrl,
 ) -> Router {
-    let (router, mut document) = guarded(tokens.clone()).split_for_parts();
+    let guard = Guard { tokens, metrics: service.metrics.clone() };
+    let (router, mut document) = guarded(guard.clone()).split_for_parts();
     let (probes, theirs) =
         OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready)).split_for_parts();
     document.merge(theirs);
-    let login = middleware::from_fn_with_state(tokens, auth::require_in_browser);
+    let login = middleware::from_fn_with_state(guard, auth::require_in_browser);
     // Its default validator is a service on the internet.
     let docs =
         SwaggerUi::new("/docs").config(Config::from("../openapi.json").validator_url("none"));
