@@ -21,6 +21,7 @@ mod request;
 pub mod sample;
 mod snap;
 mod statement;
+mod subject;
 #[cfg(test)]
 mod tests;
 
@@ -33,3 +34,4 @@ pub use registry::{Circuit, Kind, ProofType, SectorSize};
 pub use remarks::{Remarks, nearest};
 pub use request::{Binary, Priority, Request, RequestBody, Text};
 pub use statement::Statement;
+pub use subject::{MOST_REQUEST_ID_BYTES, Subject};

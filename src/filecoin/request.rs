@@ -12,7 +12,7 @@ use utoipa::{
 };
 
 use super::{
-    Invalid, Kind, ProofType, Remarks, Statement,
+    Invalid, Kind, ProofType, Remarks, Statement, Subject,
     fields::{self, SEALED, UNSEALED, required},
     json,
     lists::List,
@@ -90,11 +90,11 @@ pub struct RequestBody<'a> {
     #[schema(value_type = NumberOrText, example = "StackedDrg32GiBV1_1")]
     #[serde(deserialize_with = "json::short")]
     pub registered_proof: Value,
-    /// A number, or an ID address such as `f01000`.
-    #[schema(value_type = NumberOrText, example = 1000)]
-    #[serde(deserialize_with = "json::short")]
+    /// A number, or an ID address such as `f01000`. A `snap` needs none.
+    #[schema(value_type = Option<NumberOrText>, example = 1000)]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Value::is_null")]
     pub miner_id: Value,
-    /// Needed for `porep`.
+    /// Needed for `porep`. For `snap` it only labels the job.
     #[schema(value_type = Option<u64>)]
     #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub sector_number: Option<Value>,
@@ -130,11 +130,17 @@ pub struct RequestBody<'a> {
     #[schema(value_type = Option<String>, format = DateTime)]
     #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Timestamp>,
+    /// The caller's own id for the request, of up to 255 bytes. It labels the job, and need not be unique.
+    #[schema(value_type = Option<String>)]
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<Value>,
 }
 
 /// A request that has passed every check short of hashing its Merkle paths.
 pub struct Request {
+    /// Zero for a SnapDeals that names no miner.
     pub miner_id: u64,
+    pub subject: Subject,
     pub priority: Priority,
     pub deadline: Option<Timestamp>,
     pub statement: Box<dyn Statement>,
@@ -165,13 +171,21 @@ impl RequestBody<'_> {
             Kind::WindowPost => Priority::High,
             Kind::WinningPost => Priority::Critical,
         });
-        let (statement, miner_id) = (self.statement()?, fields::miner_id(&self.miner_id)?);
-        Ok(Request { miner_id, priority, deadline: self.deadline, statement })
+        let (statement, miner_id) = (self.statement()?, self.miner_id()?);
+        let subject = Subject::of(self)?;
+        Ok(Request { miner_id, subject, priority, deadline: self.deadline, statement })
+    }
+
+    fn miner_id(&self) -> Result<u64, Invalid> {
+        match Some(&self.miner_id).filter(|miner| !miner.is_null()) {
+            None if self.kind == Kind::Snap => Ok(0),
+            miner => fields::miner_id(required("miner_id", miner)?),
+        }
     }
 
     fn statement(&self) -> Result<Box<dyn Statement>, Invalid> {
         let proof_type = ProofType::find(self.kind, &fields::text(&self.registered_proof))?;
-        let prover_id = fields::prover_id(&self.miner_id)?;
+        let prover_id = fields::prover_id_of(self.miner_id()?);
         if self.partition_index.is_some() && self.kind != Kind::WindowPost {
             return Err(Invalid::Malformed(format!(
                 "partition_index is for a WindowPoSt, not a {}",

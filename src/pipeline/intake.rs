@@ -208,7 +208,7 @@ impl Intake {
                 let body = read_request(&path, None).map_err(Failure::storage)?;
                 Ok::<_, Failure>(Request::parse_noting(&body, &remarks)?)
             };
-            let Request { miner_id, priority, deadline, statement } =
+            let Request { miner_id, subject, priority, deadline, statement } =
                 parsed.map_or_else(parse, Ok)?;
             if Class::from(statement.circuit().kind) == Class::Sealing {
                 if runner.is_draining() {
@@ -222,6 +222,7 @@ impl Intake {
                 id,
                 kind: statement.circuit().kind,
                 miner_id,
+                subject,
                 priority,
                 deadline,
                 accepted_at: Timestamp::now(),

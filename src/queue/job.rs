@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use crate::{
     failure::Failure,
-    filecoin::{Kind, Priority},
+    filecoin::{Kind, Priority, Subject},
 };
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]
@@ -88,7 +88,10 @@ pub enum State {
 pub struct Job {
     pub id: Uuid,
     pub kind: Kind,
+    /// Zero for a SnapDeals that names no miner.
     pub miner_id: u64,
+    #[serde(default)]
+    pub subject: Subject,
     pub priority: Priority,
     pub deadline: Option<Timestamp>,
     pub accepted_at: Timestamp,
@@ -115,6 +118,7 @@ impl Job {
             id: Uuid::new_v4(),
             kind,
             miner_id: 0,
+            subject: Subject::default(),
             priority,
             deadline: None,
             accepted_at: Timestamp::now(),
@@ -138,6 +142,10 @@ impl Job {
             State::Failed(_) => JobStatus::Failed,
             State::Cancelled => JobStatus::Cancelled,
         }
+    }
+
+    pub fn miner(&self) -> Option<u64> {
+        Some(self.miner_id).filter(|&id| id != 0 || self.kind != Kind::Snap)
     }
 
     pub fn has_ended(&self) -> bool {

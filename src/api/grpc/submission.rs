@@ -24,8 +24,8 @@ use crate::{
     api::{error::ApiError, upload::Uploads},
     failure::Failure,
     filecoin::{
-        Binary, Invalid, Kind, List, MOST_ITEMS, Priority, Remarks, Request, RequestBody, Text,
-        fields, json,
+        Binary, Invalid, Kind, List, MOST_ITEMS, MOST_REQUEST_ID_BYTES, Priority, Remarks, Request,
+        RequestBody, Text, fields, json,
     },
     pipeline::{Intake, Submission, Upload},
 };
@@ -75,6 +75,7 @@ impl<'a> From<Stored<'a>> for RequestBody<'a> {
             comm_d_new: Some(stored.comm_d_new),
             priority: stored.priority,
             deadline: None,
+            request_id: None,
         }
     }
 }
@@ -192,7 +193,8 @@ fn parse(
     serde_json::to_writer(&mut writer, &stored).map_err(Failure::storage)?;
     writer.flush().map_err(Failure::storage)?;
     drop(writer);
-    let request = RequestBody::from(stored).check()?;
+    let label = &given.request_id[..given.request_id.floor_char_boundary(MOST_REQUEST_ID_BYTES)];
+    let request = RequestBody { request_id: Some(label.into()), ..stored.into() }.check()?;
     let key = Some(given.request_id.into_bytes()).filter(|key| !key.is_empty());
     Ok((request, Upload::new(out.into_temp_path(), key).map_err(Failure::storage)?))
 }

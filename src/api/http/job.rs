@@ -8,13 +8,14 @@ use uuid::Uuid;
 
 use super::problem::Problem;
 use crate::{
-    filecoin::{Kind, Priority},
+    filecoin::{Kind, Priority, Subject},
     queue::{self, JobStatus, Progress, State, Timings},
 };
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 #[schema(example = json!({
     "id": "6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f", "kind": "porep", "miner_id": 1000, "priority": "normal",
+    "registered_proof": "StackedDrg32GiBV1_1", "sector_number": 7, "partition_index": null, "request_id": "seal-7",
     "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "proof": null, "error": null,
     "progress": {"partitions_done": 4, "partitions": 10}, "trace_id": "0af7651916cd43dd8448eb211c80319c",
     "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 480, "key_ms": 0, "prove_ms": 2760, "verify_ms": 0, "total_ms": 0},
@@ -22,7 +23,10 @@ use crate::{
 pub struct Job {
     pub id: Uuid,
     pub kind: Kind,
-    pub miner_id: u64,
+    /// Null for a SnapDeals whose request named no miner.
+    pub miner_id: Option<u64>,
+    #[serde(flatten)]
+    pub subject: Subject,
     pub priority: Priority,
     #[schema(value_type = String, format = DateTime)]
     pub accepted_at: Timestamp,
@@ -37,11 +41,11 @@ pub struct Job {
 
 impl From<queue::Job> for Job {
     fn from(job: queue::Job) -> Self {
-        let status = job.status();
+        let (status, miner_id) = (job.status(), job.miner());
         let queue::Job {
             id,
             kind,
-            miner_id,
+            subject,
             priority,
             accepted_at,
             state,
@@ -59,6 +63,7 @@ impl From<queue::Job> for Job {
             id,
             kind,
             miner_id,
+            subject,
             priority,
             accepted_at,
             status,

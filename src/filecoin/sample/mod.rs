@@ -59,6 +59,7 @@ impl Sample {
             comm_d_new: None,
             priority: None,
             deadline: None,
+            request_id: None,
         };
         let hex = |node: Node| Some(hex::encode(node.bytes()));
         match kind {
