@@ -152,7 +152,7 @@ impl Simulation {
         for index in 0..*replicas {
             let database = Postgres::connect(url, Duration::from_secs(30)).await?;
             let store = Store::open(&data.path().join(index.to_string()), Some(database))?;
-            let any = Filter { status: None, kind: None, miner_id: None, cursor: None, limit: 1 };
+            let any = Filter { limit: 1, ..Filter::default() };
             ensure!(
                 store.list(any).await?.0.is_empty(),
                 "the database holds jobs: give it an empty one"

@@ -239,6 +239,7 @@ impl Intake {
             Ok((job, statement, need))
         });
         let (job, statement, need) = check.instrument(debug_span!("check")).await?;
+        trace::describe(&Span::current(), &job);
         self.admission.memory.check(job_bytes(&job))?;
         match self.provers.check(statement.circuit(), need) {
             Err(failure) if self.queue.has_other_replicas() => {

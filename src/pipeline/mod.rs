@@ -2,6 +2,7 @@
 
 mod admission;
 mod attempt;
+mod forecast;
 mod gate;
 mod heap;
 mod intake;

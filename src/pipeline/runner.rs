@@ -21,6 +21,7 @@ use uuid::Uuid;
 
 use super::{
     admission::job_bytes,
+    forecast::Pace,
     gate::Permit,
     resources::{Resources, Threads},
     retries::Proving,
@@ -51,6 +52,7 @@ pub struct Runner {
     stopped: CancellationToken,
     /// The provers' time on the last job that succeeded.
     last_prove_ms: AtomicU64,
+    pub pace: Pace,
 }
 
 impl Runner {
@@ -64,6 +66,7 @@ impl Runner {
             draining: CancellationToken::new(),
             stopped: CancellationToken::new(),
             last_prove_ms: AtomicU64::new(0),
+            pace: Pace::default(),
         });
         runner.queue.claim_available(&runner, &runner.stopped).await;
         let own = runner.clone();
@@ -169,6 +172,7 @@ impl Runner {
         }
         self.resources.admission.reconsider();
         self.last_prove_ms.store(job.timings.prove_ms, Relaxed);
+        self.pace.note(&job);
         info!(total_ms = job.timings.total_ms, "succeeded");
     }
 

@@ -1,6 +1,7 @@
 //! Puts the service together from its parts, and reports on the whole.
 
 use std::{
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,6 +15,7 @@ use uuid::Uuid;
 
 use super::{
     admission::Admission,
+    forecast::Forecast,
     heap,
     intake::{Intake, Repeats, Submission},
     metrics::Metrics,
@@ -24,10 +26,11 @@ use super::{
     trace::job_span,
 };
 use crate::{
+    failure::Failure,
     filecoin::Remarks,
     keys::{KeyFolder, KeyHealth},
     provers::{ProverState, ProverStatus, Provers, Settings},
-    queue::{Job, Queue, Store, name},
+    queue::{Job, JobStatus, Queue, Store, name},
     worker::Launch,
 };
 
@@ -168,6 +171,26 @@ impl Service {
             uploads: self.uploads.len(),
             refusals: self.refusals.recent(),
         }
+    }
+
+    /// For those of `jobs` that wait.
+    pub async fn forecasts(&self, jobs: &[Job]) -> Result<HashMap<Uuid, Forecast>, Failure> {
+        let waiting = jobs.iter().filter(|job| job.status() == JobStatus::Queued);
+        let waiting: HashSet<Uuid> = waiting.map(|job| job.id).collect();
+        if waiting.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let (line, census) = (self.queue.store.line().await?, self.queue.store.census());
+        let is_ready = |prover: &&ProverStatus| prover.state == ProverState::Ready;
+        let mut provers = self.prover_statuses().iter().filter(is_ready).count();
+        if self.queue.has_other_replicas() {
+            // While jobs wait, a replica like this one holds a job for each prover and one more.
+            let (running, own) = (census.iter().map(|count| count.running), self.provers.count());
+            provers = provers.max(running.sum::<usize>() * own / (own + 1));
+        }
+        let running = census.iter().map(|count| (count.kind, count.running));
+        let forecasts = self.runner.pace.forecasts(&line, running, provers);
+        Ok(forecasts.filter(|(id, _)| waiting.contains(id)).collect())
     }
 
     /// The metrics, in the OpenMetrics text format.

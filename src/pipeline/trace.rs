@@ -4,19 +4,40 @@ use opentelemetry::{
     Context,
     trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState},
 };
-use tracing::{Span, field, info_span};
+use tracing::{Span, field::Empty, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use uuid::Uuid;
 
-use crate::queue::Job;
+use crate::{filecoin::Subject, queue::Job};
 
 /// A new job's span, which continues the trace in `parent`, if there is one.
 pub fn job_span(parent: Context, id: Uuid) -> Span {
-    let span = info_span!(parent: None, "job", %id, trace_id = field::Empty, otel.status_code = field::Empty);
+    let span = info_span!(
+        parent: None,
+        "job",
+        %id,
+        trace_id = Empty,
+        miner_id = Empty,
+        registered_proof = Empty,
+        sector_number = Empty,
+        partition_index = Empty,
+        request_id = Empty,
+        otel.status_code = Empty,
+    );
     // This fails only for a span that is filtered out or has started.
     let _ = span.set_parent(parent);
     span.record("trace_id", context_of(&span).trace_id().to_string());
     span
+}
+
+/// Says in a job's span, and so in its lines of the log, what the job is for.
+pub fn describe(span: &Span, job: &Job) {
+    let Subject { registered_proof, sector_number, partition_index, request_id } = &job.subject;
+    span.record("miner_id", job.miner())
+        .record("registered_proof", registered_proof.as_deref())
+        .record("sector_number", sector_number)
+        .record("partition_index", partition_index)
+        .record("request_id", request_id.as_deref());
 }
 
 pub fn context_of(span: &Span) -> SpanContext {
@@ -29,7 +50,9 @@ pub fn resumed_span(job: &Job) -> Span {
     let span = SpanId::from_hex(&job.span_id).unwrap_or(SpanId::INVALID);
     let flags = TraceFlags::default().with_sampled(!job.unsampled);
     let earlier = SpanContext::new(trace, span, flags, true, TraceState::NONE);
-    job_span(Context::new().with_remote_span_context(earlier), job.id)
+    let span = job_span(Context::new().with_remote_span_context(earlier), job.id);
+    describe(&span, job);
+    span
 }
 
 #[cfg(test)]

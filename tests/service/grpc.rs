@@ -81,6 +81,10 @@ fn a_proof_is_a_job_of_the_same_queue_and_a_retry_finds_it() {
         (result.number(2), &seen["proof"], &seen["priority"]),
         (1, &encode(&proof), &json!("high"))
     );
+    assert_eq!(
+        (&seen["request_id"], &seen["partition_index"]),
+        (&json!("wdpost-1000-0"), &json!(0))
+    );
     for (field, stage) in (10..).zip(["queued_ms", "key_ms", "witness_ms", "prove_ms", "total_ms"])
     {
         assert_eq!(seen["timings"][stage], result.number(field));

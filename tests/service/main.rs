@@ -26,6 +26,7 @@ mod released;
 mod restarts;
 mod saved_files;
 mod sealed;
+mod subjects;
 mod supervision;
 mod support;
 mod telemetry;

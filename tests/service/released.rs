@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::{
     cluster::Cluster,
     fleet::replica,
-    support::{PARAMS, Server, serve, stdout},
+    support::{PARAMS, Server, sample, serve, stdout},
 };
 
 /// The stored jobs must not expire, however long ago they ended.
@@ -42,6 +42,15 @@ fn has_every_job(server: &Server, listing: &str) {
     let repeated = server.post_with(&[("idempotency-key", "first")], request);
     assert_eq!(repeated.body["id"], jobs.last().unwrap()["id"]);
     assert_eq!(server.get("/proofs").body["jobs"].as_array().unwrap().len(), jobs.len());
+
+    // The migrated store finds a new job by what it is for, and the old ones say nothing of that.
+    let mut labelled = sample("--kind window_post");
+    labelled["request_id"] = "new".into();
+    let new = server.post(labelled).body["id"].take();
+    for query in ["request_id=new", "registered_proof=StackedDrgWindow2KiBV1_2"] {
+        let found = server.get(&format!("/proofs?{query}")).body["jobs"].take();
+        assert!(found[0]["id"] == new && found[1].is_null(), "{found}");
+    }
 }
 
 #[test]

@@ -49,8 +49,9 @@ fn a_jobs_spans_form_one_tree_under_the_callers() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (mut server, spans) = (exporting_to(&listener), collect(listener));
     let parent = format!("00-{TRACE}-{CALLER}-01");
-    let accepted =
-        server.post_with(&[("traceparent", &parent)], sample("--kind window_post").to_string());
+    let mut request = sample("--kind window_post");
+    request["request_id"] = "mine".into();
+    let accepted = server.post_with(&[("traceparent", &parent)], request.to_string());
     assert_eq!(server.ended(&accepted)["trace_id"], TRACE);
     server.signal("TERM");
     server.process.wait().unwrap();
@@ -73,6 +74,16 @@ fn a_jobs_spans_form_one_tree_under_the_callers() {
         .iter()
         .flat_map(|(parent, names)| names.split(' ').map(move |name| format!("{parent} > {name}")));
     assert_eq!(edges.collect::<BTreeSet<_>>(), expected.collect());
+
+    let job = spans.iter().find(|span| span.name == "job").unwrap();
+    for (key, text) in [
+        ("request_id", "mine"),
+        ("registered_proof", "StackedDrgWindow2KiBV1_2"),
+        ("miner_id", "1000"),
+    ] {
+        let attribute = job.attributes.iter().find(|attribute| attribute.key == key);
+        assert!(format!("{attribute:?}").contains(text), "{key}: {attribute:?}");
+    }
 
     // The worker's stages follow one another within their task. Two clocks may differ a little.
     let task = spans.iter().find(|span| span.name == "partition").unwrap();

@@ -8,7 +8,9 @@ use uuid::Uuid;
 
 use super::problem::Problem;
 use crate::{
+    failure::Failure,
     filecoin::{Kind, Priority, Subject},
+    pipeline::Service,
     queue::{self, JobStatus, Progress, State, Timings},
 };
 
@@ -16,7 +18,8 @@ use crate::{
 #[schema(example = json!({
     "id": "6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f", "kind": "porep", "miner_id": 1000, "priority": "normal",
     "registered_proof": "StackedDrg32GiBV1_1", "sector_number": 7, "partition_index": null, "request_id": "seal-7",
-    "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "proof": null, "error": null,
+    "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "queue_position": null, "estimated_end": null,
+    "proof": null, "error": null,
     "progress": {"partitions_done": 4, "partitions": 10}, "trace_id": "0af7651916cd43dd8448eb211c80319c",
     "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 480, "key_ms": 0, "prove_ms": 2760, "verify_ms": 0, "total_ms": 0},
 }))]
@@ -31,12 +34,37 @@ pub struct Job {
     #[schema(value_type = String, format = DateTime)]
     pub accepted_at: Timestamp,
     pub status: JobStatus,
+    /// While it waits: its place among the waiting jobs, from 1. Only a read or a list gives this.
+    pub queue_position: Option<usize>,
+    /// With `queue_position`, once a job of its kind and of each kind before it has succeeded.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub estimated_end: Option<Timestamp>,
     /// Base64 of the bytes that upstream's matching call returns, once its verifier has accepted them.
     pub proof: Option<String>,
     pub error: Option<Problem>,
     pub progress: Progress,
     pub timings: Timings,
     pub trace_id: String,
+}
+
+impl Job {
+    /// The jobs, and for those that wait their places and ends.
+    pub async fn with_forecasts(
+        service: &Service,
+        jobs: Vec<queue::Job>,
+    ) -> Result<Vec<Self>, Failure> {
+        let (forecasts, now) = (service.forecasts(&jobs).await?, Timestamp::now());
+        let show = |job: queue::Job| {
+            let forecast = forecasts.get(&job.id);
+            Self {
+                queue_position: forecast.map(|forecast| forecast.position),
+                estimated_end: forecast
+                    .and_then(|forecast| now.checked_add(forecast.time_left?).ok()),
+                ..job.into()
+            }
+        };
+        Ok(jobs.into_iter().map(show).collect())
+    }
 }
 
 impl From<queue::Job> for Job {
@@ -67,6 +95,8 @@ impl From<queue::Job> for Job {
             priority,
             accepted_at,
             status,
+            queue_position: None,
+            estimated_end: None,
             proof,
             error,
             progress,

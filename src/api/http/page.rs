@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::{job::Job, problem::Problem};
 use crate::{
-    filecoin::Kind,
+    filecoin::{Kind, Subject},
     pipeline::{KeyStatus, Refusal, Service, Status},
     provers::ProverStatus,
     queue::{Filter, JobStatus, name},
@@ -32,7 +32,7 @@ h1 { margin: 0 } h1 a { color: inherit; text-decoration: none } h2 { font-size: 
 .figures b { display: block; font-size: 1.4rem } nav { margin-left: auto } nav a { margin-left: 1rem }
 table { border-collapse: collapse; width: 100% } th { color: #667; font-weight: normal }
 th, td { text-align: left; vertical-align: top; padding: 0.25rem 1rem 0.25rem 0; border-bottom: 1px solid #e6e8ec }
-td:last-child { overflow-wrap: anywhere } time { white-space: nowrap } pre { white-space: pre-wrap } .good { color: #1d7a40 } .bad { color: #b3261e }
+small { display: block; color: #667 } small, td:last-child { overflow-wrap: anywhere } time { white-space: nowrap } pre { white-space: pre-wrap } .good { color: #1d7a40 } .bad { color: #b3261e }
 ";
 
 /// Where a trace can be seen, with `{trace_id}` in it.
@@ -127,12 +127,21 @@ fn refusals(refusals: &[Refusal]) -> Markup {
     }
 }
 
+fn subject(subject: &Subject) -> Markup {
+    html! {
+        @if let Some(number) = subject.sector_number { "sector " (number) }
+        @if let Some(index) = subject.partition_index { "partition " (index) }
+        @if let Some(name) = &subject.registered_proof { small { (name) } }
+        @if let Some(id) = &subject.request_id { small { (id) } }
+    }
+}
+
 /// Without a [`TraceUrl`], a trace's link is to the job's own waterfall.
 fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
     html! {
         @if jobs.is_empty() { p { "None." } } @else {
             table {
-                tr { th { "Job" } th { "Trace" } th { "Kind" } th { "Miner" } th { "Accepted (UTC)" } th { "Status" } th { "Detail" } }
+                tr { th { "Job" } th { "Trace" } th { "Kind" } th { "Miner" } th { "For" } th { "Accepted (UTC)" } th { "Status" } th { "Detail" } }
                 @for job in jobs {
                     @let own = format!("?job={}", job.id);
                     @let trace = url.as_ref().map(|url| url.replace("{trace_id}", &job.trace_id));
@@ -140,13 +149,18 @@ fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
                         td { a href=(own) { code { (format!("{:.8}", job.id.to_string())) } } }
                         td { a href=(trace.as_ref().unwrap_or(&own)) { code { (format!("{:.8}", job.trace_id)) } } }
                         td { (job.kind) }
-                        td { (job.miner_id) }
+                        td { @if let Some(miner) = job.miner_id { (miner) } }
+                        td { (subject(&job.subject)) }
                         td { time { (job.accepted_at.strftime("%F %T")) } }
                         td.good[job.proof.is_some()].bad[job.error.is_some()] { (name(job.status)) }
                         td {
                             @match (&job.error, job.status) {
                                 (Some(problem), _) => { (problem.code) ": " (problem.detail) }
                                 (_, JobStatus::Succeeded) => { (format!("{:.1} s", job.timings.total_ms as f64 / 1e3)) }
+                                (_, JobStatus::Queued) => {
+                                    @if let Some(place) = job.queue_position { "place " (place) }
+                                    @if let Some(end) = job.estimated_end { ", to end about " (end.strftime("%T")) }
+                                }
                                 _ => { (job.progress.partitions_done) " of " (job.progress.partitions) " partitions" }
                             }
                         }
@@ -182,15 +196,13 @@ pub async fn show(
     let mut lists = Vec::new();
     for (title, status) in [
         ("Running", Some(JobStatus::Running)),
+        ("Waiting", Some(JobStatus::Queued)),
         ("Recent failures", Some(JobStatus::Failed)),
         ("Latest jobs", None),
     ] {
-        let (found, _) = service
-            .queue
-            .store
-            .list(Filter { status, kind: None, miner_id: None, cursor: None, limit: 10 })
-            .await?;
-        lists.push((title, found.into_iter().map(Job::from).collect::<Vec<_>>()));
+        let (found, _) =
+            service.queue.store.list(Filter { status, limit: 10, ..Filter::default() }).await?;
+        lists.push((title, Job::with_forecasts(&service, found).await?));
     }
     let drawn =
         tokio::task::spawn_blocking(move || waterfall(job)).await.expect("drawing does not panic");

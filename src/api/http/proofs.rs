@@ -15,6 +15,7 @@ use axum::{
         sse::{Event, KeepAlive, Sse},
     },
 };
+use clap::ValueEnum;
 use futures_util::stream;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -28,7 +29,7 @@ use super::{
 use crate::{
     api::upload::{Uploads, caller_context},
     failure::Failure,
-    filecoin::{self, Kind, Remarks, RequestBody},
+    filecoin::{self, Invalid, Kind, ProofType, Remarks, RequestBody, Subject},
     pipeline::{Repeats, Service},
     queue::{Filter, JobStatus},
 };
@@ -115,7 +116,8 @@ pub async fn read(
     let wait = seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
     let job = service.queue.job(parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?;
-    Ok((warnings::of_query::<Wait>(&uri), Json(job.into())))
+    let job = Job::with_forecasts(&service, vec![job]).await?.remove(0);
+    Ok((warnings::of_query::<Wait>(&uri), Json(job)))
 }
 
 /// Cancel a job
@@ -184,10 +186,52 @@ pub struct Listing {
     /// A number, or an ID address such as `f01000`.
     #[param(pattern = "^([ft]0)?[0-9]{1,19}$")]
     miner_id: Option<String>,
+    /// A name, or with `kind` also the chain's number.
+    registered_proof: Option<String>,
+    sector_number: Option<u64>,
+    partition_index: Option<u32>,
+    request_id: Option<String>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
     limit: Option<u16>,
     /// The `next_cursor` of the page before.
     cursor: Option<i64>,
+}
+
+/// The name by which jobs know a proof type. A number means another type in each kind.
+fn type_name(kind: Option<Kind>, text: &str) -> Result<String, Invalid> {
+    let found = match kind {
+        Some(kind) => ProofType::find(kind, text)?,
+        None if text.trim().parse::<u64>().is_ok() => {
+            return Err(Invalid::Malformed(
+                "registered_proof is a number, so it needs kind".into(),
+            ));
+        }
+        None => {
+            let tries = Kind::value_variants().iter().map(|&kind| ProofType::find(kind, text));
+            tries
+                .reduce(|first, next| first.or_else(|error| next.or(Err(error))))
+                .expect("there are kinds")?
+        }
+    };
+    Ok(found.to_string())
+}
+
+impl TryFrom<Listing> for Filter {
+    type Error = Invalid;
+
+    fn try_from(listing: Listing) -> Result<Self, Invalid> {
+        let Listing { status, kind, sector_number, partition_index, request_id, cursor, .. } =
+            listing;
+        let miner = listing.miner_id.map(|text| filecoin::miner_id(&text.into())).transpose()?;
+        let registered_proof =
+            listing.registered_proof.map(|text| type_name(kind, &text)).transpose()?;
+        let limit = listing.limit.unwrap_or(100);
+        if !(1..=MAX_PAGE).contains(&limit) {
+            return Err(Invalid::Malformed(format!("limit is not from 1 to {MAX_PAGE}")));
+        }
+        let subject = Subject { registered_proof, sector_number, partition_index, request_id };
+        Ok(Self { status, kind, miners: miner.map(|miner| vec![miner]), subject, cursor, limit })
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -213,16 +257,9 @@ pub async fn list(
     uri: Uri,
     query: Result<Query<Listing>, QueryRejection>,
 ) -> Result<(Warnings, Json<Page>), Problem> {
-    let Query(Listing { status, kind, miner_id, limit, cursor }) =
-        query.map_err(|error| Problem::malformed(error.body_text()))?;
-    let miner_id =
-        miner_id.map(|text| filecoin::miner_id(&text.into())).transpose().map_err(Failure::from)?;
-    let limit = limit.unwrap_or(100);
-    if !(1..=MAX_PAGE).contains(&limit) {
-        return Err(Problem::malformed(format!("limit is not from 1 to {MAX_PAGE}")));
-    }
-    let (jobs, next_cursor) =
-        service.queue.store.list(Filter { status, kind, miner_id, cursor, limit }).await?;
-    let page = Page { jobs: jobs.into_iter().map(Job::from).collect(), next_cursor };
+    let Query(listing) = query.map_err(|error| Problem::malformed(error.body_text()))?;
+    let filter = Filter::try_from(listing).map_err(Failure::from)?;
+    let (jobs, next_cursor) = service.queue.store.list(filter).await?;
+    let page = Page { jobs: Job::with_forecasts(&service, jobs).await?, next_cursor };
     Ok((warnings::of_query::<Listing>(&uri), Json(page)))
 }

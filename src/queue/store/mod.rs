@@ -23,7 +23,7 @@ use uuid::Uuid;
 use self::sqlite::Sqlite;
 pub use self::{
     postgres::{Notice, Postgres},
-    types::{Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Room, Want},
+    types::{Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, Room, Want},
 };
 use super::{
     job::Job,
@@ -182,12 +182,13 @@ impl Store {
 
     /// A page of jobs, and the cursor of the next if there is one.
     pub async fn list(&self, filter: Filter) -> Result<(Vec<Job>, Option<i64>), Failure> {
+        let limit = usize::from(filter.limit);
         let mut page = match &self.database {
             Database::Sqlite(db) => db.call(move |db| db.page_and_one_more(filter)).await?,
             Database::Postgres(db) => db.page_and_one_more(filter).await?,
         };
-        let next = page.get(usize::from(filter.limit)).map(|&(number, _)| number);
-        page.truncate(filter.limit.into());
+        let next = page.get(limit).map(|&(number, _)| number);
+        page.truncate(limit);
         Ok((page.into_iter().map(|(_, job)| job).collect(), next))
     }
 
@@ -196,6 +197,14 @@ impl Store {
         match &self.database {
             Database::Sqlite(db) => db.census(),
             Database::Postgres(db) => db.last_survey.lock().census.clone(),
+        }
+    }
+
+    /// In a fleet it is up to a second old, and has only the first ten thousand.
+    pub async fn line(&self) -> Result<Line, Failure> {
+        match &self.database {
+            Database::Sqlite(db) => Ok(db.line()),
+            Database::Postgres(db) => db.line().await,
         }
     }
 

@@ -17,11 +17,14 @@ use crate::{
     filecoin::{
         Kind,
         Priority::{self, Critical, High, Low, Normal},
+        Subject,
     },
     queue::job::{JobStatus, State},
 };
 
-const ALL: Filter = Filter { status: None, kind: None, miner_id: None, cursor: None, limit: 100 };
+fn every_job() -> Filter {
+    Filter { limit: 100, ..Filter::default() }
+}
 
 async fn open(dir: &TempDir, cluster: Option<&Cluster>) -> Store {
     let fleet = match cluster {
@@ -127,25 +130,46 @@ async fn lists_are_filtered_and_paged(store: &Store) {
     for kind in [Kind::Snap, Kind::WindowPost, Kind::Snap] {
         added.insert(0, add(store, |new| (new.job.kind, new.job.miner_id) = (kind, 7)).await.id);
     }
-    let own = Filter { miner_id: Some(7), ..ALL };
-    let (page, cursor) = store.list(Filter { limit: 2, ..own }).await.unwrap();
+    let own = || Filter { miners: Some(vec![8, 7]), ..every_job() };
+    let (page, cursor) = store.list(Filter { limit: 2, ..own() }).await.unwrap();
     assert_eq!([page[0].id, page[1].id], added[..2]);
-    assert_eq!(ids(store, Filter { cursor, ..own }).await, added[2..]);
-    assert_eq!(store.list(Filter { limit: 3, ..own }).await.unwrap().1, None);
-    assert_eq!(ids(store, Filter { kind: Some(Kind::Snap), ..ALL }).await, [added[0], added[2]]);
-    let failed = Filter { status: Some(JobStatus::Failed), miner_id: Some(u64::MAX), ..ALL };
+    assert_eq!(ids(store, Filter { cursor, ..own() }).await, added[2..]);
+    assert_eq!(store.list(Filter { limit: 3, ..own() }).await.unwrap().1, None);
+    assert_eq!(
+        ids(store, Filter { kind: Some(Kind::Snap), ..every_job() }).await,
+        [added[0], added[2]]
+    );
+    let failed =
+        Filter { status: Some(JobStatus::Failed), miners: Some(vec![u64::MAX]), ..every_job() };
     assert_eq!(ids(store, failed).await.len(), 1);
+    assert!(ids(store, Filter { miners: Some(Vec::new()), ..every_job() }).await.is_empty());
+
+    let subjects = [
+        Subject { registered_proof: Some("V1".into()), ..Subject::default() },
+        Subject { sector_number: Some(u64::MAX), ..Subject::default() },
+        Subject { partition_index: Some(u32::MAX), ..Subject::default() },
+        Subject { request_id: Some("null".into()), ..Subject::default() },
+        Subject { request_id: Some("a\0'\"\\%\u{e9}\n".into()), ..Subject::default() },
+        Subject { request_id: Some("a".into()), ..Subject::default() },
+    ];
+    let mut added = Vec::new();
+    for subject in &subjects {
+        added.push(add(store, |new| new.job.subject = subject.clone()).await.id);
+    }
+    for (subject, id) in subjects.into_iter().zip(added) {
+        assert_eq!(ids(store, Filter { subject, ..every_job() }).await, [id]);
+    }
 }
 
 async fn only_ended_jobs_are_forgotten(store: &Store) {
     let (all, queued) = (
-        ids(store, ALL).await,
-        ids(store, Filter { status: Some(JobStatus::Queued), ..ALL }).await,
+        ids(store, every_job()).await,
+        ids(store, Filter { status: Some(JobStatus::Queued), ..every_job() }).await,
     );
     store.forget_ended_before(Timestamp::MIN).await.unwrap();
-    assert!(ids(store, ALL).await == all && queued.len() < all.len());
+    assert!(ids(store, every_job()).await == all && queued.len() < all.len());
     store.forget_ended_before(Timestamp::now() + Duration::from_secs(1)).await.unwrap();
-    assert_eq!(ids(store, ALL).await, queued);
+    assert_eq!(ids(store, every_job()).await, queued);
 }
 
 async fn claims_go_by_rank_and_the_queue_has_a_limit(store: &Store) {
@@ -179,7 +203,10 @@ async fn only_the_latest_lease_ends_a_job(store: &Store) {
     let first = claim().await.unwrap();
     store.start(first).await.unwrap();
     assert_eq!(claim().await, None);
-    assert_eq!(ids(store, Filter { status: Some(JobStatus::Running), ..ALL }).await, [ended.id]);
+    assert_eq!(
+        ids(store, Filter { status: Some(JobStatus::Running), ..every_job() }).await,
+        [ended.id]
+    );
     store.hand_back(first, true).await.unwrap();
     assert!(!end(store, &ended, Some(first)).await);
     assert_eq!(get(store, ended.id).await.unwrap().status(), JobStatus::Queued);

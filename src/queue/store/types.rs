@@ -1,6 +1,6 @@
 //! What both databases take and give.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tempfile::TempPath;
 use tokio::sync::watch;
@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::{
     failure::Failure,
-    filecoin::Kind,
+    filecoin::{Kind, Subject},
     queue::job::{Job, JobStatus},
 };
 
@@ -42,15 +42,28 @@ pub enum Inserted {
 }
 
 /// Which jobs to list, from the newest.
-#[derive(Clone, Copy)]
+#[derive(Clone, Default)]
 pub struct Filter {
     pub status: Option<JobStatus>,
     pub kind: Option<Kind>,
-    pub miner_id: Option<u64>,
+    /// Any of these.
+    pub miners: Option<Vec<u64>>,
+    /// Each of its fields that is set must be the job's.
+    pub subject: Subject,
     /// From an earlier page.
     pub cursor: Option<i64>,
     pub limit: u16,
 }
+
+impl Filter {
+    /// As the databases hold them, since neither has unsigned 64-bit numbers.
+    pub fn miner_texts(&self) -> Option<Vec<String>> {
+        self.miners.as_ref().map(|miners| miners.iter().map(u64::to_string).collect())
+    }
+}
+
+/// The jobs that wait, in order of rank.
+pub type Line = Arc<[(Uuid, Kind)]>;
 
 /// The right to run a job. The database takes a write for the job only with its latest lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 mod followers;
 mod leases;
+mod line;
 mod notices;
 mod offers;
 mod requests;
@@ -24,11 +25,13 @@ use uuid::Uuid;
 pub use self::notices::Notice;
 use self::{
     followers::Followers,
-    session::{PATIENCE, Pool},
+    line::LastLine,
+    session::{PATIENCE, Pool, Query},
 };
 use super::types::{Count, Entry, Filter, Fingerprint, Inserted, Lease, decode, encode};
 use crate::{
     failure::Failure,
+    filecoin::Subject,
     queue::{
         job::{Job, State, name},
         rank::stored_urgency,
@@ -36,7 +39,7 @@ use crate::{
 };
 
 /// A released migration never changes. The table `proofd_migrations` lists those that have run.
-const MIGRATIONS: &[&str] = &[include_str!("1.sql"), include_str!("2.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("1.sql"), include_str!("2.sql"), include_str!("3.sql")];
 
 /// What a replica last learnt of the whole fleet.
 #[derive(Default)]
@@ -58,6 +61,7 @@ pub struct Postgres {
     /// How long a claim lasts without being renewed.
     pub lease: Duration,
     followers: Arc<Followers>,
+    last_line: Arc<LastLine>,
     pub last_survey: Arc<Mutex<Survey>>,
 }
 
@@ -70,6 +74,16 @@ fn job_of(row: &PgRow) -> Result<Job, Failure> {
         _ => {}
     }
     Ok(job)
+}
+
+/// Binds the next four parameters to the columns of a subject.
+fn with_subject<'a>(query: Query<'a>, subject: &Subject) -> Query<'a> {
+    let Subject { registered_proof, sector_number, partition_index, request_id } = subject.clone();
+    query
+        .bind(registered_proof)
+        .bind(sector_number.map(|number| number.to_string()))
+        .bind(partition_index.map(i64::from))
+        .bind(request_id.map(String::into_bytes))
 }
 
 /// Replicas that start together take turns, under an advisory lock.
@@ -110,6 +124,7 @@ impl Postgres {
             work: Pool::new(&options, 2),
             lease,
             followers: Arc::default(),
+            last_line: Arc::default(),
             last_survey: Arc::default(),
         })
     }
@@ -140,8 +155,9 @@ impl Postgres {
         requests::upload(&mut session, job.id, request).await?;
         let insert = query(
             "INSERT INTO proofd_jobs (id, job, kind, miner_id, idempotency_key, body_digest,
-                                      key, host_bytes, urgency, deadline_ms)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+                                      key, host_bytes, urgency, deadline_ms,
+                                      registered_proof, sector_number, partition_index, request_id)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $12, $13, $14, $15)
              ON CONFLICT (idempotency_key) DO NOTHING
              RETURNING CASE WHEN $11 OR NOT EXISTS (
                  SELECT FROM (SELECT accepted_at FROM proofd_jobs ORDER BY number DESC LIMIT 1) last
@@ -159,7 +175,7 @@ impl Postgres {
         .bind(stored_urgency(job))
         .bind(job.deadline.unwrap_or(Timestamp::MAX).as_millisecond())
         .bind(notices::is_urgent(job));
-        match (session.rows(insert).await?.is_empty(), fingerprint) {
+        match (session.rows(with_subject(insert, &job.subject)).await?.is_empty(), fingerprint) {
             (true, Some(fingerprint)) => {
                 drop(session);
                 let gone = || Failure::Database("the job with this key has just expired".into());
@@ -195,14 +211,14 @@ impl Postgres {
         self.clients.rows(select).await?.iter().map(job_of).collect()
     }
 
-    pub async fn page_and_one_more(
-        &self,
-        Filter { status, kind, miner_id, cursor, limit }: Filter,
-    ) -> Result<Vec<(i64, Job)>, Failure> {
+    pub async fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>, Failure> {
+        let Filter { status, kind, cursor, limit, .. } = filter;
         let select = query(
             "SELECT number, job, status FROM proofd_jobs
              WHERE number <= $1 AND ($2 IS NULL OR status = $2) AND ($3 IS NULL OR kind = $3)
-               AND ($4 IS NULL OR miner_id = $4)
+               AND ($4 IS NULL OR miner_id = ANY($4)) AND ($6 IS NULL OR registered_proof = $6)
+               AND ($7 IS NULL OR sector_number = $7) AND ($8 IS NULL OR partition_index = $8)
+               AND ($9 IS NULL OR request_id = $9)
              ORDER BY number DESC LIMIT $5 + 1",
         )
         // Planned afresh, since the right index depends on the filters.
@@ -210,10 +226,10 @@ impl Postgres {
         .bind(cursor.unwrap_or(i64::MAX))
         .bind(status.map(name))
         .bind(kind.map(name))
-        .bind(miner_id.map(|id| id.to_string()))
+        .bind(filter.miner_texts())
         .bind(i32::from(limit));
         self.clients
-            .rows(select)
+            .rows(with_subject(select, &filter.subject))
             .await?
             .iter()
             .map(|row| Ok((row.try_get(0)?, job_of(row)?)))

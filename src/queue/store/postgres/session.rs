@@ -14,7 +14,7 @@ use crate::failure::Failure;
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
-type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
+pub type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
 
 impl From<sqlx::Error> for Failure {
     fn from(error: sqlx::Error) -> Self {

@@ -12,18 +12,20 @@ use std::{
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use rusqlite::{Connection, OptionalExtension, Params, params};
+use rusqlite::{Connection, OptionalExtension, Params, params, params_from_iter, types::Value};
 use rusqlite_migration::{M, Migrations};
+use serde::Serialize;
 use tokio::sync::watch;
 use tracing::{info, warn};
 use uuid::Uuid;
 
 use self::unfinished::Unfinished;
 use super::types::{
-    Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, blocking, decode, encode,
+    Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, blocking, decode, encode,
 };
 use crate::{
     failure::Failure,
+    filecoin::Subject,
     queue::{
         job::{Job, name},
         rank::Class,
@@ -33,7 +35,7 @@ use crate::{
 };
 
 /// A released migration never changes. SQLite's `user_version` counts those that have run.
-const MIGRATIONS: &[M] = &[M::up(include_str!("1.sql"))];
+const MIGRATIONS: &[M] = &[M::up(include_str!("1.sql")), M::up(include_str!("2.sql"))];
 
 pub struct Sqlite {
     writer: Mutex<Connection>,
@@ -52,6 +54,11 @@ pub const FILE_NAME: &str = "jobs.sqlite";
 /// Of a file that holds something.
 fn inode(path: &Path) -> Option<u64> {
     fs::metadata(path).ok().filter(|file| file.len() > 0).map(|file| file.ino())
+}
+
+/// As `encode` writes it within a job, and `->` reads it from there.
+fn json(value: impl Serialize) -> String {
+    serde_json::to_string(&value).expect("it has no map")
 }
 
 /// The jobs that a query's end selects, with their numbers.
@@ -278,21 +285,33 @@ impl Sqlite {
         self.unfinished.lock().census()
     }
 
-    pub fn page_and_one_more(
-        &self,
-        Filter { status, kind, miner_id, cursor, limit }: Filter,
-    ) -> Result<Vec<(i64, Job)>, Failure> {
+    pub fn line(&self) -> Line {
+        self.unfinished.lock().line()
+    }
+
+    pub fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>, Failure> {
+        let miners = filter.miner_texts();
+        let Filter { status, kind, subject, cursor, limit, .. } = filter;
+        let Subject { registered_proof, sector_number, partition_index, request_id } = subject;
+        let conditions = [
+            ("status = ?", status.map(name)),
+            ("kind = ?", kind.map(name)),
+            ("miner_id IN (SELECT value FROM json_each(?))", miners.map(json)),
+            ("registered_proof = ?", registered_proof.map(json)),
+            ("sector_number = ?", sector_number.map(json)),
+            ("partition_index = ?", partition_index.map(json)),
+            ("request_id = ?", request_id.map(json)),
+        ];
+        // Only those that are given, since SQLite uses no index for a condition that may not apply.
+        let given =
+            conditions.into_iter().filter_map(|(sql, value)| Some((format!(" AND {sql}"), value?)));
+        let (given, values): (String, Vec<String>) = given.unzip();
+        let values = values.into_iter().map(Value::Text);
+        let first = Value::Integer(cursor.unwrap_or(i64::MAX));
         let page = select(
             &self.reader.lock(),
-            "WHERE number <= ?1 AND (?2 IS NULL OR status = ?2) AND (?3 IS NULL OR kind = ?3)
-             AND (?4 IS NULL OR miner_id = ?4) ORDER BY number DESC LIMIT ?5 + 1",
-            params![
-                cursor.unwrap_or(i64::MAX),
-                status.map(name),
-                kind.map(name),
-                miner_id.map(|id| id.to_string()),
-                limit
-            ],
+            &format!("WHERE number <= ?{given} ORDER BY number DESC LIMIT ? + 1"),
+            params_from_iter([first].into_iter().chain(values).chain([limit.into()])),
         )?;
         Ok(page.into_iter().map(|(number, job)| (number, self.current(job))).collect())
     }

@@ -12,7 +12,7 @@ use crate::{
     queue::{
         job::{Job, JobStatus, State},
         rank::{Class, Order, Rank},
-        store::types::{Claimed, Count, Lease},
+        store::types::{Claimed, Count, Lease, Line},
     },
 };
 
@@ -80,6 +80,14 @@ impl Unfinished {
 
     pub fn follow(&self, id: Uuid) -> Option<watch::Receiver<Job>> {
         self.records.get(&id).map(|record| record.job.subscribe())
+    }
+
+    pub fn line(&self) -> Line {
+        let waiting = self.records.values().filter_map(|record| {
+            let job = record.job.borrow();
+            (job.status() == JobStatus::Queued).then(|| (record.rank.order(), (job.id, job.kind)))
+        });
+        waiting.collect::<BTreeMap<_, _>>().into_values().collect()
     }
 
     /// A claimed job counts as queued until it starts.

@@ -1,0 +1,66 @@
+//! When the jobs that wait should end, going by the last job of each kind.
+
+use std::{collections::HashMap, time::Duration};
+
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::{filecoin::Kind, queue::Job};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Forecast {
+    /// From 1, for the job that starts next.
+    pub position: usize,
+    /// `None` until a job of its kind, and of each kind before it, has succeeded here.
+    pub time_left: Option<Duration>,
+}
+
+/// The provers' time on the last job of each kind that succeeded.
+#[derive(Default)]
+pub struct Pace(Mutex<HashMap<Kind, Duration>>);
+
+impl Pace {
+    pub fn note(&self, job: &Job) {
+        self.0.lock().insert(job.kind, Duration::from_millis(job.timings.prove_ms));
+    }
+
+    /// For each job of `line`, if `provers` share the work. `running` counts the jobs of each kind
+    /// that have started, and those are taken to be half done.
+    pub fn forecasts(
+        &self,
+        line: &[(Uuid, Kind)],
+        running: impl Iterator<Item = (Kind, usize)>,
+        provers: usize,
+    ) -> impl Iterator<Item = (Uuid, Forecast)> {
+        let times = self.0.lock().clone();
+        let started = running.filter(|&(_, count)| count > 0);
+        let mut work: Option<Duration> =
+            started.map(|(kind, count)| Some(*times.get(&kind)? * count as u32 / 2)).sum();
+        (1..).zip(line).map(move |(position, (id, kind))| {
+            work = work.zip(times.get(kind)).map(|(before, &own)| before + own);
+            let time_left = work.and_then(|work| work.checked_div(provers as u32));
+            (*id, Forecast { position, time_left })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Kind::*, *};
+
+    #[test]
+    fn a_job_waits_for_the_work_before_it_if_all_of_that_is_known() {
+        let times =
+            [(Porep, 6), (WindowPost, 2)].map(|(kind, time)| (kind, Duration::from_secs(time)));
+        let pace = Pace(HashMap::from(times).into());
+        let line = [WindowPost, Porep, Snap, Porep].map(|kind| (Uuid::nil(), kind));
+        let seconds = |running: (Kind, usize), provers: usize| {
+            let forecasts = pace.forecasts(&line, [running].into_iter(), provers);
+            forecasts.map(|(_, forecast)| Some(forecast.time_left?.as_secs())).collect::<Vec<_>>()
+        };
+        assert_eq!(seconds((Porep, 2), 2), [Some(4), Some(7), None, None]);
+        assert_eq!(seconds((Snap, 0), 1), [Some(2), Some(8), None, None]);
+        assert_eq!(seconds((Snap, 1), 1), [None; 4]);
+        assert_eq!(seconds((Porep, 1), 0), [None; 4]);
+    }
+}
