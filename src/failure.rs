@@ -30,6 +30,9 @@ pub enum Failure {
     Prover(String),
     #[error("upstream's verifier rejected the proof: check the key, and the GPU's memory")]
     Rejected,
+    /// The caller's token does not allow it.
+    #[error("{0}")]
+    Forbidden(String),
 }
 
 impl Failure {

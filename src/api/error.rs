@@ -39,6 +39,7 @@ impl Reason for ApiError {
                 Failure::Storage(_) | Failure::Database(_) => "storage_unavailable",
                 Failure::Prover(_) => "prover_failed",
                 Failure::Rejected => "proof_rejected",
+                Failure::Forbidden(_) => "forbidden",
             },
             Self::Unauthorized(_) => "unauthorized",
             Self::NoSuchJob => "job_not_found",

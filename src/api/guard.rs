@@ -3,9 +3,14 @@
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, header};
+use tracing::warn;
 
 use super::{error::ApiError, tokens::Tokens};
-use crate::pipeline::{Denial, Metrics};
+use crate::{
+    failure::Failure,
+    pipeline::{Denial, Identity, Metrics, Role},
+    queue::name,
+};
 
 #[derive(Clone)]
 pub struct Guard {
@@ -14,16 +19,29 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn admit(&self, token: Option<&str>) -> Result<(), ApiError> {
-        let (denial, detail) = match token {
-            given if self.tokens.accept(given) => return Ok(()),
-            Some(_) => (Denial::WrongToken, "the bearer token is not one of this service's"),
-            None => {
-                (Denial::NoToken, "this service needs the header `Authorization: Bearer TOKEN`")
+    /// Whose call it is, if its token has the role that it needs.
+    pub fn admit(&self, token: Option<&str>, needed: Role) -> Result<Arc<Identity>, ApiError> {
+        let (denial, error) = match (self.tokens.identify(token), token) {
+            (Some(identity), _) if identity.role >= needed => return Ok(identity),
+            (Some(identity), _) => {
+                let [own, needed] = [identity.role, needed].map(name);
+                let detail = format!("this call needs the role {needed}, and the token has {own}");
+                warn!(caller = identity.name, "denied: {detail}");
+                (Denial::Role, Failure::Forbidden(detail).into())
             }
+            (None, Some(_)) => (
+                Denial::WrongToken,
+                ApiError::Unauthorized("the bearer token is not one of this service's"),
+            ),
+            (None, None) => (
+                Denial::NoToken,
+                ApiError::Unauthorized(
+                    "this service needs the header `Authorization: Bearer TOKEN`",
+                ),
+            ),
         };
         self.metrics.count_denial(denial);
-        Err(ApiError::Unauthorized(detail))
+        Err(error)
     }
 }
 

@@ -5,23 +5,43 @@ use std::sync::Arc;
 use blake2b_simd::{Hash, blake2b};
 use parking_lot::RwLock;
 
-/// The digests of the accepted tokens. Two `Hash`es are compared in constant time.
+use crate::pipeline::Identity;
+
+struct Token {
+    /// Two `Hash`es are compared in constant time.
+    digest: Hash,
+    identity: Arc<Identity>,
+}
+
+/// The accepted tokens.
 #[derive(Clone, Default)]
-pub struct Tokens(Arc<RwLock<Vec<Hash>>>);
+pub struct Tokens(Arc<RwLock<Vec<Token>>>);
+
+fn digest(token: &str) -> Hash {
+    blake2b(token.trim().as_bytes())
+}
 
 impl Tokens {
-    /// For every clone too. With no tokens, every request is accepted.
-    pub fn set(&self, tokens: &[String]) {
-        *self.0.write() = tokens.iter().map(|token| blake2b(token.trim().as_bytes())).collect();
+    /// For every clone too. With no tokens, every call is accepted.
+    pub fn set(&self, tokens: Vec<(String, Identity)>) {
+        let hide = |(token, identity): (String, Identity)| Token {
+            digest: digest(&token),
+            identity: identity.into(),
+        };
+        *self.0.write() = tokens.into_iter().map(hide).collect();
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.read().is_empty()
     }
 
-    pub fn accept(&self, given: Option<&str>) -> bool {
-        let digests = self.0.read();
-        digests.is_empty()
-            || given.is_some_and(|given| digests.contains(&blake2b(given.trim().as_bytes())))
+    /// Whose call it is, if it is accepted.
+    pub fn identify(&self, given: Option<&str>) -> Option<Arc<Identity>> {
+        let tokens = self.0.read();
+        if tokens.is_empty() {
+            return Some(Identity::UNNAMED.into());
+        }
+        let given = digest(given?);
+        tokens.iter().find(|token| token.digest == given).map(|token| token.identity.clone())
     }
 }

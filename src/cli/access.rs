@@ -9,8 +9,11 @@ use rustix::process::{Resource, getrlimit};
 use tokio::signal::unix::Signal;
 use tracing::{info, warn};
 
-use super::{Cli, Command, serve::duration, settings};
-use crate::api::{ConnectionLimits, Listener, ListenerTls, Protocol, Tokens, tls_config};
+use super::{Cli, Command, exit::Exit, serve::duration, settings, tokens};
+use crate::{
+    api::{ConnectionLimits, Listener, ListenerTls, Protocol, Tokens, tls_config},
+    pipeline::Identity,
+};
 
 /// Its socket twice, and an upload.
 const FILES_PER_CONNECTION: u64 = 3;
@@ -30,7 +33,7 @@ pub struct Access {
     #[arg(long, env = "PROOFD_GRPC_INSECURE", value_parser = BoolishValueParser::new())]
     grpc_insecure: bool,
 
-    /// The bearer tokens that clients may use
+    /// The bearer tokens that give full access
     #[arg(
         long,
         env = "PROOFD_TOKEN",
@@ -40,6 +43,16 @@ pub struct Access {
         hide_default_value = true
     )]
     token: Vec<String>,
+
+    /// Tokens with a name, a role and optionally miners, as a TOML table; in the file, sections
+    #[arg(
+        long,
+        env = "PROOFD_NAMED_TOKENS",
+        value_name = "TABLE",
+        hide_env_values = true,
+        hide_default_value = true
+    )]
+    named_tokens: Option<String>,
 
     /// Listen beyond loopback with no token
     #[arg(long, env = "PROOFD_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new())]
@@ -86,23 +99,23 @@ impl Credentials {
 
     /// Takes the tokens and the certificate of new settings: both, or with an error neither.
     async fn replace(&self, access: &Access) -> Result<()> {
-        access.check_tokens()?;
-        ensure!(self.tokens.is_empty() || !access.token.is_empty(), "no token would be left");
+        let tokens = access.read_tokens()?;
+        ensure!(self.tokens.is_empty() || !tokens.is_empty(), "no token would be left");
         if !self.tls.is_empty() {
             let config = access.tls().await?.context("no certificate would be left")?;
             self.tls.iter().for_each(|listener| listener.replace(&config));
         }
-        self.tokens.set(&access.token);
+        self.tokens.set(tokens);
         Ok(())
     }
 }
 
 impl Access {
-    pub fn credentials(&self, listeners: &[Listener]) -> Credentials {
+    pub fn credentials(&self, listeners: &[Listener]) -> Result<Credentials> {
         let (tokens, tls) =
             (Tokens::default(), listeners.iter().filter_map(Listener::tls).collect());
-        tokens.set(&self.token);
-        Credentials { tokens, tls }
+        tokens.set(self.read_tokens()?);
+        Ok(Credentials { tokens, tls })
     }
 
     pub fn tokens(&self, credentials: &Credentials, protocol: Protocol) -> Tokens {
@@ -125,19 +138,14 @@ impl Access {
         protocol == Protocol::Grpc && self.grpc_insecure
     }
 
-    fn check_tokens(&self) -> Result<()> {
-        let sendable =
-            |token: &str| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(
-            self.token.iter().all(|token| sendable(token.trim())),
-            "a token is empty, or holds a space or a character outside ASCII"
-        );
-        Ok(())
+    fn read_tokens(&self) -> Result<Vec<(String, Identity)>> {
+        tokens::read(&self.token, self.named_tokens.as_deref())
+            .map_err(|error| Exit::Usage.with(error))
     }
 
     /// The first is for HTTP.
     pub async fn bind(&self) -> Result<Vec<Listener>> {
-        self.check_tokens()?;
+        let is_open = self.read_tokens()?.is_empty();
         let tls = self.tls().await?;
         let grpc = self.grpc_listen.iter().map(|address| (Protocol::Grpc, address));
         let bind = |(protocol, address): (Protocol, &String)| {
@@ -145,7 +153,7 @@ impl Access {
             let listener =
                 Listener::bind(protocol, address.trim(), tls.as_ref().filter(|_| !exempt))
                     .with_context(|| format!("cannot listen on {address}"))?;
-            if (exempt || self.token.is_empty()) && !listener.is_local {
+            if (exempt || is_open) && !listener.is_local {
                 let way = match protocol {
                     Protocol::Http => "--allow-unauthenticated",
                     Protocol::Grpc => "--grpc-insecure, which Curio needs",

@@ -77,7 +77,7 @@ impl Remote {
 fn refusal(problem: &Problem) -> Error {
     let exit = match (&*problem.code, problem.status) {
         ("key_unavailable", _) => Exit::Keys,
-        (_, 401) => Exit::Unauthorized,
+        (_, 401 | 403) => Exit::Unauthorized,
         (_, 408 | 429 | 503) => Exit::Unavailable,
         ("job_too_large", _) | (_, 500) => Exit::NotProved,
         (_, 400 | 413 | 422) => Exit::Input,

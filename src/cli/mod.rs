@@ -19,6 +19,7 @@ mod serve;
 mod settings;
 mod telemetry;
 mod timeline;
+mod tokens;
 
 use std::{env, path::PathBuf, process::ExitCode};
 

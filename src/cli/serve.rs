@@ -253,7 +253,7 @@ impl Args {
         println!("{LISTENING}{}", listeners[0].url);
         let (stop, connections) =
             (CancellationToken::new(), self.access.connection_limits(job_bytes));
-        let credentials = self.access.credentials(&listeners);
+        let credentials = self.access.credentials(&listeners)?;
         let servers = listeners.into_iter().map(|listener| {
             let (service, uploads) = (service.clone(), uploads.clone());
             let tokens = self.access.tokens(&credentials, listener.protocol);

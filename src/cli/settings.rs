@@ -65,8 +65,11 @@ fn read(path: &Path, command: &Command) -> Result<Settings> {
     let flags = || settings(command).into_iter().map(|(flag, _)| flag);
     let mut file = Settings::new();
     for (key, value) in text.parse::<Table>()? {
-        ensure!(!value.is_table(), "[{key}] is a section, and there are none: remove its heading");
         let flag = key.replace('_', "-");
+        ensure!(
+            !value.is_table() || flag == "named-tokens",
+            "[{key}] is a section, and the only ones are [named_tokens.NAME]: remove its heading"
+        );
         if !flags().any(|known| known == flag) {
             let near = nearest(flag.to_lowercase().trim_start_matches("proofd-"), flags());
             let hint = near.map(|near| format!("; did you mean {:?}?", near.replace('-', "_")));

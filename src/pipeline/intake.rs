@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::{
     admission::{Admission, LARGE_BODY_BYTES, job_bytes},
+    identity::Identity,
     resources::{blocking, is_shortage, read_request},
     runner::Runner,
     trace,
@@ -102,19 +103,22 @@ impl Intake {
     pub(super) async fn submit(
         self: &Arc<Self>,
         id: Uuid,
+        identity: Arc<Identity>,
         submission: Submission,
         repeats: Repeats,
         remarks: Arc<Remarks>,
     ) -> Result<Job, Failure> {
         // A task of its own, so that a job which is stored also runs if the caller hangs up.
-        let accepted =
-            tokio::spawn(self.clone().accept(id, submission, repeats, remarks).in_current_span());
+        let accepted = tokio::spawn(
+            self.clone().accept(id, identity, submission, repeats, remarks).in_current_span(),
+        );
         accepted.await.map_err(Failure::prover)?
     }
 
     async fn accept(
         self: Arc<Self>,
         id: Uuid,
+        identity: Arc<Identity>,
         submission: Submission,
         repeats: Repeats,
         remarks: Arc<Remarks>,
@@ -129,14 +133,18 @@ impl Intake {
                 (upload, Some((request, permit)))
             }
         };
+        if let Some(Fingerprint { idempotency_key, .. }) = &mut upload.fingerprint {
+            *idempotency_key = identity.own_key(idempotency_key);
+        }
         if let Some(earlier) = self.earlier_job(&mut upload, repeats).await? {
-            return Ok(earlier);
+            // The token may have lost this miner since.
+            return identity.check_submission(&earlier).map(|()| earlier);
         }
         let (request, parsing) = match decoded {
             Some((request, permit)) => (Some(request), permit),
             None => (None, self.admission.parsing(upload.bytes).await?),
         };
-        let (job, statement) = self.check(id, &upload, request, remarks.clone()).await?;
+        let (job, statement) = self.check(id, identity, &upload, request, remarks.clone()).await?;
         remarks.ignored().iter().for_each(|remark| warn!("{remark}"));
 
         let (circuit, max_waiting) = (statement.circuit(), self.max_waiting(job.kind.into()));
@@ -195,6 +203,7 @@ impl Intake {
     async fn check(
         &self,
         id: Uuid,
+        identity: Arc<Identity>,
         upload: &Upload,
         parsed: Option<Request>,
         remarks: Arc<Remarks>,
@@ -217,12 +226,12 @@ impl Intake {
                 spool.ensure_room_for_post().map_err(Failure::storage)?;
             }
             let need = provers.need(&*statement)?;
-            provers.keys.check_for(&*statement).map_err(key_failure)?;
             let job = Job {
                 id,
                 kind: statement.circuit().kind,
                 miner_id,
                 subject,
+                caller: identity.name.clone(),
                 priority,
                 deadline,
                 accepted_at: Timestamp::now(),
@@ -236,6 +245,8 @@ impl Intake {
                 witness_bytes: need.witness_bytes,
                 body_checksum: Some(checksum),
             };
+            identity.check_submission(&job)?;
+            provers.keys.check_for(&*statement).map_err(key_failure)?;
             Ok((job, statement, need))
         });
         let (job, statement, need) = check.instrument(debug_span!("check")).await?;

@@ -29,6 +29,8 @@ type Labels = Vec<(&'static str, String)>;
 pub enum Denial {
     NoToken,
     WrongToken,
+    /// The token is for less than the call needs.
+    Role,
 }
 
 pub struct Metrics {

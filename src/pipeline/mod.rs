@@ -5,6 +5,7 @@ mod attempt;
 mod forecast;
 mod gate;
 mod heap;
+mod identity;
 mod intake;
 mod metrics;
 mod refusals;
@@ -17,6 +18,7 @@ mod trace;
 
 pub use self::{
     admission::{LARGE_BODY_BYTES, host_bytes},
+    identity::{Identity, Role},
     intake::{Intake, Repeats, Submission, Upload},
     metrics::{Denial, Metrics},
     refusals::{Reason, Refusal},

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use utoipa::ToSchema;
 
+use super::identity::Identity;
 use crate::{failure::Failure, filecoin::Kind, queue::name};
 
 const KEPT: usize = 10;
@@ -48,9 +49,9 @@ impl Refusal {
 pub struct Refusals(Mutex<VecDeque<Refusal>>);
 
 impl Refusals {
-    pub fn note(&self, refusal: Refusal) {
+    pub fn note(&self, refusal: Refusal, identity: &Identity) {
         let Refusal { code, detail, .. } = &refusal;
-        warn!(kind = %refusal.kind_name(), %code, ?detail, "refused");
+        warn!(kind = %refusal.kind_name(), %code, ?detail, caller = identity.name, "refused");
         let mut recent = self.0.lock();
         recent.push_front(refusal);
         recent.truncate(KEPT);

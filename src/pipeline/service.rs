@@ -8,15 +8,16 @@ use std::{
 
 use anyhow::Result;
 use opentelemetry::Context;
-use tokio::task::spawn_blocking;
+use tokio::{sync::watch, task::spawn_blocking, time::timeout};
 use tokio_util::task::TaskTracker;
-use tracing::{Instrument, debug_span};
+use tracing::{Instrument, debug_span, info};
 use uuid::Uuid;
 
 use super::{
     admission::Admission,
     forecast::Forecast,
     heap,
+    identity::Identity,
     intake::{Intake, Repeats, Submission},
     metrics::Metrics,
     refusals::{Reason, Refusal, Refusals},
@@ -30,7 +31,7 @@ use crate::{
     filecoin::Remarks,
     keys::{KeyFolder, KeyHealth},
     provers::{ProverState, ProverStatus, Provers, Settings},
-    queue::{Job, JobStatus, Queue, Store, name},
+    queue::{Filter, Job, JobStatus, Queue, Store, name},
     worker::Launch,
 };
 
@@ -107,21 +108,67 @@ impl Service {
     /// continues the trace in `parent`. What `receive` gives besides is kept until the answer.
     pub async fn submit<E: Reason>(
         &self,
+        identity: Arc<Identity>,
         parent: Context,
         repeats: Repeats,
         remarks: Arc<Remarks>,
         receive: impl Future<Output = Result<(Submission, impl Sized), E>>,
     ) -> Result<Job, E> {
         let (id, _upload) = (Uuid::new_v4(), self.uploads.token());
+        let span = job_span(parent, id, identity.name.as_deref());
         let accept = async {
             let (submission, _kept) = receive.instrument(debug_span!("receive")).await?;
-            Ok(self.intake.submit(id, submission, repeats, remarks.clone()).await?)
+            Ok(self
+                .intake
+                .submit(id, identity.clone(), submission, repeats, remarks.clone())
+                .await?)
         };
-        accept.instrument(job_span(parent, id)).await.inspect_err(|reason: &E| {
+        accept.instrument(span).await.inspect_err(|reason: &E| {
             let refusal = Refusal::new(remarks.kind.get().copied(), reason);
             self.metrics.count_refusal(&refusal);
-            self.refusals.note(refusal);
+            self.refusals.note(refusal, &identity);
         })
+    }
+
+    /// The job, as soon as it has ended or `wait` is up. `None` also if it is not `identity`'s to see.
+    pub async fn job(
+        &self,
+        identity: &Identity,
+        id: Uuid,
+        wait: Duration,
+    ) -> Result<Option<Job>, Failure> {
+        let Some(mut job) = self.follow(identity, id).await? else { return Ok(None) };
+        let _ = timeout(wait, job.wait_for(Job::has_ended)).await;
+        Ok(Some(job.borrow().clone()))
+    }
+
+    /// The job and its changes, if it is `identity`'s to see.
+    pub async fn follow(
+        &self,
+        identity: &Identity,
+        id: Uuid,
+    ) -> Result<Option<watch::Receiver<Job>>, Failure> {
+        Ok(self.queue.store.follow(id).await?.filter(|job| identity.sees(&job.borrow())))
+    }
+
+    /// A page of the jobs that `identity` may see, and the cursor of the next if there is one.
+    pub async fn list(
+        &self,
+        identity: &Identity,
+        filter: Filter,
+    ) -> Result<(Vec<Job>, Option<i64>), Failure> {
+        self.queue.store.list(Filter { miners: identity.narrow(filter.miners), ..filter }).await
+    }
+
+    /// Ends a job that `identity` may see, unless it has ended already, and returns it.
+    pub async fn cancel(&self, identity: &Identity, id: Uuid) -> Result<Option<Job>, Failure> {
+        match self.job(identity, id, Duration::ZERO).await? {
+            Some(job) if !job.has_ended() => {
+                info!(job = %id, caller = identity.name, "cancelling");
+                self.queue.cancel(id).await
+            }
+            ended_or_missing => Ok(ended_or_missing),
+        }
     }
 
     /// From now on takes and starts only PoSts. Returns at the first moment with no job to run.
@@ -171,6 +218,13 @@ impl Service {
             uploads: self.uploads.len(),
             refusals: self.refusals.recent(),
         }
+    }
+
+    /// A limited identity gets no refusals, which name other miners' sectors.
+    pub fn status_for(&self, identity: &Identity) -> Status {
+        let mut status = self.status();
+        status.refusals.retain(|_| !identity.is_limited());
+        status
     }
 
     /// For those of `jobs` that wait.

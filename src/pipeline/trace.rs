@@ -11,12 +11,13 @@ use uuid::Uuid;
 use crate::{filecoin::Subject, queue::Job};
 
 /// A new job's span, which continues the trace in `parent`, if there is one.
-pub fn job_span(parent: Context, id: Uuid) -> Span {
+pub fn job_span(parent: Context, id: Uuid, caller: Option<&str>) -> Span {
     let span = info_span!(
         parent: None,
         "job",
         %id,
         trace_id = Empty,
+        caller,
         miner_id = Empty,
         registered_proof = Empty,
         sector_number = Empty,
@@ -50,7 +51,8 @@ pub fn resumed_span(job: &Job) -> Span {
     let span = SpanId::from_hex(&job.span_id).unwrap_or(SpanId::INVALID);
     let flags = TraceFlags::default().with_sampled(!job.unsampled);
     let earlier = SpanContext::new(trace, span, flags, true, TraceState::NONE);
-    let span = job_span(Context::new().with_remote_span_context(earlier), job.id);
+    let span =
+        job_span(Context::new().with_remote_span_context(earlier), job.id, job.caller.as_deref());
     describe(&span, job);
     span
 }

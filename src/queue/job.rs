@@ -92,6 +92,9 @@ pub struct Job {
     pub miner_id: u64,
     #[serde(default)]
     pub subject: Subject,
+    /// The name of the token that submitted it.
+    #[serde(default)]
+    pub caller: Option<String>,
     pub priority: Priority,
     pub deadline: Option<Timestamp>,
     pub accepted_at: Timestamp,
@@ -119,6 +122,7 @@ impl Job {
             kind,
             miner_id: 0,
             subject: Subject::default(),
+            caller: None,
             priority,
             deadline: None,
             accepted_at: Timestamp::now(),

@@ -27,7 +27,7 @@ fn start(keys: &Path, flags: &[&str]) -> (Server, Client, TempDir) {
 }
 
 /// A sample, as Curio would submit it.
-fn submission(request: &Value, request_id: &str) -> Wire {
+pub fn submission(request: &Value, request_id: &str) -> Wire {
     let (kind, chain_number, priority) = match request["kind"].as_str().unwrap() {
         "porep" => (1, 5, 2),
         "snap" => (2, 0, 2),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use axum::extract::State;
+use axum::{Extension, extract::State};
 
 use super::{
     messages::{
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::error::ApiError,
     filecoin::{Circuit, Kind, SectorSize},
-    pipeline::Service,
+    pipeline::{Identity, Service},
     provers::Activity,
     queue::{JobStatus, ms},
 };
@@ -67,6 +67,7 @@ fn resident(service: &Service, circuit: Circuit) -> Vec<u64> {
 
 pub async fn status(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     _: Message<Empty>,
 ) -> Message<StatusReply> {
     let (activities, status) = (service.provers.activities(), service.status());
@@ -84,7 +85,10 @@ pub async fn status(
         name: status.name,
         vram_total_bytes: status.capacity_bytes,
         vram_free_bytes: status.capacity_bytes.saturating_sub(status.reserved_bytes),
-        current_job_id: task.map(|(job, _)| job.to_string()).unwrap_or_default(),
+        current_job_id: task
+            .filter(|_| !identity.is_limited())
+            .map(|(job, _)| job.to_string())
+            .unwrap_or_default(),
         current_proof_kind: task.map(|(_, key)| kind_name(key.circuit.kind)).unwrap_or_default(),
     });
     let queues = service.queue.store.census().into_iter().map(|count| QueueLength {

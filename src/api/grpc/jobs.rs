@@ -18,24 +18,30 @@ use crate::{
         error::ApiError,
         upload::{Uploads, caller_context},
     },
-    pipeline::{Repeats, Service},
+    pipeline::{Identity, Repeats, Service},
     queue::{self, Job, JobStatus},
 };
 
 async fn accept(
     service: &Service,
+    identity: &Arc<Identity>,
     uploads: &Uploads,
     method: Method,
     request: Request,
 ) -> Result<Job, ApiError> {
     let parent = caller_context(request.headers());
     let receive = submission::receive(&service.intake, uploads, method, request.into_body());
-    service.submit(parent, Repeats::UntilFailure, Arc::default(), receive).await
+    service.submit(identity.clone(), parent, Repeats::UntilFailure, Arc::default(), receive).await
 }
 
-async fn outcome(service: &Service, id: Uuid, wait: Duration) -> Result<Outcome, ApiError> {
+async fn outcome(
+    service: &Service,
+    identity: &Identity,
+    id: Uuid,
+    wait: Duration,
+) -> Result<Outcome, ApiError> {
     let Job { state, timings, .. } =
-        service.queue.job(id, wait).await?.ok_or(ApiError::NoSuchJob)?;
+        service.job(identity, id, wait).await?.ok_or(ApiError::NoSuchJob)?;
     let (status, proof, error_message) = match state {
         queue::State::Succeeded(proof) => (Ending::Completed, proof, String::new()),
         queue::State::Failed(failure) => (Ending::Failed, Vec::new(), describe(&failure.into())),
@@ -63,41 +69,47 @@ fn id_of(request: &JobRequest) -> Result<Uuid, ApiError> {
 
 pub async fn submit(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     Extension(uploads): Extension<Arc<Uploads>>,
     request: Request,
 ) -> Reply<SubmitReply> {
     let waiting = service.queue.store.census().iter().map(|count| count.queued as u32).sum();
-    let job = accept(&service, &uploads, Method::Submit, request).await?;
+    let job = accept(&service, &identity, &uploads, Method::Submit, request).await?;
     Ok(Message(SubmitReply { job_id: job.id.to_string(), queue_position: waiting }))
 }
 
 /// The job goes on if the caller hangs up, and the same call finds it again.
 pub async fn prove(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     Extension(uploads): Extension<Arc<Uploads>>,
     request: Request,
 ) -> Reply<ProveReply> {
-    let job = accept(&service, &uploads, Method::Prove, request).await?;
-    Ok(Message(ProveReply { result: Some(outcome(&service, job.id, Duration::MAX).await?) }))
+    let job = accept(&service, &identity, &uploads, Method::Prove, request).await?;
+    Ok(Message(ProveReply {
+        result: Some(outcome(&service, &identity, job.id, Duration::MAX).await?),
+    }))
 }
 
 pub async fn wait(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     Message(request): Message<JobRequest>,
 ) -> Reply<Outcome> {
     let wait = match request.timeout_ms {
         0 => Duration::MAX,
         ms => Duration::from_millis(ms),
     };
-    Ok(Message(outcome(&service, id_of(&request)?, wait).await?))
+    Ok(Message(outcome(&service, &identity, id_of(&request)?, wait).await?))
 }
 
 pub async fn cancel(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     Message(request): Message<JobRequest>,
 ) -> Reply<CancelReply> {
     let id = id_of(&request)?;
-    let before = service.queue.job(id, Duration::ZERO).await?.ok_or(ApiError::NoSuchJob)?;
-    service.queue.cancel(id).await?;
+    let before = service.job(&identity, id, Duration::ZERO).await?.ok_or(ApiError::NoSuchJob)?;
+    service.cancel(&identity, id).await?;
     Ok(Message(CancelReply { was_running: before.status() == JobStatus::Running }))
 }

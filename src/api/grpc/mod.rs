@@ -23,36 +23,37 @@ use super::{
     tokens::Tokens,
     upload::Uploads,
 };
-use crate::pipeline::Service;
+use crate::pipeline::{Role, Service};
 
 async fn authorise(
-    State(guard): State<Guard>,
-    request: Request,
+    State((guard, role)): State<(Guard, Role)>,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    guard.admit(credentials(request.headers(), "bearer"))?;
+    let identity = guard.admit(credentials(request.headers(), "bearer"), role)?;
+    request.extensions_mut().insert(identity);
     Ok(next.run(request).await)
 }
 
 pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> Router {
     let guard = Guard { tokens, metrics: service.metrics.clone() };
     let methods = [
-        ("SubmitProof", post(jobs::submit)),
-        ("AwaitProof", post(jobs::wait)),
-        ("Prove", post(jobs::prove)),
-        ("CancelProof", post(jobs::cancel)),
-        ("GetStatus", post(engine::status)),
-        ("GetMetrics", post(engine::metrics)),
-        ("PreloadSRS", post(engine::preload)),
-        ("EvictSRS", post(engine::evict)),
+        ("SubmitProof", Role::Submit, post(jobs::submit)),
+        ("AwaitProof", Role::Read, post(jobs::wait)),
+        ("Prove", Role::Submit, post(jobs::prove)),
+        ("CancelProof", Role::Submit, post(jobs::cancel)),
+        ("GetStatus", Role::Read, post(engine::status)),
+        ("GetMetrics", Role::Read, post(engine::metrics)),
+        ("PreloadSRS", Role::Admin, post(engine::preload)),
+        ("EvictSRS", Role::Admin, post(engine::evict)),
     ];
     let unknown = || async { Refusal(Status::unimplemented("only cuzk.v1.ProvingEngine is here")) };
     methods
         .into_iter()
-        .fold(Router::new(), |router, (name, method)| {
-            router.route(&format!("/cuzk.v1.ProvingEngine/{name}"), method)
+        .fold(Router::new(), |router, (name, role, method)| {
+            let authorise = middleware::from_fn_with_state((guard.clone(), role), authorise);
+            router.route(&format!("/cuzk.v1.ProvingEngine/{name}"), method.route_layer(authorise))
         })
-        .route_layer(middleware::from_fn_with_state(guard, authorise))
         .fallback(unknown)
         .layer(Extension(uploads))
         .with_state(service)

@@ -62,6 +62,7 @@ fn code_of(error: &ApiError) -> Code {
         ApiError::Failure(failure) => match failure {
             Failure::Invalid(_) => Code::InvalidArgument,
             Failure::Key(_) | Failure::TooLarge { .. } => Code::FailedPrecondition,
+            Failure::Forbidden(_) => Code::PermissionDenied,
             Failure::QueueFull { .. } => Code::ResourceExhausted,
             Failure::Draining | Failure::Storage(_) | Failure::Database(_) => Code::Unavailable,
             Failure::KeyReused | Failure::Prover(_) | Failure::Rejected => Code::Internal,

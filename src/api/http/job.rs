@@ -17,7 +17,7 @@ use crate::{
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 #[schema(example = json!({
     "id": "6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f", "kind": "porep", "miner_id": 1000, "priority": "normal",
-    "registered_proof": "StackedDrg32GiBV1_1", "sector_number": 7, "partition_index": null, "request_id": "seal-7",
+    "registered_proof": "StackedDrg32GiBV1_1", "sector_number": 7, "partition_index": null, "request_id": "seal-7", "caller": null,
     "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "queue_position": null, "estimated_end": null,
     "proof": null, "error": null,
     "progress": {"partitions_done": 4, "partitions": 10}, "trace_id": "0af7651916cd43dd8448eb211c80319c",
@@ -30,6 +30,8 @@ pub struct Job {
     pub miner_id: Option<u64>,
     #[serde(flatten)]
     pub subject: Subject,
+    /// The name of the token that submitted it, if that has one.
+    pub caller: Option<String>,
     pub priority: Priority,
     #[schema(value_type = String, format = DateTime)]
     pub accepted_at: Timestamp,
@@ -74,6 +76,7 @@ impl From<queue::Job> for Job {
             id,
             kind,
             subject,
+            caller,
             priority,
             accepted_at,
             state,
@@ -92,6 +95,7 @@ impl From<queue::Job> for Job {
             kind,
             miner_id,
             subject,
+            caller,
             priority,
             accepted_at,
             status,

@@ -32,7 +32,8 @@ use utoipa_swagger_ui::{Config, SwaggerUi};
 pub use self::{job::Job, page::TraceUrl, problem::Problem};
 use super::{guard::Guard, tokens::Tokens, upload::Uploads};
 use crate::{
-    pipeline::{Service, Status},
+    failure::Failure,
+    pipeline::{Identity, Service, Status},
     timeline,
 };
 
@@ -42,8 +43,11 @@ struct Api;
 
 /// The queue, the memory budget and the provers
 #[utoipa::path(get, path = "/status", responses((status = 200, description = "The service's state", body = Status)))]
-async fn status(State(service): State<Arc<Service>>) -> Json<Status> {
-    Json(service.status())
+async fn status(
+    State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
+) -> Json<Status> {
+    Json(service.status_for(&identity))
 }
 
 /// Figures for Prometheus
@@ -55,8 +59,12 @@ async fn metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
 
 /// The latest stages of jobs, which `proofd timeline` draws
 #[utoipa::path(get, path = "/timeline", responses((status = 200, description = "A line for each start and end", body = str, example = "TIMELINE,1204,GPU_START,6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f,worker=0,partition=3\n")))]
-async fn recent_lines() -> String {
-    timeline::recent_events().iter().map(|event| format!("{event}\n")).collect()
+async fn recent_lines(Extension(identity): Extension<Arc<Identity>>) -> Result<String, Problem> {
+    if identity.is_limited() {
+        let detail = "the timeline has every miner's jobs, and this token is for some miners only";
+        return Err(Failure::Forbidden(detail.into()).into());
+    }
+    Ok(timeline::recent_events().iter().map(|event| format!("{event}\n")).collect())
 }
 
 /// Whether the service is up
@@ -78,7 +86,7 @@ async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Prob
     Problem::of_unready(&service).map_or(Ok("ok\n"), Err)
 }
 
-/// The routes that need a token, each of which may answer 401.
+/// The routes that need a token, each of which may answer 401 or 403.
 fn guarded(guard: Guard) -> OpenApiRouter<Arc<Service>> {
     let mut router = OpenApiRouter::with_openapi(Api::openapi())
         .routes(routes!(proofs::submit, proofs::list))
@@ -88,12 +96,19 @@ fn guarded(guard: Guard) -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(metrics))
         .routes(routes!(recent_lines))
         .route_layer(middleware::from_fn_with_state(guard, auth::require));
-    let problem = Content::new(Some(Ref::from_schema_name("Problem")));
-    let refusal = ResponseBuilder::new().description("The service has tokens, and this is not one");
-    let refusal = refusal.content("application/problem+json", problem).build();
-    for path in router.get_openapi_mut().paths.paths.values_mut() {
-        for operation in [&mut path.get, &mut path.post, &mut path.delete].into_iter().flatten() {
-            operation.responses.responses.insert("401".into(), refusal.clone().into());
+    let refusals = [
+        ("401", "The service has tokens, and this is not one"),
+        ("403", "The token's role or miners do not allow this"),
+    ];
+    for (status, description) in refusals {
+        let problem = Content::new(Some(Ref::from_schema_name("Problem")));
+        let refusal = ResponseBuilder::new().description(description);
+        let refusal = refusal.content("application/problem+json", problem).build();
+        for path in router.get_openapi_mut().paths.paths.values_mut() {
+            let operations = [&mut path.get, &mut path.post, &mut path.put, &mut path.delete];
+            for operation in operations.into_iter().flatten() {
+                operation.responses.responses.insert(status.into(), refusal.clone().into());
+            }
         }
     }
     router

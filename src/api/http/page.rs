@@ -17,7 +17,7 @@ use uuid::Uuid;
 use super::{job::Job, problem::Problem};
 use crate::{
     filecoin::{Kind, Subject},
-    pipeline::{KeyStatus, Refusal, Service, Status},
+    pipeline::{Identity, KeyStatus, Refusal, Service, Status},
     provers::ProverStatus,
     queue::{Filter, JobStatus, name},
     timeline::{self, Report, Timeline, Waterfall},
@@ -188,6 +188,7 @@ fn waterfall(job: Option<Uuid>) -> Markup {
 
 pub async fn show(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     Extension(url): Extension<TraceUrl>,
     view: Result<Query<View>, QueryRejection>,
 ) -> Result<impl IntoResponse, Problem> {
@@ -201,12 +202,14 @@ pub async fn show(
         ("Latest jobs", None),
     ] {
         let (found, _) =
-            service.queue.store.list(Filter { status, limit: 10, ..Filter::default() }).await?;
+            service.list(&identity, Filter { status, limit: 10, ..Filter::default() }).await?;
         lists.push((title, Job::with_forecasts(&service, found).await?));
     }
-    let drawn =
-        tokio::task::spawn_blocking(move || waterfall(job)).await.expect("drawing does not panic");
-    let (status, live) = (service.status(), paused.is_none() && job.is_none());
+    // The timeline has every miner's jobs.
+    let is_limited = identity.is_limited();
+    let draw = move || (!is_limited).then(|| waterfall(job));
+    let drawn = tokio::task::spawn_blocking(draw).await.expect("drawing does not panic");
+    let (status, live) = (service.status_for(&identity), paused.is_none() && job.is_none());
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -227,7 +230,7 @@ pub async fn show(
             }
             (figures(&status))
             (provers(&status.provers))
-            (drawn)
+            @if let Some(drawn) = drawn { (drawn) }
             (refusals(&status.refusals))
             @for (title, list) in &lists { h2 { (title) } (jobs(list, &url)) }
             (keys(&status.keys))

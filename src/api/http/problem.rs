@@ -80,6 +80,7 @@ fn status_of(error: &ApiError) -> StatusCode {
             Failure::Invalid(_) | Failure::TooLarge { .. } | Failure::Key(_) => {
                 StatusCode::UNPROCESSABLE_ENTITY
             }
+            Failure::Forbidden(_) => StatusCode::FORBIDDEN,
             Failure::KeyReused => StatusCode::CONFLICT,
             Failure::QueueFull { .. } => StatusCode::TOO_MANY_REQUESTS,
             Failure::Draining | Failure::Storage(_) | Failure::Database(_) => {

@@ -30,7 +30,7 @@ use crate::{
     api::upload::{Uploads, caller_context},
     failure::Failure,
     filecoin::{self, Invalid, Kind, ProofType, Remarks, RequestBody, Subject},
-    pipeline::{Repeats, Service},
+    pipeline::{Identity, Repeats, Service},
     queue::{Filter, JobStatus},
 };
 
@@ -70,6 +70,7 @@ fn parsed(id: Id) -> Result<Uuid, Problem> {
 )]
 pub async fn submit(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     Extension(uploads): Extension<Arc<Uploads>>,
     uri: Uri,
     headers: HeaderMap,
@@ -78,7 +79,13 @@ pub async fn submit(
     let remarks = Arc::<Remarks>::default();
     warnings::note_query(&remarks, &uri, &[]);
     let receive = uploads.receive(&service.intake, &headers, body);
-    let job = service.submit(caller_context(&headers), Repeats::Always, remarks.clone(), receive);
+    let job = service.submit(
+        identity,
+        caller_context(&headers),
+        Repeats::Always,
+        remarks.clone(),
+        receive,
+    );
     let answer = job.await.map(|job| {
         let location = [(header::LOCATION, format!("/proofs/{}", job.id))];
         (StatusCode::ACCEPTED, location, Json(Job::from(job)))
@@ -107,6 +114,7 @@ pub struct Wait {
 )]
 pub async fn read(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     id: Id,
     uri: Uri,
     query: Result<Query<Wait>, QueryRejection>,
@@ -115,7 +123,7 @@ pub async fn read(
     let seconds = seconds.filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
     let wait = seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
-    let job = service.queue.job(parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?;
+    let job = service.job(&identity, parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?;
     let job = Job::with_forecasts(&service, vec![job]).await?.remove(0);
     Ok((warnings::of_query::<Wait>(&uri), Json(job)))
 }
@@ -133,8 +141,12 @@ pub async fn read(
         (status = 503, description = "The service is stopping, or cannot store the job's end", body = Problem, content_type = "application/problem+json"),
     )
 )]
-pub async fn cancel(State(service): State<Arc<Service>>, id: Id) -> Result<Json<Job>, Problem> {
-    Ok(Json(service.queue.cancel(parsed(id)?).await?.ok_or_else(Problem::no_such_job)?.into()))
+pub async fn cancel(
+    State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
+    id: Id,
+) -> Result<Json<Job>, Problem> {
+    Ok(Json(service.cancel(&identity, parsed(id)?).await?.ok_or_else(Problem::no_such_job)?.into()))
 }
 
 #[derive(ToSchema)]
@@ -158,10 +170,11 @@ struct JobEvent {
 )]
 pub async fn events(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     id: Id,
 ) -> Result<impl IntoResponse, Problem> {
     let mut changes =
-        service.queue.store.follow(parsed(id)?).await?.ok_or_else(Problem::no_such_job)?;
+        service.follow(&identity, parsed(id)?).await?.ok_or_else(Problem::no_such_job)?;
     let first = changes.borrow_and_update().clone();
     let events = stream::unfold((Some(first), changes), |(first, mut changes)| async {
         let job = match first {
@@ -254,12 +267,13 @@ pub struct Page {
 )]
 pub async fn list(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     uri: Uri,
     query: Result<Query<Listing>, QueryRejection>,
 ) -> Result<(Warnings, Json<Page>), Problem> {
     let Query(listing) = query.map_err(|error| Problem::malformed(error.body_text()))?;
     let filter = Filter::try_from(listing).map_err(Failure::from)?;
-    let (jobs, next_cursor) = service.queue.store.list(filter).await?;
+    let (jobs, next_cursor) = service.list(&identity, filter).await?;
     let page = Page { jobs: Job::with_forecasts(&service, jobs).await?, next_cursor };
     Ok((warnings::of_query::<Listing>(&uri), Json(page)))
 }

@@ -1,0 +1,70 @@
+//! Who a call comes from, and which jobs it may touch.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{failure::Failure, queue::Job};
+
+/// Each may do all that those before it may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Read,
+    Submit,
+    Admin,
+}
+
+pub struct Identity {
+    /// Its token's name, which has no NUL.
+    pub name: Option<String>,
+    pub role: Role,
+    /// The only miners whose jobs it may see, submit and cancel.
+    pub miners: Option<Vec<u64>>,
+}
+
+impl Identity {
+    /// Of a token with no name, and of every call to a service with no tokens.
+    pub const UNNAMED: Self = Self { name: None, role: Role::Admin, miners: None };
+
+    pub fn is_limited(&self) -> bool {
+        self.miners.is_some()
+    }
+
+    pub fn sees(&self, job: &Job) -> bool {
+        self.covers(job.miner())
+    }
+
+    fn covers(&self, miner: Option<u64>) -> bool {
+        self.miners.as_ref().is_none_or(|own| miner.is_some_and(|miner| own.contains(&miner)))
+    }
+
+    /// The miners of a listing that asks for `asked`, or with `None` for every miner.
+    pub fn narrow(&self, asked: Option<Vec<u64>>) -> Option<Vec<u64>> {
+        match asked {
+            Some(asked) => {
+                Some(asked.into_iter().filter(|&miner| self.covers(Some(miner))).collect())
+            }
+            None => self.miners.clone(),
+        }
+    }
+
+    pub(super) fn check_submission(&self, job: &Job) -> Result<(), Failure> {
+        match job.miner() {
+            miner if self.covers(miner) => Ok(()),
+            Some(miner) => {
+                Err(Failure::Forbidden(format!("this token is not for miner f0{miner}")))
+            }
+            None => Err(Failure::Forbidden(
+                "this token is for some miners only, so give miner_id".into(),
+            )),
+        }
+    }
+
+    /// An idempotency key as the store keeps it. A header holds no NUL, so a name's keys differ from
+    /// every other name's, and from those of the unnamed, which stay as they are.
+    pub(super) fn own_key(&self, key: &[u8]) -> Vec<u8> {
+        match &self.name {
+            Some(name) => [name.as_bytes(), &[0], key].concat(),
+            None => key.into(),
+        }
+    }
+}
