@@ -77,6 +77,7 @@ impl Remote {
 fn refusal(problem: &Problem) -> Error {
     let exit = match (&*problem.code, problem.status) {
         ("key_unavailable", _) => Exit::Keys,
+        ("prover_not_found", _) => Exit::Usage,
         (_, 401 | 403) => Exit::Unauthorized,
         (_, 408 | 429 | 503) => Exit::Unavailable,
         ("job_too_large", _) | (_, 500) => Exit::NotProved,
@@ -139,6 +140,15 @@ impl Client {
 
     pub fn status(&self) -> Result<Status> {
         self.json(&self.get("/status")?)
+    }
+
+    /// Pauses or resumes what `path` names.
+    pub fn set_paused<T: DeserializeOwned>(&self, path: &str, paused: bool) -> Result<T> {
+        let url = format!("{}{path}/pause", self.url);
+        self.json(&self.answer(match paused {
+            true => self.authorized(self.agent.put(url)).send_empty(),
+            false => self.authorized(self.agent.delete(url)).call(),
+        })?)
     }
 
     pub fn timeline(&self) -> Result<String> {

@@ -27,6 +27,12 @@ Examples:
   proofd prove commit1-output.json --miner-id f01234
   proofd sample --kind winning_post | proofd prove --json";
 
+pub const PAUSE: &str = "\
+Examples:
+  proofd pause sealing
+  proofd pause prover 1 --url http://prover:9830
+  proofd resume prover 1";
+
 pub const FETCH: &str = "\
 Examples:
   proofd params fetch --sector-size 32GiB

@@ -13,6 +13,7 @@ mod hardware;
 mod input;
 mod output;
 mod params;
+mod pause;
 mod prove;
 mod sample;
 mod serve;
@@ -65,6 +66,12 @@ enum Command {
     /// Submit a request or a C1 output, show its progress and print the proof in base64
     #[command(after_help = examples::PROVE)]
     Prove(prove::Args),
+    /// Pause sealing, or take a GPU out, in a running service
+    #[command(subcommand, after_help = examples::PAUSE)]
+    Pause(pause::Target),
+    /// Resume sealing, or put a GPU back
+    #[command(subcommand)]
+    Resume(pause::Target),
     /// Fetch, list, verify and make keys
     #[command(subcommand)]
     Params(params::Command),
@@ -148,6 +155,8 @@ fn run(cli: Cli) -> Result<()> {
         Command::Serve(args) => args.run(cli.log_format),
         Command::Demo(args) => args.run(),
         Command::Prove(args) => args.run(),
+        Command::Pause(target) => target.set_paused(true),
+        Command::Resume(target) => target.set_paused(false),
         Command::Params(command) => command.run(),
         Command::Sample(args) => args.run(),
         Command::Bench(args) => args.run(),

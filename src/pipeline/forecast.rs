@@ -5,13 +5,17 @@ use std::{collections::HashMap, time::Duration};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use crate::{filecoin::Kind, queue::Job};
+use crate::{
+    filecoin::Kind,
+    queue::{Class, Job},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Forecast {
     /// From 1, for the job that starts next.
     pub position: usize,
-    /// `None` until a job of its kind, and of each kind before it, has succeeded here.
+    /// `None` until a job of its kind, and of each kind before it, has succeeded here, and while
+    /// its class is not started.
     pub time_left: Option<Duration>,
 }
 
@@ -25,18 +29,22 @@ impl Pace {
     }
 
     /// For each job of `line`, if `provers` share the work. `running` counts the jobs of each kind
-    /// that have started, and those are taken to be half done.
+    /// that have started, and those are taken to be half done. No job below the class `least` starts.
     pub fn forecasts(
         &self,
         line: &[(Uuid, Kind)],
         running: impl Iterator<Item = (Kind, usize)>,
         provers: usize,
+        least: Class,
     ) -> impl Iterator<Item = (Uuid, Forecast)> {
         let times = self.0.lock().clone();
         let started = running.filter(|&(_, count)| count > 0);
         let mut work: Option<Duration> =
             started.map(|(kind, count)| Some(*times.get(&kind)? * count as u32 / 2)).sum();
         (1..).zip(line).map(move |(position, (id, kind))| {
+            if Class::from(*kind) < least {
+                return (*id, Forecast { position, time_left: None });
+            }
             work = work.zip(times.get(kind)).map(|(before, &own)| before + own);
             let time_left = work.and_then(|work| work.checked_div(provers as u32));
             (*id, Forecast { position, time_left })
@@ -55,12 +63,20 @@ mod tests {
         let pace = Pace(HashMap::from(times).into());
         let line = [WindowPost, Porep, Snap, Porep].map(|kind| (Uuid::nil(), kind));
         let seconds = |running: (Kind, usize), provers: usize| {
-            let forecasts = pace.forecasts(&line, [running].into_iter(), provers);
+            let forecasts = pace.forecasts(&line, [running].into_iter(), provers, Class::Sealing);
             forecasts.map(|(_, forecast)| Some(forecast.time_left?.as_secs())).collect::<Vec<_>>()
         };
         assert_eq!(seconds((Porep, 2), 2), [Some(4), Some(7), None, None]);
         assert_eq!(seconds((Snap, 0), 1), [Some(2), Some(8), None, None]);
         assert_eq!(seconds((Snap, 1), 1), [None; 4]);
         assert_eq!(seconds((Porep, 1), 0), [None; 4]);
+
+        let posts = pace
+            .forecasts(&[line[1], line[0]], [].into_iter(), 1, Class::Window)
+            .collect::<Vec<_>>();
+        assert_eq!(
+            [0, 1].map(|at: usize| posts[at].1.time_left),
+            [None, Some(Duration::from_secs(2))]
+        );
     }
 }

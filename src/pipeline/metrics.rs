@@ -103,6 +103,11 @@ impl Metrics {
                 status.stranded.values().sum::<usize>() as u64,
             ),
             ("jobs_running", "Jobs that run in this process", status.running as u64),
+            (
+                "sealing_paused",
+                "Whether this process starts only PoSts",
+                status.sealing_paused.into(),
+            ),
             ("job_budget_bytes", "The host memory that jobs share", status.job_budget_bytes),
             ("job_used_bytes", "How much of that is taken", status.job_used_bytes),
             (

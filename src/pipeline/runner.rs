@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    future::pending,
     pin::pin,
     sync::{
         Arc,
@@ -12,6 +13,7 @@ use std::{
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
@@ -48,6 +50,8 @@ pub struct Runner {
     tasks: TaskTracker,
     /// From then on it takes only PoSts.
     draining: CancellationToken,
+    /// While this is true it starts only PoSts.
+    sealing_paused: watch::Sender<bool>,
     /// From then on it claims nothing.
     stopped: CancellationToken,
     /// The provers' time on the last job that succeeded.
@@ -64,6 +68,7 @@ impl Runner {
             handovers: Mutex::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
+            sealing_paused: watch::Sender::new(false),
             stopped: CancellationToken::new(),
             last_prove_ms: AtomicU64::new(0),
             pace: Pace::default(),
@@ -113,6 +118,32 @@ impl Runner {
         self.tasks.wait().await;
     }
 
+    /// Sealing jobs that have started go on, and the others wait in the queue.
+    pub fn set_sealing_paused(&self, paused: bool) {
+        self.sealing_paused.send_replace(paused);
+    }
+
+    pub fn is_sealing_paused(&self) -> bool {
+        *self.sealing_paused.borrow()
+    }
+
+    /// Returns when no job of this class may start.
+    async fn closed_to(&self, class: Class) {
+        if class != Class::Sealing {
+            return pending().await;
+        }
+        let mut paused = self.sealing_paused.subscribe();
+        self.draining.run_until_cancelled(paused.wait_for(|&paused| paused)).await;
+    }
+
+    /// In a fleet, returns when a job is better left to another replica than to wait for a paused prover.
+    async fn held_up_by_pause(&self, job: Uuid) {
+        match self.queue.has_other_replicas() {
+            true => self.resources.provers.held_up_by_pause(job).await,
+            false => pending().await,
+        }
+    }
+
     pub fn stop(&self) {
         self.stopped.cancel();
     }
@@ -147,8 +178,8 @@ impl Runner {
         threads.ended().await;
         drop(permit);
         let state = match outcome {
-            Some(Ok(proof)) => State::Succeeded(proof),
-            Some(Err(Failure::Draining)) => return claim.hand_back(false).await,
+            Some(Ok(Some(proof))) => State::Succeeded(proof),
+            Some(Ok(None)) => return claim.hand_back(false).await,
             Some(Err(failure)) if claim.may_succeed_elsewhere(&failure) => {
                 warn!(error = ?failure.to_string(), "left to another replica");
                 return claim.hand_back(true).await;
@@ -176,14 +207,15 @@ impl Runner {
         info!(total_ms = job.timings.total_ms, "succeeded");
     }
 
-    /// `parsed` is kept only if the job is admitted at once: a waiting job holds no memory.
+    /// `parsed` is kept only if the job is admitted at once: a waiting job holds no memory. There
+    /// is no proof if the job is to go back to the queue.
     async fn prove<'a>(
         &'a self,
         claim: &Claim,
         mut parsed: Option<Box<dyn Statement>>,
         threads: &Threads,
         permit: &mut Option<Permit<'a>>,
-    ) -> Result<Vec<u8>, Failure> {
+    ) -> Result<Option<Vec<u8>>, Failure> {
         let (resources, bytes) = (&self.resources, job_bytes(&claim.job()));
         let admission = async {
             let mut admitted = pin!(resources.admission.memory.admit(&claim.rank, bytes));
@@ -193,16 +225,18 @@ impl Runner {
             parsed = None;
             admitted.await
         };
-        let admission = async {
-            match claim.rank.class() {
-                Class::Sealing => self.draining.run_until_cancelled(admission).await,
-                Class::Window | Class::Winning => Some(admission.await),
-            }
+        *permit = tokio::select! {
+            biased;
+            () = self.closed_to(claim.rank.class()) => return Ok(None),
+            admitted = admission.instrument(debug_span!("queue")) => Some(admitted?),
         };
-        *permit = Some(admission.instrument(debug_span!("queue")).await.ok_or(Failure::Draining)??);
         claim.start().instrument(debug_span!("admission", bytes)).await?;
-        // Boxed, so that a waiting job is small.
-        Box::pin(Proving { resources, claim, threads }.verified_proof(parsed)).await
+        let proving = Proving { resources, claim, threads };
+        tokio::select! {
+            // Boxed, so that a waiting job is small.
+            proof = Box::pin(proving.verified_proof(parsed)) => proof.map(Some),
+            () = self.held_up_by_pause(claim.job().id) => Ok(None),
+        }
     }
 }
 
@@ -218,7 +252,9 @@ impl Claimant for Runner {
             held.iter().filter(|&&(class, _)| class <= most_urgent).map(|(_, bytes)| bytes).sum()
         };
         let provable = self.circuits().into_iter().filter(|(circuit, fault)| {
-            fault.is_none() && Class::from(circuit.kind) >= self.least_class()
+            fault.is_none()
+                && !provers.are_paused_for(*circuit)
+                && Class::from(circuit.kind) >= self.least_class()
         });
         let keys = provable.map(|(circuit, _)| OfferedKey {
             name: self.key_name(circuit),
@@ -229,7 +265,7 @@ impl Claimant for Runner {
     }
 
     fn least_class(&self) -> Class {
-        if self.is_draining() { Class::Window } else { Class::Sealing }
+        if self.is_draining() || self.is_sealing_paused() { Class::Window } else { Class::Sealing }
     }
 
     fn run(self: &Arc<Self>, claim: Claim) {

@@ -31,7 +31,7 @@ use crate::{
     filecoin::Remarks,
     keys::{KeyFolder, KeyHealth},
     provers::{ProverState, ProverStatus, Provers, Settings},
-    queue::{Filter, Job, JobStatus, Queue, Store, name},
+    queue::{Claimant, Filter, Job, JobStatus, Queue, Store, name},
     worker::Launch,
 };
 
@@ -171,6 +171,28 @@ impl Service {
         }
     }
 
+    /// While sealing is paused, its jobs are accepted and wait.
+    pub fn set_sealing_paused(&self, identity: &Identity, paused: bool) {
+        info!(caller = identity.name, "{} sealing", if paused { "pausing" } else { "resuming" });
+        self.runner.set_sealing_paused(paused);
+    }
+
+    /// `None` if there is no such prover.
+    pub fn set_prover_paused(
+        &self,
+        identity: &Identity,
+        prover: usize,
+        paused: bool,
+    ) -> Option<ProverStatus> {
+        let status = self.provers.set_paused(prover, paused)?;
+        info!(
+            caller = identity.name,
+            "{} prover {prover}",
+            if paused { "pausing" } else { "resuming" }
+        );
+        Some(status)
+    }
+
     /// From now on takes and starts only PoSts. Returns at the first moment with no job to run.
     pub async fn drain(&self) {
         self.runner.drain().await;
@@ -207,6 +229,7 @@ impl Service {
         Status {
             queued: census.iter().map(|count| count.queued).sum(),
             running: queue.running_here(),
+            sealing_paused: self.runner.is_sealing_paused(),
             job_budget_bytes: admission.memory.budget(),
             job_used_bytes: admission.memory.used(),
             host_bytes: total("VmRSS:", admission.batches.used()),
@@ -243,7 +266,8 @@ impl Service {
             provers = provers.max(running.sum::<usize>() * own / (own + 1));
         }
         let running = census.iter().map(|count| (count.kind, count.running));
-        let forecasts = self.runner.pace.forecasts(&line, running, provers);
+        let forecasts =
+            self.runner.pace.forecasts(&line, running, provers, self.runner.least_class());
         Ok(forecasts.filter(|(id, _)| waiting.contains(id)).collect())
     }
 
@@ -261,8 +285,11 @@ impl Service {
         let (prover, what) =
             match provers.iter().find(|prover| prover.state == ProverState::Preloading) {
                 Some(prover) => (prover, "is preloading keys"),
-                None if provers.iter().any(|prover| prover.state != ProverState::SetAside) => {
+                None if provers.iter().any(|prover| !prover.state.is_out()) => {
                     return None;
+                }
+                None if provers[0].state != ProverState::SetAside => {
+                    (&provers[0], "is paused, and no other prover is in service")
                 }
                 None => (&provers[0], "is set aside, and no other prover is in service"),
             };

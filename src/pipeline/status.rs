@@ -15,6 +15,9 @@ pub struct Status {
     /// Jobs that run in this process.
     #[serde(default)]
     pub running: usize,
+    /// Whether this process starts only PoSts, until sealing is resumed.
+    #[serde(default)]
+    pub sealing_paused: bool,
     /// The host memory that jobs share.
     pub job_budget_bytes: u64,
     /// How much of it is taken.

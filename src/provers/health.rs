@@ -23,6 +23,17 @@ pub enum ProverState {
     Restarting,
     /// The prover has failed too often, or its worker does not end. It is tried again later.
     SetAside,
+    /// The prover takes no further task, and its worker ends once it has none.
+    Pausing,
+    /// The prover has no worker, and leaves its GPU alone until it is resumed.
+    Paused,
+}
+
+impl ProverState {
+    /// Whether the prover is out of service for longer than a restart.
+    pub fn is_out(self) -> bool {
+        matches!(self, Self::SetAside | Self::Pausing | Self::Paused)
+    }
 }
 
 /// A prover, as of its last task.

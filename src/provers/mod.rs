@@ -2,6 +2,7 @@
 
 mod health;
 mod laps;
+mod pause;
 mod placement;
 mod preload;
 mod scheduler;

@@ -14,7 +14,7 @@ use tokio::{sync::oneshot, task::spawn_blocking, time::sleep};
 use tracing::error;
 
 use super::{
-    ProverState, Provers,
+    Provers,
     placement::Goal,
     task::{Purpose, Task},
 };
@@ -102,13 +102,13 @@ impl Provers {
         }
     }
 
-    /// Returns when the key is on every prover that can hold it and is not set aside.
+    /// Returns when the key is on every prover that can hold it and is neither set aside nor paused.
     pub async fn load(self: &Arc<Self>, circuit: Circuit) -> Result<(), Failure> {
         let (keys, preload) = (self.keys.clone(), Arc::new(circuit.into()));
         let inspected = spawn_blocking(move || keys.inspect(circuit)).await;
         inspected.map_err(Failure::prover)?.map_err(Failure::key)?;
         let serving = (0..).zip(self.activities());
-        let serving = serving.filter(|(_, prover)| prover.status.state != ProverState::SetAside);
+        let serving = serving.filter(|(_, prover)| !prover.status.state.is_out());
         let loads = serving.map(|(prover, _)| self.warm(&preload, Goal::Load(prover)));
         join_all(loads).await.into_iter().collect()
     }

@@ -59,6 +59,19 @@ impl Scheduler {
         }
     }
 
+    /// Whether only paused provers can hold a circuit that has had a job.
+    pub fn is_paused_for(&self, circuit: Circuit) -> bool {
+        let Some(&need) = self.needs.get(&circuit) else { return false };
+        let mut capable = self.slots.iter().filter(|slot| slot.can_hold(circuit, need)).peekable();
+        capable.peek().is_some() && capable.all(|slot| slot.is_paused)
+    }
+
+    pub fn is_held_up_by_pause(&self, job: Uuid) -> bool {
+        self.waiting.iter().any(|(task, _)| {
+            task.work().is_some_and(|work| work.job == job) && self.is_paused_for(task.key.circuit)
+        })
+    }
+
     pub fn put(&mut self, task: Task) {
         let wait = task.work().map_or_else(Span::none, |work| work.wait_span());
         self.waiting.push((task, wait));
@@ -187,6 +200,7 @@ impl Scheduler {
     /// Takes a prover out of service, and has its tasks wait again. With a `fault`, each of them may
     /// have been the cause, and this returns the job of the likeliest.
     pub fn withdraw(&mut self, prover: usize, fault: Option<&str>) -> Option<Uuid> {
+        self.slots[prover].status.restarts += 1;
         let calls = self.slots[prover].leave_service().into_iter();
         let mut tasks: Vec<Task> = calls
             .filter_map(|call| match call.kind {
@@ -217,7 +231,7 @@ impl Scheduler {
         suspect
     }
 
-    /// Ends the loads on request that wait for a prover which is set aside.
+    /// Ends the loads on request that wait for a prover which is set aside or paused.
     pub fn skip_loads(&mut self, prover: usize) {
         while let Some(at) =
             self.waiting.iter().position(|(task, _)| task.goal() == Goal::Load(prover))

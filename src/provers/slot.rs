@@ -87,8 +87,10 @@ pub struct Slot {
     pub strikes: Strikes,
     /// Tells its preloader that a key may be missing.
     pub rewarm: Arc<Notify>,
+    /// Whether an operator has taken it out.
+    pub is_paused: bool,
     has_preloaded: bool,
-    /// The prover's worker, while the prover is in service.
+    /// The prover's worker, until that is told to go.
     caller: Option<Caller>,
     /// The worker's uploads and busy time, as of its last message.
     counted: (u64, Duration),
@@ -107,6 +109,7 @@ impl Slot {
             status: ProverStatus { name, state, ..ProverStatus::default() },
             strikes: Strikes::default(),
             rewarm: Arc::default(),
+            is_paused: false,
             has_preloaded,
             caller: None,
             counted: Default::default(),
@@ -118,7 +121,11 @@ impl Slot {
     }
 
     pub fn in_service(&self) -> bool {
-        self.caller.is_some()
+        self.caller.is_some() && !self.is_paused
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
     }
 
     pub fn can_hold(&self, circuit: Circuit, need: Need) -> bool {
@@ -145,7 +152,6 @@ impl Slot {
     pub fn leave_service(&mut self) -> Vec<Pending> {
         (self.caller, self.status.pid) = (None, None);
         self.status.state = ProverState::Restarting;
-        self.status.restarts += 1;
         self.keys.clear();
         mem::take(&mut self.calls).into_values().collect()
     }
@@ -170,6 +176,12 @@ impl Slot {
 
     pub fn activity(&self) -> Activity {
         let mut status = self.status.clone();
+        status.state = match (self.is_paused, status.state) {
+            (true, ProverState::Paused) => ProverState::Paused,
+            (true, _) => ProverState::Pausing,
+            (false, ProverState::Paused) => ProverState::Restarting,
+            (false, state) => state,
+        };
         status.reserved_bytes = self.loaded().map(|(_, bytes)| bytes).sum();
         status.resident_keys = self.loaded().map(|(key, _)| key.to_string()).collect();
         status.resident_keys.sort();

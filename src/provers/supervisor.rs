@@ -3,13 +3,18 @@
 use std::{
     sync::{Arc, mpsc},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytesize::ByteSize;
 use tracing::{error, info, warn};
 
-use super::{Provers, health::ProverState, placement::is_winning, scheduler::Scheduler};
+use super::{
+    Provers,
+    health::{ProverState, Strikes},
+    placement::is_winning,
+    scheduler::Scheduler,
+};
 use crate::worker::{Launch, Message, Worker};
 
 /// How often a prover that hears nothing looks at its calls and its keys.
@@ -65,8 +70,29 @@ impl Supervisor {
                 pause.or_else(|| self.take_pause(&mut self.provers.scheduler.lock()))
             {
                 self.set_aside(&format!("keeps failing, and is set aside for {pause:?}"));
-                thread::sleep(pause);
+                let start = Instant::now();
+                while start.elapsed() < pause && !self.is_paused() {
+                    thread::sleep(TICK);
+                }
             }
+            self.wait_while_paused();
+        }
+    }
+
+    fn is_paused(&self) -> bool {
+        self.provers.scheduler.lock().slots[self.index].is_paused
+    }
+
+    /// A prover that comes back may have been repaired, so it starts with no strikes.
+    fn wait_while_paused(&self) {
+        if self.is_paused() {
+            self.provers.scheduler.lock().slots[self.index].status.state = ProverState::Paused;
+            info!("prover {} is paused, and has no worker", self.index);
+            while self.is_paused() {
+                thread::sleep(TICK);
+            }
+            let slot = &mut self.provers.scheduler.lock().slots[self.index];
+            (slot.status.state, slot.strikes) = (ProverState::Restarting, Strikes::default());
         }
     }
 
@@ -107,6 +133,10 @@ impl Supervisor {
             let heard = worker.listen(TICK);
             let ended = self.provers.change(|scheduler| {
                 match heard.and_then(|heard| self.attend(scheduler, heard)) {
+                    Ok(()) if scheduler.slots[self.index].is_paused => {
+                        let slot = &mut scheduler.slots[self.index];
+                        (!slot.has_calls()).then(|| slot.leave_service()).map(|_| None)
+                    }
                     Ok(()) => {
                         let pause = self.take_pause(scheduler)?;
                         scheduler.withdraw(self.index, None);

@@ -18,6 +18,7 @@ mod grpc_client;
 mod jobs;
 mod keys;
 mod library;
+mod maintenance;
 mod named_tokens;
 mod overload;
 mod pages;

@@ -2,6 +2,7 @@
 
 mod auth;
 mod job;
+mod maintenance;
 mod page;
 mod problem;
 mod proofs;
@@ -79,7 +80,7 @@ async fn health() -> &'static str {
     path = "/readyz",
     responses(
         (status = 200, description = "It does", body = str),
-        (status = 503, description = "It is stopping or preloading, no job can be stored, or every prover is set aside", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "It is stopping or preloading, no job can be stored, or every prover is set aside or paused", body = Problem, content_type = "application/problem+json"),
     )
 )]
 async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Problem> {
@@ -92,6 +93,8 @@ fn guarded(guard: Guard) -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(proofs::submit, proofs::list))
         .routes(routes!(proofs::read, proofs::cancel))
         .routes(routes!(proofs::events))
+        .routes(routes!(maintenance::pause_sealing, maintenance::resume_sealing))
+        .routes(routes!(maintenance::pause_prover, maintenance::resume_prover))
         .routes(routes!(status))
         .routes(routes!(metrics))
         .routes(routes!(recent_lines))

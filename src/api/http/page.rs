@@ -56,6 +56,7 @@ fn figures(status: &Status) -> Markup {
             span { b { (ByteSize(status.job_used_bytes)) } "held by jobs, of " (ByteSize(status.job_budget_bytes)) }
             span { b { (bytes(status.host_bytes)) } "host memory; at most " (bytes(status.peak_host_bytes)) }
         }
+        @if status.sealing_paused { p.bad { "Sealing is paused: PoReps and SnapDeals wait." } }
         @for (key, count) in &status.stranded {
             p.bad { (count) " jobs wait for " (key) ", and no replica can take them." }
         }
@@ -66,9 +67,9 @@ fn provers(provers: &[ProverStatus]) -> Markup {
     html! {
         table {
             tr { th { "Prover" } th { "State" } th { "Memory" } th { "Keys" } th { "Restarts" } th { "Last fault" } }
-            @for prover in provers {
+            @for (index, prover) in provers.iter().enumerate() {
                 tr {
-                    td { (prover.name) }
+                    td { (index) ": " (prover.name) }
                     td { (name(prover.state).replace('_', " ")) }
                     td {
                         meter value=(prover.reserved_bytes) max=(prover.capacity_bytes) {}
