@@ -227,6 +227,7 @@ impl Service {
         let total =
             |field: &str, witnesses: u64| Some(all_processes_bytes(&provers, field)? + witnesses);
         Status {
+            version: env!("CARGO_PKG_VERSION").into(),
             queued: census.iter().map(|count| count.queued).sum(),
             running: queue.running_here(),
             sealing_paused: self.runner.is_sealing_paused(),

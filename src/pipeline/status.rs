@@ -10,6 +10,10 @@ use crate::{filecoin::Kind, provers::ProverStatus};
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Status {
+    /// The program's version.
+    #[serde(default)]
+    #[schema(example = "0.1.0")]
+    pub version: String,
     /// Jobs that wait for admission. In a fleet, those that wait for any replica.
     pub queued: usize,
     /// Jobs that run in this process.

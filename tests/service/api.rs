@@ -21,6 +21,11 @@ fn the_committed_openapi_document_is_the_served_one() {
 }
 
 #[test]
+fn the_status_has_the_version() {
+    assert_eq!(Server::start(&[]).get("/status").body["version"], env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
 fn a_job_reports_its_progress_timings_and_trace() {
     let server = Server::start(&[]);
     let accepted = server.post(sample("--kind window_post --sectors 3"));

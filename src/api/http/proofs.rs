@@ -149,13 +149,6 @@ pub async fn cancel(
     Ok(Json(service.cancel(&identity, parsed(id)?).await?.ok_or_else(Problem::no_such_job)?.into()))
 }
 
-#[derive(ToSchema)]
-#[expect(dead_code, reason = "only the schema is used")]
-struct JobEvent {
-    /// The job, as JSON.
-    data: String,
-}
-
 /// Follow a job
 ///
 /// Each server-sent event's data is the job: first as it is, then as it changes, until it has ended.
@@ -164,7 +157,7 @@ struct JobEvent {
     path = "/proofs/{id}/events",
     params(("id" = Uuid, Path)),
     responses(
-        (status = 200, description = "The events", body = JobEvent, content_type = "text/event-stream"),
+        (status = 200, description = "The events", body = str, content_type = "text/event-stream"),
         (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
     )
 )]
