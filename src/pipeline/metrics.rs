@@ -1,6 +1,12 @@
 //! The service's figures, for Prometheus.
 
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
 use clap::ValueEnum;
+use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text::{encode_eof, encode_registry},
     metrics::{
@@ -39,6 +45,8 @@ pub struct Metrics {
     stages: Family<Labels, Histogram, fn() -> Histogram>,
     refused: Family<Labels, Counter>,
     denied: Family<Labels, Counter>,
+    /// When jobs have lately succeeded, from the oldest.
+    successes: Mutex<VecDeque<Instant>>,
 }
 
 impl Default for Metrics {
@@ -58,7 +66,7 @@ impl Default for Metrics {
         registry.register("submissions_refused", "Submissions that got no job", refused.clone());
         let denied = Family::default();
         registry.register("calls_denied", "Calls that their token did not let in", denied.clone());
-        Self { registry, ended, stages, refused, denied }
+        Self { registry, ended, stages, refused, denied, successes: Mutex::default() }
     }
 }
 
@@ -70,9 +78,19 @@ impl Metrics {
         if job.status() != JobStatus::Succeeded {
             return;
         }
+        self.successes.lock().push_back(Instant::now());
+        self.proofs_last_hour();
         for (stage, ms) in job.timings.by_stage() {
             self.stages.get_or_create(&labels("stage", stage.into())).observe(ms as f64 / 1e3);
         }
+    }
+
+    /// It also forgets the earlier ones.
+    pub fn proofs_last_hour(&self) -> usize {
+        let successes = &mut *self.successes.lock();
+        let old = successes.partition_point(|time| time.elapsed() > Duration::from_hours(1));
+        successes.drain(..old);
+        successes.len()
     }
 
     pub(super) fn count_refusal(&self, refusal: &Refusal) {

@@ -228,6 +228,8 @@ impl Service {
             |field: &str, witnesses: u64| Some(all_processes_bytes(&provers, field)? + witnesses);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
+            dev_params: self.provers.keys.is_dev(),
+            proofs_last_hour: self.metrics.proofs_last_hour(),
             queued: census.iter().map(|count| count.queued).sum(),
             running: queue.running_here(),
             sealing_paused: self.runner.is_sealing_paused(),

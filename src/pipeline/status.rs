@@ -14,6 +14,12 @@ pub struct Status {
     #[serde(default)]
     #[schema(example = "0.1.0")]
     pub version: String,
+    /// Whether it accepts development keys, whose proofs the network does not.
+    #[serde(default)]
+    pub dev_params: bool,
+    /// The jobs that have succeeded in this process in the last hour.
+    #[serde(default)]
+    pub proofs_last_hour: usize,
     /// Jobs that wait for admission. In a fleet, those that wait for any replica.
     pub queued: usize,
     /// Jobs that run in this process.

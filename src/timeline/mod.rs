@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use self::event::{Edge, Event};
 pub use self::{
-    recorder::{Recorder, echo, recent_events, record_past},
+    recorder::{Recorder, echo, epoch, recent_events, record_past},
     report::Report,
     waterfall::Waterfall,
 };

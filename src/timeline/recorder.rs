@@ -8,6 +8,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tracing::{
     Subscriber,
@@ -34,6 +35,11 @@ static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
 
 fn now() -> u64 {
     EPOCH.elapsed().as_millis() as u64
+}
+
+/// The time on the clock from which events count their milliseconds.
+pub fn epoch() -> Timestamp {
+    Timestamp::now() - EPOCH.elapsed()
 }
 
 fn mark(edge: Edge) -> Event {

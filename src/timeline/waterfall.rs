@@ -1,8 +1,9 @@
 //! A timeline as rows of bars: one for each GPU, then one for each job, or for each stage of a
 //! single job.
 
-use std::{fmt, ops::Range};
+use std::{fmt, ops::Range, time::Duration};
 
+use jiff::Timestamp;
 use maud::{Markup, html};
 
 use super::{Interval, Timeline};
@@ -37,6 +38,8 @@ struct Bar<'a> {
 
 pub struct Waterfall<'a> {
     time: Range<u64>,
+    /// With this, the axis has the clock's times, and not the seconds since the start.
+    epoch: Option<Timestamp>,
     rows: Vec<(String, Vec<Bar<'a>>)>,
 }
 
@@ -82,11 +85,16 @@ impl<'a> From<&'a Timeline> for Waterfall<'a> {
             );
         }
         rows.retain(|(_, bars)| !bars.is_empty());
-        Self { time: timeline.time(), rows }
+        Self { time: timeline.time(), epoch: None, rows }
     }
 }
 
 impl Waterfall<'_> {
+    /// Labels the axis in UTC, given the time from which its milliseconds count.
+    pub fn with_clock(self, epoch: Timestamp) -> Self {
+        Self { epoch: Some(epoch), ..self }
+    }
+
     /// Where a time falls, from 0 to `width`.
     fn place(&self, ms: u64, width: f64) -> f64 {
         width * (ms - self.time.start) as f64 / (self.time.end - self.time.start).max(1) as f64
@@ -99,11 +107,15 @@ impl Waterfall<'_> {
         (0..STAGES.len()).filter(move |&style| shown(style)).map(|style| STAGES[style])
     }
 
-    fn seconds(&self, share: f64) -> String {
-        format!(
-            "{:.2} s",
-            (self.time.start as f64 + share * (self.time.end - self.time.start) as f64) / 1e3
-        )
+    /// The label at this share of the axis.
+    fn label(&self, share: f64) -> String {
+        let ms = self.time.start as f64 + share * (self.time.end - self.time.start) as f64;
+        match self.epoch {
+            Some(epoch) => {
+                (epoch + Duration::from_millis(ms as u64)).strftime("%T%.3f").to_string()
+            }
+            None => format!("{:.2} s", ms / 1e3),
+        }
     }
 
     pub fn svg(&self) -> Markup {
@@ -120,7 +132,7 @@ impl Waterfall<'_> {
                 @for share in (0..=6).map(|tick| f64::from(tick) / 6.0) {
                     @let x = LEFT + share * WIDTH;
                     line x1=(x) x2=(x) y1=(ROW - 4) y2=(bottom) stroke="#e6e8ec" {}
-                    text x=(x) y="12" text-anchor="middle" fill="#667" { (self.seconds(share)) }
+                    text x=(x) y="12" text-anchor="middle" fill="#667" { (self.label(share)) }
                 }
                 @for (y, (label, bars)) in (ROW..).step_by(ROW).zip(&self.rows) {
                     text x="4" y=(y + 12) { (label) }
@@ -146,7 +158,7 @@ impl Waterfall<'_> {
 impl fmt::Display for Waterfall<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const COLUMNS: usize = 88;
-        writeln!(f, "{:11}{:44}{:>44}", "", self.seconds(0.0), self.seconds(1.0))?;
+        writeln!(f, "{:11}{:44}{:>44}", "", self.label(0.0), self.label(1.0))?;
         for (label, bars) in &self.rows {
             let mut cells = [' '; COLUMNS];
             for Bar { style, stage } in bars {

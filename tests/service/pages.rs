@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use jiff::Timestamp;
 use tempfile::TempDir;
 
 use crate::support::{Server, decode, encode, sample, stdout};
@@ -48,6 +49,30 @@ fn a_browser_shows_the_status_and_the_docs() {
 
     let docs = rendered(&format!("{}/docs", server.url));
     assert!(docs.contains("Submit a job") && !docs.contains("validator.swagger.io"), "{docs}");
+}
+
+#[test]
+fn the_page_has_the_version_the_rate_the_clock_and_a_banner_for_development_keys() {
+    const BANNER: &str = "runs with --dev-params";
+    let (server, before) = (Server::start(&[]), Timestamp::now());
+    assert!(server.text("/").contains("<b>0</b>proofs in the last hour"));
+    server.prove(sample("--kind window_post"));
+    let (page, after) = (server.text("/"), Timestamp::now());
+    let version = concat!("version ", env!("CARGO_PKG_VERSION"));
+    let parts = [BANNER, version, "<b>1</b>proofs in the last hour"];
+    assert!(parts.iter().all(|part| page.contains(part)), "{page}");
+
+    // The axis is labelled with times of day from within the job.
+    let labels = page.split("fill=\"#667\">").skip(1).map(|rest| rest.split_once('<').unwrap().0);
+    let labels: Vec<&str> = labels.collect();
+    let is_within = |label: &&str| {
+        let on = |day: Timestamp| format!("{}T{label}Z", day.strftime("%F")).parse().unwrap();
+        [on(before), on(after)].iter().any(|time: &Timestamp| (before..=after).contains(time))
+    };
+    assert!(labels.len() == 7 && labels.iter().all(is_within), "{labels:?}");
+
+    let keys = TempDir::new().unwrap();
+    assert!(!Server::with_keys(keys.path(), &[]).text("/").contains(BANNER));
 }
 
 #[test]

@@ -32,6 +32,7 @@ h1 { margin: 0 } h1 a { color: inherit; text-decoration: none } h2 { font-size: 
 .figures b { display: block; font-size: 1.4rem } nav { margin-left: auto } nav a { margin-left: 1rem }
 table { border-collapse: collapse; width: 100% } th { color: #667; font-weight: normal }
 th, td { text-align: left; vertical-align: top; padding: 0.25rem 1rem 0.25rem 0; border-bottom: 1px solid #e6e8ec }
+.banner { background: #fdf0c8; border-left: 4px solid #c98a00; padding: 0.5rem 0.8rem }
 small { display: block; color: #667 } small, td:last-child { overflow-wrap: anywhere } time { white-space: nowrap } pre { white-space: pre-wrap } .good { color: #1d7a40 } .bad { color: #b3261e }
 ";
 
@@ -51,6 +52,7 @@ fn figures(status: &Status) -> Markup {
         |bytes: Option<u64>| bytes.map_or("unknown".into(), |bytes| ByteSize(bytes).to_string());
     html! {
         p.figures {
+            span { b { (status.proofs_last_hour) } "proofs in the last hour" }
             span { b { (status.queued) } "jobs waiting" }
             span { b { (status.uploads) } "arriving" }
             span { b { (ByteSize(status.job_used_bytes)) } "held by jobs, of " (ByteSize(status.job_budget_bytes)) }
@@ -179,9 +181,9 @@ fn waterfall(job: Option<Uuid>) -> Markup {
         None => timeline.keep_last(WINDOW_MS),
     }
     html! {
-        h2 { @if let Some(job) = job { "Job " (job) } @else { "The last minute of work" } }
+        h2 { @if let Some(job) = job { "Job " (job) } @else { "The last minute of work" } " (UTC)" }
         @if timeline.is_empty() { p { "Nothing recent." } } @else {
-            (Waterfall::from(&timeline).svg())
+            (Waterfall::from(&timeline).with_clock(timeline::epoch()).svg())
             @if job.is_none() { pre { (Report::from(&timeline)) } }
         }
     }
@@ -222,12 +224,16 @@ pub async fn show(
             style { (PreEscaped(STYLE)) }
             header {
                 h1 { a href="?" { "proofd" } }
+                span { "version " (status.version) }
                 @match Problem::of_unready(&service) {
                     Some(problem) => span.bad { (problem.detail) },
                     None if status.keys.iter().all(|key| key.fault.is_some()) => span.bad { "no usable key" },
                     None => span.good { "ready" },
                 }
                 nav { @if live { a href="?paused" { "Pause" } } @else { a href="?" { "Live" } } a href="docs/" { "API" } }
+            }
+            @if status.dev_params {
+                p.banner role="alert" { "This service runs with --dev-params. The network accepts no proof made with a development key." }
             }
             (figures(&status))
             (provers(&status.provers))
