@@ -80,16 +80,23 @@ pub(super) fn most_aggregated() -> usize {
     usize::from(get_porep_non_interactive_partitions(SECTOR_SIZE_64_GIB)).next_power_of_two()
 }
 
-/// The length of an aggregation key's four counted lists of compressed points. Upstream's reader
-/// panics on a short file.
+/// The length of an aggregation key's four counted lists of compressed points. Upstream panics on a
+/// short file, on a list that is too short for a PoRep, and on lists that differ as far as it reads them.
 pub(super) fn srs_powers(file: &File) -> Result<usize> {
-    let (mut end, mut count) = (0, [0; 4]);
+    const MOST_READ: usize = (2 << 14) + 1;
+    let (mut end, mut count, mut counts) = (0, [0; 4], Vec::new());
     for point_bytes in [48, 48, 96, 96] {
         file.read_exact_at(&mut count, end).context("it is truncated")?;
         end += 4 + u64::from(u32::from_be_bytes(count)) * point_bytes;
+        counts.push(u32::from_be_bytes(count) as usize);
     }
     ensure!(end <= file.metadata()?.len(), "it is truncated");
-    Ok(u32::from_be_bytes(count) as usize)
+    let (least, read) = (2 * most_aggregated(), counts[0].min(MOST_READ));
+    ensure!(
+        read >= least && counts.iter().all(|&count| count.min(MOST_READ) == read),
+        "its lists have {counts:?} points, and must be equal and have {least} or more"
+    );
+    Ok(counts[3])
 }
 
 /// The command that downloads a circuit's keys to `dir`.

@@ -94,15 +94,23 @@ fn a_damaged_key_is_named_and_never_yields_a_proof() {
 }
 
 #[test]
-fn a_truncated_aggregation_key_is_named() {
-    let dir = TempDir::new().unwrap();
-    fs::write(dir.path().join("v28-fil-inner-product-v1.srs"), [0, 0, 1, 0, 7]).unwrap();
+fn a_truncated_or_short_aggregation_key_is_named() {
+    let (dir, request) = (TempDir::new().unwrap(), sample("--registered-proof 15"));
     let server = Server::with_keys(dir.path(), &["--dev-params"]);
-    server.refuses(
-        sample("--registered-proof 15"),
-        "key_unavailable",
-        ".srs is unusable: it is truncated",
-    );
+    let lists = |counts: [u32; 4]| -> Vec<u8> {
+        let list = |(count, bytes): (u32, usize)| {
+            [&count.to_be_bytes()[..], &vec![0; count as usize * bytes]].concat()
+        };
+        counts.into_iter().zip([48, 48, 96, 96]).flat_map(list).collect()
+    };
+    for (bytes, cause) in [
+        (vec![0, 0, 1, 0, 7], "it is truncated"),
+        (lists([0; 4]), "its lists have [0, 0, 0, 0] points"),
+        (lists([512, 512, 256, 512]), "its lists have [512, 512, 256, 512] points"),
+    ] {
+        fs::write(dir.path().join("v28-fil-inner-product-v1.srs"), bytes).unwrap();
+        server.refuses(&request, "key_unavailable", &format!(".srs is unusable: {cause}"));
+    }
 }
 
 fn resident_keys(server: &Server) -> String {
