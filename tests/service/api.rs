@@ -20,6 +20,26 @@ fn the_committed_openapi_document_is_the_served_one() {
     assert_eq!(serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap(), served);
 }
 
+/// Generators of clients, such as openapi-python-client, read JSON into a model and `text/*` as a string.
+#[test]
+fn every_answer_has_a_form_that_a_generated_client_reads() {
+    let server = Server::start(&[]);
+    let document = server.get("/openapi.json").body;
+    let values = |map: &Value| map.as_object().unwrap().values().cloned().collect::<Vec<_>>();
+    let operations = values(&document["paths"]).into_iter().flat_map(|path| values(&path));
+    for answer in operations.flat_map(|operation| values(&operation["responses"])) {
+        let is_read = |(name, form): (&String, &Value)| {
+            name.ends_with("json")
+                || (name.starts_with("text/") && form["schema"]["type"] == "string")
+        };
+        assert!(answer["content"].as_object().unwrap().iter().any(is_read), "{answer}");
+    }
+    for (accept, label) in [("*/*", "application/openmetrics-text"), ("text/plain", "text/plain")] {
+        let answer = server.call("GET", "/metrics", &[("Accept", accept)], &[]);
+        assert!(answer.headers()["content-type"].to_str().unwrap().starts_with(label));
+    }
+}
+
 #[test]
 fn the_status_has_the_version() {
     assert_eq!(Server::start(&[]).get("/status").body["version"], env!("CARGO_PKG_VERSION"));

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use axum::{
     Extension, Json, Router,
     extract::State,
-    http::{StatusCode, header},
+    http::{HeaderMap, StatusCode, header},
     middleware,
     response::IntoResponse,
     routing::get,
@@ -52,10 +52,15 @@ async fn status(
 }
 
 /// Figures for Prometheus
-#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "In the OpenMetrics text format", body = str, content_type = "application/openmetrics-text")))]
-async fn metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
-    const FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, FORMAT)], service.metrics_text())
+///
+/// In the OpenMetrics text format. It is labelled as plain text for a client that accepts only that.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "The figures", content((str = "application/openmetrics-text"), (str = "text/plain")))))]
+async fn metrics(State(service): State<Arc<Service>>, headers: HeaderMap) -> impl IntoResponse {
+    let format = match headers.get(header::ACCEPT) {
+        Some(accepted) if accepted == "text/plain" => "text/plain; charset=utf-8",
+        _ => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+    };
+    ([(header::CONTENT_TYPE, format)], service.metrics_text())
 }
 
 /// The latest stages of jobs, which `proofd timeline` draws
