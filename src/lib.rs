@@ -18,6 +18,7 @@ mod cli;
 mod failure;
 mod filecoin;
 mod groth16;
+mod hosts;
 mod keys;
 mod log;
 mod pipeline;

@@ -17,6 +17,7 @@ use crate::{
         http::{Job, Problem},
         read_pem,
     },
+    hosts,
     pipeline::Status,
     queue::JobStatus,
 };
@@ -100,6 +101,12 @@ pub struct Client {
     agent: Agent,
     pub url: String,
     authorization: Option<String>,
+}
+
+impl From<Client> for hosts::Service {
+    fn from(Client { agent, url, authorization }: Client) -> Self {
+        Self { agent, url, authorization }
+    }
 }
 
 impl Client {
