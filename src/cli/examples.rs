@@ -33,6 +33,11 @@ Examples:
   proofd pause prover 1 --url http://prover:9830
   proofd resume prover 1";
 
+pub const LOTUS_WORKER: &str = "\
+Examples, with MINER_API_INFO set:
+  proofd lotus-worker
+  proofd lotus-worker --listen 10.0.0.7:3456 --url http://prover:9830 --max-tasks 64";
+
 pub const FETCH: &str = "\
 Examples:
   proofd params fetch --sector-size 32GiB

@@ -11,6 +11,7 @@ mod examples;
 mod exit;
 mod hardware;
 mod input;
+mod lotus_worker;
 mod output;
 mod params;
 mod pause;
@@ -72,6 +73,9 @@ enum Command {
     /// Resume sealing, or put a GPU back
     #[command(subcommand)]
     Resume(pause::Target),
+    /// Join a lotus-miner as a worker for Commit2 and ProveReplicaUpdate2, and prove through a service
+    #[command(after_help = examples::LOTUS_WORKER)]
+    LotusWorker(lotus_worker::Args),
     /// Fetch, list, verify and make keys
     #[command(subcommand)]
     Params(params::Command),
@@ -142,7 +146,8 @@ pub unsafe fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    let _log = matches!(cli.command, Command::Serve(_)).then(log::never_block);
+    let _log =
+        matches!(cli.command, Command::Serve(_) | Command::LotusWorker(_)).then(log::never_block);
     let _telemetry = telemetry::start(cli.log_format)?;
     // A child's variables are its parent's, which has spoken of them.
     let scratch = env::args_os().any(|word| word == "--scratch");
@@ -157,6 +162,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Prove(args) => args.run(),
         Command::Pause(target) => target.set_paused(true),
         Command::Resume(target) => target.set_paused(false),
+        Command::LotusWorker(args) => args.run(),
         Command::Params(command) => command.run(),
         Command::Sample(args) => args.run(),
         Command::Bench(args) => args.run(),

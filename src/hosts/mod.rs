@@ -1,5 +1,7 @@
 //! Clients of the service that stand in for a part of a provider's own software.
 
+pub mod lotus;
+mod request;
 mod service;
 
 pub use service::{Service, Unproved};

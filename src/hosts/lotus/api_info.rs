@@ -1,0 +1,96 @@
+//! The value of `MINER_API_INFO`.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use ureq::http::{HeaderValue, Uri};
+
+/// Where a miner's API is, and a token for it.
+pub struct ApiInfo {
+    pub(super) token: String,
+    /// Of the JSON-RPC endpoint.
+    pub(super) url: String,
+}
+
+/// Lotus serves plain HTTP and WebSockets on one port, so either sort of address names it.
+fn base_url(address: &str) -> Result<String> {
+    if let Some((scheme, rest)) = address.split_once("://") {
+        return match scheme {
+            "http" | "ws" => Ok(format!("http://{rest}")),
+            "https" | "wss" => Ok(format!("https://{rest}")),
+            _ => bail!("its URL's scheme is not http, https, ws or wss"),
+        };
+    }
+    let parts: Vec<&str> = address.split('/').collect();
+    let ["", family @ ("ip4" | "ip6" | "dns" | "dns4" | "dns6"), host, "tcp", port, above @ ..] =
+        &parts[..]
+    else {
+        bail!("its address is neither a URL nor a multiaddress such as /ip4/10.0.0.1/tcp/2345/http")
+    };
+    let port: u16 = port.parse().context("its port is not a number below 65536")?;
+    let is_tls = above.iter().any(|protocol| ["tls", "wss", "https"].contains(protocol));
+    let scheme = if is_tls { "https" } else { "http" };
+    Ok(match *family {
+        "ip6" => format!("{scheme}://[{host}]:{port}"),
+        _ => format!("{scheme}://{host}:{port}"),
+    })
+}
+
+/// `TOKEN:ADDRESS`, or the first of several with commas between them. No error quotes the text.
+impl FromStr for ApiInfo {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let first = text.split(',').next().unwrap_or_default().trim();
+        let (token, address) = first
+            .split_once(':')
+            .filter(|(token, address)| {
+                !token.is_empty() && !token.starts_with('/') && !address.starts_with("//")
+            })
+            .context("it has no token before its address")?;
+        ensure!(HeaderValue::from_str(token).is_ok(), "its token holds a control character");
+        let url = format!("{}/rpc/v0", base_url(address)?.trim_end_matches('/'));
+        url.parse::<Uri>().context("its address is not valid")?;
+        Ok(Self { token: token.into(), url })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_a_multiaddress_or_a_url() {
+        let cases = [
+            ("/ip4/10.0.0.1/tcp/2345/http", "http://10.0.0.1:2345"),
+            ("/ip4/10.0.0.1/tcp/2345\n", "http://10.0.0.1:2345"),
+            ("/ip6/::1/tcp/2345/http", "http://[::1]:2345"),
+            ("/dns/miner.example/tcp/443/wss", "https://miner.example:443"),
+            ("/dns4/miner.example/tcp/443/tls/ws", "https://miner.example:443"),
+            ("ws://miner.example:2345/", "http://miner.example:2345"),
+            ("https://miner.example/f01000,other:/ip4/::/tcp/1", "https://miner.example/f01000"),
+        ];
+        for (address, base) in cases {
+            let ApiInfo { token, url } = format!("a.b.c:{address}").parse().unwrap();
+            assert_eq!((&*token, url), ("a.b.c", format!("{base}/rpc/v0")));
+        }
+    }
+
+    #[test]
+    fn an_error_names_the_cause_and_never_the_token() {
+        let cases = [
+            ("secret", "no token"),
+            ("/ip6/::1/tcp/2345/http", "no token"),
+            ("http://miner.example:2345", "no token"),
+            ("secret:10.0.0.1:2345", "neither a URL nor a multiaddress"),
+            ("secret:/ip4/10.0.0.1/tcp/70000", "its port"),
+            ("secret:ftp://miner.example", "scheme"),
+            ("secret:/dns/a b/tcp/1", "its address is not valid"),
+            ("secret\n.:/ip4/10.0.0.1/tcp/1", "control character"),
+        ];
+        for (text, cause) in cases {
+            let error = format!("{:#}", text.parse::<ApiInfo>().err().unwrap());
+            assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The miner's calls for a proof: their ids, and their parameters as requests to the service.
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use uuid::Uuid;
+
+use crate::{
+    filecoin::{Binary, Circuit, Invalid, Kind, ProofType, Text, json},
+    hosts::request::Request,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    Commit2,
+    ReplicaUpdate2,
+}
+
+impl Task {
+    pub const ALL: [Self; 2] = [Self::Commit2, Self::ReplicaUpdate2];
+
+    /// The worker's method. The miner's method for the result has `Return` before this.
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Commit2 => "SealCommit2",
+            Self::ReplicaUpdate2 => "ProveReplicaUpdate2",
+        }
+    }
+
+    pub fn of_method(method: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|task| task.method() == method)
+    }
+
+    /// Its name in the miner's scheduler.
+    pub fn task_type(self) -> &'static str {
+        match self {
+            Self::Commit2 => "seal/v0/commit/2",
+            Self::ReplicaUpdate2 => "seal/v0/provereplicaupdate/2",
+        }
+    }
+
+    /// The request for a call's parameters after the first, which is `sector`. Go writes an empty
+    /// slice or CID as null.
+    pub fn request(self, sector: SectorRef, parameters: &[&RawValue]) -> Result<Vec<u8>, Invalid> {
+        let seal = ProofType::find(Kind::Porep, &sector.proof_type.to_string())?;
+        let SectorId { miner, number } = sector.id;
+        let cid = |name, raw| parameter::<Cid>(name, raw).map(|cid| cid.text);
+        let request = match (self, parameters) {
+            (Self::Commit2, [output]) => Request::Porep {
+                registered_proof: seal.to_string(),
+                miner_id: miner,
+                sector_number: number,
+                vanilla_proof: Binary::Base64(parameter::<Text>("the Commit1 output", output)?),
+            },
+            (Self::ReplicaUpdate2, [key, sealed, unsealed, proofs]) => {
+                let update = ProofType::current(Circuit { kind: Kind::Snap, ..seal.circuit });
+                Request::Snap {
+                    registered_proof: update.to_string(),
+                    miner_id: miner,
+                    sector_number: Some(number),
+                    comm_r_old: cid("sectorKey", key)?,
+                    comm_r_new: cid("newSealed", sealed)?,
+                    comm_d_new: cid("newUnsealed", unsealed)?,
+                    vanilla_proofs: parameter("vanillaProofs", proofs)?,
+                }
+            }
+            _ => {
+                let (method, count) = (self.method(), parameters.len() + 1);
+                return Err(Invalid::Malformed(format!("{method} cannot take {count} parameters")));
+            }
+        };
+        Ok(request.to_json())
+    }
+}
+
+pub fn parameter<'a, T: Deserialize<'a>>(name: &str, raw: &'a RawValue) -> Result<T, Invalid> {
+    json::value::<Option<T>>(name, raw.get().as_bytes())?
+        .ok_or_else(|| Invalid::Malformed(format!("{name} is empty")))
+}
+
+#[derive(Deserialize)]
+struct Cid {
+    #[serde(rename = "/")]
+    text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct SectorId {
+    pub miner: u64,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct SectorRef {
+    #[serde(rename = "ID")]
+    pub id: SectorId,
+    /// The chain's number for the type that the sector was sealed with, whichever the task.
+    #[serde(rename = "ProofType")]
+    proof_type: i64,
+}
+
+/// A call that the miner awaits the result of. Its JSON is Lotus's `CallID`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Call {
+    #[serde(skip)]
+    pub task: Task,
+    #[serde(rename = "Sector")]
+    pub sector: SectorId,
+    #[serde(rename = "ID")]
+    pub id: Uuid,
+}
+
+/// The result of a call that gave no proof.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct CallError {
+    code: u32,
+    pub message: String,
+}
+
+impl CallError {
+    /// Lotus's `ErrUnknown`, which its own worker gives for a failed proof.
+    pub fn failed(cause: impl ToString) -> Self {
+        Self { code: 0, message: cause.to_string() }
+    }
+
+    /// Lotus's `ErrTempAllocateSpace`.
+    pub fn no_space(cause: impl ToString) -> Self {
+        Self { code: 102, message: cause.to_string() }
+    }
+}

@@ -1,0 +1,32 @@
+//! The requests that are sent to the service. It is the service that checks them.
+
+use serde::Serialize;
+
+use crate::filecoin::Binary;
+
+#[derive(Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Request<'a> {
+    Porep {
+        registered_proof: String,
+        miner_id: u64,
+        sector_number: u64,
+        vanilla_proof: Binary<'a>,
+    },
+    Snap {
+        registered_proof: String,
+        miner_id: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        sector_number: Option<u64>,
+        comm_r_old: String,
+        comm_r_new: String,
+        comm_d_new: String,
+        vanilla_proofs: Vec<Binary<'a>>,
+    },
+}
+
+impl Request<'_> {
+    pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("it holds only text and numbers")
+    }
+}

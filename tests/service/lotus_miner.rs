@@ -1,0 +1,163 @@
+//! A mock of the part of `lotus-miner` that a worker sees, and `proofd lotus-worker` beside it.
+
+use std::{
+    io::{BufRead, BufReader},
+    path::Path,
+    process::{Child, Command, Stdio},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use ureq::Agent;
+use uuid::Uuid;
+
+use crate::{
+    mock::serve_json,
+    support::{proofd, until},
+};
+
+/// The miner's tokens: the one in `MINER_API_INFO`, the one that it calls with, and a lesser one.
+pub const WORKERS_TOKEN: &str = "admin.of.worker";
+pub const MINERS_TOKEN: &str = "admin.of.miner";
+pub const READERS_TOKEN: &str = "read.only.token";
+
+#[derive(Default)]
+pub struct MinerState {
+    pub session: Uuid,
+    /// The URL of each `WorkerConnect`.
+    pub joins: Vec<String>,
+    /// The method and the parameters of each result that it has taken.
+    pub results: Vec<(String, Value)>,
+    /// The error with which it answers a result, in place of taking it.
+    pub refusal: Option<&'static str>,
+    pub refused: usize,
+}
+
+pub struct Miner {
+    port: u16,
+    pub state: Arc<Mutex<MinerState>>,
+}
+
+fn permissions(token: &str) -> Result<Value, &'static str> {
+    match token {
+        WORKERS_TOKEN | MINERS_TOKEN => Ok(json!(["read", "write", "sign", "admin"])),
+        READERS_TOKEN => Ok(json!(["read"])),
+        _ => Err("JWT Verification failed"),
+    }
+}
+
+impl MinerState {
+    fn answer(&mut self, method: &str, params: &Value) -> Result<Value, &'static str> {
+        match method {
+            "Filecoin.Session" => return Ok(json!(self.session)),
+            "Filecoin.AuthVerify" => return permissions(params[0].as_str().unwrap()),
+            "Filecoin.WorkerConnect" => self.joins.push(params[0].as_str().unwrap().into()),
+            _ => match self.refusal {
+                Some(message) => {
+                    self.refused += 1;
+                    return Err(message);
+                }
+                None => self.results.push((method.into(), params.clone())),
+            },
+        }
+        Ok(Value::Null)
+    }
+}
+
+impl Miner {
+    pub fn start() -> Self {
+        let state = Arc::<Mutex<MinerState>>::default();
+        let shared = state.clone();
+        let port = serve_json(move |head, call| {
+            assert_eq!(head.uri, "/rpc/v0");
+            let token = head.headers["authorization"].to_str().unwrap().strip_prefix("Bearer ");
+            if permissions(token.unwrap()).is_err() {
+                return (401, Value::Null);
+            }
+            let mut response = json!({"jsonrpc": "2.0", "id": call["id"]});
+            match shared.lock().answer(call["method"].as_str().unwrap(), &call["params"]) {
+                Ok(result) => response["result"] = result,
+                Err(message) => response["error"] = json!({"code": 1, "message": message}),
+            }
+            (200, response)
+        });
+        Self { port, state }
+    }
+
+    pub fn api_info(&self, token: &str) -> String {
+        format!("{token}:/ip4/127.0.0.1/tcp/{}/http", self.port)
+    }
+
+    pub fn worker_command(&self, service: &str, data: &Path) -> Command {
+        let mut command = proofd();
+        command.args(["lotus-worker", "--listen=127.0.0.1:0", "--url", service, "--data-dir"]);
+        command.arg(data).env("MINER_API_INFO", self.api_info(WORKERS_TOKEN));
+        command.env("PROOFD_LOG", "error");
+        command
+    }
+
+    /// Starts a worker, and waits until it has joined.
+    pub fn joined_by(&self, command: &mut Command) -> Worker {
+        let before = self.state.lock().joins.len();
+        let worker = Worker::start(command);
+        until(|| self.state.lock().joins.len() > before);
+        worker
+    }
+
+    /// The method and the parameters of the call that brings this call's result.
+    pub fn result_of(&self, call: &Value) -> (String, Value) {
+        let find = || self.state.lock().results.iter().find(|found| found.1[0] == *call).cloned();
+        until(|| find().is_some());
+        find().unwrap()
+    }
+}
+
+pub struct Worker {
+    pub url: String,
+    pub process: Child,
+}
+
+impl Worker {
+    pub fn start(command: &mut Command) -> Self {
+        let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
+        let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self { url: format!("{}/rpc/v0", line.strip_prefix("listening on ").unwrap()), process }
+    }
+
+    /// The status, and the body if it is JSON.
+    pub fn post(&self, authorization: &str, body: impl ToString) -> (u16, Value) {
+        let agent: Agent =
+            Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let post = agent.post(&self.url).header("Authorization", authorization);
+        let mut response = post.send(body.to_string()).unwrap();
+        let body = serde_json::from_slice(&response.body_mut().read_to_vec().unwrap());
+        (response.status().as_u16(), body.unwrap_or_default())
+    }
+
+    /// The whole response to a call of the miner's.
+    pub fn response(&self, method: &str, params: Value) -> Value {
+        let method = format!("Filecoin.{method}");
+        let request = json!({"jsonrpc": "2.0", "id": 7, "method": method, "params": params});
+        let (status, response) = self.post(&format!("Bearer {MINERS_TOKEN}"), request);
+        assert_eq!(
+            (status, &response["jsonrpc"], &response["id"]),
+            (200, &json!("2.0"), &json!(7))
+        );
+        response
+    }
+
+    #[track_caller]
+    pub fn call(&self, method: &str, params: Value) -> Value {
+        let mut response = self.response(method, params);
+        assert!(response.get("error").is_none(), "{response}");
+        response["result"].take()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
