@@ -38,6 +38,11 @@ Examples, with MINER_API_INFO set:
   proofd lotus-worker
   proofd lotus-worker --listen 10.0.0.7:3456 --url http://prover:9830 --max-tasks 64";
 
+pub const PROCESSOR: &str = "\
+Examples, which damocles runs with tasks on standard input:
+  proofd processor c2
+  proofd processor window_post --url http://prover:9830";
+
 pub const FETCH: &str = "\
 Examples:
   proofd params fetch --sector-size 32GiB

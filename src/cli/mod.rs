@@ -15,6 +15,7 @@ mod lotus_worker;
 mod output;
 mod params;
 mod pause;
+mod processor;
 mod prove;
 mod sample;
 mod serve;
@@ -76,6 +77,9 @@ enum Command {
     /// Join a lotus-miner as a worker for Commit2 and ProveReplicaUpdate2, and prove through a service
     #[command(after_help = examples::LOTUS_WORKER)]
     LotusWorker(lotus_worker::Args),
+    /// Be an external processor of Venus's damocles, and prove through a service
+    #[command(after_help = examples::PROCESSOR)]
+    Processor(processor::Args),
     /// Fetch, list, verify and make keys
     #[command(subcommand)]
     Params(params::Command),
@@ -163,6 +167,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Pause(target) => target.set_paused(true),
         Command::Resume(target) => target.set_paused(false),
         Command::LotusWorker(args) => args.run(),
+        Command::Processor(args) => args.run(),
         Command::Params(command) => command.run(),
         Command::Sample(args) => args.run(),
         Command::Bench(args) => args.run(),

@@ -153,7 +153,7 @@ impl ProofType {
         self.upstream()
     }
 
-    pub(super) fn post(self) -> RegisteredPoStProof {
+    pub fn post(self) -> RegisteredPoStProof {
         self.upstream()
     }
 }

@@ -23,6 +23,16 @@ pub enum Request<'a> {
         comm_d_new: String,
         vanilla_proofs: Vec<Binary<'a>>,
     },
+    WindowPost(Post<'a>),
+    WinningPost(Post<'a>),
+}
+
+#[derive(Serialize)]
+pub struct Post<'a> {
+    pub registered_proof: String,
+    pub miner_id: u64,
+    pub randomness: String,
+    pub vanilla_proofs: Vec<Binary<'a>>,
 }
 
 impl Request<'_> {

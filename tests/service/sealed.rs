@@ -1,75 +1,49 @@
 //! A 2 KiB sector that upstream really seals, updates and proves storage of. Upstream's verifier
 //! judges each proof again here, with inputs that proofd never saw.
+//!
+//! A PoRep and a SnapDeals take a CPU long, so those that are proved here also serve as the tests of
+//! the Lotus worker and the damocles processor with real proofs.
 
-use std::{collections::BTreeMap, fs, io::Cursor, path::PathBuf};
+use std::{collections::BTreeMap, fs};
 
+use cid::{Cid, multihash::Multihash};
 use filecoin_proofs_api::{
-    PieceInfo, PrivateReplicaInfo, PublicReplicaInfo, RegisteredPoStProof, RegisteredSealProof,
-    RegisteredUpdateProof, UnpaddedBytesAmount, post,
+    PrivateReplicaInfo, PublicReplicaInfo, RegisteredPoStProof, RegisteredUpdateProof, post,
     seal::{self, SealPreCommitPhase2Output},
     update,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{PARAMS, Server, encode};
-
-const SEAL: RegisteredSealProof = RegisteredSealProof::StackedDrg2KiBV1_1;
-const SECTOR: u64 = 7;
-const TICKET: [u8; 32] = [3; 32];
-const SEED: [u8; 32] = [5; 32];
-/// Of miner 1000.
-const PROVER: [u8; 32] = {
-    let mut id = [0; 32];
-    (id[0], id[1]) = (0xe8, 0x07);
-    id
+use crate::{
+    damocles::Processor,
+    lotus_miner::Miner,
+    sector::{PROVER, SEAL, Sector, TICKET, stage},
+    support::{Server, decode, encode},
 };
 
-struct Sector {
-    dir: TempDir,
-    pieces: [PieceInfo; 1],
-    commitments: SealPreCommitPhase2Output,
+const SECTOR: u64 = 7;
+const SEED: [u8; 32] = [5; 32];
+
+/// The proof that a Lotus miner gets for a call with these parameters after the sector.
+fn through_lotus(server: &Server, method: &str, params: &[Value]) -> Vec<u8> {
+    let (miner, data) = (Miner::start(), TempDir::new().unwrap());
+    let worker = miner.joined_by(&mut miner.worker_command(&server.url, data.path()));
+    let sector = json!({"ID": {"Miner": 1000, "Number": SECTOR}, "ProofType": 5});
+    let (_, result) = miner.result_of(&worker.call(method, [&[sector], params].concat().into()));
+    assert_eq!(result[2], Value::Null);
+    decode(&result[1])
 }
 
-fn stage(dir: &TempDir, name: &str, byte: u8) -> [PieceInfo; 1] {
-    let file = fs::File::create(dir.path().join(name)).unwrap();
-    [seal::write_and_preprocess(SEAL, Cursor::new([byte; 2032]), file, UnpaddedBytesAmount(2032))
-        .unwrap()
-        .0]
-}
-
-impl Sector {
-    fn seal() -> Self {
-        std::sync::LazyLock::force(&PARAMS);
-        let dir = TempDir::new().unwrap();
-        let [cache, staged, replica] =
-            ["cache", "staged", "replica"].map(|name| dir.path().join(name));
-        fs::create_dir(&cache).unwrap();
-        fs::write(&replica, []).unwrap();
-        let pieces = stage(&dir, "staged", 0);
-        let labels = seal::seal_pre_commit_phase1(
-            SEAL,
-            &cache,
-            staged,
-            &replica,
-            PROVER,
-            SECTOR.into(),
-            TICKET,
-            &pieces,
-        )
-        .unwrap();
-        let commitments = seal::seal_pre_commit_phase2(labels, &cache, &replica).unwrap();
-        Self { dir, pieces, commitments }
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.dir.path().join(name)
-    }
+/// A commitment as Lotus writes it, with the codec and hash of a replica or of unsealed data.
+fn cid(commitment: [u8; 32], is_sealed: bool) -> Value {
+    let (codec, hash) = if is_sealed { (0xf102, 0xb401) } else { (0xf101, 0x1012) };
+    json!({"/": Cid::new_v1(codec, Multihash::wrap(hash, &commitment).unwrap()).to_string()})
 }
 
 #[test]
 fn its_porep_verifies() {
-    let sector = Sector::seal();
+    let sector = Sector::seal(SECTOR);
     let SealPreCommitPhase2Output { comm_r, comm_d, .. } = sector.commitments;
     let (cache, replica) = (sector.path("cache"), sector.path("replica"));
     let vanilla = seal::seal_commit_phase1(
@@ -82,10 +56,15 @@ fn its_porep_verifies() {
         sector.commitments.clone(),
         &sector.pieces,
     );
-    let proof = Server::start(&[]).prove(json!({
-        "kind": "porep", "registered_proof": SEAL, "miner_id": 1000, "sector_number": SECTOR,
-        "vanilla_proof": encode(serde_json::to_vec(&vanilla.unwrap()).unwrap()),
-    }));
+    let (server, c1out) = (Server::start(&[]), serde_json::to_string(&vanilla.unwrap()).unwrap());
+    let proof = through_lotus(&server, "SealCommit2", &[encode(&c1out)]);
+
+    // The same request finds the same job. A `Value` would put the fields of `c1out` in another order.
+    let task = format!(
+        r#"{{"c1out":{c1out},"prover_id":{PROVER:?},"sector_id":{SECTOR},"miner_id":1000}}"#
+    );
+    assert_eq!(Processor::start("c2", &server.url, &[]).process(task), Ok(json!({"proof": proof})));
+
     let verify = |seed| {
         seal::verify_seal(SEAL, comm_r, comm_d, PROVER, SECTOR.into(), TICKET, seed, &proof)
             .unwrap()
@@ -96,7 +75,7 @@ fn its_porep_verifies() {
 #[test]
 fn its_update_verifies() {
     const UPDATE: RegisteredUpdateProof = RegisteredUpdateProof::StackedDrg2KiBV1;
-    let sector = Sector::seal();
+    let sector = Sector::seal(SECTOR);
     let [key, key_cache, new, new_cache, data] =
         ["replica", "cache", "new", "new-cache", "data"].map(|name| sector.path(name));
     fs::create_dir(&new_cache).unwrap();
@@ -111,18 +90,26 @@ fn its_update_verifies() {
         UPDATE, old, r_new, d_new, &key, &key_cache, &new, &new_cache,
     )
     .unwrap();
-    let proof = Server::start(&[]).prove(json!({
-        "kind": "snap", "registered_proof": UPDATE, "miner_id": 1000, "sector_number": SECTOR,
-        "comm_r_old": hex::encode(old), "comm_r_new": hex::encode(r_new), "comm_d_new": hex::encode(d_new),
-        "vanilla_proofs": vanilla.iter().map(|partition| encode(&partition.0)).collect::<Vec<_>>(),
+    let (server, partitions) = (Server::start(&[]), vanilla.iter().map(|partition| &partition.0));
+
+    let encoded = partitions.clone().map(encode).collect();
+    let params = [cid(old, true), cid(r_new, true), cid(d_new, false), encoded];
+    let for_lotus = through_lotus(&server, "ProveReplicaUpdate2", &params);
+    let for_damocles = Processor::start("snap_prove", &server.url, &[]).process(json!({
+        "registered_proof": UPDATE, "vannilla_proofs": Vec::from_iter(partitions),
+        "comm_r_old": old, "comm_r_new": r_new, "comm_d_new": d_new,
     }));
-    assert!(update::verify_empty_sector_update_proof(UPDATE, &proof, old, r_new, d_new).unwrap());
+    for proof in [for_lotus, serde_json::from_value(for_damocles.unwrap()).unwrap()] {
+        assert!(
+            update::verify_empty_sector_update_proof(UPDATE, &proof, old, r_new, d_new).unwrap()
+        );
+    }
 }
 
 #[test]
 fn its_window_post_verifies_and_upstream_proves_it_with_our_key() {
     const POST: RegisteredPoStProof = RegisteredPoStProof::StackedDrgWindow2KiBV1_2;
-    let (sector, id) = (Sector::seal(), SECTOR.into());
+    let (sector, id) = (Sector::seal(SECTOR), SECTOR.into());
     // The chain's randomness, before and after it loses its top two bits.
     let (drawn, mut randomness) = ([0xff; 32], [0xff; 32]);
     randomness[31] = 0x3f;

@@ -1,0 +1,66 @@
+//! The stages `c2` and `snap_prove`, whose tasks hold their vanilla proofs. Bytes are arrays of numbers.
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
+
+use crate::{
+    filecoin::{Binary, fields::prover_id_of, json},
+    hosts::request::Request,
+};
+
+#[derive(Deserialize)]
+pub struct C2Task<'a> {
+    /// A `SealCommitPhase1Output`.
+    #[serde(borrow)]
+    c1out: &'a RawValue,
+    prover_id: [u8; 32],
+    sector_id: u64,
+    miner_id: u64,
+}
+
+#[derive(Deserialize)]
+struct C1Output {
+    registered_proof: String,
+}
+
+#[derive(Deserialize)]
+pub struct SnapTask {
+    registered_proof: String,
+    /// As damocles spells it.
+    vannilla_proofs: Vec<Vec<u8>>,
+    comm_r_old: [u8; 32],
+    comm_r_new: [u8; 32],
+    comm_d_new: [u8; 32],
+}
+
+pub fn c2(task: C2Task, prove: impl Fn(Request) -> Result<Vec<u8>>) -> Result<Value> {
+    let C2Task { c1out, prover_id, sector_id, miner_id } = task;
+    ensure!(prover_id == prover_id_of(miner_id), "prover_id is not that of miner_id {miner_id}");
+    let c1out = c1out.get().as_bytes();
+    let C1Output { registered_proof } = json::value("c1out", c1out)?;
+    let proof = prove(Request::Porep {
+        registered_proof,
+        miner_id,
+        sector_number: sector_id,
+        vanilla_proof: Binary::Raw(c1out),
+    })?;
+    Ok(json!({"proof": proof}))
+}
+
+pub fn snap(
+    task: SnapTask,
+    miner_id: u64,
+    prove: impl Fn(Request) -> Result<Vec<u8>>,
+) -> Result<Value> {
+    let proof = prove(Request::Snap {
+        registered_proof: task.registered_proof,
+        miner_id,
+        sector_number: None,
+        comm_r_old: hex::encode(task.comm_r_old),
+        comm_r_new: hex::encode(task.comm_r_new),
+        comm_d_new: hex::encode(task.comm_d_new),
+        vanilla_proofs: task.vannilla_proofs.iter().map(|proof| Binary::Raw(proof)).collect(),
+    })?;
+    Ok(proof.into())
+}
