@@ -129,6 +129,8 @@ pub struct Porep {
     input: Input,
     partitions: Vec<Vec<Challenge>>,
     public_inputs: Vec<Vec<Scalar>>,
+    /// Whether a non-interactive PoRep ends as its partitions' proofs, as the other types always do.
+    pub circuit_proofs: bool,
 }
 
 pub fn replica_id(
@@ -240,7 +242,19 @@ impl Porep {
                 )
             })?;
         }
-        Ok(Self { proof_type, prover_id, sector, input, partitions, public_inputs })
+        Ok(Self {
+            proof_type,
+            prover_id,
+            sector,
+            input,
+            partitions,
+            public_inputs,
+            circuit_proofs: false,
+        })
+    }
+
+    fn is_non_interactive(&self) -> bool {
+        self.input.registered_proof.feature_enabled(ApiFeature::NonInteractivePoRep)
     }
 
     /// The roots of trees C and R, as a partition's first challenge states them.
@@ -358,7 +372,7 @@ impl Statement for Porep {
     }
 
     fn aggregates(&self) -> bool {
-        self.input.registered_proof.feature_enabled(ApiFeature::NonInteractivePoRep)
+        self.is_non_interactive() && !self.circuit_proofs
     }
 
     fn finish(&self, proof: Vec<u8>) -> Result<Vec<u8>> {
@@ -380,6 +394,19 @@ impl Statement for Porep {
 
     fn verify(&self, proof: &[u8]) -> Result<bool> {
         let Input { registered_proof, comm_r, comm_d, seed, ticket, .. } = self.input;
+        if self.is_non_interactive() && self.circuit_proofs {
+            // For this type, `verify_seal` reads only an aggregate.
+            return seal::verify_batch_seal(
+                registered_proof,
+                &[comm_r.bytes()],
+                &[comm_d.bytes()],
+                &[self.prover_id],
+                &[self.sector.into()],
+                &[ticket],
+                &[seed],
+                &[proof],
+            );
+        }
         let _alone = self.aggregates().then(|| AGGREGATION.lock());
         seal::verify_seal(
             registered_proof,

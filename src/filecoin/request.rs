@@ -102,6 +102,10 @@ pub struct RequestBody<'a> {
     #[schema(value_type = Option<String>)]
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     pub vanilla_proof: Option<Text<'a>>,
+    /// For a non-interactive `porep`: return the partitions' proofs, as
+    /// `seal_commit_phase2_circuit_proofs` does, to aggregate with those of other sectors.
+    #[serde(default, deserialize_with = "json::short", skip_serializing_if = "Option::is_none")]
+    pub circuit_proofs: Option<bool>,
     /// For the other kinds: base64 of upstream's bytes, one for each sector of a PoSt in any order,
     /// or for each partition of a `snap` in order.
     #[schema(value_type = Option<Vec<String>>)]
@@ -201,7 +205,9 @@ impl RequestBody<'_> {
                 let Text(text) = required("vanilla_proof", self.vanilla_proof.as_ref())?;
                 let input =
                     json::short_strings("vanilla_proof", &fields::base64("vanilla_proof", text)?)?;
-                Box::new(Porep::new(proof_type, prover_id, sector, input)?)
+                let mut porep = Porep::new(proof_type, prover_id, sector, input)?;
+                porep.circuit_proofs = self.circuit_proofs.unwrap_or(false);
+                Box::new(porep)
             }
             Kind::Snap => {
                 let commitment = |name: &str, text: &Option<String>, codec: u64| {

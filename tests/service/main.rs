@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod bad_input;
+mod batching;
 mod clients;
 mod cluster;
 mod command_line;

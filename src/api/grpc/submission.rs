@@ -67,6 +67,7 @@ impl<'a> From<Stored<'a>> for RequestBody<'a> {
             miner_id: stored.miner_id.into(),
             sector_number: Some(stored.sector_number.into()),
             vanilla_proof: stored.vanilla_proof,
+            circuit_proofs: None,
             vanilla_proofs: Some(List(stored.vanilla_proofs)),
             randomness: Some(stored.randomness),
             partition_index: stored.partition_index.map(Into::into),

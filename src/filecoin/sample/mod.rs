@@ -51,6 +51,7 @@ impl Sample {
             miner_id: MINER.into(),
             sector_number: None,
             vanilla_proof: None,
+            circuit_proofs: None,
             vanilla_proofs: None,
             randomness: None,
             partition_index: self.partition_index.map(Into::into),
