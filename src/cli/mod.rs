@@ -12,6 +12,7 @@ mod exit;
 mod hardware;
 mod input;
 mod lotus_worker;
+mod otlp;
 mod output;
 mod params;
 mod pause;

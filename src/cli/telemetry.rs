@@ -3,22 +3,21 @@
 use std::{
     env,
     io::{self, IsTerminal},
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use opentelemetry::trace::TracerProvider;
-use opentelemetry_otlp::SpanExporter;
-use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
-use tracing::Level;
+use tracing::{Level, Subscriber};
 use tracing_subscriber::{
-    EnvFilter,
+    EnvFilter, Layer,
     filter::Targets,
     fmt::{self, format::FmtSpan},
     prelude::*,
+    registry::LookupSpan,
 };
 
+use super::{exit::Exit, otlp::Export};
 use crate::{log, timeline::Recorder};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -28,40 +27,10 @@ pub enum LogFormat {
     Json,
 }
 
-/// Sends the last spans when it is dropped.
-pub struct Telemetry(SdkTracerProvider);
-
-impl Drop for Telemetry {
-    fn drop(&mut self) {
-        let _ = self.0.shutdown_with_timeout(Duration::from_secs(2));
-    }
-}
-
-/// Spans are exported from a thread of their own, which drops what a slow collector leaves it.
-fn provider() -> Result<SdkTracerProvider> {
-    let setting = |name: &str| env::var(name).unwrap_or_default().to_ascii_lowercase();
-    let endpoint =
-        setting("OTEL_EXPORTER_OTLP_ENDPOINT") + &setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT");
-    if endpoint.is_empty()
-        || setting("OTEL_SDK_DISABLED") == "true"
-        || setting("OTEL_TRACES_EXPORTER") == "none"
-    {
-        return Ok(SdkTracerProvider::default());
-    }
-    let mut resource = Resource::builder();
-    if setting("OTEL_SERVICE_NAME").is_empty()
-        && !setting("OTEL_RESOURCE_ATTRIBUTES").contains("service.name=")
-    {
-        resource = resource.with_service_name("proofd");
-    }
-    let exporter = SpanExporter::builder().with_http().build().context("cannot export spans")?;
-    Ok(SdkTracerProvider::builder()
-        .with_resource(resource.build())
-        .with_batch_exporter(exporter)
-        .build())
-}
-
-pub fn start(format: LogFormat) -> Result<Telemetry> {
+fn log_layer<S>(format: LogFormat) -> Result<impl Layer<S>>
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+{
     let directives = match env::var("PROOFD_LOG").as_deref() {
         Ok(level @ ("info" | "debug" | "trace")) => format!("warn,proofd={level}"),
         Ok(directives) => directives.into(),
@@ -79,13 +48,20 @@ pub fn start(format: LogFormat) -> Result<Telemetry> {
         LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).boxed(),
         LogFormat::Json => log.with_ansi(false).json().flatten_event(true).boxed(),
     };
-    let provider = provider()?;
-    let spans = tracing_opentelemetry::layer().with_tracer(provider.tracer("proofd"));
-    opentelemetry::global::set_tracer_provider(provider.clone());
+    Ok(log.with_filter(filter))
+}
+
+pub fn start(format: LogFormat) -> Result<Export> {
+    // The subscriber needs the exporter, whose warnings need a log.
+    let only_log = tracing_subscriber::registry().with(log_layer(format)?);
+    let export = tracing::subscriber::with_default(only_log, Export::start)
+        .map_err(|error| Exit::Usage.with(error.context("cannot export spans")))?;
+    let spans = tracing_opentelemetry::layer().with_tracer(export.provider.tracer("proofd"));
+    opentelemetry::global::set_tracer_provider(export.provider.clone());
     let own = Targets::new().with_target("proofd", Level::DEBUG);
     tracing_subscriber::registry()
-        .with(log.with_filter(filter))
+        .with(log_layer(format)?)
         .with(spans.and_then(Recorder).with_filter(own))
         .try_init()?;
-    Ok(Telemetry(provider))
+    Ok(export)
 }

@@ -25,6 +25,7 @@ mod lotus_miner;
 mod maintenance;
 mod mock;
 mod named_tokens;
+mod otlp;
 mod overload;
 mod pages;
 mod placement;
