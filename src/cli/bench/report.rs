@@ -22,6 +22,8 @@ pub struct Run {
     pub proofs: usize,
     /// From the first POST to the last proof, over the number of proofs.
     pub seconds_per_proof: f64,
+    /// In the steady state, which takes three proofs or more.
+    pub seconds_between_proofs: Option<f64>,
     pub latency_p50_seconds: f64,
     pub latency_p95_seconds: f64,
     pub latency_max_seconds: f64,
@@ -63,6 +65,14 @@ pub fn percentile(values: &mut [f64], percent: usize) -> f64 {
     values.get((percent * values.len()).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)
 }
 
+/// The mean time from one proof to the next. The last does not count, since no later job is prepared
+/// beside it.
+pub fn steady_interval(ends: &mut [f64]) -> Option<f64> {
+    ends.sort_by(f64::total_cmp);
+    let [first, between @ .., last_but_one, _] = ends else { return None };
+    Some((*last_but_one - *first) / (between.len() + 1) as f64)
+}
+
 impl Report {
     /// A row for each measure, and a column for each concurrency.
     pub fn table(&self) -> String {
@@ -75,6 +85,9 @@ impl Report {
         row("concurrency", &|run| run.concurrency.to_string());
         row("proofs", &|run| run.proofs.to_string());
         row("seconds per proof", &|run| format!("{:.2}", run.seconds_per_proof));
+        row("seconds between proofs", &|run| {
+            run.seconds_between_proofs.map_or("unknown".into(), |seconds| format!("{seconds:.2}"))
+        });
         row("latency p50 (s)", &|run| format!("{:.2}", run.latency_p50_seconds));
         row("latency p95 (s)", &|run| format!("{:.2}", run.latency_p95_seconds));
         row("latency max (s)", &|run| format!("{:.2}", run.latency_max_seconds));
@@ -102,5 +115,16 @@ impl Report {
             }
         }
         table
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_steady_interval_leaves_out_the_start_and_the_last_proof() {
+        assert_eq!(steady_interval(&mut [19.0, 9.0, 13.0, 20.0]), Some(5.0));
+        assert_eq!(steady_interval(&mut [9.0, 13.0]), None);
     }
 }

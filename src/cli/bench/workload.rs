@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::{
     also::Stream,
-    report::{Latencies, Run, percentile},
+    report::{Latencies, Run, percentile, steady_interval},
 };
 use crate::{
     cli::client::Client, filecoin::Kind, pipeline::Status, progress, provers::ProverStatus,
@@ -122,7 +122,8 @@ impl Workload<'_> {
         bar.finish_and_clear();
 
         let proved: Vec<Proved> = results?.into_iter().flatten().collect();
-        let last_proof = proved.iter().map(|job| job.ended).max().unwrap_or(start);
+        let mut ends: Vec<f64> =
+            proved.iter().map(|job| (job.ended - start).as_secs_f64()).collect();
         let mut latencies: Vec<f64> =
             proved.iter().map(|job| (job.ended - job.posted).as_secs_f64()).collect();
         let mut stage_ms = BTreeMap::<String, u64>::new();
@@ -137,7 +138,8 @@ impl Workload<'_> {
         Ok(Run {
             concurrency,
             proofs,
-            seconds_per_proof: (last_proof - start).as_secs_f64() / proofs as f64,
+            seconds_per_proof: percentile(&mut ends, 100) / proofs as f64,
+            seconds_between_proofs: steady_interval(&mut ends),
             latency_p50_seconds: percentile(&mut latencies, 50),
             latency_p95_seconds: percentile(&mut latencies, 95),
             latency_max_seconds: percentile(&mut latencies, 100),
