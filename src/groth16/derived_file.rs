@@ -4,10 +4,14 @@
 //! the verifying key and then the shift; the shift, a bit for each row in little-endian 64-bit
 //! words; H, a point for each row; and L, a point for each variable, the public ones too. Points are
 //! encoded as in upstream's file.
+//!
+//! While it is being derived, it starts with `UNFINISHED` and the number of steps that are on the
+//! disk, in the place of `MAGIC`, and it has scratch space after L.
 
 use std::{
     fs::File,
     io::{Read, Write},
+    os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
 };
@@ -17,9 +21,11 @@ use blake2b_simd::{Hash, OUTBYTES};
 use blstrs::G1Projective;
 
 use super::{Plan, key_file::Section};
-use crate::{backend::Curve, r1cs::Bits};
+use crate::r1cs::Bits;
 
 const MAGIC: &[u8] = b"proofd derived key\n";
+/// Its number changes whenever the steps or their scratch space do.
+const UNFINISHED: &[u8; MAGIC.len() - 1] = b"proofd deriving 1\n";
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = MAGIC.len() + 4 + OUTBYTES;
 
@@ -33,13 +39,48 @@ fn digest(plan: &Plan, shift: &[u8]) -> Hash {
     blake2b_simd::State::new().update(&plan.file.verifying_key).update(shift).finalize()
 }
 
+/// All that is between `MAGIC` and the points.
+fn preamble(plan: &Plan, shift: &Bits) -> Vec<u8> {
+    let bytes: Vec<u8> = shift.words().iter().flat_map(|word| word.to_le_bytes()).collect();
+    [&VERSION.to_be_bytes()[..], digest(plan, &bytes).as_bytes(), &bytes].concat()
+}
+
 impl DerivedFile {
     /// Writes all that comes before the points.
     pub fn start(mut file: &File, path: &Path, plan: &Plan, shift: Bits) -> Result<Self> {
-        let bytes: Vec<u8> = shift.words().iter().flat_map(|word| word.to_le_bytes()).collect();
-        let digest = digest(plan, &bytes);
-        file.write_all(&[MAGIC, &VERSION.to_be_bytes(), digest.as_bytes(), &bytes].concat())?;
+        file.write_all(&[MAGIC, &preamble(plan, &shift)].concat())?;
         Ok(Self::laid_out(file.try_clone()?, path, plan, shift))
+    }
+
+    /// Takes up a file that was being derived from this key, with the number of steps that it has.
+    /// Any other file is started anew.
+    pub fn resume(file: &File, path: &Path, plan: &Plan, shift: Bits) -> Result<(Self, u8)> {
+        let header = |steps: u8, preamble: &[u8]| [UNFINISHED, &[steps][..], preamble].concat();
+        let preamble = preamble(plan, &shift);
+        let mut found = vec![0; MAGIC.len() + preamble.len()];
+        let steps = match file.read_exact_at(&mut found, 0).map(|()| found[UNFINISHED.len()]) {
+            Ok(steps) if found == header(steps, &preamble) => steps,
+            _ => {
+                file.set_len(0)?;
+                file.write_all_at(&header(0, &preamble), 0)?;
+                0
+            }
+        };
+        Ok((Self::laid_out(file.try_clone()?, path, plan, shift), steps))
+    }
+
+    /// Notes that this many steps are done, once they are on the disk.
+    pub fn note_steps(&self, steps: u8) -> Result<()> {
+        let file = &self.h.file;
+        file.sync_data()?;
+        file.write_all_at(&[steps], UNFINISHED.len() as u64)?;
+        Ok(file.sync_data()?)
+    }
+
+    /// Cuts off the scratch space, and makes the file a key.
+    pub fn finish(&self) -> Result<()> {
+        self.l.file.set_len(self.l.end::<G1Projective>())?;
+        Ok(self.l.file.write_all_at(MAGIC, 0)?)
     }
 
     /// Reads all but the points, which are checked as they load.
@@ -60,16 +101,21 @@ impl DerivedFile {
             shift.push(u64::from_le_bytes(word), (rows - shift.len()).min(64) as u32);
         }
         let derived = Self::laid_out(file, path, plan, shift);
-        let Section { file, offset, count, .. } = &derived.l;
-        let end = offset + (count * G1Projective::BYTES) as u64;
-        ensure!(end <= file.metadata()?.len(), "it is truncated");
+        ensure!(
+            derived.l.end::<G1Projective>() <= derived.l.file.metadata()?.len(),
+            "it is truncated"
+        );
         Ok(derived)
     }
 
     fn laid_out(file: File, path: &Path, plan: &Plan, shift: Bits) -> Self {
         let (offset, count) = ((HEADER_BYTES + size_of_val(shift.words())) as u64, shift.len());
         let h = Section { path: path.into(), file: Arc::new(file), offset, count };
-        let offset = offset + (count * G1Projective::BYTES) as u64;
-        Self { shift, l: Section { offset, count: plan.matrices.variables, ..h.clone() }, h }
+        let l = Section {
+            offset: h.end::<G1Projective>(),
+            count: plan.matrices.variables,
+            ..h.clone()
+        };
+        Self { shift, h, l }
     }
 }

@@ -29,6 +29,10 @@ pub struct Section {
 }
 
 impl Section {
+    pub fn end<C: Curve>(&self) -> u64 {
+        self.offset + (self.count * C::BYTES) as u64
+    }
+
     pub fn points<C: Curve>(&self, range: Range<usize>) -> PointSource<'_> {
         PointSource::new(&self.file, self.offset + (range.start * C::BYTES) as u64, range.len())
     }

@@ -72,7 +72,7 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let (theirs, file) = bellpersons_key(rng);
     let public = || Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
     let derived = NamedTempFile::new().unwrap();
-    public().derive(backend, derived.as_file(), derived.path(), || ()).unwrap();
+    public().derive(backend, derived.as_file(), derived.path(), drop).unwrap();
     let plans = [public(), public().with_derived(derived.path()).unwrap()];
     let witnesses = TOYS.map(|toy| (toy.seed, Synthesis::of(toy).witness()));
     let witness_bytes = witnesses[0].1.shape.bytes();

@@ -117,7 +117,7 @@ mod tests {
         let trapdoor = generate(&cpu, &matrices, rng(), &mut public.as_file()).unwrap();
         let plan = Plan::new(KeyFile::open(public.path()).unwrap(), matrices.into()).unwrap();
         trapdoor.write_derived(&cpu, &plan, direct.as_file(), direct.path()).unwrap();
-        plan.derive(&cpu, derived.as_file(), derived.path(), || ()).unwrap();
+        plan.derive(&cpu, derived.as_file(), derived.path(), drop).unwrap();
         assert!(fs::read(direct).unwrap() == fs::read(derived).unwrap());
     }
 

@@ -316,10 +316,15 @@ impl KeyFolder {
         if key.derived { plan.with_derived(&self.derived_path(key.circuit)?) } else { Ok(plan) }
     }
 
-    /// Writes the derived key unless there is one, calling `step` as [`Plan::derive`] does.
-    pub fn derive(&self, circuit: Circuit, backend: &impl Backend, step: impl Fn()) -> Result<()> {
+    /// Writes the derived key unless there is one, calling `done` as [`Plan::derive`] does.
+    pub fn derive(
+        &self,
+        circuit: Circuit,
+        backend: &impl Backend,
+        done: impl Fn(u8),
+    ) -> Result<()> {
         let (plan, path) = (self.open(circuit, backend)?, self.derived_path(circuit)?);
-        self.write_new(&path, |out| plan.derive(backend, out, &path, step))?;
+        self.write_resuming(&path, |out| plan.derive(backend, out, &path, done))?;
         self.check_derived(circuit, plan)
     }
 
@@ -386,6 +391,18 @@ impl KeyFolder {
     /// Writes a file that appears only when it is whole, unless another writer has made it first.
     /// Writers of one file take turns, and each starts over what an interrupted one left.
     fn write_new(&self, path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+        self.write_resuming(path, |file| {
+            file.set_len(0)?;
+            write(file)
+        })
+    }
+
+    /// The same, but `write` gets the file as an interrupted writer left it. An error removes that.
+    fn write_resuming(
+        &self,
+        path: &Path,
+        write: impl FnOnce(&mut File) -> Result<()>,
+    ) -> Result<()> {
         let attempt = || -> Result<()> {
             fs::create_dir_all(&self.dir)?;
             let partial = path.with_added_extension("partial");
@@ -405,7 +422,6 @@ impl KeyFolder {
                 }
                 let partial = TempPath::try_from_path(&partial)?;
                 if !path.exists() {
-                    file.set_len(0)?;
                     write(&mut file)?;
                     file.sync_all()?;
                     partial.persist_noclobber(path)?;

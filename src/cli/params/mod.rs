@@ -8,6 +8,7 @@ use std::{iter, path::PathBuf};
 
 use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
+use tracing::info;
 
 pub use self::folder::ParamsDir;
 use super::{examples, exit::Exit, hardware::Hardware, output};
@@ -34,7 +35,7 @@ pub enum Command {
     /// Make development keys, in upstream's format. Their proofs are forgeable
     #[command(after_help = examples::GENERATE)]
     Generate(Generate),
-    /// Compute, from each key, a second file that makes its proofs faster. It takes minutes on a GPU
+    /// Compute, from each key, a second file that makes its proofs faster. It takes minutes on a GPU, and resumes
     #[command(after_help = examples::DERIVE)]
     Derive(Derive),
 }
@@ -167,8 +168,13 @@ impl WithBackend for (&Derive, KeyFolder) {
         }
         let derive = |circuit: Circuit| {
             let bar = progress::bar("transforms");
-            bar.set_length(DERIVE_STEPS);
-            keys.derive(circuit, &backend, || bar.inc(1))?;
+            bar.set_length(DERIVE_STEPS.into());
+            keys.derive(circuit, &backend, |steps| {
+                bar.set_position(steps.into());
+                if bar.is_hidden() {
+                    info!("deriving the {circuit} key: {steps} of {DERIVE_STEPS} steps are done");
+                }
+            })?;
             keys.derived_path(circuit)
         };
         print_made(circuits.map(derive), args.json)
