@@ -21,11 +21,10 @@ struct Carries {
     u32 count;
 };
 
-// `buckets` starts empty. There is a thread for each of `carries`.
+// Adds to what `buckets` hold. There is a thread for each of `carries`.
 template <class F>
 DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,
-                       const u32* entry_count, const Stored<Affine<F>>* points,
-                       const Stored<Affine<F>>* group_sums) {
+                       const u32* entry_count, const Stored<Affine<F>>* points) {
     const u32 t = worker_index<F>();
     if (t >= carries.count) return;
     const u32 stretch = shared_among(*entry_count, carries.count);
@@ -37,14 +36,15 @@ DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entr
 
     Bucket<F>* out = continues ? carries.points + t : buckets + bucket;
     Xyzz<F> sum = Xyzz<F>::infinity();
+    if (!continues) sum = out->get();
     for (u32 i = start; i < end; i++) {
         const Entry entry = entries[i];
-        Affine<F> point = (entry.point & SUMMED ? group_sums : points)[entry.point % SUMMED].get();
+        Affine<F> point = points[entry.point & ~NEGATE].get();
         if (entry.bucket != bucket) {
             out->set(sum);
             bucket = entry.bucket;
             out = buckets + bucket;
-            sum = Xyzz<F>::infinity();
+            sum = out->get();
         }
         if (entry.point & NEGATE) point.y = -point.y;
         sum.add(point);
@@ -100,9 +100,8 @@ DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows,
 #define BUCKET_KERNELS(group, F)                                                             \
     KERNEL(POINT_THREADS, POINT_BLOCKS)                                                      \
     accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,         \
-                       const u32* entry_count, const Stored<Affine<F>>* points,              \
-                       const Stored<Affine<F>>* group_sums) {                                \
-        accumulate(buckets, carries, entries, entry_count, points, group_sums);              \
+                       const u32* entry_count, const Stored<Affine<F>>* points) {            \
+        accumulate(buckets, carries, entries, entry_count, points);                          \
     }                                                                                        \
     KERNEL(POINT_THREADS)                                                                    \
     merge_carries_##group(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) {         \

@@ -2,7 +2,7 @@
 // infinity, equal points and opposite points.
 #pragma once
 
-#include "fp2.cuh"
+#include "factor.cuh"
 
 // As blst's affine points: all zeros is infinity. Neither curve has a point with y = 0.
 template <class F>
@@ -64,9 +64,9 @@ struct Xyzz {
             *this = rise.is_zero() ? doubled(*this) : infinity();
             return;
         }
-        const F run2 = square(run);
-        zz = times(zz, run2);
-        const F scaled_x = times(x, run2), run3 = times(run, run2);
+        const Factor<F> run2(square(run));
+        zz = run2.product(zz);
+        const F scaled_x = run2.product(x), run3 = run2.product(run);
         zzz = times(zzz, run3);
         x = square(rise) - run3 - scaled_x - scaled_x;
         y = F::dot(rise, scaled_x - x, -y, run3);

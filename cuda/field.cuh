@@ -12,10 +12,10 @@ using u32 = uint32_t;
 using u64 = uint64_t;
 
 // Constants are functions so that an unrolled index becomes an immediate operand.
-#define LIMBS(name, ...)                       \
-    static DEVICE constexpr u32 name(int i) {  \
-        constexpr u32 limbs[] = {__VA_ARGS__}; \
-        return limbs[i];                       \
+#define LIMBS(name, ...)                               \
+    static __host__ DEVICE constexpr u32 name(int i) { \
+        constexpr u32 limbs[] = {__VA_ARGS__};         \
+        return limbs[i];                               \
     }
 
 struct BaseModulus {
@@ -31,13 +31,15 @@ struct BaseModulus {
 
 struct ScalarModulus {
     static constexpr int N = 8;
-    static constexpr u32 NEG_INVERSE = 0xffffffff;
     LIMBS(p, 0x00000001, 0xffffffff, 0xfffe5bfe, 0x53bda402, 0x09a1d805, 0x3339d808, 0x299d7d48,
           0x73eda753)
     LIMBS(one, 0xfffffffe, 0x00000001, 0x00034802, 0x5884b7fa, 0xecbc4ff5, 0x998c4fef, 0xacc5056f,
           0x1824b159)
     LIMBS(radix, 0xf3f29c6d, 0xc999e990, 0x87925c23, 0x2b6cedcb, 0x7254398f, 0x05d31496, 0x9f59ff11,
           0x0748d9d9)
+    // -EXCESS (1 + 2^32 + ... + 2^224) mod p. See `MontgomerySum::cancel_low_limb`.
+    LIMBS(offset, 0x355094eb, 0xcaaf6b17, 0x965c3b11, 0xb5914f49, 0xb591ef90, 0xe9fd0151,
+          0xe93be809, 0x18a7eb70)
 };
 
 // The running sum of a word-by-word Montgomery product: T = even + 2^32 odd.
@@ -79,23 +81,34 @@ struct MontgomerySum {
         if (first < N) odd[N - 1] = addc(odd[N - 1], 0);
     }
 
-    // Adds the multiple m p that makes T divisible by 2^32.
+    // Whether p is 2^64 - 2^32 + 1 modulo 2^64, as it is in Fr.
+    static constexpr bool HAS_EXCESS = N == ScalarModulus::N;
+
+    // Adds a multiple m p that makes T divisible by 2^32. In Fr it adds EXCESS = 2^64 - 2^33 + 1
+    // too, so T must start with an offset that cancels those modulo p.
     DEVICE void cancel_low_limb() {
-        if constexpr (M::p(0) == 1 && M::p(1) == 0xffffffff) {
-            // m = -t, and m (2^64 - 2^32 + 1) + t = 2^64 m - 2^32 (m - [m != 0]): no multiplier.
-            const u32 t = even[0], m = sub_cc(0, t), high = subc(m, 0);
+        if constexpr (HAS_EXCESS) {
+            // With t the low limb and m = ~t, t + m (2^64 - 2^32 + 1) + EXCESS = 2^32 t + 2^64 m:
+            // p's two low limbs need no multiplier, and no carry leaves T's.
+            const u32 t = even[0], m = ~t;
             odd[0] = add_cc(odd[0], t);
-            odd[1] = addc_cc(odd[1], high);
+            odd[1] = addc_cc(odd[1], m);
             UNROLL for (int j = 2; j < N; j += 2) madc_wide_cc(odd[j], odd[j + 1], M::p(j + 1), m);
-            even[0] = add_cc(t, m);
-            even[1] = addc_cc(even[1], 0);
-            UNROLL for (int j = 2; j < N; j += 2) madc_wide_cc(even[j], even[j + 1], M::p(j), m);
+            mad_wide_cc(even[2], even[3], M::p(2), m);
+            UNROLL for (int j = 4; j < N; j += 2) madc_wide_cc(even[j], even[j + 1], M::p(j), m);
             odd[N - 1] = addc(odd[N - 1], 0);
         } else {
             u32 p[N];
             UNROLL for (int j = 0; j < N; j++) p[j] = M::p(j);
             add<false>(p, even[0] * M::NEG_INVERSE);
         }
+    }
+
+    // Divides T by 2^32, and cancels its new low limb.
+    DEVICE void shift_and_cancel() {
+        u32 p[N];
+        UNROLL for (int j = 0; j < N; j++) p[j] = M::p(j);
+        add<true>(p, (odd[0] + even[1]) * M::NEG_INVERSE);
     }
 
     // out = T / 2^32
@@ -148,6 +161,9 @@ struct alignas(16) Field {
     // Cheaper than `is_zero`, and wrong once in 2^32.
     DEVICE bool may_be_zero() const { return limb[0] == 0; }
 
+    // Cheaper than `==`, and as often wrong.
+    DEVICE bool may_equal(const Field& b) const { return limb[0] == b.limb[0]; }
+
     DEVICE bool operator==(const Field& b) const {
         u32 any = 0;
         UNROLL for (int j = 0; j < N; j++) any |= limb[j] ^ b.limb[j];
@@ -163,6 +179,17 @@ struct alignas(16) Field {
         UNROLL for (int j = 0; j < N; j++) r.limb[j] = below ? limb[j] : r.limb[j];
         return r;
     }
+
+    // The difference of the limbs, in two's complement.
+    DEVICE Field less(const Field& b) const {
+        Field r;
+        r.limb[0] = sub_cc(limb[0], b.limb[0]);
+        UNROLL for (int j = 1; j < N; j++) r.limb[j] = subc_cc(limb[j], b.limb[j]);
+        return r;
+    }
+
+    // In Fp, maps limbs in [-2p, 4.9 p) to [0, p).
+    DEVICE Field folded() const;
 
     DEVICE Field operator+(const Field& b) const {
         Field r;
@@ -233,13 +260,8 @@ struct alignas(16) Field {
 
     // The integer that this element stands for, in the same limbs.
     DEVICE Field to_integer() const {
-        return montgomery([&](auto& sum, int i) {
-                   if (i == 0) {
-                       UNROLL for (int j = 0; j < N; j++) sum.even[j] = limb[j];
-                   } else {
-                       sum.template add<true>(limb, 0, N);
-                   }
-               })
+        return montgomery(
+                   [&](auto& sum, int i) { sum.template add<true>(limb, 1, i == 0 ? 0 : N); })
             .reduced();
     }
 
@@ -254,6 +276,10 @@ struct alignas(16) Field {
     template <class Row>
     static DEVICE Field montgomery(Row add_row) {
         MontgomerySum<M> sum;
+        if constexpr (MontgomerySum<M>::HAS_EXCESS) {
+            // The first row's division by 2^32 brings it to the low limb.
+            UNROLL for (int j = 0; j < N; j++) sum.odd[j] = M::offset(j);
+        }
         UNROLL for (int i = 0; i < N; i++) {
             add_row(sum, i);
             sum.cancel_low_limb();
@@ -266,6 +292,32 @@ struct alignas(16) Field {
 
 using Fp = Field<BaseModulus>;
 using Fr = Field<ScalarModulus>;
+
+// Row k is (k - 3) p, in two's complement.
+struct Multiples {
+    Fp rows[8] = {};
+
+    constexpr Multiples() {
+        for (int k = 0; k < 8; k++) {
+            int64_t sum = 0;
+            for (int j = 0; j < Fp::N; j++) {
+                rows[k].limb[j] = sum = int64_t(BaseModulus::p(j)) * (k - 3) + (sum >> 32);
+            }
+        }
+    }
+};
+
+__device__ const Multiples MULTIPLES_OF_P;
+
+// The top limb gives a quotient that is one too small about once in 2^26 times.
+template <>
+DEVICE Fp Fp::folded() const {
+    constexpr u32 TOP = BaseModulus::p(N - 1);
+    const Fp multiple = MULTIPLES_OF_P.rows[(limb[N - 1] + 3 * TOP) / (TOP + 1)];
+    Fp r = less(multiple);
+    if (r.limb[N - 1] >= TOP) r = r.reduced();
+    return r;
+}
 
 // Fp's products as real calls. Inlined, a point addition outgrows the instruction cache.
 __device__ __noinline__ inline Fp times(Fp a, Fp b) { return a * b; }

@@ -13,6 +13,10 @@ struct Fp2 {
     static DEVICE Fp2 zero() { return {}; }
     static DEVICE Fp2 one() { return {by_lane(Fp::one(), Fp::zero())}; }
 
+    static DEVICE Fp2 select(bool choice, const Fp2& a, const Fp2& b) {
+        return {Fp::select(choice, a.own, b.own)};
+    }
+
     DEVICE uint4 plane(int i) const { return own.plane(i); }
     DEVICE void set_plane(int i, const uint4& words) { own.set_plane(i, words); }
 
@@ -25,8 +29,11 @@ struct Fp2 {
 
     DEVICE bool is_zero() const { return in_both(own.is_zero()); }
     DEVICE bool may_be_zero() const { return in_both(own.may_be_zero()); }
+    DEVICE bool may_equal(const Fp2& b) const { return in_both(own.may_equal(b.own)); }
     DEVICE bool operator==(const Fp2& b) const { return in_both(own == b.own); }
     DEVICE Fp2 reduced() const { return {own.reduced()}; }
+    DEVICE Fp2 less(const Fp2& b) const { return {own.less(b.own)}; }
+    DEVICE Fp2 folded() const { return {own.folded()}; }
     DEVICE Fp2 to_integer() const { return {own.to_integer()}; }
     DEVICE Fp2 from_integer() const { return {own.from_integer()}; }
     DEVICE Fp2 operator+(const Fp2& b) const { return {own + b.own}; }
@@ -34,7 +41,6 @@ struct Fp2 {
     DEVICE Fp2 operator-() const { return {-own}; }
     DEVICE Fp2 conjugate() const { return {by_lane(own, -own)}; }
     DEVICE Fp2 operator*(const Fp2& b) const { return product(*this, b); }
-    DEVICE Fp2 loose_product(const Fp2& b) const { return product(*this, b); }
 
     // (re + im) (re - im) + (2 re im) u
     DEVICE Fp2 squared() const {

@@ -32,6 +32,8 @@ DEVICE void butterfly(Fr& u, Fr& v, u32 k, Times times) {
 struct NttPass {
     const Fr* from;
     Fr* to;  // may be `from`
+    // If there are any, a climb multiplies each result by its factor and then adds its addend.
+    const Fr *factors, *addends;
     const Fr* twiddles;
     const TwiddleMatrix* matrices;
     u32 log_n, first_stage, stages, root_node;
@@ -63,21 +65,32 @@ struct NttPass {
         return at(log_columns, i >> log_columns, i % (1 << log_columns));
     }
 
+    template <bool CLIMB, int COUNT, class Place>
+    DEVICE void store(Fr (&x)[COUNT], Place place_of) const {
+        if (CLIMB && factors) {
+            UNROLL for (int j = 0; j < COUNT; j++) x[j] = x[j] * Fr(factors[place_of(j)]);
+        }
+        if (CLIMB && addends) {
+            UNROLL for (int j = 0; j < COUNT; j++) x[j] = x[j] + Fr(addends[place_of(j)]);
+        }
+        UNROLL for (int j = 0; j < COUNT; j++) to[place_of(j)] = x[j];
+    }
+
     // Any number of stages, with a butterfly a level for each thread. `u` and `v` come as the first
     // level's elements, and leave as the last one's.
     template <bool INVERSE>
-    DEVICE void levels(Fr& u, Fr& v, Tile& tile, Tile& factors) const {
+    DEVICE void levels(Fr& u, Fr& v, Tile& tile, Tile& subtree) const {
         const u32 t = threadIdx.x, top = node(log_tile() - stages), last = stages - 1;
         // The subtree's twiddles, in heap order.
         for (u32 i = t + 1; i < 1u << stages; i += blockDim.x) {
             const u32 depth = 31 - __clz(i), k = (top << depth) + i - (1 << depth);
-            factors.set(i, twiddle(twiddles, INVERSE ? mirror(k) : k));
+            subtree.set(i, twiddle(twiddles, INVERSE ? mirror(k) : k));
         }
         __syncthreads();
 
         for (u32 level = INVERSE ? last : 0;;) {
             const u32 branch = t >> (log_tile() - 1 - level);
-            const Fr factor = factors.get((1 << level) + branch);
+            const Fr factor = subtree.get((1 << level) + branch);
             butterfly<INVERSE>(u, v, top | branch, [&](const Fr& x) { return x * factor; });
             if (level == (INVERSE ? 0 : last)) break;
             tile.set(slot(level, false), u);
@@ -99,18 +112,18 @@ struct NttPass {
     // coefficient by its degree.
     template <bool DESCEND, bool CLIMB>
     DEVICE void by_products() const {
-        __shared__ Tile tile, factors;
+        __shared__ Tile tile, subtree;
         const u32 first = DESCEND ? 0 : stages - 1, last = CLIMB ? 0 : stages - 1;
         Fr u = from[place(first, false)], v = from[place(first, true)];
-        if (DESCEND) levels<false>(u, v, tile, factors);
+        if (DESCEND) levels<false>(u, v, tile, subtree);
         if (DESCEND && CLIMB) {
             u = u.times_word(degree(place(stages - 1, false)));
             v = v.times_word(degree(place(stages - 1, true)));
             __syncthreads();
         }
-        if (CLIMB) levels<true>(u, v, tile, factors);
-        to[place(last, false)] = u;
-        to[place(last, true)] = v;
+        if (CLIMB) levels<true>(u, v, tile, subtree);
+        Fr results[] = {u, v};
+        store<CLIMB>(results, [&](u32 j) { return place(last, j); });
     }
 
     // Three levels under node `top`, on a column's eight elements.
@@ -155,7 +168,7 @@ struct NttPass {
             }
             __syncthreads();
         }
-        UNROLL for (int j = 0; j < 8; j++) to[element(INVERSE, j)] = x[j];
+        store<INVERSE>(x, [&](u32 j) { return element(INVERSE, j); });
     }
 };
 

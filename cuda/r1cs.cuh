@@ -28,11 +28,11 @@ struct RowValues {
     DEVICE bool has(u32 row) const { return first <= row && row < end; }
 
     DEVICE void put(u32 row, Fr value) const {
+        if (shift.words && shift.test(row)) value = value - Fr::one();
         if (action == SET || action == SET_BIT_REVERSED) {
             values[action == SET ? row : __brev(row) >> (32 - log_length)] = value;
             return;
         }
-        if (shift.words && shift.test(row)) value = value - Fr::one();
         Fr& out = values[row % (1u << log_length)];
         if (value.is_zero()) {
             if (action == MULTIPLY) out = value;

@@ -16,22 +16,9 @@ constexpr u32 SORT_THREADS = 256, ENTRIES_PER_THREAD = 16,
 // sparse, and those go straight to global memory.
 constexpr u32 SLOTS = 512;
 
-// `add_pairs` takes each bucket's entries in groups of this many.
-constexpr u32 GROUP = 8;
-
 struct alignas(8) Entry {
     u32 point;  // with NEGATE
     u32 bucket;
-};
-
-// Marks an entry's point as the sum of a group, not one of the MSM's own.
-constexpr u32 SUMMED = 1u << 30;
-
-// A last level may split each bucket between two lists. The first gets its whole groups. The second
-// has an entry for the sum of each of those, and then the entries that are left over.
-struct alignas(8) Split {
-    u32 groups_end;  // in the first list
-    u32 rest_start;  // in the second
 };
 
 // The sum of `own` over the block's earlier threads. The whole block calls it.
@@ -60,27 +47,7 @@ struct Level {
     // For each prefix: its count, then its start, and in the end its end.
     u32* cursors;
     Entry* out;
-    // If the level splits its buckets: a `Split` for each, and the second list.
-    Split* splits;
-    Entry* rest;
     u32 n, shift, bits;
-
-    DEVICE void write(u32 place, const Entry& entry) const {
-        if (!splits) {
-            out[place] = entry;
-            return;
-        }
-        const auto [groups_end, rest_start] = splits[entry.bucket];
-        if (place >= groups_end) {
-            rest[rest_start + place - groups_end] = entry;
-            return;
-        }
-        out[place] = entry;
-        if (place % GROUP == 0) {
-            rest[rest_start - (groups_end - place) / GROUP] = {SUMMED | place / GROUP,
-                                                               entry.bucket};
-        }
-    }
 
     DEVICE u32 prefix(const Entry& entry) const { return entry.bucket >> shift; }
 
@@ -131,26 +98,6 @@ KERNEL(SORT_THREADS) place_prefixes(Level level, const u32* parent_ends) {
     if (live) *cursor = before + (blockIdx.x == 0 ? 0 : parent_ends[blockIdx.x - 1]);
 }
 
-// The same for a level that splits. The parents land in any order. `totals` start at zero, and end
-// as the lengths of the two lists.
-KERNEL(SORT_THREADS) place_groups(Level level, u32* totals) {
-    __shared__ u32 parent_start;
-    const bool live = threadIdx.x >> level.bits == 0;
-    const u32 bucket = (blockIdx.x << level.bits) + threadIdx.x;
-    const auto place = [&](u32 length, u32* total) {
-        const u32 before = sum_before(length);
-        if (threadIdx.x == SORT_THREADS - 1) parent_start = atomicAdd(total, before + length);
-        __syncthreads();
-        return parent_start + before;
-    };
-    const u32 count = live ? level.cursors[bucket] : 0, groups = count / GROUP;
-    const u32 first = place(groups * GROUP, totals);
-    const u32 second = place(groups + count % GROUP, totals + 1);
-    if (!live) return;
-    level.cursors[bucket] = first;
-    level.splits[bucket] = {first + groups * GROUP, second + groups};
-}
-
 KERNEL(SORT_THREADS, 3) move_entries(Level level) {
     constexpr u32 EACH = SLOTS / SORT_THREADS;
     __shared__ Entry tile[SORT_TILE];
@@ -167,7 +114,7 @@ KERNEL(SORT_THREADS, 3) move_entries(Level level) {
         if (own[j].bucket == NONE) continue;
         const u32 slot = level.prefix(own[j]) - first;
         if (slot < SLOTS) rank[j] = atomicAdd(&starts[slot], 1);
-        else level.write(atomicAdd(&level.cursors[first + slot], 1), own[j]);
+        else level.out[atomicAdd(&level.cursors[first + slot], 1)] = own[j];
     }
     __syncthreads();
 
@@ -190,6 +137,6 @@ KERNEL(SORT_THREADS, 3) move_entries(Level level) {
     }
     __syncthreads();
     for (u32 i = t; i < total; i += SORT_THREADS) {
-        level.write(to_global[level.prefix(tile[i]) - first] + i, tile[i]);
+        level.out[to_global[level.prefix(tile[i]) - first] + i] = tile[i];
     }
 }

@@ -57,13 +57,15 @@ DEVICE Fr times_factor(const Fr& x, const FactorShare& factor, Exchange& shared)
     }
     __syncwarp();
 
-    // A quarter is two limbs and a third that belongs with the next quarter's first.
+    // A quarter is two limbs and a third that belongs with the next quarter's first, and is below
+    // 2^6. `odd` also takes the offset p - EXCESS, which is p with 0 and 1 for its two low limbs.
     MontgomerySum<ScalarModulus> sum;
     UNROLL for (int q = 0; q < 4; q++) {
         const uint4 quarter = shared.quarters[q][lane];
         sum.even[2 * q] = quarter.x;
         sum.even[2 * q + 1] = quarter.y;
-        sum.odd[2 * q + 1] = quarter.z;
+        sum.odd[2 * q] = q == 0 ? 1 : ScalarModulus::p(2 * q + 1);
+        sum.odd[2 * q + 1] = quarter.z + (q == 3 ? 0 : ScalarModulus::p(2 * q + 2));
     }
     sum.cancel_low_limb();
     Fr product;

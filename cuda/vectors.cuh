@@ -9,18 +9,6 @@ KERNEL(256) multiply(Fr* out, const Fr* a, const Fr* b, u32 n) {
     if (i < n) out[i] = a[i] * b[i];
 }
 
-// x = x a + b
-KERNEL(256) multiply_add(Fr* x, const Fr* a, const Fr* b, u32 n) {
-    const u32 i = thread_index();
-    if (i < n) x[i] = x[i] * a[i] + b[i];
-}
-
-// Takes one from each element in `chosen`.
-KERNEL(256) decrement(Fr* x, Mask chosen, u32 n) {
-    const u32 i = thread_index();
-    if (i < n && chosen.test(i)) x[i] = x[i] - Fr::one();
-}
-
 // x = x x_weight + y y_weight
 KERNEL(256) combine(Fr* x, Fr x_weight, const Fr* y, Fr y_weight, u32 n) {
     const u32 i = thread_index();

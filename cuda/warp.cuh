@@ -12,6 +12,11 @@ __device__ __forceinline__ void swap_with_neighbour(uint32_t (&words)[N]) {
     for (int i = 0; i < N; i++) words[i] = __shfl_xor_sync(pair, words[i], 1);
 }
 
+// The `word` of another lane, whose number is taken modulo 32. All 32 lanes must call it.
+__device__ __forceinline__ uint32_t from_lane(uint32_t word, uint32_t lane) {
+    return __shfl_sync(0xffffffff, word, lane);
+}
+
 // All 32 lanes must call the matrix instructions. Lane 4g + q is thread q of group g.
 
 // Lane r names a row of 16 bytes in shared memory. out[m] becomes word q of row 8m + g.

@@ -248,12 +248,13 @@ pub trait Backend: Send + Sync + Sized + 'static {
         out: &mut Self::Vector,
     ) -> Result<()>;
 
-    /// A z and B z, as values on the domain.
+    /// A z and B z, as values on the domain. One is taken from each row of A z that is in `shift`.
     fn evaluate(
         &self,
         matrices: &Self::Matrices,
         z: &Self::Witness,
         order: Order,
+        shift: Option<&Self::Mask>,
     ) -> Result<[Self::Vector; 2]>;
 
     fn ntt(&self, vector: &mut Self::Vector, transform: Transform) -> Result<()>;
@@ -277,15 +278,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn combine(&self, x: (Self::Vector, Scalar), y: (Self::Vector, Scalar))
     -> Result<Self::Vector>;
 
-    /// From polynomials' values on the domain, in natural order, to those of n X (a b)'. One is
-    /// first taken from each of a's values that is in `shift`. Only the places that `shift` spans
-    /// are computed.
-    fn product_slopes(
-        &self,
-        a: Self::Vector,
-        b: Self::Vector,
-        shift: &Self::Mask,
-    ) -> Result<Self::Vector>;
+    /// From polynomials' values on the domain, in natural order, to those of n X (a b)'.
+    fn product_slopes(&self, a: Self::Vector, b: Self::Vector) -> Result<Self::Vector>;
 
     /// The sum of `points[i] * scalars[first + i]`.
     fn msm<C: Curve>(

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::r1cs::{
     Bits, Mask, Sparse, Term, record,
-    reference::{Synthesis, Toy, pack},
+    reference::{Synthesis, Toy, pack, pack_repeated},
 };
 
 const DEMAND: Demand = Demand {
@@ -36,6 +36,7 @@ macro_rules! backend_suite {
             backend::msms_match_double_and_add,
             backend::large_msms_match_their_logarithms,
             backend::witness_msms_match_their_logarithms,
+            backend::a_repeated_block_counts_each_time,
             backend::multiples_of_the_generator_match_blst,
             backend::a_point_off_the_curve_is_located,
             backend::the_sparse_product_matches_plain_synthesis,
@@ -203,18 +204,10 @@ pub fn slopes_match_the_product_rule(backend: &impl Backend) {
             (0..n).map(at).unzip::<_, _, Vec<_>, Vec<_>>()
         };
         let ((a, a_slopes), (b, b_slopes)) = (polynomial(), polynomial());
-        let (rows, mut shift, mut shifted) = (n - n / 5, Bits::default(), a.clone());
-        for value in &mut shifted[..rows] {
-            let bit = rng.gen_range(0..2);
-            shift.push(bit, 1);
-            *value += Scalar::from(bit);
-        }
-        let shift = backend.load_mask(&shift.into()).unwrap();
-        let slopes =
-            backend.product_slopes(backend.vector(&shifted), backend.vector(&b), &shift).unwrap();
+        let slopes = backend.product_slopes(backend.vector(&a), backend.vector(&b)).unwrap();
         let expected =
-            (0..rows).map(|i| (a_slopes[i] * b[i] + a[i] * b_slopes[i]) * Scalar::from(n as u64));
-        assert!(backend.values(&slopes).into_iter().take(rows).eq(expected), "{n} values");
+            (0..n).map(|i| (a_slopes[i] * b[i] + a[i] * b_slopes[i]) * Scalar::from(n as u64));
+        assert!(backend.values(&slopes).into_iter().eq(expected), "{n} values");
     }
 }
 
@@ -390,6 +383,33 @@ pub fn witness_msms_match_their_logarithms<B: Backend>(backend: &B) {
     cases::<B, G2Projective>(backend, 333);
 }
 
+pub fn a_repeated_block_counts_each_time<B: Backend>(backend: &B) {
+    fn cases<B: Backend, C: Curve>(backend: &B, (period, times): (usize, usize)) {
+        let rng = &mut rng();
+        let (head, mut block) = (random_scalars(70, rng), random_scalars(period, rng));
+        (block[1], block[2], block[4]) = (Scalar::ZERO, Scalar::ONE, Scalar::ONE);
+        let (z, all) = (pack_repeated(&head, &block, times), [head, block.repeat(times)].concat());
+        assert!(z.scalars() == all);
+        let wide = all.iter().filter(|value| ![Scalar::ZERO, Scalar::ONE].contains(value));
+        assert!(z.wide_values().unwrap().scalars().iter().eq(wide));
+
+        let mut used = Bits::default();
+        (0..all.len()).for_each(|_| used.push(rng.gen_bool(0.7).into(), 1));
+        let used = Mask::from(used);
+        let mask = backend.load_mask(&used).unwrap();
+        for variables in [0..all.len(), 192..all.len() / 64 * 64, 64..192] {
+            let chosen: Vec<usize> = variables.clone().filter(|&i| used.bits().get(i)).collect();
+            let (points, logs) = known_points::<B, C>(backend, 1 + chosen.len());
+            let loaded = backend.load_witness(&z, variables.clone()).unwrap();
+            let selection = Selection { used: &mask, variables, first_point: 1 };
+            let sums = backend.witness_msm::<C>(&points, selection, &[&loaded]).unwrap();
+            assert_eq!(sums, [C::generator() * dot(chosen.iter().map(|&i| &all[i]), &logs[1..])]);
+        }
+    }
+    cases::<B, G1Projective>(backend, (13, 160));
+    cases::<B, G2Projective>(backend, (11, 25));
+}
+
 pub fn multiples_of_the_generator_match_blst<B: Backend>(backend: &B) {
     fn case<B: Backend, C: Curve>(backend: &B) {
         let scalars = [edge_scalars(), random_scalars(33, &mut rng())].concat();
@@ -429,10 +449,19 @@ pub fn the_sparse_product_matches_plain_synthesis(backend: &impl Backend) {
         (Synthesis::of(toy), record(Toy { blocks: 1, ..toy }, toy.blocks).unwrap());
     let n = matrices.domain();
     let witness = backend.load_witness(&synthesis.witness(), 0..matrices.variables).unwrap();
+    let (rng, mut shift, mut shifted) = (&mut rng(), Bits::default(), synthesis.rows.clone());
+    for value in &mut shifted[0] {
+        let bit = rng.gen_range(0..2);
+        shift.push(bit, 1);
+        *value -= Scalar::from(bit);
+    }
+    let shift = backend.load_mask(&shift.into()).unwrap();
     let matrices = backend.load_matrices(&matrices.into()).unwrap();
-    for order in [Order::Natural, Order::BitReversed] {
-        let vectors = backend.evaluate(&matrices, &witness, order).unwrap();
-        for (vector, rows) in vectors.iter().zip(&synthesis.rows) {
+    let cases =
+        [(Order::Natural, Some(&shift), &shifted), (Order::BitReversed, None, &synthesis.rows)];
+    for (order, shift, rows) in cases {
+        let vectors = backend.evaluate(&matrices, &witness, order, shift).unwrap();
+        for (vector, rows) in vectors.iter().zip(rows) {
             let row = |i| if order == Order::Natural { i } else { bit_reversed(i, n) };
             let expected = (0..n).map(|i| rows.get(row(i)).copied().unwrap_or(Scalar::ZERO));
             assert!(backend.values(vector).into_iter().eq(expected));

@@ -203,7 +203,7 @@ fn keys() {
     let [public, derived] = [(); 2].map(|()| NamedTempFile::new().unwrap());
     generate(&cpu, &matrices, ChaCha8Rng::seed_from_u64(0), &mut public.as_file()).unwrap();
     let plan = || Plan::new(KeyFile::open(public.path())?, matrices.clone());
-    plan().unwrap().derive(&cpu, derived.as_file(), derived.path(), || ()).unwrap();
+    plan().unwrap().derive(&cpu, derived.as_file(), derived.path(), drop).unwrap();
     let clean = [&public, &derived].map(|file| fs::read(file).unwrap());
     fuzz(|rng| {
         let (mut files, changed) = (clean.clone(), rng.gen_range(0..2));

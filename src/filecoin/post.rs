@@ -206,6 +206,13 @@ impl Statement for Post {
         self.params.sector_count
     }
 
+    fn distinct_blocks(&self, partition: usize) -> usize {
+        match self.proof_type.circuit.kind {
+            Kind::WinningPost => self.blocks(),
+            _ => self.blocks().min(self.sectors.len() - partition * self.blocks()),
+        }
+    }
+
     fn head(&self, partition: usize) -> Result<Assignment, Fault> {
         self.public_inputs(partition).map(Assignment::with_inputs)
     }

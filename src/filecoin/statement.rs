@@ -23,6 +23,11 @@ pub trait Statement: Send + Sync {
 
     fn blocks(&self) -> usize;
 
+    /// How many of a partition's blocks come before those that only repeat the last of them.
+    fn distinct_blocks(&self, _partition: usize) -> usize {
+        self.blocks()
+    }
+
     /// The public inputs, and the variables that the blocks share.
     fn head(&self, partition: usize) -> Result<Assignment, Fault>;
 
@@ -85,25 +90,25 @@ impl dyn Statement + '_ {
         partition: usize,
         kept: bool,
     ) -> Result<Option<io::Result<Witness>>, Vec<Fault>> {
+        let distinct = self.distinct_blocks(partition);
         let (draft, mut faults) = match self.head(partition) {
-            Ok(head) => (kept.then(|| Draft::new(head, self.blocks())), Vec::new()),
+            Ok(head) => (kept.then(|| Draft::new(head, distinct)), Vec::new()),
             Err(fault) => (None, vec![fault]),
         };
-        let blocks =
-            (0..self.blocks()).into_par_iter().map_init(Assignment::default, |z, block| {
-                z.clear();
-                self.block(partition, block, z)?;
-                #[allow(unsafe_code)]
-                // SAFETY: each block comes once.
-                Ok(draft.iter().flatten().next().map(|draft| unsafe { draft.place(block, z) }))
-            });
+        let blocks = (0..distinct).into_par_iter().map_init(Assignment::default, |z, block| {
+            z.clear();
+            self.block(partition, block, z)?;
+            #[allow(unsafe_code)]
+            // SAFETY: each block comes once.
+            Ok(draft.iter().flatten().next().map(|draft| unsafe { draft.place(block, z) }))
+        });
         let (placed, more): (Vec<_>, Vec<Fault>) = blocks.partition_map(either);
         faults.extend(more);
         if !faults.is_empty() {
             return Err(faults);
         }
-        Ok(draft
-            .map(|draft| draft?.finish(placed.into_iter().flatten().collect::<Result<_, _>>()?)))
+        let placed: io::Result<Vec<_>> = placed.into_iter().flatten().collect();
+        Ok(draft.map(|draft| draft?.finish(placed?, self.blocks() - distinct)))
     }
 }
 

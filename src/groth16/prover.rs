@@ -62,15 +62,15 @@ impl<B: Backend> Key<B> {
             let (witness, whole) = (&task.own[0].1, whole.map(|whole| whole[0]));
             let (scalars, scale) = match (self.layout.parts, whole) {
                 (None, Some(z)) => {
-                    let order =
-                        if self.shift.is_some() { Order::Natural } else { Order::BitReversed };
-                    let evaluate = |backend: &B| backend.evaluate(&self.matrices, z, order);
+                    let shift = self.shift.as_ref();
+                    let order = if shift.is_some() { Order::Natural } else { Order::BitReversed };
+                    let evaluate = |backend: &B| backend.evaluate(&self.matrices, z, order, shift);
                     let [a, b] = watch.time(Stage::Evaluate, evaluate)?;
                     watch.time(Stage::Ntt, |backend| {
-                        Ok(match &self.shift {
+                        Ok(match shift {
                             None => (Self::coefficients(backend, [a, b], over_n)?, Scalar::ONE),
                             // `derive.rs` explains this.
-                            Some(shift) => (backend.product_slopes(a, b, shift)?, over_n.cube()),
+                            Some(_) => (backend.product_slopes(a, b)?, over_n.cube()),
                         })
                     })?
                 }

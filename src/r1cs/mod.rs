@@ -15,4 +15,6 @@ pub use bits::{Bits, Mask};
 pub use matrices::PORT;
 pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
 pub use recorder::{Prefix, record};
+#[cfg(feature = "cuda")]
+pub use witness::Repeats;
 pub use witness::{Assignment, Draft, Shape, Unpacked, Witness};

@@ -8,7 +8,7 @@ use bellperson::{
 use blstrs::Scalar;
 use ff::Field;
 
-use super::{Assignment, Witness};
+use super::{Assignment, Draft, Witness};
 
 /// Every variable's value, and every row's a, b and c.
 pub struct Synthesis {
@@ -43,6 +43,19 @@ impl Synthesis {
 
 /// Packs zeros and ones as bits.
 pub fn pack(values: &[Scalar]) -> Witness {
+    assigned(values).into()
+}
+
+/// The same for a head, and then a block that comes `times` times.
+pub fn pack_repeated(head: &[Scalar], block: &[Scalar], times: usize) -> Witness {
+    let draft = Draft::new(assigned(head), 1).unwrap();
+    #[allow(unsafe_code)]
+    // SAFETY: no other thread has the draft.
+    let placed = unsafe { draft.place(0, &assigned(block)) }.unwrap();
+    draft.finish(vec![placed], times - 1).unwrap()
+}
+
+fn assigned(values: &[Scalar]) -> Assignment {
     let mut all = Assignment::default();
     for &value in values {
         if value == Scalar::ZERO || value == Scalar::ONE {
@@ -51,7 +64,7 @@ pub fn pack(values: &[Scalar]) -> Witness {
             all.field(value);
         }
     }
-    all.into()
+    all
 }
 
 impl ConstraintSystem<Scalar> for Synthesis {

@@ -63,7 +63,7 @@ impl Assignment {
 
     /// What these variables add to [`Shape::bytes`], rounded up.
     pub fn bytes(&self) -> u64 {
-        Shape { variables: self.ones.len(), wide: self.values.len() }.bytes()
+        Shape { variables: self.ones.len(), wide: self.values.len(), repeats: None }.bytes()
     }
 }
 
@@ -72,6 +72,18 @@ pub struct Shape {
     pub variables: usize,
     /// How many of them are field elements.
     pub wide: usize,
+    pub repeats: Option<Repeats>,
+}
+
+/// A block that comes again and again to the end of a witness, as a short WindowPoSt's last sector
+/// does. The file has its wide values once, and a hole in the place of the others.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Repeats {
+    pub first_variable: usize,
+    /// The block's variables.
+    pub period: usize,
+    /// The block's first wide value, and the end of its last.
+    values: (usize, usize),
 }
 
 impl Shape {
@@ -92,6 +104,8 @@ impl Shape {
 pub struct Witness {
     pub file: File,
     pub shape: Shape,
+    /// The bytes of the last values that the file stores, which stand for any later ones too.
+    last_values: Range<u64>,
     view: View,
 }
 
@@ -172,17 +186,25 @@ impl Draft {
         Ok(Placed { ones: block.ones.clone(), wide: block.wide.clone() })
     }
 
-    /// Takes every block, in order.
-    pub fn finish(self, blocks: Vec<Placed>) -> io::Result<Witness> {
+    /// Takes every block, in order. The last then comes `copies` more times.
+    pub fn finish(self, blocks: Vec<Placed>, copies: usize) -> io::Result<Witness> {
         let (mut ones, mut wide) = (Bits::default(), Bits::default());
-        let blocks = blocks.iter().map(|block| (&block.ones, &block.wide));
+        let repeated = blocks.last().filter(|_| copies > 0);
+        let copied = repeated.into_iter().cycle().take(copies);
+        let blocks = blocks.iter().chain(copied).map(|block| (&block.ones, &block.wide));
         for (its_ones, its_wide) in iter::once((&self.head.ones, &self.head.wide)).chain(blocks) {
             ones.append(its_ones);
             wide.append(its_wide);
             wide.pad_to(ones.len());
         }
         let (wide, file) = (Mask::from(wide), self.file);
-        let shape = Shape { variables: ones.len(), wide: wide.count() };
+        let repeats = repeated.map(|block| {
+            let period = block.ones.len();
+            let first_variable = ones.len() - (copies + 1) * period;
+            let values = (wide.rank(first_variable), wide.rank(first_variable + period));
+            Repeats { first_variable, period, values }
+        });
+        let shape = Shape { variables: ones.len(), wide: wide.count(), repeats };
         for (table, offset) in tables(&ones, &wide).into_iter().zip(shape.offsets()) {
             file.write_all_at(table, offset)?;
         }
@@ -196,22 +218,26 @@ impl Witness {
     pub const PADDING_BYTES: u64 = 256;
 
     pub fn new(file: File, shape: Shape) -> Self {
-        Self { file, shape, view: View::Whole }
+        let (first, end) = shape.repeats.map_or((0, shape.wide), |repeats| repeats.values);
+        let last_values = VALUE_BYTES * first as u64..VALUE_BYTES * end as u64;
+        Self { file, shape, last_values, view: View::Whole }
+    }
+
+    fn viewed(&self, (variables, wide): (usize, usize), view: View) -> io::Result<Self> {
+        let (file, last_values) = (self.file.try_clone()?, self.last_values.clone());
+        Ok(Self { file, shape: Shape { variables, wide, repeats: None }, last_values, view })
     }
 
     /// The same with every wide variable zero. It serves only for MSMs, and loads only its ones.
     pub fn booleans(&self) -> io::Result<Self> {
-        let (shape, ones) = (Shape { wide: 0, ..self.shape }, self.shape.offsets()[0]);
-        Ok(Self { file: self.file.try_clone()?, shape, view: View::Booleans(ones) })
+        self.viewed((self.shape.variables, 0), View::Booleans(self.shape.offsets()[0]))
     }
 
     /// A witness of the wide variables alone, in order.
     pub fn wide_values(&self) -> io::Result<Self> {
         let count = self.shape.wide;
         let (ones, wide) = (Bits::span(0..0, count), Mask::from(Bits::span(0..count, count)));
-        let (shape, view) =
-            (Shape { variables: count, wide: count }, View::Wide(tables(&ones, &wide).concat()));
-        Ok(Self { file: self.file.try_clone()?, shape, view })
+        self.viewed((count, count), View::Wide(tables(&ones, &wide).concat()))
     }
 
     /// The variables that are wide.
@@ -231,7 +257,22 @@ impl Witness {
             View::Wide(tables) if offset >= ones => {
                 out.copy_from_slice(&tables[(offset - ones) as usize..][..out.len()])
             }
-            View::Whole | View::Wide(_) => self.file.read_exact_at(out, offset)?,
+            View::Whole if offset >= ones => self.file.read_exact_at(out, offset)?,
+            View::Whole | View::Wide(_) => self.read_values(out, offset)?,
+        }
+        Ok(())
+    }
+
+    fn read_values(&self, mut out: &mut [u8], mut offset: u64) -> io::Result<()> {
+        let Range { start, end } = self.last_values;
+        while !out.is_empty() {
+            if offset >= end {
+                offset = start + (offset - start) % (end - start);
+            }
+            let stored;
+            (stored, out) = out.split_at_mut(out.len().min((end - offset) as usize));
+            self.file.read_exact_at(stored, offset)?;
+            offset = end;
         }
         Ok(())
     }
@@ -298,6 +339,6 @@ impl Witness {
 #[cfg(test)]
 impl From<Assignment> for Witness {
     fn from(all: Assignment) -> Self {
-        Draft::new(all, 0).unwrap().finish(Vec::new()).unwrap()
+        Draft::new(all, 0).unwrap().finish(Vec::new(), 0).unwrap()
     }
 }

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <numeric>
 
 #define __global__
+#define __host__
 #define __device__
 #define __forceinline__ inline
 #define __noinline__ __attribute__((noinline))
@@ -85,8 +87,11 @@ __forceinline__ uint32_t subc_cc(uint64_t a, uint64_t b) { return flagged(a - b 
 __forceinline__ uint32_t subc(uint64_t a, uint64_t b) { return a - b - carry_flag; }
 
 __forceinline__ void madc_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64_t b) {
-    lo = addc_cc(lo, uint32_t(a * b));
-    hi = addc_cc(hi, a * b >> 32);
+    // The product leaves room for the carry.
+    uint64_t sum;
+    carry_flag = __builtin_add_overflow(a * b + carry_flag, lo | uint64_t(hi) << 32, &sum);
+    lo = sum;
+    hi = sum >> 32;
 }
 
 __forceinline__ void mad_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64_t b) {
@@ -96,6 +101,15 @@ __forceinline__ void mad_wide_cc(uint32_t& lo, uint32_t& hi, uint64_t a, uint64_
 
 inline int64_t mad_signed(int32_t a, int32_t b, int64_t c) { return int64_t(a) * b + c; }
 
+// In place of cuda/copy.cuh.
+#define PROOFD_COPY_CUH
+
+template <bool>
+void start_copy(uint4* to, const uint4* from) {
+    *to = *from;
+}
+inline void await_copies() {}
+
 // In place of cuda/warp.cuh.
 #define PROOFD_WARP_CUH
 
@@ -104,6 +118,12 @@ void swap_with_neighbour(uint32_t (&words)[N]) {
     std::array<uint32_t, N> own;
     std::copy_n(words, N, own.begin());
     std::copy_n(from_lanes(own)[threadIdx.x % 32 ^ 1].begin(), N, words);
+}
+
+// Lanes may come to it at different times, so it waits for all. Every warp must call it as often.
+inline uint32_t from_lane(uint32_t word, uint32_t lane) {
+    __syncthreads();
+    return from_lanes(word)[lane % 32];
 }
 
 inline void load_rows(uint32_t (&out)[4], const uint4* row) {

@@ -158,12 +158,14 @@ impl Backend for Cpu {
         matrices: &Self::Matrices,
         z: &Unpacked,
         order: Order,
+        shift: Option<&Mask>,
     ) -> Result<[Vec<Scalar>; 2]> {
         Ok(self.step(|| {
-            [Side::A, Side::B].map(|side| match order {
-                Order::Natural => z.rows(matrices, side),
-                Order::BitReversed => ntt::bit_reversed(&z.rows(matrices, side)),
-            })
+            let [mut a, b] = [Side::A, Side::B].map(|side| z.rows(matrices, side));
+            for row in shift.iter().flat_map(|shift| shift.bits().members()) {
+                a[row] -= Scalar::ONE;
+            }
+            [a, b].map(|rows| if order == Order::Natural { rows } else { ntt::bit_reversed(&rows) })
         }))
     }
 
@@ -206,16 +208,8 @@ impl Backend for Cpu {
         Ok(x)
     }
 
-    fn product_slopes(
-        &self,
-        mut a: Vec<Scalar>,
-        mut b: Vec<Scalar>,
-        shift: &Mask,
-    ) -> Result<Vec<Scalar>> {
-        let shift = shift.bits();
+    fn product_slopes(&self, a: Vec<Scalar>, mut b: Vec<Scalar>) -> Result<Vec<Scalar>> {
         Ok(self.step(|| {
-            let rows = a[..shift.len()].par_iter_mut().enumerate();
-            rows.filter(|&(row, _)| shift.get(row)).for_each(|(_, a)| *a -= Scalar::ONE);
             let mut sum = a.clone();
             slopes(&mut sum, Part::WHOLE);
             sum.par_iter_mut().zip(&b).for_each(|(slope, b)| *slope *= b);

@@ -42,10 +42,10 @@ macro_rules! structs {
 
 constants! {
     CARRIES_PER_THREAD: usize = 8 => "CARRIES_PER_THREAD";
+    /// How many blocks of the kernel that adds in chains a multiprocessor runs at once.
+    CHAIN_BLOCKS: usize = 2 => "CHAIN_BLOCKS";
     /// The bytes of one entry of a sorted list: a point's index and its bucket.
     ENTRY_BYTES: usize = 8 => "sizeof(Entry)";
-    /// The entries of a bucket that additions in pairs make into one.
-    GROUP: usize = 8 => "GROUP";
     LOG_LOW_TWIDDLES: u32 = 18 => "LOG_LOW_TWIDDLES";
     LOG_TILE: u32 = 9 => "LOG_TILE";
     MATRIX_BYTES: usize = 1024 => "sizeof(TwiddleMatrix)";
@@ -63,7 +63,6 @@ constants! {
     SORT_THREADS: usize = 256 => "SORT_THREADS";
     /// The entries that one block sorts.
     SORT_TILE: usize = 16 * SORT_THREADS => "SORT_TILE";
-    SPLIT_BYTES: usize = 8 => "sizeof(Split)";
 }
 
 #[derive(Clone, Copy)]
@@ -130,6 +129,8 @@ structs! {
     struct NttPass = "NttPass" {
         from: u64,
         to: u64,
+        factors: u64,
+        addends: u64,
         twiddles: u64,
         matrices: u64,
         log_n: u32,
@@ -175,8 +176,6 @@ structs! {
         count: u64,
         cursors: u64,
         out: u64,
-        splits: u64,
-        rest: u64,
         n: u32,
         shift: u32,
         bits: u32,
@@ -188,14 +187,16 @@ structs! {
         count: u32,
     }
 
-    struct Pairs = "Pairs<Fp2>" {
+    struct Chains = "Chains<Fp2>" {
         entries: u64,
         entry_count: u64,
         points: u64,
-        sums: u64,
-        claimed: u64,
-        scratch: u64,
-        scratch_rows: u32,
+        buckets: u64,
+        carries: u64,
+        carry_entries: u64,
+        carry_count: u64,
+        waiting: u64,
+        most_each: u32,
     }
 }
 

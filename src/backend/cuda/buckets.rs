@@ -55,13 +55,16 @@ impl Cuda {
             })
         };
         self.pace()?;
-        let mut sorted = self.sort(pass, self.card.pairing.applies(pass))?;
-        let groups = sorted.groups.take();
-        let group_sums =
-            groups.map(|groups| self.add_pairs::<C>(groups, points, pass.scratch_bytes));
-        let group_sums = group_sums.transpose()?;
+        let sorted = self.sort(pass)?;
         let buckets = self.work(bucket_bytes * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
+        let (sorted, chain_sums) = if self.card.chaining.applies(pass) {
+            let (left, sums) =
+                self.add_chains::<C>(&buckets, (sorted, points), pass.scratch_bytes)?;
+            (left, Some(sums))
+        } else {
+            (sorted, None)
+        };
 
         let threads = (WAVES * POINT_BLOCKS * POINT_THREADS * self.card.multiprocessors)
             .min(MAX_THREADS)
@@ -78,8 +81,7 @@ impl Cuda {
                 carries.view(),
                 sorted.entries.address(),
                 sorted.count(),
-                points,
-                group_sums.as_ref().map_or(0, Buffer::address)
+                chain_sums.as_ref().map_or(points, Buffer::address)
             )?;
         }
         while carries.count() > 1 {

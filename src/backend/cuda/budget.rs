@@ -1,11 +1,6 @@
 //! Fits an MSM into the working memory that there is.
 
-use super::{
-    abi::{ENTRY_BYTES, GROUP},
-    buckets,
-    pairs::Pairing,
-    sort,
-};
+use super::{abi::ENTRY_BYTES, buckets, chains::Chaining};
 use crate::backend::{Curve, MAX_BATCH, last_fitting};
 
 pub const MAX_WINDOWS: u32 = 64;
@@ -22,36 +17,28 @@ pub struct Budget {
     pub group_digits: usize,
     /// The most buckets that a pass fills.
     pub buckets: usize,
-    /// For additions in pairs, or zero.
+    /// For additions in chains, or zero.
     pub scratch_bytes: usize,
 }
 
 impl Budget {
     /// Besides the digits, a pass has its sorted list, and in turn the sort's other list and the
-    /// buckets. Pairs add the list of what is left over, and their sums with their scratch.
+    /// buckets. Chains add their scratch to the buckets.
     fn bytes<C: Curve>(self) -> usize {
         let Self { pass_digits: digits, group_digits, buckets, scratch_bytes } = self;
-        let filled = buckets::working_bytes::<C>(digits, buckets);
-        let (rest, later) = match scratch_bytes {
-            0 => (0, filled),
-            _ => (
-                ENTRY_BYTES * sort::rest_capacity(digits, buckets),
-                C::BYTES * digits / GROUP + scratch_bytes.max(filled),
-            ),
-        };
-        let cursors = 12 * buckets.next_power_of_two();
-        let list = ENTRY_BYTES * digits;
-        SMALL_BUFFERS + 4 * group_digits + list + cursors + rest + later.max(list)
+        let later = buckets::working_bytes::<C>(digits, buckets) + scratch_bytes;
+        let (list, cursors) = (ENTRY_BYTES * digits, 4 * buckets.next_power_of_two());
+        SMALL_BUFFERS + 4 * group_digits + list + cursors + later.max(list)
     }
 
     /// The fastest for `n` scalars in `free` bytes, if there is one.
-    pub fn within<C: Curve>(n: usize, free: usize, pairing: Pairing) -> Option<Self> {
+    pub fn within<C: Curve>(n: usize, free: usize, chaining: Chaining) -> Option<Self> {
         let widest = n.max((MAX_WINDOWS as usize * n).min(1 << 25));
         let passes = std::iter::successors(Some(widest), |&d| (d > n).then(|| n.max(d / 2)));
         let choices =
-            passes.flat_map(|digits| [(4, 3), (16, 3), (16, 1)].map(|rest| (digits, rest)));
+            passes.flat_map(|digits| [(4, 6), (4, 3), (16, 3), (16, 1)].map(|rest| (digits, rest)));
         choices.into_iter().find_map(|(pass_digits, (digits_per_bucket, windows))| {
-            let scratch = pairing.scratch_bytes(n, pass_digits);
+            let scratch = chaining.scratch_bytes(n, pass_digits);
             let least = Self {
                 pass_digits,
                 group_digits: pass_digits.max(windows * n),
@@ -65,9 +52,9 @@ impl Budget {
     }
 
     /// The most scalars, of `n`, that one MSM takes in `free` bytes, if each needs `extra` besides.
-    pub fn most<C: Curve>(n: usize, extra: usize, free: usize, pairing: Pairing) -> usize {
+    pub fn most<C: Curve>(n: usize, extra: usize, free: usize, chaining: Chaining) -> usize {
         last_fitting(0..=n, |n| {
-            Self::within::<C>(n, free.saturating_sub(extra * n), pairing).is_some()
+            Self::within::<C>(n, free.saturating_sub(extra * n), chaining).is_some()
         })
     }
 }
@@ -81,19 +68,19 @@ mod tests {
 
     #[test]
     fn a_chunk_fits_any_scratch_and_has_a_word_of_every_witness() {
-        fn check<C: Curve>(free: usize, pairing: Pairing) {
-            let most = Budget::most::<C>(1 << 27, 4, free, pairing);
+        fn check<C: Curve>(free: usize, chaining: Chaining) {
+            let most = Budget::most::<C>(1 << 27, 4, free, chaining);
             assert!(most >= 64 * MAX_BATCH);
             for n in [1, most / 3, most - 1, most] {
                 assert!(
-                    Budget::within::<C>(n, free - 4 * n, pairing).unwrap().bytes::<C>() <= free
+                    Budget::within::<C>(n, free - 4 * n, chaining).unwrap().bytes::<C>() <= free
                 );
             }
         }
         for free in (0..12).map(|doublings| (LEAST_SCRATCH_BYTES as usize) << doublings) {
-            for pairing in [Pairing::Never, Pairing::WhenLarge] {
-                check::<G1Projective>(free, pairing);
-                check::<G2Projective>(free, pairing);
+            for chaining in [Chaining::Never, Chaining::WhenLarge] {
+                check::<G1Projective>(free, chaining);
+                check::<G2Projective>(free, chaining);
             }
         }
     }

@@ -8,12 +8,12 @@ mod buckets;
 mod budget;
 mod bytes;
 mod card;
+mod chains;
 mod driver;
 mod keys;
 mod memory;
 mod msm;
 mod ntt;
-mod pairs;
 mod points;
 mod queue;
 mod r1cs;
@@ -39,6 +39,7 @@ pub use self::card::*;
 use self::{
     keys::Misread,
     memory::{Arena, Buffer},
+    ntt::Operands,
     queue::{DriverError, Grid, Queue, launch},
     r1cs::{GpuMask, GpuMatrices, GpuWitness},
     upload::Uploader,
@@ -137,12 +138,12 @@ impl Cuda {
         self.reserved()?.work.take(bytes)
     }
 
-    /// Runs a kernel of the form `(out, a, b, n)` on the first `n` elements.
-    fn element_wise(&self, kernel: &str, [out, a, b]: [&Buffer; 3], n: usize) -> Result<()> {
-        assert!([out, a, b].iter().all(|vector| 32 * n <= vector.bytes()));
-        let [out, a, b] = [out, a, b].map(Buffer::address);
+    /// The element-wise product. `out` may be a factor.
+    fn multiply(&self, [out, a, b]: [&Buffer; 3]) -> Result<()> {
+        assert!(a.bytes() == out.bytes() && b.bytes() == out.bytes());
+        let (n, [out, a, b]) = (out.bytes() / 32, [out, a, b].map(Buffer::address));
         // SAFETY: each buffer holds `n` scalars.
-        unsafe { launch!(self.queue, kernel, Grid::of(n, 256), out, a, b, n as u32) }
+        unsafe { launch!(self.queue, "multiply", Grid::of(n, 256), out, a, b, n as u32) }
     }
 }
 
@@ -256,9 +257,10 @@ impl Backend for Cuda {
         matrices: &GpuMatrices,
         z: &GpuWitness,
         order: Order,
+        shift: Option<&GpuMask>,
     ) -> Result<[Buffer; 2]> {
-        let product = |side: Side| self.bound()?.sparse_product(matrices, side, z, order);
-        Ok([product(Side::A)?, product(Side::B)?])
+        let a = self.bound()?.sparse_product((matrices, Side::A), z, order, shift)?;
+        Ok([a, self.sparse_product((matrices, Side::B), z, order, None)?])
     }
 
     fn ntt(&self, vector: &mut Buffer, transform: Transform) -> Result<()> {
@@ -272,17 +274,17 @@ impl Backend for Cuda {
     }
 
     fn slopes(&self, vector: &mut Buffer, part: Part) -> Result<()> {
-        self.bound()?.derivative(vector, vector, part)
+        self.bound()?.derivative(Operands::plain(vector, vector), part)
     }
 
     fn product(&self, a: &Buffer, b: &Buffer) -> Result<Buffer> {
         let out = self.work(a.bytes())?;
-        self.bound()?.element_wise("multiply", [&out, a, b], a.bytes() / 32)?;
+        self.bound()?.multiply([&out, a, b])?;
         Ok(out)
     }
 
     fn product_in_place(&self, a: Buffer, b: Buffer) -> Result<Buffer> {
-        self.bound()?.element_wise("multiply", [&a, &a, &b], a.bytes() / 32)?;
+        self.bound()?.multiply([&a, &a, &b])?;
         Ok(a)
     }
 
@@ -309,25 +311,12 @@ impl Backend for Cuda {
         Ok(x)
     }
 
-    fn product_slopes(&self, a: Buffer, b: Buffer, shift: &GpuMask) -> Result<Buffer> {
-        let (sum, rows) = (self.bound()?.work(a.bytes())?, shift.len);
-        assert!(32 * rows <= a.bytes());
-        // SAFETY: the vector and the mask both cover `rows`.
-        unsafe {
-            launch!(
-                self.queue,
-                "decrement",
-                Grid::of(rows, 256),
-                a.address(),
-                shift.view,
-                rows as u32
-            )?
-        };
-        self.derivative(&a, &sum, Part::WHOLE)?;
-        self.element_wise("multiply", [&sum, &sum, &b], rows)?;
-        self.derivative(&b, &b, Part::WHOLE)?;
+    fn product_slopes(&self, a: Buffer, b: Buffer) -> Result<Buffer> {
+        let sum = self.bound()?.work(a.bytes())?;
+        self.derivative(Operands { factors: Some(&a), ..Operands::plain(&b, &sum) }, Part::WHOLE)?;
         // In a's place, so that the MSM finds the rest of the memory in one piece.
-        self.element_wise("multiply_add", [&a, &b, &sum], rows)?;
+        let last = Operands { from: &a, to: &a, factors: Some(&b), addends: Some(&sum) };
+        self.derivative(last, Part::WHOLE)?;
         Ok(a)
     }
 

@@ -23,9 +23,8 @@ const SCALAR_BITS: u32 = 255;
 /// The windows of each group, for `n` scalars in all of `sets` MSMs. Widths differ by at most one, so
 /// no window is nearly empty.
 fn plan(n: usize, sets: usize, budget: Budget) -> Vec<Windows> {
-    // In multiplications. A bucket costs two additions of 14 and their traffic, and with pairs it
-    // leaves some of its points to the slower additions.
-    let (point, bucket) = if budget.scratch_bytes > 0 { (8, 72) } else { (10, 48) };
+    // In multiplications. A bucket costs two additions of 14 and their traffic.
+    let (point, bucket) = (if budget.scratch_bytes > 0 { 7 } else { 10 }, 48);
     let cost = |windows: u32| {
         let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
         point * n * windows as usize
@@ -74,7 +73,7 @@ fn total<C: Curve>(groups: &[Windows], results: &[C], set: usize, sets: usize) -
 
 impl Cuda {
     pub(super) fn budget<C: Curve>(&self, n: usize) -> Result<Budget> {
-        Budget::within::<C>(n, self.reserved()?.work.tail(), self.card.pairing)
+        Budget::within::<C>(n, self.reserved()?.work.tail(), self.card.chaining)
             .context("an MSM does not fit the memory reserved on the GPU")
     }
 
@@ -83,7 +82,7 @@ impl Cuda {
     pub(super) fn chunk<C: Curve>(&self, n: usize, extra: usize) -> Result<usize> {
         // Rounding may add to the extra bytes.
         let free = self.reserved()?.work.tail().saturating_sub(ALIGN);
-        let most = Budget::most::<C>(n, extra, free, self.card.pairing);
+        let most = Budget::most::<C>(n, extra, free, self.card.chaining);
         ensure!(most >= n.min(64 * MAX_BATCH), "no MSM fits the memory reserved on the GPU");
         Ok(most.max(1))
     }
@@ -191,14 +190,14 @@ mod tests {
     use blstrs::G1Projective;
 
     use super::*;
-    use crate::backend::cuda::pairs::Pairing;
+    use crate::backend::cuda::chains::Chaining;
 
     #[test]
     fn every_plan_covers_the_scalar_within_its_memory() {
         let sizes = (0..=28).flat_map(|log| [1 << log, (3 << log) / 2 + 1]);
         for (n, sets) in sizes.flat_map(|n| [(n, 1), (n, MAX_BATCH)]) {
             let (mut bit, free) = (0, (8 << 20) + if n % 2 == 0 { 80 * n } else { 4000 * n });
-            let budget = Budget::within::<G1Projective>(n, free, Pairing::WhenLarge).unwrap();
+            let budget = Budget::within::<G1Projective>(n, free, Chaining::WhenLarge).unwrap();
             for windows in plan(n, sets, budget) {
                 assert_eq!(windows.first_bit, bit);
                 assert!(windows.count as usize * n <= budget.group_digits);

@@ -20,6 +20,23 @@ struct Pass {
     stages: u32,
 }
 
+/// The vectors of a pass, or of a whole derivative. They are equally long.
+#[derive(Clone, Copy)]
+pub struct Operands<'a> {
+    pub from: &'a Buffer,
+    /// May be `from`.
+    pub to: &'a Buffer,
+    /// What each result of a climb is multiplied by, and what is then added to it.
+    pub factors: Option<&'a Buffer>,
+    pub addends: Option<&'a Buffer>,
+}
+
+impl<'a> Operands<'a> {
+    pub fn plain(from: &'a Buffer, to: &'a Buffer) -> Self {
+        Self { from, to, factors: None, addends: None }
+    }
+}
+
 /// From the root. The last is over contiguous tiles; those before it take any stages that are left.
 /// The `matrices` bytes of twiddles reach less far below a `root_node` that is deeper in the tree.
 fn passes(n: usize, root_node: usize, matrices: usize) -> Vec<Pass> {
@@ -66,8 +83,9 @@ impl Cuda {
         self.pace()?;
         let root = Part { index: transform.root_node(), of: 1 };
         let passes = self.passes(vector, root)?;
-        let run =
-            |direction: &str, pass: &Pass| self.run_pass(pass, direction, root, vector, vector);
+        let run = |direction: &str, pass: &Pass| {
+            self.run_pass(pass, direction, root, Operands::plain(vector, vector))
+        };
         match transform.is_inverse() {
             true => passes.iter().rev().try_for_each(|pass| run("inverse", pass)),
             false => passes.iter().try_for_each(|pass| run("forward", pass)),
@@ -78,38 +96,32 @@ impl Cuda {
         Ok(passes(vector.bytes() / 32, root.index, self.reserved()?.twiddle_matrices.bytes()))
     }
 
-    /// As [`Backend::slopes`](crate::backend::Backend::slopes). `to` may be `from`.
-    pub(super) fn derivative<'a>(
-        &self,
-        mut from: &'a Buffer,
-        to: &'a Buffer,
-        part: Part,
-    ) -> Result<()> {
+    /// As [`Backend::slopes`](crate::backend::Backend::slopes). The passes before the last work in `to`.
+    pub(super) fn derivative(&self, operands: Operands, part: Part) -> Result<()> {
         self.pace()?;
-        let passes = self.passes(from, part)?;
-        let (last, outer) = passes.split_last().expect("a transform has a pass");
+        let passes = self.passes(operands.from, part)?;
+        let (middle, outer) = passes.split_last().expect("a transform has a pass");
         let descent = outer.iter().map(|pass| (pass, "forward"));
         let climb = outer.iter().rev().map(|pass| (pass, "inverse"));
-        for (pass, direction) in descent.chain([(last, "derivative")]).chain(climb) {
-            self.run_pass(pass, direction, part, from, to)?;
+        let mut steps = descent.chain([(middle, "derivative")]).chain(climb);
+        let (last, last_direction) = steps.next_back().expect("there is a middle");
+        let Operands { mut from, to, .. } = operands;
+        for (pass, direction) in steps {
+            self.run_pass(pass, direction, part, Operands::plain(from, to))?;
             from = to;
         }
-        Ok(())
+        self.run_pass(last, last_direction, part, Operands { from, ..operands })
     }
 
-    fn run_pass(
-        &self,
-        pass: &Pass,
-        direction: &str,
-        root: Part,
-        from: &Buffer,
-        to: &Buffer,
-    ) -> Result<()> {
+    fn run_pass(&self, pass: &Pass, direction: &str, root: Part, operands: Operands) -> Result<()> {
+        let Operands { from, to, factors, addends } = operands;
         let (n, matrices) = (from.bytes() / 32, &self.reserved()?.twiddle_matrices);
-        assert_eq!(to.bytes(), from.bytes());
+        assert!([Some(to), factors, addends].iter().flatten().all(|other| other.bytes() == 32 * n));
         let view = abi::NttPass {
             from: from.address(),
             to: to.address(),
+            factors: factors.map_or(0, Buffer::address),
+            addends: addends.map_or(0, Buffer::address),
             twiddles: self.twiddles.address(),
             matrices: matrices.address(),
             log_n: n.ilog2(),

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     backend::{Order, Rows, Sink},
-    r1cs::{Instance, Mask, Matrices, Side, Sparse, Witness},
+    r1cs::{Instance, Mask, Matrices, Repeats, Shape, Side, Sparse, Witness},
 };
 
 /// A row with more terms than this is shared among `ROW_THREADS` threads.
@@ -56,6 +56,7 @@ pub struct GpuWitness {
     /// Its addresses are those that a whole witness would start at.
     pub view: abi::Witness,
     pub has_booleans: bool,
+    pub repeats: Option<Repeats>,
     first_word: usize,
     wide_ranks: Vec<u32>,
 }
@@ -166,22 +167,25 @@ impl Cuda {
         };
         let first_word = variables.start / 64;
         let wide_ranks = witness.wide_ranks(first_word..variables.end.div_ceil(64))?;
-        let has_booleans = witness.shape.wide < witness.shape.variables;
-        Ok(GpuWitness { _buffer: buffer, view, has_booleans, first_word, wide_ranks })
+        let Shape { variables, wide, repeats } = witness.shape;
+        let has_booleans = wide < variables;
+        Ok(GpuWitness { _buffer: buffer, view, has_booleans, repeats, first_word, wide_ranks })
     }
 
     /// One matrix times a whole witness.
     pub(super) fn sparse_product(
         &self,
-        matrices: &GpuMatrices,
-        side: Side,
+        (matrices, side): (&GpuMatrices, Side),
         z: &GpuWitness,
         order: Order,
+        shift: Option<&GpuMask>,
     ) -> Result<Buffer> {
+        assert!(shift.is_none_or(|shift| matrices.rows <= shift.len));
         let out = self.work(32 * matrices.domain)?;
         let action = if order == Order::Natural { Action::Set } else { Action::SetBitReversed };
         let values = RowValues::new(&out, 0..matrices.rows, action);
-        self.put_rows(matrices, side, [z, z], values)?;
+        let shift = shift.map(|shift| shift.view).unwrap_or_default();
+        self.put_rows(matrices, side, [z, z], RowValues { shift, ..values })?;
         let grid = Grid::of(matrices.domain - matrices.rows, 256);
         // SAFETY: `out` holds the domain.
         unsafe { launch!(self.queue, "pad_rows", grid, values)? };

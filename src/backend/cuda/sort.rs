@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{self, ENTRY_BYTES, GROUP, SORT_THREADS, SORT_TILE, SPLIT_BYTES},
+    abi::{self, ENTRY_BYTES, SORT_THREADS, SORT_TILE},
     memory::Buffer,
     queue::{Grid, launch},
 };
@@ -22,7 +22,7 @@ pub struct Pass {
     /// A window has a row of 2^bits buckets for each of this many MSMs.
     pub sets: u32,
     pub bits: u32,
-    /// For additions in pairs, or zero if there is no room for them.
+    /// For additions in chains, or zero if there is no room for them.
     pub scratch_bytes: usize,
 }
 
@@ -44,16 +44,7 @@ impl Pass {
 pub struct Sorted {
     pub entries: Buffer,
     /// Its last word is the number of entries.
-    ends: Buffer,
-    /// If the buckets are split, `entries` is the second list, and this has the first.
-    pub groups: Option<Groups>,
-}
-
-pub struct Groups {
-    pub entries: Buffer,
-    /// The address of the number of entries.
-    pub count: u64,
-    _splits: Buffer,
+    pub ends: Buffer,
 }
 
 impl Sorted {
@@ -68,24 +59,12 @@ impl Sorted {
     }
 }
 
-/// The most entries in the second list of a split.
-pub fn rest_capacity(digits: usize, buckets: usize) -> usize {
-    digits.min(digits / GROUP + (GROUP - 1) * buckets)
-}
-
 impl Cuda {
-    /// With `split`, each bucket's whole groups go to a list of their own.
-    ///
     /// What outlives the sort is allocated first, so that the rest leaves one gap.
-    pub(super) fn sort(&self, pass: &Pass, split: bool) -> Result<Sorted> {
+    pub(super) fn sort(&self, pass: &Pass) -> Result<Sorted> {
         let (digits, buckets) = (pass.digit_count(), pass.bucket_count().next_power_of_two());
-        let last_list = self.work(ENTRY_BYTES * digits)?;
-        let ends = self.work(4 * (buckets + if split { 2 } else { 0 }))?;
-        let count = ends.address() + ends.bytes() as u64 - 4;
-        let rest = ENTRY_BYTES * rest_capacity(digits, pass.bucket_count());
-        let split =
-            split.then(|| anyhow::Ok((self.work(rest)?, self.work(SPLIT_BYTES * buckets)?)));
-        let (split, other_list) = (split.transpose()?, self.work(ENTRY_BYTES * digits)?);
+        let (last_list, ends) = (self.work(ENTRY_BYTES * digits)?, self.work(4 * buckets)?);
+        let other_list = self.work(ENTRY_BYTES * digits)?;
 
         // Each level groups the entries by a longer prefix of their buckets. This has the last
         // level's list, and where each of its prefixes ends.
@@ -104,10 +83,6 @@ impl Cuda {
                 bits,
                 ..Default::default()
             };
-            let split = split.as_ref().filter(|_| shift == 0);
-            if let Some((rest, splits)) = split {
-                (level.splits, level.rest) = (splits.address(), rest.address());
-            }
             let (blocks, parent_ends) = match &parent {
                 None => {
                     (level.digits, level.points) = (pass.digits, pass.point_of);
@@ -127,20 +102,11 @@ impl Cuda {
             // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
             unsafe {
                 launch!(self.queue, "count_prefixes", tiles, level)?;
-                match split {
-                    Some(_) => launch!(self.queue, "place_groups", parents, level, count - 4)?,
-                    None => launch!(self.queue, "place_prefixes", parents, level, parent_ends)?,
-                }
+                launch!(self.queue, "place_prefixes", parents, level, parent_ends)?;
                 launch!(self.queue, "move_entries", tiles, level)?;
             }
             parent = own_ends.map(|ends| (list, ends));
         }
-        Ok(match split {
-            None => Sorted { entries: last_list, ends, groups: None },
-            Some((rest, splits)) => {
-                let groups = Groups { entries: last_list, count: count - 4, _splits: splits };
-                Sorted { entries: rest, ends, groups: Some(groups) }
-            }
-        })
+        Ok(Sorted { entries: last_list, ends })
     }
 }

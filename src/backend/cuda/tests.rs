@@ -7,7 +7,7 @@ use group::prime::PrimeCurveAffine;
 
 use super::{
     Card, Cuda,
-    pairs::Pairing,
+    chains::Chaining,
     queue::{Grid, launch},
 };
 use crate::backend::{
@@ -21,11 +21,11 @@ fn gpu() -> Cuda {
 
 backend_suite!(gpu(), #[ignore = "needs a GPU"]);
 
-/// The suite's MSMs are too small to be paired unasked.
+/// The suite's MSMs are too small to be added in chains unasked.
 #[test]
 #[ignore = "needs a GPU"]
-fn msms_in_pairs_match_the_same_references() {
-    let card = Card { pairing: Pairing::Always, multiprocessors: 1, ..Card::first().unwrap() };
+fn msms_in_chains_match_the_same_references() {
+    let card = Card { chaining: Chaining::Always, multiprocessors: 1, ..Card::first().unwrap() };
     let gpu = suite::lane(Cuda::new(card).unwrap());
     suite::msms_match_double_and_add(&gpu);
     suite::large_msms_match_their_logarithms(&gpu);

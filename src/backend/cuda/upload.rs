@@ -1,9 +1,12 @@
 //! Copies to the GPU through pinned memory, on a stream of their own, so that they run under the
-//! kernels. Each host thread has its own staging area, so none waits for another's read.
+//! kernels.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
 };
 
 use anyhow::Result;
@@ -14,10 +17,12 @@ use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 use super::{Card, memory::Buffer, queue::Queue};
 
 const THREADS: usize = 16;
-/// A thread stages between these many bytes at a time. While kernels run, each copy has a fixed
-/// cost that more copies in flight do not hide: at 1 MiB, a PoRep in 15 GiB takes a quarter longer.
-const LEAST_BYTES: usize = 256 << 10;
-const MOST_BYTES: usize = 4 << 20;
+/// What a thread reads at a time. Longer reads hold up other writes to a key's disk.
+const READ_BYTES: usize = 1 << 20;
+/// What goes in one copy. While kernels run, each has a fixed cost that more in flight do not hide.
+const BLOCK_BYTES: usize = 16 << 20;
+/// How many blocks are being read or copied at once.
+const BLOCKS: usize = 4;
 /// Pieces of a key must not wait to be decoded. A stream with a lower number goes first.
 const PRIORITY: i32 = -2;
 
@@ -41,7 +46,7 @@ impl Uploader {
             ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|i| format!("gpu-copy-{i}"));
         Ok(Self {
             queue: Queue::new(card.module.clone(), PRIORITY)?,
-            staging: Mutex::new(Staging(LockedBuffer::new(&0, THREADS * MOST_BYTES)?)),
+            staging: Mutex::new(Staging(LockedBuffer::new(&0, BLOCKS * BLOCK_BYTES)?)),
             pool: pool.build()?,
             total_bytes,
             card,
@@ -56,23 +61,31 @@ impl Uploader {
     ) -> Result<()> {
         let (bytes, next) = (buffer.bytes(), AtomicUsize::new(0));
         self.total_bytes.fetch_add(bytes as u64, Relaxed);
-        let step = (bytes / THREADS).next_multiple_of(LEAST_BYTES).clamp(LEAST_BYTES, MOST_BYTES);
+        let stage = |start: usize, block: &mut [u8]| {
+            let reads = block.par_chunks_mut(READ_BYTES).with_max_len(1).enumerate();
+            self.pool.install(|| reads.try_for_each(|(i, out)| read(start + i * READ_BYTES, out)))
+        };
         let copy = |area: &mut [u8]| -> Result<()> {
             CurrentContext::set_current(&self.card.context)?;
-            while let start = next.fetch_add(step, Relaxed)
+            while let start = next.fetch_add(BLOCK_BYTES, Relaxed)
                 && start < bytes
             {
-                let staged = &mut area[..step.min(bytes - start)];
-                read(start, staged).inspect_err(|_| next.store(bytes, Relaxed))?;
+                let block = &mut area[..BLOCK_BYTES.min(bytes - start)];
+                stage(start, block).inspect_err(|_| next.store(bytes, Relaxed))?;
                 // SAFETY: the area is not written again before this wait, or the one below.
-                unsafe { self.queue.upload(buffer, start, staged)? };
+                unsafe { self.queue.upload(buffer, start, block)? };
                 self.queue.mark()?.synchronize()?;
             }
             Ok(())
         };
         let mut staging = self.staging.lock();
-        let areas = staging.0.par_chunks_mut(MOST_BYTES).take(bytes.div_ceil(step));
-        let copied = self.pool.install(|| areas.with_max_len(1).try_for_each(copy));
+        let mut areas = staging.0.chunks_mut(BLOCK_BYTES).take(bytes.div_ceil(BLOCK_BYTES));
+        let copied = thread::scope(|scope| {
+            let own = areas.next();
+            let others: Vec<_> = areas.map(|area| scope.spawn(|| copy(area))).collect();
+            own.map_or(Ok(()), copy)?;
+            others.into_iter().try_for_each(|other| other.join().expect("a copy panicked"))
+        });
         self.queue.finish().and(copied)
     }
 

@@ -1,7 +1,7 @@
 //! A query times a batch of witnesses: one pass for all their bits, and one MSM for their field
 //! elements.
 
-use std::ops::Range;
+use std::{mem, ops::Range};
 
 use anyhow::Result;
 
@@ -15,7 +15,22 @@ use super::{
     r1cs::{GpuMask, GpuWitness},
     sort::Pass,
 };
-use crate::backend::{Curve, MAX_BATCH, Selection, last_fitting};
+use crate::{
+    backend::{Curve, MAX_BATCH, Selection, last_fitting},
+    r1cs::Repeats,
+};
+
+/// How often a block must come for its points to be added first. Their sums then fit any lane.
+const MIN_REPEATS: usize = 8;
+
+/// The variables at the end of a range that repeat often, from a multiple of 64, and a period.
+fn repeating(z: &GpuWitness, variables: &Range<usize>) -> Option<(usize, usize)> {
+    let Repeats { first_variable, period, .. } = z.repeats?;
+    let first = first_variable.next_multiple_of(64).max(variables.start);
+    let times = variables.end.saturating_sub(first) / period;
+    // One block has too few variables to fill a GPU.
+    (times >= MIN_REPEATS).then(|| (first, period * (times / 64).clamp(1, 16)))
+}
 
 /// Cuts `words` into runs of at most `most` members, given how many come `before` each word.
 fn runs(words: &Range<usize>, most: usize, before: impl Fn(usize) -> usize) -> Vec<Range<usize>> {
@@ -87,17 +102,59 @@ impl Cuda {
         self.pippenger::<C>(points, &sets, Some(&point_of))
     }
 
+    /// The sum of each point times its variable, where those repeat every `period` of them.
+    fn repeated_sum<C: Curve>(
+        &self,
+        points: u64,
+        selection: abi::Selection,
+        (z, period): (&GpuWitness, usize),
+    ) -> Result<C> {
+        let (sums, values) = (self.work(C::BYTES * period)?, self.work(32 * period)?);
+        let (kernel, grid) = (format!("add_repeats_{}", C::NAME), Grid::of_points::<C>(period));
+        self.pace()?;
+        // SAFETY: the selection is a period or longer, and has a point for each used variable.
+        unsafe {
+            launch!(
+                self.queue,
+                &kernel,
+                grid,
+                sums.address(),
+                values.address(),
+                period as u32,
+                selection,
+                z.view,
+                points
+            )?
+        };
+        self.dense_msm(&sums, &values, 0)
+    }
+
     pub(super) fn witness_sums<C: Curve>(
         &self,
         points: &Buffer,
         Selection { used, variables, first_point }: Selection<GpuMask>,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
-        let words = variables.start / 64..variables.end.div_ceil(64);
-        let point =
-            |word: usize| first_point + (used.ranks[word] - used.ranks[words.start]) as usize;
+        let mut words = variables.start / 64..variables.end.div_ceil(64);
+        let point = |word: usize| {
+            first_point + (used.ranks[word] - used.ranks[variables.start / 64]) as usize
+        };
         let wide = |word: usize| witnesses.iter().map(|z| z.wide_rank(word)).sum::<usize>();
         assert!(point(words.end) * C::BYTES <= points.bytes());
+        let address = |word: usize| points.address() + (point(word) * C::BYTES) as u64;
+        let selection = |words: &Range<usize>| abi::Selection {
+            used: used.view,
+            first: 64 * words.start as u32,
+            end: variables.end.min(64 * words.end) as u32,
+        };
+
+        let mut sums = vec![C::identity(); witnesses.len()];
+        if let &[z] = witnesses
+            && let Some((first, period)) = repeating(z, &variables)
+        {
+            let run = first / 64..mem::replace(&mut words.end, first / 64);
+            sums[0] = self.repeated_sum(address(run.start), selection(&run), (z, period))?;
+        }
         let most_points = self.chunk::<C>(point(words.end) - point(words.start), 0)?;
         let most_wide = self.chunk::<C>(wide(words.end) - wide(words.start), 4)?;
 
@@ -105,11 +162,8 @@ impl Cuda {
         let fields = runs(&words, most_wide, wide).into_iter().map(|run| (run, false));
         let bits = bits.filter(|_| witnesses.iter().any(|z| z.has_booleans));
         let fields = fields.filter(|(run, _)| wide(run.start) < wide(run.end));
-        let mut sums = vec![C::identity(); witnesses.len()];
         for (run, is_bits) in bits.chain(fields) {
-            let (first, end) = (64 * run.start as u32, variables.end.min(64 * run.end) as u32);
-            let selection = abi::Selection { used: used.view, first, end };
-            let address = points.address() + (point(run.start) * C::BYTES) as u64;
+            let (address, selection) = (address(run.start), selection(&run));
             let parts = match point(run.end) - point(run.start) {
                 0 => continue,
                 n if is_bits => self.subset_sums::<C>((address, n), &selection, witnesses)?,

@@ -19,7 +19,7 @@ pub use self::{
     code::{OldDriver, Release},
     gpus::{Gpu, GpuId},
 };
-use super::{driver, pairs::Pairing};
+use super::{chains::Chaining, driver};
 
 /// What the driver's context takes of a GPU before any allocation.
 const CONTEXT_BYTES: u64 = 544 << 20;
@@ -30,7 +30,7 @@ const SLACK_BYTES: u64 = 256 << 20;
 pub struct Card {
     pub(super) name: String,
     pub(super) multiprocessors: usize,
-    pub(super) pairing: Pairing,
+    pub(super) chaining: Chaining,
     /// The bytes that keys and working memory may take together.
     pub(super) capacity: u64,
     pub(super) module: Arc<Module>,
@@ -84,7 +84,7 @@ impl Card {
         Ok(Self {
             name,
             multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
-            pairing: if consumer { Pairing::Never } else { Pairing::for_bus(bus_bits) },
+            chaining: if consumer { Chaining::Never } else { Chaining::for_bus(bus_bits) },
             capacity: usable - SLACK_BYTES,
             module: Arc::new(module),
             context,
