@@ -89,7 +89,11 @@ fn ptx(capability: u32) -> String {
 fn generate_messages() -> Result<(), Box<dyn Error>> {
     const PROTO: &str = "src/api/grpc/engine.proto";
     println!("cargo::rerun-if-changed={PROTO}");
-    let descriptors = protox::compile([PROTO], ["src/api/grpc"])?;
+    let mut compiler = protox::Compiler::new(["src/api/grpc"])?;
+    compiler.include_source_info(true).open_file(PROTO)?;
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("cuzk.v1.bin"), compiler.encode_file_descriptor_set())?;
+    let descriptors = compiler.file_descriptor_set();
     // Vanilla proofs are then slices of the message, and not copies.
     Ok(prost_build::Config::new().bytes([".cuzk.v1.SubmitRequest"]).compile_fds(descriptors)?)
 }

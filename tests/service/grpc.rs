@@ -17,7 +17,7 @@ use crate::{
     support::{PARAMS, Server, complaint, decode, encode, sample, serve, stalled_keys, until},
 };
 
-fn start(keys: &Path, flags: &[&str]) -> (Server, Client, TempDir) {
+pub fn start(keys: &Path, flags: &[&str]) -> (Server, Client, TempDir) {
     let dir = TempDir::new().unwrap();
     let socket = dir.path().join("cuzk.sock");
     let listen = format!("--grpc-listen=unix://{}", socket.display());

@@ -1,6 +1,6 @@
 //! A gRPC client that knows no schema, so that the tests state every field's number themselves.
 
-use std::path::Path;
+use std::{iter, path::Path};
 
 use prost::{
     bytes::Bytes,
@@ -93,14 +93,16 @@ impl Client {
         Self { runtime, calls, token: "" }
     }
 
-    /// Sends these bytes, and leaves the call open unless it is `whole`.
+    /// Sends these bytes, and leaves the call open unless it is `whole`. A method with no service
+    /// before it is cuzk's.
     pub fn start(
         &self,
         method: &str,
         body: Vec<u8>,
         whole: bool,
     ) -> (h2::client::ResponseFuture, h2::SendStream<Bytes>) {
-        let request = Request::post(format!("http://localhost/cuzk.v1.ProvingEngine/{method}"))
+        let service = if method.contains('/') { "" } else { "cuzk.v1.ProvingEngine/" };
+        let request = Request::post(format!("http://localhost/{service}{method}"))
             .header("content-type", "application/grpc")
             .header("authorization", format!("Bearer {}", self.token));
         let mut calls = self.runtime.block_on(self.calls.clone().ready()).unwrap();
@@ -124,6 +126,13 @@ impl Client {
             assert_eq!(body.trailers().await.unwrap().unwrap()["grpc-status"], "0");
             Ok(Wire(bytes.split_off(5)))
         })
+    }
+
+    /// The messages of a call that answers with a stream of short ones.
+    pub fn stream(&self, method: &str, message: &Wire) -> impl Iterator<Item = Wire> + use<'_> {
+        let (response, _stream) = self.start(method, message.framed(), true);
+        let mut body = self.runtime.block_on(response).unwrap().into_body();
+        iter::from_fn(move || Some(Wire(self.runtime.block_on(body.data())?.unwrap()[5..].into())))
     }
 
     #[track_caller]

@@ -17,6 +17,7 @@ mod fleet;
 mod gateway;
 mod grpc;
 mod grpc_client;
+mod grpc_standard;
 mod jobs;
 mod keys;
 mod library;

@@ -3,6 +3,7 @@
 mod engine;
 mod jobs;
 mod messages;
+mod standard;
 mod submission;
 mod wire;
 
@@ -24,6 +25,8 @@ use super::{
     upload::Uploads,
 };
 use crate::pipeline::{Role, Service};
+
+const ENGINE: &str = "cuzk.v1.ProvingEngine";
 
 async fn authorise(
     State((guard, role)): State<(Guard, Role)>,
@@ -47,12 +50,13 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> R
         ("PreloadSRS", Role::Admin, post(engine::preload)),
         ("EvictSRS", Role::Admin, post(engine::evict)),
     ];
-    let unknown = || async { Refusal(Status::unimplemented("only cuzk.v1.ProvingEngine is here")) };
+    let unknown =
+        || async { Refusal(Status::unimplemented(format!("it is not a call of {ENGINE}"))) };
     methods
         .into_iter()
-        .fold(Router::new(), |router, (name, role, method)| {
+        .fold(standard::router(service.clone()), |router, (name, role, method)| {
             let authorise = middleware::from_fn_with_state((guard.clone(), role), authorise);
-            router.route(&format!("/cuzk.v1.ProvingEngine/{name}"), method.route_layer(authorise))
+            router.route(&format!("/{ENGINE}/{name}"), method.route_layer(authorise))
         })
         .fallback(unknown)
         .layer(Extension(uploads))
