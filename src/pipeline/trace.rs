@@ -4,7 +4,7 @@ use opentelemetry::{
     Context,
     trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState},
 };
-use tracing::{Span, field::Empty, info_span};
+use tracing::{Span, field::Empty, info_span, record_all};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use uuid::Uuid;
 
@@ -34,11 +34,14 @@ pub fn job_span(parent: Context, id: Uuid, caller: Option<&str>) -> Span {
 /// Says in a job's span, and so in its lines of the log, what the job is for.
 pub fn describe(span: &Span, job: &Job) {
     let Subject { registered_proof, sector_number, partition_index, request_id } = &job.subject;
-    span.record("miner_id", job.miner())
-        .record("registered_proof", registered_proof.as_deref())
-        .record("sector_number", sector_number)
-        .record("partition_index", partition_index)
-        .record("request_id", request_id.as_deref());
+    record_all!(
+        span,
+        miner_id = job.miner(),
+        registered_proof = registered_proof.as_deref(),
+        sector_number = sector_number,
+        partition_index = partition_index,
+        request_id = request_id.as_deref(),
+    );
 }
 
 pub fn context_of(span: &Span) -> SpanContext {
