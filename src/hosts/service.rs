@@ -63,9 +63,14 @@ pub struct Service {
 }
 
 impl Service {
-    /// Succeeds if the service answers, and accepts the token.
+    /// Succeeds if the service answers, and the token may submit. No job has the nil id, so cancelling
+    /// it changes nothing, and that needs the same role.
     pub fn check(&self) -> Result<(), Unproved> {
-        self.get::<IgnoredAny>("/proofs?limit=1").map(drop)
+        let cancel = self.agent.delete(format!("{}/proofs/{}", self.url, Uuid::nil()));
+        match self.answer::<IgnoredAny>(self.prepared(cancel, READ_TIME).call()) {
+            Err(Unproved::Problem(problem)) if problem.code == "job_not_found" => Ok(()),
+            answer => answer.map(drop),
+        }
     }
 
     /// The proof for the JSON that `request` gives, which is asked for anew for each upload.
