@@ -19,9 +19,9 @@ pub struct Args {
     #[arg(long, env = "PROOFD_RETRY_TIMEOUT", value_name = "TIME", value_parser = duration)]
     retry_timeout: Option<Duration>,
 
-    /// For snap_prove, whose tasks name no miner: the one that its jobs are listed under
-    #[arg(long, default_value = "0", value_name = "ID", value_parser = |text: &str| filecoin::miner_id(&text.into()))]
-    miner_id: u64,
+    /// For snap_prove, whose tasks name no miner: the one that its jobs are listed under. A token that is limited to some miners needs it
+    #[arg(long, value_name = "ID", value_parser = |text: &str| filecoin::miner_id(&text.into()))]
+    miner_id: Option<u64>,
 
     #[command(flatten)]
     remote: Remote,

@@ -6,7 +6,7 @@ use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
-use cid::Cid;
+use cid::{Cid, multihash::Multihash};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -78,6 +78,12 @@ pub fn commitment(name: &str, text: &str, codec: u64) -> Result<Node, Invalid> {
         _ => hex32(name, text)?,
     };
     Node::try_from(bytes).map_err(|_| malformed(name, "is not a field element"))
+}
+
+/// A replica commitment as the chain shows it.
+pub fn replica_cid(comm_r: [u8; 32]) -> String {
+    const POSEIDON: u64 = 0xb401;
+    Cid::new_v1(SEALED, Multihash::wrap(POSEIDON, &comm_r).expect("32 bytes fit")).to_string()
 }
 
 /// A number's digits or a string's text.

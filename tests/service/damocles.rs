@@ -1,4 +1,4 @@
-//! `proofd processor`. `sealed.rs` gets a PoRep and a SnapDeals through it.
+//! `proofd processor`. `sealed.rs` gets a PoRep through it.
 
 use std::{
     collections::BTreeMap,
@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
+    mock::MockService,
+    sealed::cid,
     sector::{PROVER, Sector},
     support::{PARAMS, Server, decode, proofd, sample, serve, stalled_keys, until},
 };
@@ -131,7 +133,28 @@ fn a_window_post_is_proved_from_the_files_or_lists_every_faulty_sector() {
     let mut task = post_task(WINDOW, &sectors);
     task["replicas"][1]["comm_r"] = json!(sectors[0].commitments.comm_r);
     assert_eq!(processor.process(task), Ok(json!({"proofs": [], "faults": [2, 11, 12, 13, 14]})));
-    assert_eq!(jobs(&server).len(), 2);
+    let ids = jobs(&server).into_iter().map(|mut job| job["request_id"].take());
+    assert_eq!(Vec::from_iter(ids), ["s-t01000-2..9"; 2]);
+}
+
+#[test]
+fn a_snap_task_becomes_a_request_that_has_a_miner_only_if_one_is_given() {
+    let (url, service) = MockService::start();
+    let [old, r_new, d_new] = [[1; 32], [2; 32], [3; 32]];
+    let task = json!({"registered_proof": "StackedDrg32GiBV1", "vannilla_proofs": [[7], [7, 7]],
+                      "comm_r_old": old, "comm_r_new": r_new, "comm_d_new": d_new});
+    let mut request = json!({
+        "kind": "snap", "registered_proof": "StackedDrg32GiBV1", "request_id": cid(old, true)["/"],
+        "comm_r_old": hex::encode(old), "comm_r_new": hex::encode(r_new),
+        "comm_d_new": hex::encode(d_new), "vanilla_proofs": ["Bw==", "Bwc="],
+    });
+    let request_with = |flags| {
+        assert_eq!(Processor::start("snap_prove", &url, flags).process(&task), Ok(json!([7])));
+        service.lock().requests.pop().unwrap().1
+    };
+    assert_eq!(request_with(&[]), request);
+    request["miner_id"] = 1234.into();
+    assert_eq!(request_with(&["--miner-id=f01234"]), request);
 }
 
 #[test]
@@ -143,6 +166,8 @@ fn a_winning_post_is_proved_from_the_files_or_names_its_fault() {
     assert_eq!(output, json!({"proofs": [output["proofs"][0]]}));
     let (proof, public) = (decode(&output["proofs"][0]), public(WINNING, &sectors[..1]));
     assert!(post::verify_winning_post(&RANDOMNESS, &proof, &public, PROVER).unwrap());
+    let job = jobs(&server).remove(0);
+    assert_eq!((&job["request_id"], &job["sector_number"]), (&json!("s-t01000-4"), &json!(4)));
 
     processor.fails(post_task(WINNING, &sectors), "has 2 sectors, and a WinningPoSt takes one");
     processor.fails(post_task(WINNING, &[]), "replicas is empty");

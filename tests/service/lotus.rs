@@ -1,16 +1,15 @@
 //! `proofd lotus-worker`. The calls' values are those of the examples in Lotus's
 //! `api-methods-worker.md` and `api-methods-miner.md`. `sealed.rs` gets real proofs through it.
 
-use std::{fs, sync::Arc};
+use std::fs;
 
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 use uuid::Uuid;
 
 use crate::{
     lotus_miner::{MINERS_TOKEN, Miner, READERS_TOKEN, WORKERS_TOKEN, Worker},
-    mock::serve_json,
+    mock::MockService,
     support::{Server, exits, sample, signal, until},
 };
 
@@ -18,41 +17,6 @@ const CID: &str = "bafy2bzacea3wsdh6y3a36tb3skempjoxqpuyompjbmfeyf34fi3uy6uue42v
 
 fn sector() -> Value {
     json!({"ID": {"Miner": 1000, "Number": 9}, "ProofType": 8})
-}
-
-/// A service that gives every request the proof `Bw==`, and keeps the requests.
-#[derive(Default)]
-struct MockService {
-    /// Each one's idempotency key and body.
-    requests: Vec<(String, Value)>,
-    is_full: bool,
-}
-
-impl MockService {
-    fn start() -> (String, Arc<Mutex<Self>>) {
-        let state = Arc::<Mutex<Self>>::default();
-        let shared = state.clone();
-        let port = serve_json(move |head, body| {
-            let Some(key) = head.headers.get("idempotency-key") else { return (200, json!({})) };
-            let mut service = shared.lock();
-            service.requests.push((key.to_str().unwrap().into(), body));
-            if service.is_full {
-                return (
-                    429,
-                    json!({"title": "", "status": 429, "code": "queue_full", "detail": ""}),
-                );
-            }
-            let job = json!({
-                "id": Uuid::nil(), "kind": "porep", "miner_id": 1000, "priority": "normal",
-                "accepted_at": "2030-01-01T00:00:00Z", "status": "succeeded", "proof": "Bw==",
-                "progress": {"partitions_done": 1, "partitions": 1}, "trace_id": "",
-                "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 0, "key_ms": 0,
-                            "prove_ms": 0, "verify_ms": 0, "total_ms": 0},
-            });
-            (202, job)
-        });
-        (format!("http://127.0.0.1:{port}"), state)
-    }
 }
 
 fn stored_calls(data: &TempDir) -> usize {
@@ -112,14 +76,15 @@ fn the_documented_calls_become_requests_and_their_proofs_return() {
             "SealCommit2",
             json!([sector(), "Bw=="]),
             json!({"kind": "porep", "registered_proof": "StackedDrg32GiBV1_1", "miner_id": 1000,
-                   "sector_number": 9, "vanilla_proof": "Bw=="}),
+                   "sector_number": 9, "request_id": "s-t01000-9", "vanilla_proof": "Bw=="}),
         ),
         (
             "ProveReplicaUpdate2",
             json!([sector(), cid(""), cid("r"), cid("d"), ["Ynl0ZSBhcnJheQ=="]]),
             json!({"kind": "snap", "registered_proof": "StackedDrg32GiBV1", "miner_id": 1000,
-                   "sector_number": 9, "comm_r_old": CID, "comm_r_new": cid("r")["/"],
-                   "comm_d_new": cid("d")["/"], "vanilla_proofs": ["Ynl0ZSBhcnJheQ=="]}),
+                   "sector_number": 9, "request_id": "s-t01000-9", "comm_r_old": CID,
+                   "comm_r_new": cid("r")["/"], "comm_d_new": cid("d")["/"],
+                   "vanilla_proofs": ["Ynl0ZSBhcnJheQ=="]}),
         ),
     ];
     for (method, params, request) in cases {
@@ -217,7 +182,10 @@ fn bad_input_gets_its_cause_and_other_calls_go_on() {
 #[test]
 fn a_wrong_setting_stops_it_with_the_cause() {
     let (miner, data) = (Miner::start(), TempDir::new().unwrap());
-    let server = Server::start(&["--token=right"]);
+    let server = Server::start(&[
+        "--token=right",
+        r#"--named-tokens={viewer = {token = "reads", role = "read"}}"#,
+    ]);
     let command = || miner.worker_command(&server.url, data.path());
     let with_info = |code, info: &str| exits(code, command().env("MINER_API_INFO", info));
 
@@ -229,6 +197,7 @@ fn a_wrong_setting_stops_it_with_the_cause() {
     );
     assert!(with_info(6, &miner.api_info(READERS_TOKEN)).contains("lacks the permission admin"));
     assert!(exits(6, command().arg("--token=wrong")).contains("proofd refuses the token"));
+    assert!(exits(6, command().arg("--token=reads")).contains("proofd refuses the token"));
     assert!(miner.state.lock().joins.is_empty());
 
     let _first = Worker::start(command().args(["--token=right", "--advertise=worker.example:9"]));

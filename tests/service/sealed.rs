@@ -2,7 +2,7 @@
 //! judges each proof again here, with inputs that proofd never saw.
 //!
 //! A PoRep and a SnapDeals take a CPU long, so those that are proved here also serve as the tests of
-//! the Lotus worker and the damocles processor with real proofs.
+//! the Lotus worker with real proofs. The PoRep's job serves the damocles processor too.
 
 use std::{collections::BTreeMap, fs};
 
@@ -36,7 +36,7 @@ fn through_lotus(server: &Server, method: &str, params: &[Value]) -> Vec<u8> {
 }
 
 /// A commitment as Lotus writes it, with the codec and hash of a replica or of unsealed data.
-fn cid(commitment: [u8; 32], is_sealed: bool) -> Value {
+pub fn cid(commitment: [u8; 32], is_sealed: bool) -> Value {
     let (codec, hash) = if is_sealed { (0xf102, 0xb401) } else { (0xf101, 0x1012) };
     json!({"/": Cid::new_v1(codec, Multihash::wrap(hash, &commitment).unwrap()).to_string()})
 }
@@ -64,6 +64,8 @@ fn its_porep_verifies() {
         r#"{{"c1out":{c1out},"prover_id":{PROVER:?},"sector_id":{SECTOR},"miner_id":1000}}"#
     );
     assert_eq!(Processor::start("c2", &server.url, &[]).process(task), Ok(json!({"proof": proof})));
+    let jobs = server.get("/proofs?request_id=s-t01000-7&sector_number=7").body["jobs"].take();
+    assert_eq!(jobs.as_array().unwrap().len(), 1);
 
     let verify = |seed| {
         seal::verify_seal(SEAL, comm_r, comm_d, PROVER, SECTOR.into(), TICKET, seed, &proof)
@@ -92,18 +94,10 @@ fn its_update_verifies() {
     .unwrap();
     let (server, partitions) = (Server::start(&[]), vanilla.iter().map(|partition| &partition.0));
 
-    let encoded = partitions.clone().map(encode).collect();
+    let encoded = partitions.map(encode).collect();
     let params = [cid(old, true), cid(r_new, true), cid(d_new, false), encoded];
-    let for_lotus = through_lotus(&server, "ProveReplicaUpdate2", &params);
-    let for_damocles = Processor::start("snap_prove", &server.url, &[]).process(json!({
-        "registered_proof": UPDATE, "vannilla_proofs": Vec::from_iter(partitions),
-        "comm_r_old": old, "comm_r_new": r_new, "comm_d_new": d_new,
-    }));
-    for proof in [for_lotus, serde_json::from_value(for_damocles.unwrap()).unwrap()] {
-        assert!(
-            update::verify_empty_sector_update_proof(UPDATE, &proof, old, r_new, d_new).unwrap()
-        );
-    }
+    let proof = through_lotus(&server, "ProveReplicaUpdate2", &params);
+    assert!(update::verify_empty_sector_update_proof(UPDATE, &proof, old, r_new, d_new).unwrap());
 }
 
 #[test]

@@ -16,7 +16,7 @@ use tracing::warn;
 
 use crate::{
     filecoin::{Binary, Kind, ProofType, fields::prover_id_of},
-    hosts::request::{Post, Request},
+    hosts::request::{Post, Request, sector_name},
 };
 
 #[derive(Deserialize)]
@@ -66,6 +66,8 @@ impl Replica {
 
 /// A task's sectors, read.
 struct Opened {
+    /// The lowest sector's name, and the highest one's number if that is another.
+    request_id: String,
     proof_type: ProofType,
     miner_id: u64,
     randomness: [u8; 32],
@@ -90,6 +92,10 @@ impl Opened {
         let mut randomness = task.seed;
         randomness[31] &= 0x3f;
         let sectors: Vec<SectorId> = replicas.keys().copied().collect();
+        let mut request_id = sector_name(task.miner_id, sectors[0].into());
+        if let [_, .., last] = sectors[..] {
+            request_id += &format!("..{}", u64::from(last));
+        }
         let leaves = post::generate_fallback_sector_challenges(
             proof_type.post(),
             &randomness,
@@ -101,11 +107,19 @@ impl Opened {
             proof.map_or_else(|error| Either::Right((replica.sector_id, error)), Either::Left)
         };
         let (vanilla_proofs, faults) = replicas.into_par_iter().partition_map(open);
-        Ok(Self { proof_type, miner_id: task.miner_id, randomness, vanilla_proofs, faults })
+        Ok(Self {
+            request_id,
+            proof_type,
+            miner_id: task.miner_id,
+            randomness,
+            vanilla_proofs,
+            faults,
+        })
     }
 
     fn request(&self) -> Post<'_> {
         Post {
+            request_id: self.request_id.clone(),
             registered_proof: self.proof_type.to_string(),
             miner_id: self.miner_id,
             randomness: hex::encode(self.randomness),

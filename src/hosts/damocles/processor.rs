@@ -35,7 +35,7 @@ pub struct Processor {
     /// How long a task waits for a service that is unavailable.
     pub retry_timeout: Duration,
     /// The miner of SnapDeals' jobs, whose tasks name none.
-    pub snap_miner_id: u64,
+    pub snap_miner_id: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -55,28 +55,30 @@ impl Processor {
     /// input has ended and every task has its answer.
     pub fn run(&self) -> Result<()> {
         let stage = self.stage.to_possible_value().expect("no stage is hidden");
-        write_line(format_args!("{} processor ready", stage.get_name()))
+        let stage = stage.get_name();
+        write_line(format_args!("{stage} processor ready"))
             .context("cannot write to standard output")?;
         thread::scope(|scope| {
             for line in io::stdin().lock().split(b'\n') {
                 let line = line.context("cannot read standard input")?;
                 if !line.trim_ascii().is_empty() {
                     let task = thread::Builder::new().name("task".into());
-                    task.spawn_scoped(scope, move || self.answer(&line))?;
+                    task.spawn_scoped(scope, move || self.answer(stage, &line))?;
                 }
             }
             Ok(())
         })
     }
 
-    fn answer(&self, line: &[u8]) {
+    fn answer(&self, stage: &str, line: &[u8]) {
         let Line { id, task } = match json::value("a line of input", line) {
             Ok(line) => line,
             Err(error) => {
                 return error!(cause = error.to_string(), "a task without an id gets no answer");
             }
         };
-        let _span = info_span!("task", id).entered();
+        // All of damocles's processors write to its own log, and each one's ids start at 1.
+        let _span = info_span!("task", stage, id).entered();
         let output = task.ok_or_else(|| anyhow!("the task is missing"));
         let answer = match output.and_then(|task| self.output(task.get().as_bytes())) {
             Ok(output) => {

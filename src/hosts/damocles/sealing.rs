@@ -5,8 +5,12 @@ use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
 use crate::{
-    filecoin::{Binary, fields::prover_id_of, json},
-    hosts::request::Request,
+    filecoin::{
+        Binary,
+        fields::{prover_id_of, replica_cid},
+        json,
+    },
+    hosts::request::{Request, sector_name},
 };
 
 #[derive(Deserialize)]
@@ -40,6 +44,7 @@ pub fn c2(task: C2Task, prove: impl Fn(Request) -> Result<Vec<u8>>) -> Result<Va
     let c1out = c1out.get().as_bytes();
     let C1Output { registered_proof } = json::value("c1out", c1out)?;
     let proof = prove(Request::Porep {
+        request_id: sector_name(miner_id, sector_id),
         registered_proof,
         miner_id,
         sector_number: sector_id,
@@ -50,10 +55,12 @@ pub fn c2(task: C2Task, prove: impl Fn(Request) -> Result<Vec<u8>>) -> Result<Va
 
 pub fn snap(
     task: SnapTask,
-    miner_id: u64,
+    miner_id: Option<u64>,
     prove: impl Fn(Request) -> Result<Vec<u8>>,
 ) -> Result<Value> {
     let proof = prove(Request::Snap {
+        // The task names no sector, but the chain shows this for it.
+        request_id: replica_cid(task.comm_r_old),
         registered_proof: task.registered_proof,
         miner_id,
         sector_number: None,

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use crate::{
     filecoin::{Binary, Circuit, Invalid, Kind, ProofType, Text, json},
-    hosts::request::Request,
+    hosts::request::{Request, sector_name},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,9 +43,11 @@ impl Task {
     pub fn request(self, sector: SectorRef, parameters: &[&RawValue]) -> Result<Vec<u8>, Invalid> {
         let seal = ProofType::find(Kind::Porep, &sector.proof_type.to_string())?;
         let SectorId { miner, number } = sector.id;
+        let request_id = sector_name(miner, number);
         let cid = |name, raw| parameter::<Cid>(name, raw).map(|cid| cid.text);
         let request = match (self, parameters) {
             (Self::Commit2, [output]) => Request::Porep {
+                request_id,
                 registered_proof: seal.to_string(),
                 miner_id: miner,
                 sector_number: number,
@@ -54,8 +56,9 @@ impl Task {
             (Self::ReplicaUpdate2, [key, sealed, unsealed, proofs]) => {
                 let update = ProofType::current(Circuit { kind: Kind::Snap, ..seal.circuit });
                 Request::Snap {
+                    request_id,
                     registered_proof: update.to_string(),
-                    miner_id: miner,
+                    miner_id: Some(miner),
                     sector_number: Some(number),
                     comm_r_old: cid("sectorKey", key)?,
                     comm_r_new: cid("newSealed", sealed)?,
