@@ -19,18 +19,21 @@ CARRY_OP2(sub_cc, "sub.cc.u32")
 CARRY_OP2(subc_cc, "subc.cc.u32")
 CARRY_OP2(subc, "subc.u32")
 
+// Each instruction is a statement of its own. In one statement, `lo` could share a register with a
+// factor of the same value, and the second instruction would read what the first has written.
+#define CARRY_MAD(instruction, sum) \
+    asm volatile(instruction " %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b))
+
 // (hi, lo) += a * b
 __device__ __forceinline__ void mad_wide_cc(uint32_t& lo, uint32_t& hi, uint32_t a, uint32_t b) {
-    asm volatile("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.cc.u32 %1, %2, %3, %1;"
-                 : "+r"(lo), "+r"(hi)
-                 : "r"(a), "r"(b));
+    CARRY_MAD("mad.lo.cc.u32", lo);
+    CARRY_MAD("madc.hi.cc.u32", hi);
 }
 
 // (hi, lo) += a * b + carry
 __device__ __forceinline__ void madc_wide_cc(uint32_t& lo, uint32_t& hi, uint32_t a, uint32_t b) {
-    asm volatile("madc.lo.cc.u32 %0, %2, %3, %0; madc.hi.cc.u32 %1, %2, %3, %1;"
-                 : "+r"(lo), "+r"(hi)
-                 : "r"(a), "r"(b));
+    CARRY_MAD("madc.lo.cc.u32", lo);
+    CARRY_MAD("madc.hi.cc.u32", hi);
 }
 
 // a * b + c. Left to itself, the compiler makes several instructions of it if it knows a sign.
