@@ -30,9 +30,15 @@ fn rest(mut stream: &TcpStream) -> String {
     let mut answer = Vec::new();
     stream.set_read_timeout(Some(Duration::from_secs(100))).unwrap();
     if let Err(error) = stream.read_to_end(&mut answer) {
-        assert_eq!(error.kind(), ConnectionReset);
+        assert_eq!(error.kind(), ConnectionReset, "the connection is still open");
     }
     String::from_utf8_lossy(&answer).into()
+}
+
+/// Whether the service has neither answered on a connection nor closed it.
+fn is_waiting(stream: &TcpStream) -> bool {
+    stream.set_nonblocking(true).unwrap();
+    stream.peek(&mut [0]).is_err_and(|why| why.kind() == WouldBlock)
 }
 
 #[test]
@@ -43,10 +49,7 @@ fn a_full_listener_closes_idle_connections_before_waiting_ones() {
     let mut follower = send(&server, format!("GET {}/events HTTP/1.1\r\n\r\n", job.location()));
     follower.read_exact(&mut [0; 12]).unwrap();
     let silent: Vec<_> = (0..30).map(|_| send(&server, "GET / HTTP/1.1\r\nHost")).collect();
-    silent.iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
-    let is_open =
-        |stream: &&TcpStream| stream.peek(&mut [0]).is_err_and(|why| why.kind() == WouldBlock);
-    until(|| silent.iter().filter(is_open).count() < 8);
+    until(|| silent.iter().filter(|stream| is_waiting(stream)).count() < 8);
 
     let cancel = format!("DELETE {} HTTP/1.1\r\nConnection: close\r\n\r\n", job.location());
     assert!(rest(&send(&server, cancel)).starts_with("HTTP/1.1 200"));
@@ -87,19 +90,14 @@ fn long_polls_leave_the_jobs_their_files() {
 }
 
 #[test]
-fn slow_senders_and_a_full_queue_keep_no_post_out() {
+fn slow_senders_keep_no_post_out() {
     let (keys, _stall) = stalled_keys();
-    let flags = ["--dev-params", "--devices=0", "--max-uploads=2", "--max-queued=1"];
-    let server = Server::with_keys(keys.path(), &flags);
+    let server = Server::with_keys(keys.path(), &["--dev-params", "--max-uploads=2"]);
     let drip = [post_head("Content-Length: 9000000"), vec![b' '; 2 << 20]].concat();
-    let _dripping = [(); 4].map(|()| send(&server, &drip));
-    until(|| server.get("/status").body["uploads"] == 4);
+    let dripping = [(); 2].map(|()| send(&server, &drip));
+    until(|| server.spooled() == 2);
 
     let window = sample("--kind window_post").to_string() + &" ".repeat(2 << 20);
-    (0..3).for_each(|_| server.await_running(&server.post(&window)));
-    assert_eq!([(); 2].map(|()| server.post(&window).status), [202, 429]);
-    assert_eq!(server.get("/status").body["queued_by_kind"]["window_post"], 1);
-
     let winning = sample("--kind winning_post").to_string();
     let packed = [gzip(winning.as_bytes()), zstd::encode_all(winning.as_bytes(), 1).unwrap()];
     for (name, body) in ["gzip", "zstd"].into_iter().zip(packed) {
@@ -108,6 +106,19 @@ fn slow_senders_and_a_full_queue_keep_no_post_out() {
     let chunks = format!("{:x}\r\n{winning}\r\n0\r\n\r\n", winning.len());
     let chunked = send(&server, [post_head("Transfer-Encoding: chunked"), chunks.into()].concat());
     assert!(rest(&chunked).starts_with("HTTP/1.1 202"));
+    assert_eq!(server.post(&window).status, 202);
+    assert!(dripping.iter().all(is_waiting), "a PoSt waited until a slow sender had timed out");
+    until(|| server.get("/status").body["uploads"] == 2);
+}
+
+#[test]
+fn a_queue_full_of_window_posts_takes_a_winning_post() {
+    let ((keys, _stall), window) = (stalled_keys(), sample("--kind window_post"));
+    let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0", "--max-queued=1"]);
+    (0..3).for_each(|_| server.await_running(&server.post(&window)));
+    assert_eq!([(); 2].map(|()| server.post(&window).status), [202, 429]);
+    assert_eq!(server.post(sample("--kind winning_post")).status, 202);
+    assert_eq!(server.get("/status").body["queued_by_kind"]["window_post"], 1);
 }
 
 #[test]
@@ -118,24 +129,28 @@ fn an_upload_has_a_time_limit() {
     assert_eq!(server.spooled(), 0);
 }
 
-#[test]
-fn no_input_takes_the_service_past_its_memory_limit() {
+/// Runs clients against a service of 512 MiB whose prover is stalled.
+fn with_memory_limit(clients: impl FnOnce(&Server)) {
     let (keys, _stall) = stalled_keys();
     let flags = ["--dev-params", "--backend=cpu", "--memory-limit=512MiB"];
-    let server = Server::with_keys(keys.path(), &flags);
-    // Of the limit, this is the jobs' share and the program's. The rest is the CPU prover's.
-    let assert_within_limit = |after: &str| {
-        until(|| server.get("/status").body["uploads"] == 0);
-        let peak = server.get("/status").body["peak_host_bytes"].as_u64().unwrap();
-        println!("{peak} bytes after {after}");
-        assert!(peak < (128 + 64) << 20);
-    };
+    clients(&Server::with_keys(keys.path(), &flags));
+}
 
+#[track_caller]
+fn assert_within_limit(server: &Server, after: &str) {
+    until(|| server.spooled() == 0);
+    let peak = server.get("/status").body["peak_host_bytes"].as_u64().unwrap();
+    // Of the limit, this is the jobs' share and the program's. The rest is the CPU prover's.
+    assert!(peak < (128 + 64) << 20, "{} MiB after {after}", peak >> 20);
+}
+
+#[test]
+fn no_json_takes_the_service_past_its_memory_limit() {
     let long = "\x7f".repeat(30 << 20);
     let start = r#"{"kind":"porep","registered_proof":5,"miner_id":1,"sector_number":1"#;
     let inner = |json: String| format!(r#"{start},"vanilla_proof":{}}}"#, encode(json));
     let many = |item: &str| vec![item; 200_000].join(",");
-    for (body, cause) in [
+    let cases = [
         (format!(r#"{start},"vanilla_proofs":"{long}"}}"#), "at vanilla_proofs"),
         (format!(r#"{start},"priority":"{long}"}}"#), "at priority"),
         (format!(r#"{start},"{long}":1,"deadline":1}}"#), "a field's name"),
@@ -143,34 +158,48 @@ fn no_input_takes_the_service_past_its_memory_limit() {
         (inner(format!(r#"{{"seed":"{long}"}}"#)), "has a string of over"),
         (inner(format!(r#"{{"vanilla_proofs":{{"a":[{}]}}}}"#, many("[]"))), "more than 256"),
         (inner(format!(r#"{{"vanilla_proofs":{{{}}}}}"#, many(r#""a":[]"#))), "than one entry"),
-    ] {
-        let problem = server.refuses(body, "malformed_request", cause);
-        assert!(problem.to_string().len() < 1000);
-        assert_within_limit(cause);
-    }
+    ];
+    with_memory_limit(|server| {
+        for (body, cause) in cases {
+            let problem = server.problem(body);
+            assert_within_limit(server, cause);
+            let text = problem.to_string();
+            assert!(text.len() < 1000 && text.contains(cause), "{text:.1000}");
+            assert_eq!(problem["code"], "malformed_request");
+        }
+    });
+}
 
+#[test]
+fn hang_ups_while_bodies_are_unpacked_stay_within_the_memory_limit() {
     let mut bomb = zstd::Encoder::new(Vec::new(), 1).unwrap();
     bomb.window_log(27).unwrap();
     std::io::copy(&mut std::io::repeat(b' ').take(100 << 20), &mut bomb).unwrap();
     let bomb = bomb.finish().unwrap();
     let head = post_head(&format!("Content-Encoding: zstd\r\nContent-Length: {}", bomb.len()));
-    for _ in 0..8 {
-        let _hangs_up = send(&server, [&head[..], &bomb].concat());
-        thread::sleep(Duration::from_millis(30));
-    }
-    until(|| server.spooled() == 0);
-    assert_within_limit("hang-ups");
-
-    let window = sample("--kind window_post --sectors 3000").to_string();
-    thread::scope(|scope| {
-        for _ in 0..16 {
-            scope.spawn(|| {
-                let job = server.post_with(&[], &window);
-                server.call("DELETE", job.location(), &[], &[]);
-            });
+    with_memory_limit(|server| {
+        for _ in 0..8 {
+            let _hangs_up = send(server, [&head[..], &bomb].concat());
+            thread::sleep(Duration::from_millis(30));
         }
+        assert_within_limit(server, "hang-ups");
     });
-    assert_within_limit("large WindowPoSts");
+}
+
+#[test]
+fn large_window_posts_stay_within_the_memory_limit() {
+    let window = sample("--kind window_post --sectors 3000").to_string();
+    with_memory_limit(|server| {
+        thread::scope(|scope| {
+            for _ in 0..16 {
+                scope.spawn(|| {
+                    let job = server.post_with(&[], &window);
+                    server.call("DELETE", job.location(), &[], &[]);
+                });
+            }
+        });
+        assert_within_limit(server, "large WindowPoSts");
+    });
 }
 
 #[test]
@@ -198,9 +227,15 @@ fn unknown_names_are_pointed_out_and_ignored() {
 fn a_log_that_nobody_reads_drops_lines_and_stops_nothing() {
     let mut command = serve(&PARAMS, &["--dev-params", "--timeline"]);
     let mut server = Server::of(command.env("PROOFD_LOG", "debug").stderr(Stdio::piped()));
+    let refused = [post_head("Content-Length: 2"), "{}".into()].concat();
+    let refuse = |count: usize| {
+        (0..count).for_each(|_| assert!(rest(&send(&server, &refused)).starts_with("HTTP/1.1 400")))
+    };
+    // Their lines are more than a pipe holds.
+    refuse(1000);
     until(|| {
-        (0..100).for_each(|_| assert_eq!(server.post("{}").status, 400));
-        !server.text("/metrics").contains("proofd_log_lines_dropped_total 0\n")
+        refuse(100);
+        server.metric("proofd_log_lines_dropped_total") > 0
     });
     assert_eq!(server.prove(sample("--kind window_post")).len(), 192);
     server.signal("TERM");

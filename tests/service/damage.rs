@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    os::unix::fs::FileExt,
     path::PathBuf,
     process::Command,
 };
@@ -10,8 +11,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    Answer, PARAMS, Server, in_shell, own_window_key, sample, serve, signal, stalled_keys, stdout,
-    until, window_key, window_key_fault,
+    Answer, Server, in_shell, own_window_key, proofd, sample, serve, stalled_keys, stdout, until,
+    window_key_fault,
 };
 
 fn request_file(server: &Server, job: &Answer) -> PathBuf {
@@ -105,17 +106,15 @@ fn the_verifier_locks_no_file_of_the_key_folder() {
 
 #[test]
 fn a_verifier_that_cannot_run_blames_no_prover() {
-    let key = window_key();
-    let server = Server::with_keys(&PARAMS, &["--dev-params", "--devices=0"]);
-    let worker = server.prover(0)["pid"].as_u64().unwrap();
-    signal("STOP", worker);
-    let job = server.post(sample("--kind window_post"));
-    let copy = server.data.path().join("verifier").join(key.file_name().unwrap());
-    fs::write(copy.with_extension("vk"), "").unwrap();
-    signal("CONT", worker);
-    let error = &server.ended(&job)["error"];
-    assert_eq!(error["code"], "key_unavailable");
-    assert!(error["detail"].as_str().unwrap().contains("verifier cannot run"), "{error}");
+    // Only the verifier reads this point of a key.
+    const IN_GAMMA: u64 = 400;
+    let (keys, key) = own_window_key();
+    for part in ["params", "vk"] {
+        let file = File::options().write(true).open(key.with_extension(part)).unwrap();
+        file.write_all_at(&[0; 8], IN_GAMMA).unwrap();
+    }
+    let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
+    server.refuses(sample("--kind window_post"), "key_unavailable", "verifier cannot run");
     assert_eq!(server.prover(0)["last_fault"], Value::Null);
 }
 
@@ -128,15 +127,15 @@ fn a_refusal_is_logged_counted_and_shown_and_a_repaired_key_needs_no_restart() {
     let server = Server::of(command.env("PROOFD_LOG", "info").stderr(File::create(&log).unwrap()));
     server.refuses(&request, "key_unavailable", "truncated");
 
+    let metrics = server.text("/metrics");
+    assert!(metrics.contains(r#"refused_total{kind="window_post",code="key_unavailable"} 1"#));
+    assert!(metrics.contains(r#"proofd_key_usable{kind="window_post",sector_size="2KiB"} 0"#));
     assert!(window_key_fault(&server).as_str().unwrap().contains("truncated"));
     let refusal = &server.get("/status").body["refusals"][0];
     assert_eq!(
         (&refusal["kind"], &refusal["code"]),
         (&json!("window_post"), &json!("key_unavailable"))
     );
-    let metrics = server.text("/metrics");
-    assert!(metrics.contains(r#"refused_total{kind="window_post",code="key_unavailable"} 1"#));
-    assert!(metrics.contains(r#"proofd_key_usable{kind="window_post",sector_size="2KiB"} 0"#));
     assert!(server.text("/").contains("key_unavailable: the 2KiB WindowPoSt key"));
     until(|| fs::read_to_string(&log).unwrap().contains("refused kind=window_post code=key_un"));
 
@@ -146,11 +145,26 @@ fn a_refusal_is_logged_counted_and_shown_and_a_repaired_key_needs_no_restart() {
 }
 
 #[test]
+fn a_key_from_another_setup_is_named_and_blames_no_prover() {
+    let ((keys, key), request) = (own_window_key(), sample("--kind window_post"));
+    let flags = ["--dev-params", "--devices=0", "--key-idle-timeout=100ms"];
+    let server = Server::with_keys(keys.path(), &flags);
+    server.prove(&request);
+    until(|| server.prover(0)["resident_keys"] == json!([]));
+    ["params", "vk"].iter().for_each(|part| fs::remove_file(key.with_extension(part)).unwrap());
+    let generate = ["params", "generate", "--kind=window_post", "--params-dir"];
+    stdout(proofd().args(generate).arg(keys.path()));
+    server.refuses(&request, "key_unavailable", "is now from another setup");
+    assert_eq!(server.prover(0)["last_fault"], Value::Null);
+    assert_eq!(server.restarted(keys.path()).prove(&request).len(), 192);
+}
+
+#[test]
 fn a_service_with_no_key_says_so_and_how_to_get_one() {
     let keys = TempDir::with_suffix(" of mine").unwrap();
     let server = Server::with_keys(keys.path(), &[]);
-    assert_eq!(server.get("/status").body["keys"], json!([]));
     assert!(!server.text("/").contains(r#""good">ready"#));
+    assert_eq!(server.get("/status").body["keys"], json!([]));
     let advice = format!("--params-dir '{}'", keys.path().display());
     server.refuses(sample("--kind window_post"), "key_unavailable", &advice);
 }

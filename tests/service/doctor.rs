@@ -46,7 +46,11 @@ fn it_names_what_is_wrong_with_the_gpu_the_folders_and_the_keys() {
     check(&report, "driver", "failed", "no GPU");
     check(&report, "data folder", "failed", ".params is not a folder");
     check(&report, "2KiB WindowPoSt", "failed", "key is not the network's");
-    check(&report, "2KiB WinningPoSt", "failed", "fetch --kind winning_post --sector-size 2KiB");
+    let advice = format!(
+        "fetch --kind winning_post --sector-size 2KiB --params-dir {}",
+        dir.path().display()
+    );
+    check(&report, "2KiB WinningPoSt", "failed", &advice);
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
 }
 

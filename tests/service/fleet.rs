@@ -259,18 +259,19 @@ fn a_bad_database_url_is_named_without_its_password() {
 #[ignore = "needs PostgreSQL's programs"]
 fn postgres_gives_no_job_to_a_replica_whose_key_is_damaged() {
     let (cluster, (keys, key)) = (Cluster::start(), own_window_key());
+    fs::File::options().write(true).open(&key).unwrap().set_len(1 << 20).unwrap();
     let (sound, sick) =
         (replica(&cluster.url(), &PARAMS, &[]), replica(&cluster.url(), keys.path(), &[]));
-    fs::File::options().write(true).open(&key).unwrap().set_len(1 << 20).unwrap();
-    until(|| window_key_fault(&sick).is_string());
 
     signal_worker(&sound, "STOP");
     let request = sample("--kind window_post");
     let jobs = [(); 4].map(|()| sound.post(&request));
-    assert_eq!(sound.get(&format!("{}?wait=2", jobs[3].location())).body["status"], "queued");
+    let last = sound.get(&format!("{}?wait=2", jobs[3].location())).body;
+    assert_eq!(last["status"], "queued", "{last}");
     signal_worker(&sound, "CONT");
     assert!(jobs.iter().all(|job| sound.ended(job)["status"] == "succeeded"));
     assert_eq!(cluster.sql("SELECT max(claims) FROM proofd_jobs").trim(), "1");
+    assert!(window_key_fault(&sick).as_str().unwrap().contains("truncated"));
 }
 
 #[test]
