@@ -17,6 +17,8 @@ mod backend;
 mod cli;
 mod failure;
 mod filecoin;
+#[cfg(test)]
+mod fuzz;
 mod groth16;
 mod hosts;
 mod keys;

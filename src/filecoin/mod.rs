@@ -5,8 +5,6 @@ mod aggregation_test;
 pub mod c1;
 mod circuit;
 pub mod fields;
-#[cfg(test)]
-mod fuzz;
 mod gadgets;
 mod invalid;
 pub mod json;

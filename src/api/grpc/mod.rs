@@ -1,6 +1,8 @@
 //! cuzk's gRPC protocol, over the queue, limits and access rules of the HTTP API.
 
 mod engine;
+#[cfg(test)]
+pub mod fuzz;
 mod jobs;
 mod messages;
 mod standard;

@@ -182,7 +182,7 @@ fn digits(name: &str, bytes: &[u8]) -> Result<String, Invalid> {
 }
 
 /// A message's request, and its stored form in `out`. The idempotency key is the `request_id`.
-fn parse(
+pub(super) fn parse(
     method: Method,
     message: Vec<u8>,
     out: NamedTempFile,

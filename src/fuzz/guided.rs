@@ -5,11 +5,24 @@ use std::{
     cell::OnceCell,
     env,
     ffi::{CString, c_char, c_int},
+    fs,
     path::Path,
     slice,
 };
 
-use super::*;
+use clap::ValueEnum;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use super::{
+    Reader, Target, changed_json,
+    keys::{ToyKey, aggregation_keys},
+    requests::{bodies, saved_files, vanilla_proofs},
+};
+use crate::{
+    api::grpc,
+    filecoin::{Kind, ProofType},
+};
 
 unsafe extern "C" {
     fn LLVMFuzzerRunDriver(
@@ -50,6 +63,7 @@ fn target(name: &str) -> Target {
     let toy = |blocks: &str| ToyKey::new(blocks.parse().unwrap());
     match name.split_once(':').unwrap_or((name, "0")) {
         ("body", _) => bodies(),
+        ("grpc", _) => grpc::fuzz::submissions(),
         ("saved", _) => saved_files(),
         ("key", blocks) => toy(blocks).public_keys(),
         ("derived", blocks) => toy(blocks).derived_keys(),

@@ -1,0 +1,90 @@
+//! Key files.
+
+use std::{cell::RefCell, fs, sync::Arc};
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+use tempfile::{NamedTempFile, TempDir};
+
+use super::{Target, frugally};
+use crate::{
+    backend::cpu::Cpu,
+    groth16::{DERIVE_STEPS, KeyFile, Need, Plan, generate},
+    keys::KeyFolder,
+    r1cs::{Matrices, record, reference::Toy},
+};
+
+/// A key of the toy circuit, and a file for its derived key.
+pub struct ToyKey {
+    cpu: Cpu,
+    matrices: Arc<Matrices>,
+    public: NamedTempFile,
+    derived: NamedTempFile,
+}
+
+impl ToyKey {
+    pub fn new(blocks: usize) -> Self {
+        let (cpu, matrices) = (Cpu::new(0).unwrap(), record(Toy { seed: 1, blocks }, 1).unwrap());
+        let [public, derived] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        generate(&cpu, &matrices, ChaCha8Rng::seed_from_u64(0), &mut public.as_file()).unwrap();
+        Self { cpu, matrices: matrices.into(), public, derived }
+    }
+
+    fn plan(&self) -> anyhow::Result<Plan> {
+        Plan::new(KeyFile::open(self.public.path())?, self.matrices.clone())
+    }
+
+    fn derive(&self, done: impl Fn(u8)) -> anyhow::Result<()> {
+        self.plan()?.derive(&self.cpu, self.derived.as_file(), self.derived.path(), done)
+    }
+
+    fn loads(&self, plan: anyhow::Result<Plan>) -> bool {
+        let need = Need { size: 0, witness_bytes: 0, batch: 1, matrix_bytes: 0 };
+        plan.and_then(|plan| plan.load(&self.cpu, plan.lay_out(need, u64::MAX).unwrap().0)).is_ok()
+    }
+
+    pub fn public_keys(self) -> Target {
+        Target::new(vec![fs::read(&self.public).unwrap()], move |bytes| {
+            fs::write(&self.public, bytes).unwrap();
+            self.loads(frugally(bytes, || self.plan()))
+        })
+    }
+
+    pub fn derived_keys(self) -> Target {
+        self.derive(drop).unwrap();
+        Target::new(vec![fs::read(&self.derived).unwrap()], move |bytes| {
+            fs::write(&self.derived, bytes).unwrap();
+            self.loads(frugally(bytes, || self.plan()?.with_derived(self.derived.path())))
+        })
+    }
+
+    /// The files that a derivation leaves when it is cut off.
+    pub fn unfinished_keys(self) -> Target {
+        let seeds = RefCell::new(Vec::new());
+        self.derive(|_| seeds.borrow_mut().push(fs::read(&self.derived).unwrap())).unwrap();
+        Target::new(seeds.take(), move |bytes| {
+            fs::write(&self.derived, bytes).unwrap();
+            self.derive(|steps| assert!(steps <= DERIVE_STEPS)).is_ok()
+                && self.loads(Ok(self.plan().unwrap().with_derived(self.derived.path()).unwrap()))
+        })
+    }
+}
+
+pub fn aggregation_keys() -> Target {
+    let dir = TempDir::new().unwrap();
+    let check = |dir: &TempDir| KeyFolder::at(dir.path().into(), true).ensure_srs();
+    check(&dir).unwrap();
+    let path = fs::read_dir(&dir).unwrap().next().unwrap().unwrap().path();
+    Target::new(vec![fs::read(&path).unwrap()], move |bytes| {
+        fs::write(&path, bytes).unwrap();
+        frugally(bytes, || check(&dir)).is_ok()
+    })
+}
+
+#[test]
+fn keys() {
+    ToyKey::new(1).public_keys().fuzz();
+    ToyKey::new(1).derived_keys().fuzz();
+    ToyKey::new(0).unfinished_keys().fuzz();
+    aggregation_keys().fuzz();
+}
