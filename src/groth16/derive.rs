@@ -105,6 +105,18 @@ impl<B: Backend> Derivation<'_, B> {
         Section { offset, ..self.out.l.clone() }
     }
 
+    /// Whether the file is long enough to hold what this many steps write.
+    fn holds(&self, steps: u8) -> Result<bool> {
+        let last = match steps {
+            2 if self.is_shifted() => self.shift_spectrum(),
+            3 if self.is_shifted() => self.l_with_b(),
+            1..DERIVE_STEPS => self.out.h.clone(),
+            DERIVE_STEPS => self.out.l.clone(),
+            _ => return Ok(steps == 0),
+        };
+        Ok(last.end::<G1>() <= last.file.metadata()?.len())
+    }
+
     fn load(&self, section: &Section) -> Result<B::Points<G1>> {
         let points = section.points::<G1>(0..section.count).padded(self.domain());
         let loaded = self.backend.load_points::<G1>(points, Stay::Anywhere);
@@ -181,8 +193,10 @@ impl Plan {
         path: &Path,
         done: impl Fn(u8),
     ) -> Result<()> {
-        let (out, first) = DerivedFile::resume(file, path, self, shift(&self.matrices))?;
+        let (out, noted) = DerivedFile::resume(file, path, self, shift(&self.matrices))?;
         let derivation = Derivation { plan: self, backend, out };
+        let first = if derivation.holds(noted)? { noted } else { 0 };
+        derivation.out.note_steps(first)?;
         done(first);
         for step in first..DERIVE_STEPS {
             match step {
@@ -241,5 +255,12 @@ mod tests {
             assert!(resumed == key, "after {steps} steps");
         }
         assert_eq!(derive(&other, &states[3].1).0[0].0, 0);
+
+        let mut too_many = states[1].1.clone();
+        too_many["proofd deriving 1\n".len()] = DERIVE_STEPS + 1;
+        for damaged in [&too_many[..], &states[2].1[..states[1].1.len()]] {
+            let (states, again) = derive(&plan, damaged);
+            assert!(states[0].0 == 0 && again == key);
+        }
     }
 }
