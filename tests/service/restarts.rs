@@ -13,13 +13,34 @@ use tempfile::TempDir;
 
 use crate::support::{PARAMS, Server, in_shell, proofd, sample, serve, stalled_keys, until};
 
+const DRAINS_SLOWLY: [&str; 4] =
+    ["--dev-params", "--backend=cpu", "--devices=0", "--drain-timeout=1h"];
+
 #[test]
-fn a_drain_takes_posts_and_leaves_waiting_sealing_for_the_next_start() {
-    let (keys, stall) = stalled_keys();
-    let flags = ["--dev-params", "--backend=cpu", "--devices=0", "--drain-timeout=1h"];
-    let mut server = Server::with_keys(keys.path(), &flags);
-    let (post, porep) = (sample("--kind window_post"), sample("--kind porep"));
+fn a_drain_takes_posts_and_proves_them() {
+    let ((keys, stall), post) = (stalled_keys(), sample("--kind window_post"));
+    let mut server = Server::with_keys(keys.path(), &DRAINS_SLOWLY);
     let before = server.post(&post);
+    server.await_running(&before);
+    server.signal("TERM");
+    until(|| !server.is_ready());
+    let during = server.post(&post);
+    assert_eq!(during.status, 202, "{}", during.body);
+
+    drop(stall);
+    assert!(server.process.wait().unwrap().success());
+    assert_eq!(server.spooled(), 0);
+    let server = server.restarted(keys.path());
+    for job in [before, during] {
+        assert_eq!(server.get(job.location()).body["status"], "succeeded");
+    }
+}
+
+#[test]
+fn a_drain_leaves_waiting_sealing_for_the_next_start() {
+    let (keys, stall) = stalled_keys();
+    let mut server = Server::with_keys(keys.path(), &DRAINS_SLOWLY);
+    let (post, porep) = (server.post(sample("--kind window_post")), sample("--kind porep"));
     until(|| server.text("/timeline").contains("KEY_LOAD_START"));
     let sealing = [(); 4].map(|()| server.post(&porep));
     sealing[..3].iter().for_each(|job| server.await_running(job));
@@ -28,20 +49,19 @@ fn a_drain_takes_posts_and_leaves_waiting_sealing_for_the_next_start() {
     until(|| !server.is_ready());
     let refused = server.post(&porep);
     assert!(refused.refusal() == (503, "draining") && refused.headers.contains_key("retry-after"));
-    let during = server.post(&post);
     sealing[..3].iter().for_each(|job| drop(server.call("DELETE", job.location(), &[], &[])));
     assert_eq!(server.get(sealing[3].location()).body["status"], "queued");
-    let ends = thread::scope(|scope| {
-        let waits = [&before, &during].map(|job| scope.spawn(|| server.ended(job)));
+    let end = thread::scope(|scope| {
+        let wait = scope.spawn(|| server.ended(&post));
         drop(stall);
-        waits.map(|wait| wait.join().unwrap())
+        wait.join().unwrap()
     });
-    assert!(ends.iter().all(|end| end["status"] == "succeeded"), "{ends:?}");
+    assert_eq!(end["status"], "succeeded", "{end}");
     assert!(server.process.wait().unwrap().success());
     assert_eq!(server.spooled(), 1);
 
     let server = server.restarted(keys.path());
-    assert_eq!([&before, &during].map(|job| server.ended(job)), ends);
+    assert_eq!(server.ended(&post), end);
     server.await_running(&sealing[3]);
 }
 
