@@ -21,7 +21,7 @@ use axum_server::{
     AddrListener, Address, Handle, Server,
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
-use rustix::net::{AddressFamily, sockopt::socket_domain};
+use rustix::net::{AddressFamily, listen, sockopt::socket_domain};
 use tokio_util::sync::CancellationToken;
 
 use super::connections::{ConnectionLimits, Connections, track};
@@ -91,6 +91,14 @@ pub async fn tls_config(cert: &Path, key: &Path) -> anyhow::Result<RustlsConfig>
     RustlsConfig::from_pem(read_pem(cert)?, read_pem(key)?).await.with_context(|| {
         format!("{} and {} are not a certificate and its key", cert.display(), key.display())
     })
+}
+
+/// Binds with the longest backlog that the kernel allows. The standard library's is 128, and a burst
+/// that overflows it has connections delayed or reset.
+fn bind_tcp(address: &str) -> io::Result<TcpListener> {
+    let socket = TcpListener::bind(address)?;
+    listen(&socket, i32::MAX)?;
+    Ok(socket)
 }
 
 /// Binds a unix socket. It replaces one that a killed service has left, but no other file.
@@ -181,7 +189,7 @@ impl Listener {
             Some(("unix", path)) if protocol == Protocol::Grpc => {
                 bind_unix(path.strip_prefix("//").unwrap_or(path))?.into()
             }
-            _ => TcpListener::bind(address)?.into(),
+            _ => bind_tcp(address)?.into(),
         };
         rustix::io::ioctl_fionbio(&socket, true)?;
         if socket_domain(&socket)? == AddressFamily::UNIX {

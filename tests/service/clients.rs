@@ -58,6 +58,20 @@ fn a_full_listener_closes_idle_connections_before_waiting_ones() {
 }
 
 #[test]
+fn a_burst_of_connections_waits_for_a_busy_service() {
+    let server = Server::start(&[]);
+    let address = server.url.strip_prefix("http://").unwrap().parse().unwrap();
+    server.signal("STOP");
+    let burst =
+        [(); 300].map(|()| TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap());
+    server.signal("CONT");
+    for mut stream in burst {
+        stream.write_all(b"GET /healthz HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
+        assert!(rest(&stream).starts_with("HTTP/1.1 200"));
+    }
+}
+
+#[test]
 fn idle_connections_are_closed_in_both_protocols() {
     let dir = tempfile::TempDir::new().unwrap();
     let socket = dir.path().join("grpc");
