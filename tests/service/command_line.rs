@@ -115,7 +115,7 @@ fn bench_reports_each_kind_of_a_mixed_workload() {
         command
     };
     let (code, report) =
-        json_of(&mut bench("--kind=window_post --count=2 --concurrency=1 --also=winning_post:0s"));
+        json_of(&mut bench("--kind=window_post --count=2 --concurrency=1 --also=winning_post:2s"));
     let run = &report["runs"][0];
     let [main, further] = &run["kinds"].as_array().unwrap()[..] else { panic!("{run}") };
     assert!(code == 0 && main["kind"] == "window_post" && main["proofs"] == 2, "{run}");
@@ -141,7 +141,7 @@ fn bench_reports_each_kind_of_a_mixed_workload() {
 }
 
 #[test]
-fn a_key_derived_from_its_trapdoor_is_the_one_derived_from_its_points() {
+fn generate_makes_a_derived_key_only_with_its_public_one() {
     let dir = TempDir::new().unwrap();
     let params = |words: &str| {
         let mut command = proofd();
@@ -155,12 +155,12 @@ fn a_key_derived_from_its_trapdoor_is_the_one_derived_from_its_points() {
     };
     let direct = fs::read(derived).unwrap();
     assert_eq!(stdout(&mut params("generate --derived")), printed);
+    assert!(fs::read(derived).unwrap() == direct);
 
     fs::remove_file(derived).unwrap();
     assert!(exits(4, &mut params("generate --derived")).contains("`proofd params derive"));
-    stdout(&mut params("derive --dev-params"));
-    assert!(fs::read(derived).unwrap() == direct);
 
+    fs::write(derived, direct).unwrap();
     fs::remove_file(public).unwrap();
     assert!(exits(4, &mut params("generate --derived")).contains("a key that is gone"));
     assert!(!public.exists());

@@ -119,7 +119,12 @@ fn resident_keys(server: &Server) -> String {
 
 #[test]
 fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
-    let ((dir, path), request) = (generated(), sample("--kind window_post"));
+    let (dir, request) = (TempDir::new().unwrap(), sample("--kind window_post"));
+    let generate = ["params", "generate", "--derived", "--kind=window_post", "--params-dir"];
+    let printed = stdout(proofd().args(generate).arg(dir.path()));
+    let derived = PathBuf::from(printed.lines().last().unwrap());
+    let from_the_trapdoor = fs::read(&derived).unwrap();
+    fs::remove_file(&derived).unwrap();
     let derive = || {
         let mut command = proofd();
         command
@@ -130,14 +135,13 @@ fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
     assert!(complaint(&mut derive()).contains("is not the network's"));
     let running = Server::with_keys(dir.path(), &["--dev-params"]);
     running.prove(&request);
-    let derived = path.with_extension("derived");
     assert_eq!(stdout(derive().arg("--dev-params")).trim(), derived.to_str().unwrap());
     assert!(!resident_keys(&running).contains("derived"));
     assert_eq!(running.prove(&request).len(), 192);
     assert!(resident_keys(&running).contains("derived"));
 
     let whole = fs::read(&derived).unwrap();
-    assert!(whole.starts_with(b"proofd derived key\n\0\0\0\x01"));
+    assert!(whole.starts_with(b"proofd derived key\n\0\0\0\x01") && whole == from_the_trapdoor);
     let fresh = Server::with_keys(dir.path(), &["--dev-params"]);
     fresh.prove(&request);
     assert_eq!(resident_keys(&fresh), r#"["2KiB WindowPoSt (derived)"]"#);
