@@ -88,7 +88,7 @@ fn tls_serves_a_client_that_trusts_its_certificate() {
     let server = Server::start(&["--tls-cert", &cert, "--tls-key", &key]);
     assert!(server.url.starts_with("https://"));
     // A client that never shakes hands holds up no other.
-    let _silent = TcpStream::connect(&server.url["https://".len()..]).unwrap();
+    let _silent = TcpStream::connect(server.address()).unwrap();
 
     let mut prove = proofd();
     prove.args([

@@ -83,7 +83,7 @@ fn other_mistakes_are_problems_too() {
         assert_eq!((answer.status, answer.body["code"].as_str()), (status, Some(code)), "{path}");
     }
 
-    let mut stream = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
+    let mut stream = TcpStream::connect(server.address()).unwrap();
     stream.write_all(b"POST /proofs HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: 3000000000\r\n\r\n").unwrap();
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();

@@ -7,7 +7,7 @@ use filecoin_proofs_api::{
 
 use crate::{
     sector::PROVER,
-    support::{PARAMS, Server, decode, proofd, sample, stdout},
+    support::{PARAMS, Server, decode, generate, sample},
 };
 
 #[test]
@@ -15,7 +15,7 @@ use crate::{
 fn upstream_aggregates_the_circuit_proofs_of_two_jobs() {
     const TYPE: &str = "StackedDrg2KiBV1_2_Feat_NonInteractivePoRep";
     // Only the caller needs the key for aggregation, which this makes.
-    stdout(proofd().args(["params", "generate", "--kind=porep", "--params-dir"]).arg(&*PARAMS));
+    generate(&PARAMS, &["--kind=porep"]);
     let (server, seal_type) = (Server::start(&[]), serde_json::from_value(TYPE.into()).unwrap());
     let (mut comm_rs, mut seeds, mut inputs, mut outputs) = (vec![], vec![], vec![], vec![]);
     for seed in [1, 2] {

@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::support::{PARAMS, Server, encode, gzip, in_shell, sample, serve, stalled_keys, until};
 
 fn send(server: &Server, bytes: impl AsRef<[u8]>) -> TcpStream {
-    let mut stream = TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
+    let mut stream = TcpStream::connect(server.address()).unwrap();
     stream.write_all(bytes.as_ref()).unwrap();
     stream
 }
@@ -60,7 +60,7 @@ fn a_full_listener_closes_idle_connections_before_waiting_ones() {
 #[test]
 fn a_burst_of_connections_waits_for_a_busy_service() {
     let server = Server::start(&[]);
-    let address = server.url.strip_prefix("http://").unwrap().parse().unwrap();
+    let address = server.address();
     server.signal("STOP");
     let burst =
         [(); 300].map(|()| TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap());

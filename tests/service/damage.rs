@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    Answer, Server, in_shell, own_window_key, proofd, sample, serve, stalled_keys, stdout, until,
-    window_key_fault,
+    Answer, Server, generate_window_key, in_shell, own_window_key, sample, serve, stalled_keys,
+    stdout, until, window_key_fault,
 };
 
 fn request_file(server: &Server, job: &Answer) -> PathBuf {
@@ -152,8 +152,7 @@ fn a_key_from_another_setup_is_named_and_blames_no_prover() {
     server.prove(&request);
     until(|| server.prover(0)["resident_keys"] == json!([]));
     ["params", "vk"].iter().for_each(|part| fs::remove_file(key.with_extension(part)).unwrap());
-    let generate = ["params", "generate", "--kind=window_post", "--params-dir"];
-    stdout(proofd().args(generate).arg(keys.path()));
+    generate_window_key(keys.path());
     server.refuses(&request, "key_unavailable", "is now from another setup");
     assert_eq!(server.prover(0)["last_fault"], Value::Null);
     assert_eq!(server.restarted(keys.path()).prove(&request).len(), 192);

@@ -18,7 +18,7 @@ use crate::{
     cluster::{Cluster, url_of},
     support::{
         Answer, PARAMS, Server, complaint, decode, encode, own_window_key, proofd, sample, signal,
-        stalled_keys, stdout, until, window_key_fault,
+        stalled_keys, stdout, until, window_key, window_key_fault,
     },
 };
 
@@ -133,9 +133,7 @@ fn postgres_lets_any_replica_answer_for_any_job() {
     let waiting = busy.post(&request);
 
     // Without --dev-params it takes none of these jobs, though it has a file of their key's name.
-    stdout(
-        proofd().args(["params", "generate", "--kind=window_post", "--params-dir"]).arg(&*PARAMS),
-    );
+    window_key();
     let idle = Server::with_keys(&PARAMS, &["--database-url", &cluster.url()]);
     until(|| figure(&idle, "queued") == 1);
     assert_eq!(keyed(&idle).body["id"], first.body["id"]);

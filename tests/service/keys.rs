@@ -15,15 +15,14 @@ use storage_proofs_post::fallback::FallbackPoStCompound;
 use tempfile::TempDir;
 
 use crate::support::{
-    Server, complaint, exits, proofd, sample, serve, stalled_keys, stdout, until,
+    Server, complaint, exits, generate, generate_window_key, proofd, sample, serve, stalled_keys,
+    stdout, until,
 };
 
 fn generated() -> (TempDir, PathBuf) {
     let dir = TempDir::new().unwrap();
-    let path = stdout(
-        proofd().args(["params", "generate", "--kind=window_post", "--params-dir"]).arg(dir.path()),
-    );
-    (dir, path.trim().into())
+    let path = generate_window_key(dir.path());
+    (dir, path)
 }
 
 #[test]
@@ -120,9 +119,9 @@ fn resident_keys(server: &Server) -> String {
 #[test]
 fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
     let (dir, request) = (TempDir::new().unwrap(), sample("--kind window_post"));
-    let generate = ["params", "generate", "--derived", "--kind=window_post", "--params-dir"];
-    let printed = stdout(proofd().args(generate).arg(dir.path()));
-    let derived = PathBuf::from(printed.lines().last().unwrap());
+    let [public, derived] =
+        generate(dir.path(), &["--kind=window_post", "--derived"]).try_into().unwrap();
+    assert_eq!(derived, public.with_extension("derived"));
     let from_the_trapdoor = fs::read(&derived).unwrap();
     fs::remove_file(&derived).unwrap();
     let derive = || {

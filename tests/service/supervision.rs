@@ -7,7 +7,7 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{Server, proofd, sample, signal, stalled_keys, stdout, until};
+use crate::support::{Server, generate, sample, signal, stalled_keys, until};
 
 fn worker(server: &Server) -> u64 {
     until(|| server.prover(0)["state"] == "ready");
@@ -99,8 +99,7 @@ fn a_prover_that_gives_wrong_points_fails_no_job_and_is_set_aside() {
 #[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
 fn a_wrong_point_costs_no_other_prover_its_key_and_no_derived_key_its_use() {
     let (keys, request) = (TempDir::new().unwrap(), sample("--kind window_post --sectors 8"));
-    let generate = ["params", "generate", "--kind=window_post", "--derived", "--params-dir"];
-    stdout(proofd().args(generate).arg(keys.path()));
+    generate(keys.path(), &["--kind=window_post", "--derived"]);
     let server =
         Server::with_keys(keys.path(), &["--dev-params", "--devices=0,0", "--wrong-points=1"]);
     until(|| server.prove(&request).len() == 4 * 192 && !last_fault(&server, 1).is_empty());

@@ -1,6 +1,7 @@
 use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Write},
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     sync::{Arc, LazyLock},
@@ -39,6 +40,13 @@ pub fn serve(params: &Path, flags: &[&str]) -> Command {
     let mut command = proofd();
     command.arg("serve").arg("--params-dir").arg(params).args(flags);
     command
+}
+
+/// Makes development keys, and returns the paths that the command prints.
+pub fn generate(params: &Path, flags: &[&str]) -> Vec<PathBuf> {
+    let printed =
+        stdout(proofd().args(["params", "generate", "--params-dir"]).arg(params).args(flags));
+    printed.lines().map(PathBuf::from).collect()
 }
 
 /// The same command, after a line of shell that changes what it inherits.
@@ -190,6 +198,10 @@ impl Server {
         self.call("POST", "/proofs", headers, body.as_ref()).into()
     }
 
+    pub fn address(&self) -> SocketAddr {
+        self.url.split_once("://").unwrap().1.parse().unwrap()
+    }
+
     pub fn signal(&self, name: &str) {
         signal(name, self.process.id().into());
     }
@@ -294,10 +306,14 @@ pub fn json_of(command: &mut Command) -> (i32, Value) {
     )
 }
 
+pub fn generate_window_key(params: &Path) -> PathBuf {
+    let [key] = generate(params, &["--kind=window_post"]).try_into().unwrap();
+    key
+}
+
 /// The shared 2 KiB WindowPoSt key.
 pub fn window_key() -> PathBuf {
-    let flags = ["params", "generate", "--kind=window_post", "--params-dir"];
-    stdout(proofd().args(flags).arg(&*PARAMS)).trim().into()
+    generate_window_key(&PARAMS)
 }
 
 /// A folder with a copy of the shared WindowPoSt key, and that copy.
