@@ -66,6 +66,7 @@ impl dyn Statement + '_ {
             matrix_bytes: matrix_bytes_per_variable * block.variables() as u64,
             size: (head.variables() + self.blocks() * block.variables()).next_power_of_two(),
             witness_bytes,
+            stored_bytes: head.bytes() + block.stored_bytes(self.blocks()),
             batch: if has_one_partition { 1 } else { batch_limit(witness_bytes) },
         })
     }

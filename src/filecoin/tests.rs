@@ -75,7 +75,9 @@ fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) 
     let witness =
         statement.witnesses(0..statement.partitions(), k..k + 1).unwrap().unwrap().remove(0);
     assert_same(&witness.scalars(), &synthesis.variables(), "variable");
-    assert!(witness.shape.bytes() <= statement.need().unwrap().witness_bytes);
+    let need = statement.need().unwrap();
+    assert!(witness.shape.bytes() <= need.witness_bytes);
+    assert!(witness.file.metadata().unwrap().len() <= need.stored_bytes);
     let matrices = statement.circuit().matrices().unwrap();
     assert_rows(&matrices, &witness, synthesis);
     assert_need_covers(statement, &matrices);
@@ -255,6 +257,13 @@ fn full_size_circuits_have_the_networks_dimensions() {
         let window = Circuit { kind: Kind::WindowPost, size }.matrices().unwrap();
         assert_eq!(window.rows - window.inputs, rows);
     }
+}
+
+#[test]
+fn a_full_window_posts_file_is_a_third_of_its_witness() {
+    let sample = Sample { sectors: Some(1), ..current(Kind::WindowPost, SectorSize::GiB32) };
+    let need = parsed(sample).1.need().unwrap();
+    assert!(need.witness_bytes > 4_000_000_000 && need.stored_bytes < 1_400_000_000, "{need:?}");
 }
 
 #[test]

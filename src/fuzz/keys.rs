@@ -39,7 +39,7 @@ impl ToyKey {
     }
 
     fn loads(&self, plan: anyhow::Result<Plan>) -> bool {
-        let need = Need { size: 0, witness_bytes: 0, batch: 1, matrix_bytes: 0 };
+        let need = Need { size: 0, witness_bytes: 0, stored_bytes: 0, batch: 1, matrix_bytes: 0 };
         plan.and_then(|plan| plan.load(&self.cpu, plan.lay_out(need, u64::MAX).unwrap().0)).is_ok()
     }
 

@@ -27,8 +27,10 @@ pub fn batch_limit(witness_bytes: u64) -> usize {
 pub struct Need {
     /// The larger of the domain and the number of variables, as a power of two.
     pub size: usize,
-    /// Of one witness.
+    /// Of one witness on a prover.
     pub witness_bytes: u64,
+    /// Of one witness's file, in the host's memory.
+    pub stored_bytes: u64,
     /// The most witnesses in a batch.
     pub batch: usize,
     /// The most that the circuit's matrices take.
@@ -232,8 +234,13 @@ mod tests {
     const GIB: u64 = 1 << 30;
     const POREP: Need = Need { size: 1 << 27, witness_bytes: 95_000_000, ..SMALL };
     const WINDOW: Need = Need { size: 1 << 27, witness_bytes: 4_050_000_000, batch: 1, ..SMALL };
-    const SMALL: Need =
-        Need { size: 1 << 12, witness_bytes: 100_000, batch: MAX_BATCH, matrix_bytes: 0 };
+    const SMALL: Need = Need {
+        size: 1 << 12,
+        witness_bytes: 100_000,
+        stored_bytes: 0,
+        batch: MAX_BATCH,
+        matrix_bytes: 0,
+    };
 
     fn points(need: Need) -> PointBytes {
         PointBytes { h: need.size as u64 / 33 * 32 * POINT_BYTES, sums: need.each(232) }

@@ -47,7 +47,7 @@ fn bellpersons_key(rng: &mut impl rand::Rng) -> (Parameters<Bls12>, NamedTempFil
 
 /// All resident; then lean in each number of parts, with more and more streamed or sliced.
 fn layouts(plan: &Plan, witness_bytes: u64) -> [Layout; 4] {
-    let need = Need { size: 0, witness_bytes, batch: TOYS.len(), matrix_bytes: 0 };
+    let need = Need { size: 0, witness_bytes, stored_bytes: 0, batch: TOYS.len(), matrix_bytes: 0 };
     let ((ample, _), all) = (plan.lay_out(need, u64::MAX).unwrap(), plan.point_bytes());
     let lane = |slots: usize, witness_bytes: u64, piece_bytes: u64| LaneLayout {
         demand: Demand { witness_bytes, piece_bytes, ..ample.main.demand },

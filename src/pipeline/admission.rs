@@ -21,13 +21,20 @@ const PARSE_FACTOR: u64 = 3;
 const PARSERS: usize = 3;
 
 /// The host memory that a job needs while it runs: its request, and two batches of witnesses.
-pub fn host_bytes(body_bytes: u64, partitions: usize, witness_bytes: u64) -> u64 {
+/// A witness's bytes on a prover decide the size of a batch, and its file takes `stored_bytes`.
+pub fn host_bytes(
+    body_bytes: u64,
+    partitions: usize,
+    witness_bytes: u64,
+    stored_bytes: u64,
+) -> u64 {
     let witnesses = partitions.min(2 * batch_limit(witness_bytes));
-    PARSE_FACTOR * body_bytes + witnesses as u64 * witness_bytes
+    PARSE_FACTOR * body_bytes + witnesses as u64 * stored_bytes
 }
 
 pub fn job_bytes(job: &Job) -> u64 {
-    host_bytes(job.body_bytes, job.progress.partitions, job.witness_bytes)
+    let stored_bytes = job.stored_witness_bytes.unwrap_or(job.witness_bytes);
+    host_bytes(job.body_bytes, job.progress.partitions, job.witness_bytes, stored_bytes)
 }
 
 pub struct Admission {

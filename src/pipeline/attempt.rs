@@ -65,9 +65,9 @@ impl Attempt<'_> {
 
     async fn queue(&self, check: Range<usize>, keep: Range<usize>) -> Result<Batch<'_>, Failure> {
         let (Resources { admission, provers, .. }, rank) = (self.resources, &self.claim.rank);
-        let (job, witness_bytes) = (self.claim.job().id, self.need.witness_bytes);
+        let (job, stored_bytes) = (self.claim.job().id, self.need.stored_bytes);
         let turns = async {
-            let turn = admission.batches.admit(rank, keep.len() as u64 * witness_bytes).await?;
+            let turn = admission.batches.admit(rank, keep.len() as u64 * stored_bytes).await?;
             Ok::<_, Failure>((turn, admission.synthesis.admit(rank, 0).await?))
         };
         let (turn, synthesis) = turns.instrument(debug_span!("turn", partitions = ?keep)).await?;

@@ -243,6 +243,7 @@ impl Intake {
                 unsampled: !span.is_sampled(),
                 body_bytes,
                 witness_bytes: need.witness_bytes,
+                stored_witness_bytes: Some(need.stored_bytes),
                 body_checksum: Some(checksum),
             };
             identity.check_submission(&job)?;

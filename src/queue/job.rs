@@ -109,6 +109,9 @@ pub struct Job {
     /// What admission goes by: the size of the request, and of a partition's witness.
     pub body_bytes: u64,
     pub witness_bytes: u64,
+    /// Of that witness's file, which is smaller. Earlier releases stored none.
+    #[serde(default)]
+    pub stored_witness_bytes: Option<u64>,
     /// The request's CRC-32. Earlier releases stored none.
     #[serde(default)]
     pub body_checksum: Option<u32>,
@@ -134,6 +137,7 @@ impl Job {
             unsampled: false,
             body_bytes: 0,
             witness_bytes: 0,
+            stored_witness_bytes: None,
             body_checksum: None,
         }
     }

@@ -42,6 +42,14 @@ impl Bits {
         self.words[index / 64] >> (index % 64) & 1 == 1
     }
 
+    /// The 64 bits from `first`, with zeros for those before the start and after the end.
+    pub fn word_at(&self, first: isize) -> u64 {
+        let word =
+            |index: isize| self.words.get(index as usize).map_or(0, |&word| u128::from(word));
+        let (index, shift) = (first.div_euclid(64), first.rem_euclid(64));
+        ((word(index + 1) << 64 | word(index)) >> shift) as u64
+    }
+
     pub fn set(&mut self, index: usize) {
         self.words[index / 64] |= 1 << (index % 64);
     }
@@ -79,12 +87,6 @@ impl Bits {
         debug_assert!(len >= self.len);
         self.words.resize(len.div_ceil(64), 0);
         self.len = len;
-    }
-
-    pub fn append(&mut self, other: &Self) {
-        for (index, &word) in other.words.iter().enumerate() {
-            self.push(word, (other.len - 64 * index).min(64) as u32);
-        }
     }
 }
 
@@ -147,17 +149,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pushes_appends_and_ranks_match_a_vector_of_bools() {
+    fn pushes_words_and_ranks_match_a_vector_of_bools() {
         let mut rng = ChaCha8Rng::seed_from_u64(1);
         let (mut bits, mut plain) = (Bits::default(), Vec::new());
-        for _ in 0..60 {
-            let mut piece = Bits::default();
-            for _ in 0..rng.gen_range(0..4) {
-                let (value, count) = (rng.r#gen::<u64>(), rng.gen_range(0..=64));
-                piece.push(value, count);
-                plain.extend((0..count).map(|bit| value >> bit & 1 == 1));
-            }
-            bits.append(&piece);
+        for _ in 0..90 {
+            let (value, count) = (rng.r#gen::<u64>(), rng.gen_range(0..=64));
+            bits.push(value, count);
+            plain.extend((0..count).map(|bit| value >> bit & 1 == 1));
+        }
+        for first in -130..plain.len() as isize + 130 {
+            let bit =
+                |bit: isize| u64::from(plain.get((first + bit) as usize) == Some(&true)) << bit;
+            assert_eq!(bits.word_at(first), (0..64).map(bit).sum::<u64>());
         }
         assert_eq!((0..bits.len()).map(|i| bits.get(i)).collect::<Vec<_>>(), plain);
         assert!(bits.members().eq((0..plain.len()).filter(|&i| plain[i])));

@@ -3,18 +3,23 @@
 //! Variables are numbered as in a Groth16 key: the constant one, the other public inputs, then the
 //! private variables.
 
+mod assignment;
 mod bits;
+mod draft;
 mod matrices;
 mod recorder;
 #[cfg(test)]
 pub mod reference;
+mod sboxes;
 mod witness;
 
+pub use assignment::Assignment;
 pub use bits::{Bits, Mask};
+pub use draft::Draft;
 #[cfg(feature = "cuda")]
 pub use matrices::PORT;
 pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
 pub use recorder::{Prefix, record};
 #[cfg(feature = "cuda")]
 pub use witness::Repeats;
-pub use witness::{Assignment, Draft, Shape, Unpacked, Witness};
+pub use witness::{Shape, Unpacked, Witness};

@@ -167,7 +167,7 @@ impl Cuda {
         };
         let first_word = variables.start / 64;
         let wide_ranks = witness.wide_ranks(first_word..variables.end.div_ceil(64))?;
-        let Shape { variables, wide, repeats } = witness.shape;
+        let Shape { variables, wide, repeats, .. } = witness.shape;
         let has_booleans = wide < variables;
         Ok(GpuWitness { _buffer: buffer, view, has_booleans, repeats, first_word, wide_ranks })
     }

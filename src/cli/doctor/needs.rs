@@ -24,7 +24,8 @@ impl Needs {
         let statement = Request::parse(&body)?.statement;
         let body_bytes = (body.len() * sectors.map_or(1, |_| statement.blocks())) as u64;
         let of_prover = statement.need()?;
-        let job_bytes = host_bytes(body_bytes, statement.partitions(), of_prover.witness_bytes);
+        let Need { witness_bytes, stored_bytes, .. } = of_prover;
+        let job_bytes = host_bytes(body_bytes, statement.partitions(), witness_bytes, stored_bytes);
         Ok(Self { body_bytes, job_bytes, of_prover })
     }
 }

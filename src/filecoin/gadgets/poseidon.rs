@@ -25,8 +25,8 @@ pub fn draw(z: &mut Assignment, preimage: [Scalar; 2]) -> Scalar {
     permute(z, &preimage, &POSEIDON_CONSTANTS_GEN_RANDOMNESS)
 }
 
-/// Allocates x^2, x^4 and x^5 + key.
-fn s_box(z: &mut Assignment, x: Scalar, key: Scalar) -> Scalar {
+/// Allocates x^2, x^4 and x^5 + key, for an x that is not a variable.
+fn first_s_box(z: &mut Assignment, x: Scalar, key: Scalar) -> Scalar {
     let square = z.field(x.square());
     let fourth = z.field(square.square());
     z.field(fourth * x + key)
@@ -61,14 +61,13 @@ fn permute<A: Arity<Scalar>>(
 
     state.iter_mut().for_each(|element| *element += key());
     state[0] = state[0].square().square() * state[0] + key();
-    state[1..].iter_mut().for_each(|element| *element = s_box(z, *element, key()));
+    state[1..].iter_mut().for_each(|element| *element = first_s_box(z, *element, key()));
 
     for round in 1..constants.full_rounds {
         if round == constants.half_full_rounds {
             mix(state, &constants.pre_sparse_matrix);
             for sparse in &constants.sparse_matrixes {
-                let input = z.field(state[0]);
-                state[0] = s_box(z, input, key());
+                state[0] = z.s_box(state[0], key());
                 let boxed = state[0];
                 state[0] = dot(state, sparse.w_hat.iter());
                 state[1..]
@@ -79,10 +78,7 @@ fn permute<A: Arity<Scalar>>(
         } else {
             mix(state, &constants.mds_matrices.m);
         }
-        for element in state.iter_mut() {
-            let input = z.field(*element);
-            *element = s_box(z, input, key());
-        }
+        state.iter_mut().for_each(|element| *element = z.s_box(*element, key()));
     }
     z.field(dot(state, constants.mds_matrices.m.iter().map(|row| &row[1])))
 }
