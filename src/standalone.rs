@@ -11,7 +11,7 @@ use crate::{
     backend::{Backend, cpu::Cpu},
     failure::Failure,
     filecoin::{Request, Statement},
-    groth16::{Blinding, Key, Need, Task, Unreadable},
+    groth16::{Ahead, Blinding, Key, Need, Task, Unreadable},
     keys::{KeyFolder, KeyId},
 };
 
@@ -182,10 +182,12 @@ impl<B: Backend> Engine for Loader<B> {
             self.witnesses_made += witnesses.len() as u64;
 
             let key = self.load(keys, id, need)?;
-            let task = Task { own: &witnesses, ahead: &[], urgency: 0, progress: &|| () };
+            let task =
+                Task { own: &witnesses, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
             let (sums, _) = key.sums(&task).map_err(Self::failure)?;
             for (index, sums) in sums.iter().enumerate() {
-                let (own, ahead) = witnesses[index..].split_at(1);
+                let (own, later) = witnesses[index..].split_at(1);
+                let ahead = &Ahead::first_of(later);
                 let quotient = key.quotient(&Task { own, ahead, ..task }).map_err(Self::failure)?;
                 let proof = key.header.assemble(sums, quotient.0, Blinding::random(OsRng));
                 proof.write(&mut proofs).map_err(Failure::prover)?;

@@ -1,6 +1,6 @@
 //! One of a key's lanes, and the witnesses on it.
 
-use std::{cmp::Reverse, ops::Range, thread};
+use std::{cmp::Reverse, ops::Range, sync::OnceLock, thread};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -14,11 +14,38 @@ use crate::{
 /// Witnesses with their ids. Later witnesses have higher ids.
 pub type Numbered = [(u64, Witness)];
 
+/// The witnesses of the task that follows another. They may be made while that one runs.
+#[derive(Default)]
+pub struct Ahead(OnceLock<Vec<(u64, Witness)>>);
+
+impl Ahead {
+    /// Without a file descriptor to spare, it has none, and the witness is loaded when it is needed.
+    pub fn first_of(witnesses: &Numbered) -> Self {
+        let copy =
+            |(id, z): &(u64, Witness)| Some((*id, Witness::new(z.file.try_clone().ok()?, z.shape)));
+        Self(Vec::from_iter(witnesses.first().and_then(copy)).into())
+    }
+
+    /// Does nothing the second time, or once the task's work has ended.
+    pub fn give(&self, witnesses: Vec<(u64, Witness)>) {
+        let _ = self.0.set(witnesses);
+    }
+}
+
+/// Ends the wait for an [`Ahead`] when it is dropped, as it is in a panic too.
+struct Closing<'a>(&'a Ahead);
+
+impl Drop for Closing<'_> {
+    fn drop(&mut self) {
+        self.0.give(Vec::new());
+    }
+}
+
 /// One step of proving.
 pub struct Task<'a> {
     pub own: &'a Numbered,
-    /// The next task's witnesses, which are loaded meanwhile if there is room.
-    pub ahead: &'a Numbered,
+    /// These are loaded as soon as they are given, if there is room.
+    pub ahead: &'a Ahead,
     /// The task stands still while one of a higher urgency computes.
     pub urgency: u8,
     /// Called for each piece of the key that is streamed.
@@ -92,6 +119,23 @@ impl<B: Backend> Lane<B> {
         slices
     }
 
+    /// Loads those of `wanted` that are not staged, in the place of the oldest others. At most
+    /// `slots` are staged then.
+    fn stage(
+        &self,
+        staged: &mut Vec<(u64, B::Witness)>,
+        wanted: &[&(u64, Witness)],
+        slots: usize,
+    ) -> Result<()> {
+        let missing: Vec<_> = wanted.iter().filter(|(id, _)| find(staged, *id).is_none()).collect();
+        staged.sort_by_key(|&(id, _)| Reverse((wanted.iter().any(|(other, _)| *other == id), id)));
+        staged.truncate(slots - missing.len());
+        for (id, z) in missing {
+            staged.push((*id, self.backend.load_witness(z, 0..z.shape.variables)?));
+        }
+        Ok(())
+    }
+
     /// Runs a task, and loads the next one's witnesses meanwhile.
     pub fn run<T>(
         &self,
@@ -106,30 +150,82 @@ impl<B: Backend> Lane<B> {
             return Ok((work(&mut running)?, running.watch.laps()?));
         }
 
-        let (own, ahead) = (task.own, &task.ahead[..task.ahead.len().min(slots - task.own.len())]);
-        let wanted = || own.iter().chain(ahead).map(|&(id, _)| id);
-        let missing = wanted().filter(|&id| find(staged, id).is_none()).count();
-        staged.sort_by_key(|&(id, _)| Reverse((wanted().any(|other| other == id), id)));
-        staged.truncate(slots - missing);
-        let load_missing = |witnesses: &Numbered, staged: &[(u64, B::Witness)]| -> Result<Vec<_>> {
-            let missing = witnesses.iter().filter(|&&(id, _)| find(staged, id).is_none());
-            let load = |z: &Witness| self.backend.load_witness(z, 0..z.shape.variables);
-            missing.map(|(id, z)| Ok((*id, load(z)?))).collect()
-        };
-
-        staged.extend(watch.time(Stage::Upload, |_| load_missing(own, staged))?);
+        let own: Vec<_> = task.own.iter().collect();
+        watch.time(Stage::Upload, |_| self.stage(staged, &own, slots))?;
+        let is_own = |id: u64| find(task.own, id).is_some();
+        let in_use: Vec<_> = staged.extract_if(.., |(id, _)| is_own(*id)).collect();
         let whole: Vec<&B::Witness> =
-            own.iter().map(|&(id, _)| find(staged, id).expect("it is loaded")).collect();
-        let (outcome, prefetched) = thread::scope(|scope| {
-            let prefetch = scope.spawn(|| load_missing(ahead, staged));
+            own.iter().map(|(id, _)| find(&in_use, *id).expect("it is loaded")).collect();
+        let outcome = thread::scope(|scope| {
+            let _closing = Closing(task.ahead);
+            scope.spawn(|| {
+                let room = slots - own.len();
+                let ahead = task.ahead.0.wait().iter().filter(|(id, _)| !is_own(*id)).take(room);
+                // A load that fails is tried again, and reported, by the task that needs it.
+                let _ = self.stage(staged, &ahead.collect::<Vec<_>>(), room);
+            });
             let mut running = Running { watch, turn, whole: Some(&whole) };
-            let outcome = work(&mut running).and_then(|value| Ok((value, running.watch.laps()?)));
-            (outcome, prefetch.join())
+            work(&mut running).and_then(|value| Ok((value, running.watch.laps()?)))
         });
-        // A load that failed is tried again, and reported, by the task that needs it.
-        if let Ok(Ok(prefetched)) = prefetched {
-            staged.extend(prefetched);
-        }
+        staged.extend(in_use);
         outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use blstrs::Scalar;
+
+    use super::*;
+    use crate::{
+        backend::{Demand, cpu::Cpu},
+        r1cs::reference::pack,
+    };
+
+    fn lane() -> Lane<Cpu> {
+        let layout = LaneLayout { demand: Demand::default(), slots: 2 };
+        Lane::new(&Cpu::new(0).unwrap(), layout).unwrap()
+    }
+
+    fn numbered(id: u64) -> (u64, Witness) {
+        (id, pack(&[Scalar::from(id)]))
+    }
+
+    /// The value that a task finds on the lane. `next` is given while it runs.
+    fn run(lane: &Lane<Cpu>, own: (u64, Witness), next: Vec<(u64, Witness)>) -> Result<Scalar> {
+        let task = Task { own: &[own], ahead: &Ahead::default(), urgency: 0, progress: &|| () };
+        let found = lane.run(&task, |running| {
+            task.ahead.give(next);
+            Ok(running.whole.unwrap()[0].values[0])
+        });
+        Ok(found?.0)
+    }
+
+    /// A witness that is found only if the lane has it already.
+    fn unreadable(id: u64) -> (u64, Witness) {
+        let (id, witness) = numbered(id);
+        witness.file.set_len(0).unwrap();
+        (id, witness)
+    }
+
+    #[test]
+    fn witnesses_that_come_during_a_task_are_loaded_for_the_next_if_there_is_room() {
+        let lane = lane();
+        assert_eq!(run(&lane, numbered(2), [2, 3, 4].map(numbered).into()).unwrap(), 2.into());
+        assert!(lane.staged.lock().len() == 2);
+        assert_eq!(run(&lane, unreadable(3), vec![numbered(5)]).unwrap(), 3.into());
+        assert_eq!(run(&lane, unreadable(3), Vec::new()).unwrap(), 3.into());
+        assert_eq!(run(&lane, unreadable(5), vec![unreadable(6)]).unwrap(), 5.into());
+        assert_eq!(run(&lane, numbered(6), Vec::new()).unwrap(), 6.into());
+        assert!(run(&lane, unreadable(4), Vec::new()).is_err());
+    }
+
+    #[test]
+    fn a_task_that_panics_does_not_wait_for_the_next() {
+        let (lane, own) = (lane(), &[numbered(2)]);
+        let task = Task { own, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
+        assert!(catch_unwind(AssertUnwindSafe(|| lane.run::<()>(&task, |_| panic!()))).is_err());
     }
 }

@@ -20,7 +20,7 @@ mod trapdoor;
 pub use derive::DERIVE_STEPS;
 pub use key::{Key, Plan};
 pub use key_file::KeyFile;
-pub use lane::Task;
+pub use lane::{Ahead, Task};
 pub use layout::{Need, batch_limit};
 pub use prover::{Blinding, Header};
 pub use query::Unreadable;

@@ -9,7 +9,7 @@ use ff::Field;
 use tempfile::NamedTempFile;
 
 use super::{
-    Blinding, KeyFile, Need, Plan, Task, generate,
+    Ahead, Blinding, KeyFile, Need, Plan, Task, generate,
     layout::{LaneLayout, Layout, PointBytes},
 };
 use crate::{
@@ -76,18 +76,19 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let plans = [public(), public().with_derived(derived.path()).unwrap()];
     let witnesses = TOYS.map(|toy| (toy.seed, Synthesis::of(toy).witness()));
     let witness_bytes = witnesses[0].1.shape.bytes();
-    let task = |own, ahead| Task { own, ahead, urgency: 0, progress: &|| () };
+    let batch = Task { own: &witnesses, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
 
     let cases = plans.iter().flat_map(|plan| layouts(plan, witness_bytes).map(|at| (plan, at)));
     for (plan, layout) in cases {
         let key = plan.load(backend, layout).unwrap();
-        let (sums, _) = key.sums(&task(&witnesses, &[])).unwrap();
+        let (sums, _) = key.sums(&batch).unwrap();
         if layout.parts == Some(2) {
-            assert!(key.sums(&task(&witnesses, &[])).unwrap().0 == sums, "backwards");
+            assert!(key.sums(&batch).unwrap().0 == sums, "backwards");
         }
         for (index, (toy, sums)) in TOYS.into_iter().zip(sums).enumerate() {
-            let (own, ahead) = witnesses[index..].split_at(1);
-            let (quotient, _) = key.quotient(&task(own, ahead)).unwrap();
+            let (own, later) = witnesses[index..].split_at(1);
+            let ahead = &Ahead::first_of(later);
+            let (quotient, _) = key.quotient(&Task { own, ahead, ..batch }).unwrap();
             let random = Blinding::random(&mut *rng);
             let expected = create_proof(toy, &theirs, Scalar::ZERO, random.shift).unwrap();
             let unscaled =
@@ -114,7 +115,7 @@ fn a_key_derived_at_cc52efa_proves() {
     let plan = Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
     let plan = plan.with_derived(derived.as_ref()).unwrap();
     let own = &[(0, Synthesis::of(TOYS[1]).witness())];
-    let task = Task { own, ahead: &[], urgency: 0, progress: &|| () };
+    let task = Task { own, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
 
     for layout in layouts(&plan, own[0].1.shape.bytes()) {
         let key = plan.load(&backend, layout).unwrap();

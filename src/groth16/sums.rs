@@ -135,7 +135,7 @@ impl<B: Backend> SideLanes<B> {
             Ok((*id, z.wide_values()?))
         };
         let own = &task.own.iter().map(values).collect::<Result<Vec<_>>>()?;
-        let task = Task { own, ahead: &[], ..*task };
+        let task = Task { own, ..*task };
         main.while_idle(&self.inner, || wide.queries.sums(&self.inner, &task, || ()))
     }
 
@@ -144,7 +144,7 @@ impl<B: Backend> SideLanes<B> {
         let own = &task.own.iter().map(booleans).collect::<Result<Vec<_>>>()?;
         let (booleans, wide) = thread::scope(|scope| {
             let wide = scope.spawn(|| self.wide_sums(all, main, task));
-            let booleans = all.sums(&self.booleans, &Task { own, ahead: &[], ..*task }, || ());
+            let booleans = all.sums(&self.booleans, &Task { own, ..*task }, || ());
             (booleans, wide.join().expect("the sums over wide variables panicked"))
         });
         let ((mut sums, mut laps), (wide, wide_laps)) = (booleans?, wide?);

@@ -129,6 +129,25 @@ impl Scheduler {
             }
         }
         self.slots.iter_mut().for_each(Slot::evict_marked);
+        self.look_ahead();
+    }
+
+    /// Has each task that runs load the witnesses of one that waits, however late that has come. The
+    /// task that started first is likely to end first, and so gets the first in line.
+    fn look_ahead(&mut self) {
+        let mut expected: Vec<u64> = self.slots.iter().flat_map(Slot::expected_tasks).collect();
+        let slots = self.slots.iter().enumerate();
+        let mut openings: Vec<_> =
+            slots.flat_map(|(prover, slot)| slot.openings().map(move |at| (prover, at))).collect();
+        openings.sort_by_key(|(_, opening)| opening.start);
+        for (prover, opening) in openings {
+            let mut tasks = self.waiting.iter().map(|(task, _)| task);
+            let next = tasks.find(|task| opening.may_precede(task) && !expected.contains(&task.id));
+            if let Some(next) = next {
+                expected.push(next.id);
+                self.slots[prover].give_ahead(opening.call, next);
+            }
+        }
     }
 
     fn start(&mut self, place: usize, prover: Option<usize>) {
@@ -136,15 +155,7 @@ impl Scheduler {
         if let Purpose::Load(_, reply) = task.purpose {
             return drop(reply.send(Ok(())));
         }
-        let slot = &mut self.slots[prover.expect("no job's task is skipped")];
-        let has_side_lane =
-            slot.residency(task.key).is_some_and(|residency| residency.has_side_lane);
-        let mut later =
-            self.waiting.iter().map(|(next, _)| next).filter(|next| {
-                next.key == task.key && (!has_side_lane || next.goal() == task.goal())
-            });
-        let ahead = later.find_map(Task::work).map_or(&[][..], |next| &next.witnesses);
-        slot.prove(task, ahead);
+        self.slots[prover.expect("no job's task is skipped")].prove(task);
     }
 
     /// Takes a call's outcome, and returns the key that it has loaded, if any. The error is the
@@ -238,5 +249,88 @@ impl Scheduler {
         {
             self.start(at, None);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Arc, time::Duration};
+
+    use blstrs::{G1Projective, Scalar};
+    use group::Group;
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::{
+        filecoin::{Kind, Priority, SectorSize},
+        provers::{SharedWitness, Work},
+        queue::Class,
+        r1cs::reference::pack,
+        worker::{Call, Caller, Residency, State, Step},
+    };
+
+    const KEY: KeyId = KeyId {
+        circuit: Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 },
+        derived: false,
+    };
+    const NEED: Need =
+        Need { size: 1 << 12, witness_bytes: 99, stored_bytes: 99, batch: 1, matrix_bytes: 0 };
+
+    /// Queues a task, and returns its witness's id and what keeps it from being abandoned.
+    fn push(scheduler: &mut Scheduler, arrival: i64) -> (u64, impl Sized + use<>) {
+        let witness = SharedWitness::from(pack(&[Scalar::from(2)]));
+        let (id, (reply, result)) = (witness.sent.id, oneshot::channel());
+        let work = Work {
+            job: Uuid::new_v4(),
+            rank: Rank::new(Class::Window, Priority::High, None, arrival),
+            span: Span::none(),
+            step: Step::Quotient,
+            partitions: 0..1,
+            witnesses: vec![Arc::new(witness)],
+            avoid: Vec::new(),
+        };
+        scheduler.put(Task::new(KEY, NEED, Purpose::Prove(work, reply)));
+        scheduler.dispatch();
+        (id, result)
+    }
+
+    fn answer(scheduler: &mut Scheduler, (prover, call): (usize, u64), answer: Answer) {
+        scheduler.answer(prover, call, Ok((answer, Vec::new()))).unwrap();
+        scheduler.dispatch();
+    }
+
+    #[test]
+    fn a_task_that_comes_while_others_run_is_sent_ahead_to_the_first_of_them_alone() {
+        let slots = [0, 1].map(|index| Slot::new(index, Duration::from_secs(60), true));
+        let scheduler = &mut Scheduler::new(slots.into());
+        let workers = [0, 1].map(|prover| {
+            let (caller, calls) = Caller::recorded();
+            let state = State { capacity_bytes: 1 << 30, ..State::default() };
+            scheduler.slots[prover].enter_service(0, caller, state);
+            calls
+        });
+        let heard = |prover: usize| -> Vec<_> {
+            let told = |(number, call): (u64, Call)| match call {
+                Call::Prove { witnesses, .. } => Some((number, "prove", witnesses[0].id)),
+                Call::Ahead(witnesses) => Some((number, "ahead", witnesses[0].id)),
+                Call::Load { .. } | Call::Evict(_) => None,
+            };
+            workers[prover]().into_iter().filter_map(told).collect()
+        };
+
+        let running = [0, 1].map(|prover| {
+            let task = push(scheduler, prover as i64);
+            let residency = Residency { bytes: 1, streams: false, has_side_lane: false };
+            answer(scheduler, (prover, 1), Answer::Loaded(residency));
+            task
+        });
+        assert_eq!([0, 1].map(heard), [0, 1].map(|at| vec![(2, "prove", running[at].0)]));
+        let third = push(scheduler, 2);
+        assert_eq!([0, 1].map(heard), [vec![(2, "ahead", third.0)], vec![]]);
+        let later = [3, 4].map(|arrival| push(scheduler, arrival));
+        assert_eq!([0, 1].map(heard), [vec![], vec![(2, "ahead", later[0].0)]]);
+        answer(scheduler, (0, 2), Answer::Quotient(G1Projective::identity()));
+        let next = vec![(3, "prove", third.0), (3, "ahead", later[1].0)];
+        assert_eq!([0, 1].map(heard), [next, vec![]]);
     }
 }

@@ -14,16 +14,15 @@ use uuid::Uuid;
 
 use super::{
     health::{ProverState, ProverStatus, Strikes},
-    placement::{Held, ProverView, RECENT_TASKS, is_winning, share},
+    placement::{Goal, Held, ProverView, RECENT_TASKS, is_winning, share},
     task::{SharedWitness, Task},
 };
 use crate::{
-    backend::MAX_BATCH,
     filecoin::Circuit,
     groth16::Need,
     keys::KeyId,
     queue::ms,
-    worker::{Call, Caller, Residency, State},
+    worker::{Call, Caller, Residency, Sent, State},
 };
 
 /// A load may generate a key, or read tens of GiB from a slow disk.
@@ -54,6 +53,8 @@ pub enum CallKind {
     Prove {
         task: Task,
         urgency: u8,
+        /// The id of the task whose witnesses it has been given to load.
+        ahead: Option<u64>,
     },
 }
 
@@ -78,6 +79,27 @@ impl Pending {
             CallKind::Load { .. } | CallKind::Evict => None,
         }
     }
+}
+
+/// A call that proves, and has been given no witnesses to load.
+pub struct Opening {
+    pub call: u64,
+    pub start: Instant,
+    key: KeyId,
+    /// The tasks that its lane runs, if its key has a side lane.
+    goal: Option<Goal>,
+}
+
+impl Opening {
+    pub fn may_precede(&self, task: &Task) -> bool {
+        task.work().is_some()
+            && task.key == self.key
+            && self.goal.is_none_or(|goal| goal == task.goal())
+    }
+}
+
+fn sent(witnesses: &[Arc<SharedWitness>]) -> (Vec<Sent>, Vec<BorrowedFd<'_>>) {
+    witnesses.iter().map(|z| (z.sent, z.file.as_fd())).unzip()
 }
 
 pub struct Slot {
@@ -255,21 +277,51 @@ impl Slot {
         self.call(&Call::Load { key, need, room }, &[], pending);
     }
 
-    /// `ahead` has the witnesses of the task that is likely to follow it.
-    pub fn prove(&mut self, task: Task, ahead: &[Arc<SharedWitness>]) {
+    pub fn prove(&mut self, task: Task) {
         let (key, work) = (task.key, task.work().expect("it is a job's"));
-        let (step, own, urgency) = (work.step, work.witnesses.len(), work.rank.level().urgency());
-        let ahead = ahead.iter().filter(|z| !work.witnesses.iter().any(|own| Arc::ptr_eq(own, z)));
-        let all: Vec<_> = work.witnesses.iter().chain(ahead).take(MAX_BATCH + 1).cloned().collect();
-        let (witnesses, files): (Vec<_>, Vec<_>) =
-            all.iter().map(|z| (z.sent, z.file.as_fd())).unzip();
+        let (step, own, urgency) = (work.step, work.witnesses.clone(), work.rank.level().urgency());
+        let (witnesses, files) = sent(&own);
         if !is_winning(key) {
             self.recent.push_front(key);
             self.recent.truncate(RECENT_TASKS);
         }
         let (span, tries) = (work.run_span(self.index), (task.faults, task.runs_alone()));
-        let pending = self.pending(CallKind::Prove { task, urgency }, key, span, tries);
-        self.call(&Call::Prove { step, key, witnesses, own, urgency }, &files, pending);
+        let pending =
+            self.pending(CallKind::Prove { task, urgency, ahead: None }, key, span, tries);
+        self.call(&Call::Prove { step, key, witnesses, urgency }, &files, pending);
+    }
+
+    /// The ids of the tasks that its calls load witnesses for.
+    pub fn expected_tasks(&self) -> impl Iterator<Item = u64> {
+        self.calls.values().filter_map(|call| match call.kind {
+            CallKind::Prove { ahead, .. } => ahead,
+            CallKind::Load { .. } | CallKind::Evict => None,
+        })
+    }
+
+    /// None if the prover is paused or the key is leaving, since no task follows then.
+    pub fn openings(&self) -> impl Iterator<Item = Opening> {
+        self.calls.iter().filter(|_| self.in_service()).filter_map(|(&call, pending)| {
+            let &Pending {
+                kind: CallKind::Prove { ref task, ahead: None, .. }, key, start, ..
+            } = pending
+            else {
+                return None;
+            };
+            let goal = self.residency(key)?.has_side_lane.then(|| task.goal());
+            Some(Opening { call, start, key, goal })
+        })
+    }
+
+    /// Has a call load the witnesses of a task that waits.
+    pub fn give_ahead(&mut self, call: u64, next: &Task) {
+        if let Some(Pending { kind: CallKind::Prove { ahead, .. }, .. }) = self.calls.get_mut(&call)
+        {
+            *ahead = Some(next.id);
+            let (witnesses, files) = sent(&next.work().expect("it is a job's").witnesses);
+            let caller = self.caller.as_ref().expect("it is in service");
+            caller.call(call, &Call::Ahead(witnesses), &files);
+        }
     }
 
     /// Has each key that is `chosen`, by its place, its id and the time since its last use, evicted

@@ -21,7 +21,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::backend::MAX_BATCH;
 
-const SPACE: usize = cmsg_space!(ScmRights(MAX_BATCH + 1));
+const SPACE: usize = cmsg_space!(ScmRights(MAX_BATCH));
 
 pub fn send(mut socket: &UnixStream, message: &impl Serialize, files: &[BorrowedFd]) -> Result<()> {
     let (body, mut space) = (bincode::serialize(message)?, [MaybeUninit::uninit(); SPACE]);

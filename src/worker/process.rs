@@ -53,6 +53,16 @@ impl Caller {
             let _ = self.0.shutdown(std::net::Shutdown::Both);
         }
     }
+
+    /// A caller with no worker, and a function that gives its calls since the last time.
+    #[cfg(test)]
+    pub fn recorded() -> (Self, impl Fn() -> Vec<(u64, Call)>) {
+        let (socket, theirs) = UnixStream::pair().unwrap();
+        theirs.set_nonblocking(true).unwrap();
+        let calls =
+            move || std::iter::from_fn(|| Some(channel::receive(&theirs).ok()??.0)).collect();
+        (Self(socket.into()), calls)
+    }
 }
 
 impl Worker {

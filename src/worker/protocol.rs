@@ -47,9 +47,11 @@ pub enum Call {
     Load { key: KeyId, need: Need, room: u64 },
     /// Frees a key that no call uses.
     Evict(KeyId),
-    /// The step is for the first `own` witnesses. The others are the next step's, to load
-    /// meanwhile. It stands still while a call of a higher `urgency` computes.
-    Prove { step: Step, key: KeyId, witnesses: Vec<Sent>, own: usize, urgency: u8 },
+    /// It stands still while a call of a higher `urgency` computes.
+    Prove { step: Step, key: KeyId, witnesses: Vec<Sent>, urgency: u8 },
+    /// The witnesses of the step that is likely to follow the `Prove` of the same number, for that
+    /// to load if it still runs. It has no answer.
+    Ahead(Vec<Sent>),
 }
 
 /// How a key was loaded.
@@ -79,7 +81,7 @@ pub enum CallError {
     Fault(String),
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct State {
     pub name: String,
     pub capacity_bytes: u64,

@@ -7,7 +7,7 @@ use std::{
     os::{fd::AsFd, unix::net::UnixStream},
     panic::{self, AssertUnwindSafe},
     path::Path,
-    sync::Arc,
+    sync::{Arc, Weak},
     thread,
 };
 
@@ -19,12 +19,12 @@ use tracing::{debug, info};
 
 use super::{
     WithBackend, channel,
-    protocol::{Answer, Call, CallError, Message, Outcome, Residency, Setup, State, Step},
+    protocol::{Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, State, Step},
 };
 use crate::{
     backend::Backend,
     failure::Failure,
-    groth16::{Key, Lap, Need, Task, Unreadable},
+    groth16::{Ahead, Key, Lap, Need, Task, Unreadable},
     keys::{KeyFolder, KeyId},
     r1cs::Witness,
 };
@@ -70,10 +70,19 @@ impl WithBackend for Session<'_> {
             wrong_points: self.setup.wrong_points,
         });
         channel::send(socket, &Ok::<_, String>(server.state()), &[])?;
+        let mut running = HashMap::<u64, Weak<Ahead>>::new();
         while let Some(((number, call), files)) = channel::receive(socket)? {
-            let server = server.clone();
+            if let Call::Ahead(witnesses) = &call {
+                if let Some(ahead) = running.get(&number).and_then(Weak::upgrade) {
+                    ahead.give(numbered(witnesses, files));
+                }
+                continue;
+            }
+            let (server, ahead) = (server.clone(), Arc::default());
+            running.retain(|_, ahead| ahead.strong_count() > 0);
+            running.insert(number, Arc::downgrade(&ahead));
             thread::Builder::new().spawn(move || {
-                let answer = AssertUnwindSafe(|| server.answer(number, call, files));
+                let answer = AssertUnwindSafe(|| server.answer(number, call, files, ahead));
                 let panicked = |_| Err(CallError::Fault("the worker panicked".into()));
                 server.tell(number, Some(panic::catch_unwind(answer).unwrap_or_else(panicked)));
             })?;
@@ -89,6 +98,14 @@ struct Server<B: Backend> {
     replies: Mutex<UnixStream>,
     #[cfg(feature = "fault-injection")]
     wrong_points: bool,
+}
+
+fn numbered(witnesses: &[Sent], files: Vec<File>) -> Vec<(u64, Witness)> {
+    witnesses
+        .iter()
+        .zip(files)
+        .map(|(sent, file)| (sent.id, Witness::new(file, sent.shape)))
+        .collect()
 }
 
 /// An error is a fault if it is the device's, and otherwise a `failure` of the job.
@@ -121,7 +138,7 @@ impl<B: Backend> Server<B> {
         let _ = channel::send(&socket, &Message { call, outcome, state: self.state() }, &[]);
     }
 
-    fn answer(&self, number: u64, call: Call, files: Vec<File>) -> Outcome {
+    fn answer(&self, number: u64, call: Call, files: Vec<File>, ahead: Arc<Ahead>) -> Outcome {
         match call {
             Call::Load { key, need, room } => match self.load(key, need, room) {
                 Ok(answer) => Ok((answer, Vec::new())),
@@ -132,16 +149,16 @@ impl<B: Backend> Server<B> {
                 drop(evicted);
                 Ok((Answer::Evicted, Vec::new()))
             }
-            Call::Prove { step, key, witnesses, own, urgency } => {
-                let witnesses = witnesses.into_iter().zip(files);
-                let witnesses: Vec<_> = witnesses
-                    .map(|(sent, file)| (sent.id, Witness::new(file, sent.shape)))
-                    .collect();
-                let (own, ahead) = witnesses.split_at(own);
+            Call::Prove { step, key, witnesses, urgency } => {
+                if files.len() != witnesses.len() {
+                    return Err(CallError::Fault("the worker cannot receive its witnesses".into()));
+                }
+                let (own, ahead) = (&numbered(&witnesses, files), &*ahead);
                 let task = Task { own, ahead, urgency, progress: &|| self.tell(number, None) };
                 self.prove(step, key, &task)
                     .map_err(|error| call_error::<B>(error, Failure::prover))
             }
+            Call::Ahead(_) => unreachable!("it goes to a call that runs"),
         }
     }
 
