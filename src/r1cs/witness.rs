@@ -226,6 +226,16 @@ impl Witness {
         })
     }
 
+    /// For the extent of some values: how many of its bytes must be read, and the period in bytes
+    /// with which the rest repeat the last of those.
+    #[cfg(feature = "cuda")]
+    pub fn distinct_bytes(&self, values: &Range<u64>) -> (u64, u64) {
+        let packing = self.shape.packing;
+        let period = VALUE_BYTES * packing.block_values() as u64;
+        let stored_end = VALUE_BYTES * packing.head as u64 + packing.blocks as u64 * period;
+        (values.end.min(stored_end.max(values.start + period)) - values.start, period)
+    }
+
     /// What those variables take of a lane's memory.
     pub fn loaded_bytes(&self, variables: &Range<usize>) -> io::Result<u64> {
         let extents = self.extents(variables)?;

@@ -296,6 +296,10 @@ int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) {
     return SUCCESS;
 }
 
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes) {
+    return cuMemcpyHtoDAsync_v2(to, from, bytes);
+}
+
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) {
     return cuMemcpyHtoDAsync_v2(to, from, bytes);
 }

@@ -1,6 +1,6 @@
 //! A stream, and the work that is queued on it.
 
-use std::{ffi::c_void, sync::Arc};
+use std::{ffi::c_void, ops::Range, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use cust::{
@@ -123,6 +123,16 @@ impl Queue {
                 bytes.len(),
                 self.stream.as_inner(),
             )
+        })
+    }
+
+    /// Copies some of a buffer to a later place in it.
+    pub fn copy_within(&self, buffer: &Buffer, from: Range<usize>, to: usize) -> Result<()> {
+        assert!(from.end <= to && to + from.len() <= buffer.bytes());
+        let [source, target] = [from.start, to].map(|offset| buffer.address() + offset as u64);
+        // SAFETY: the ranges are checked above, and do not overlap.
+        check(unsafe {
+            sys::cuMemcpyDtoDAsync_v2(target, source, from.len(), self.stream.as_inner())
         })
     }
 

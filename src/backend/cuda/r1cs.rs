@@ -145,7 +145,7 @@ impl Cuda {
             bytes - (extent.end - extent.start)..bytes
         });
         let buffer = self.reserved()?.witnesses.take(bytes as usize)?;
-        self.uploader.fill(&buffer, |start, out| {
+        let read = |start: usize, out: &mut [u8]| {
             let (start, end) = (start as u64, (start + out.len()) as u64);
             for (extent, place) in extents.iter().zip(&places) {
                 let (from, to) = (place.start.max(start), place.end.min(end));
@@ -155,7 +155,16 @@ impl Cuda {
                 }
             }
             Ok(())
-        })?;
+        };
+        let (distinct, period) = witness.distinct_bytes(&extents[0]);
+        let repeated = distinct as usize..places[0].end as usize;
+        if repeated.is_empty() {
+            self.uploader.fill(&buffer, read)?;
+        } else {
+            self.uploader.fill_part(&buffer, 0..repeated.start, read)?;
+            self.uploader.fill_part(&buffer, repeated.end..buffer.bytes(), read)?;
+            self.uploader.repeat(&buffer, repeated, period as usize)?;
+        }
         let [ones, words, ranks] = witness.shape.offsets();
         let origin = |table: usize, offset: u64| {
             (buffer.address() + places[table].start).wrapping_sub(extents[table].start - offset)
@@ -249,5 +258,32 @@ impl Cuda {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::Card, *};
+    use crate::{
+        backend::{Backend, suite},
+        r1cs::reference::pack_repeated,
+    };
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn repeated_values_are_copied_on_the_gpu_and_cross_the_bus_once() {
+        let gpu = suite::lane(Cuda::new(Card::first().unwrap()).unwrap());
+        let values: Vec<_> = (2..85).map(Scalar::from).collect();
+        let (head, block) = values.split_at(70);
+        let (z, all) = (pack_repeated(head, block, 100), [head, &block.repeat(100)].concat());
+        for (variables, sent) in [(0..all.len(), 83), (0..64, 64), (64..128, 19), (640..1280, 13)] {
+            let before = gpu.uploaded_bytes();
+            let loaded = gpu.load_witness(&z, variables.clone()).unwrap();
+            let tables = 20 * variables.len().div_ceil(64);
+            assert_eq!(gpu.uploaded_bytes() - before, (32 * sent + tables) as u64);
+            let mut found = vec![0; 32 * variables.len()];
+            gpu.queue.download(&loaded._buffer, &mut found).unwrap();
+            assert!(found == scalar_bytes(&all[variables]));
+        }
     }
 }

@@ -2,6 +2,7 @@
 //! kernels.
 
 use std::{
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -59,7 +60,17 @@ impl Uploader {
         buffer: &Buffer,
         read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
-        let (bytes, next) = (buffer.bytes(), AtomicUsize::new(0));
+        self.fill_part(buffer, 0..buffer.bytes(), read)
+    }
+
+    /// The same for a part of the buffer. Offsets count from the buffer's start.
+    pub fn fill_part(
+        &self,
+        buffer: &Buffer,
+        part: Range<usize>,
+        read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (bytes, end, next) = (part.len(), part.end, AtomicUsize::new(part.start));
         self.total_bytes.fetch_add(bytes as u64, Relaxed);
         let stage = |start: usize, block: &mut [u8]| {
             let reads = block.par_chunks_mut(READ_BYTES).with_max_len(1).enumerate();
@@ -68,10 +79,10 @@ impl Uploader {
         let copy = |area: &mut [u8]| -> Result<()> {
             CurrentContext::set_current(&self.card.context)?;
             while let start = next.fetch_add(BLOCK_BYTES, Relaxed)
-                && start < bytes
+                && start < end
             {
-                let block = &mut area[..BLOCK_BYTES.min(bytes - start)];
-                stage(start, block).inspect_err(|_| next.store(bytes, Relaxed))?;
+                let block = &mut area[..BLOCK_BYTES.min(end - start)];
+                stage(start, block).inspect_err(|_| next.store(end, Relaxed))?;
                 // SAFETY: the area is not written again before this wait, or the one below.
                 unsafe { self.queue.upload(buffer, start, block)? };
                 self.queue.mark()?.synchronize()?;
@@ -87,6 +98,18 @@ impl Uploader {
             others.into_iter().try_for_each(|other| other.join().expect("a copy panicked"))
         });
         self.queue.finish().and(copied)
+    }
+
+    /// Fills `part` with copies of the `period` bytes before it, and waits until they are there. Each
+    /// copy is on the device, and twice as long as the last.
+    pub fn repeat(&self, buffer: &Buffer, part: Range<usize>, period: usize) -> Result<()> {
+        let (first, mut filled) = (part.start - period, part.start);
+        while filled < part.end {
+            let bytes = (filled - first).min(part.end - filled);
+            self.queue.copy_within(buffer, first..first + bytes, filled)?;
+            filled += bytes;
+        }
+        self.queue.finish()
     }
 
     /// A new allocation that holds `bytes`.
