@@ -294,11 +294,6 @@ mod tests {
         (id, result)
     }
 
-    fn answer(scheduler: &mut Scheduler, (prover, call): (usize, u64), answer: Answer) {
-        scheduler.answer(prover, call, Ok((answer, Vec::new()))).unwrap();
-        scheduler.dispatch();
-    }
-
     #[test]
     fn a_task_that_comes_while_others_run_is_sent_ahead_to_the_first_of_them_alone() {
         let slots = [0, 1].map(|index| Slot::new(index, Duration::from_secs(60), true));
@@ -318,18 +313,20 @@ mod tests {
             workers[prover]().into_iter().filter_map(told).collect()
         };
 
-        let running = [0, 1].map(|prover| {
-            let task = push(scheduler, prover as i64);
-            let residency = Residency { bytes: 1, streams: false, has_side_lane: false };
-            answer(scheduler, (prover, 1), Answer::Loaded(residency));
-            task
-        });
+        let running = [0, 1].map(|arrival| push(scheduler, arrival));
+        let residency = Residency { bytes: 1, streams: false, has_side_lane: false };
+        for prover in [0, 1] {
+            scheduler.answer(prover, 1, Ok((Answer::Loaded(residency), Vec::new()))).unwrap();
+        }
+        scheduler.dispatch();
         assert_eq!([0, 1].map(heard), [0, 1].map(|at| vec![(2, "prove", running[at].0)]));
         let third = push(scheduler, 2);
         assert_eq!([0, 1].map(heard), [vec![(2, "ahead", third.0)], vec![]]);
         let later = [3, 4].map(|arrival| push(scheduler, arrival));
         assert_eq!([0, 1].map(heard), [vec![], vec![(2, "ahead", later[0].0)]]);
-        answer(scheduler, (0, 2), Answer::Quotient(G1Projective::identity()));
+        let answer = Answer::Quotient(G1Projective::identity());
+        scheduler.answer(0, 2, Ok((answer, Vec::new()))).unwrap();
+        scheduler.dispatch();
         let next = vec![(3, "prove", third.0), (3, "ahead", later[1].0)];
         assert_eq!([0, 1].map(heard), [next, vec![]]);
     }
