@@ -4,7 +4,7 @@ use blstrs::Scalar;
 
 use super::{
     Bits,
-    sboxes::{self, Expansion, Limbs, OUTPUTS, SBox, limbs},
+    sboxes::{Expansion, Limbs, OUTPUTS, SBox, limbs, scalar, write_outputs},
     witness::{VALUE_BYTES, table_bytes},
 };
 
@@ -48,10 +48,11 @@ impl Assignment {
     #[inline]
     pub fn s_box(&mut self, x: Scalar, key: Scalar) -> Scalar {
         self.allocate_wide(1 + OUTPUTS as u32);
-        self.sboxes.push(SBox { input: self.wide_count(), key: limbs(key) });
-        self.stored.push(limbs(x));
-        let [.., last] = sboxes::outputs(x, key);
-        last
+        let (x, key, mut outputs) = (limbs(x), limbs(key), Default::default());
+        self.sboxes.push(SBox { input: self.wide_count(), key });
+        self.stored.push(x);
+        write_outputs(&x, &key, &mut outputs);
+        scalar(outputs[OUTPUTS - 1])
     }
 
     #[inline]

@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
-use blst::blst_fr;
+use blst::{blst_fr, blst_fr_add, blst_fr_mul, blst_fr_sqr};
 use blstrs::Scalar;
 use bytemuck::{Pod, Zeroable};
-use ff::Field;
 
 /// A field element in Montgomery form.
 pub type Limbs = [u64; 4];
@@ -32,11 +31,19 @@ pub fn scalar(l: Limbs) -> Scalar {
     blst_fr { l }.into()
 }
 
+/// Writes x^2, x^4 and x^5 + key. `Scalar`'s operators copy their operands, and take a third longer.
 #[inline]
-pub fn outputs(x: Scalar, key: Scalar) -> [Scalar; OUTPUTS] {
-    let square = x.square();
-    let fourth = square.square();
-    [square, fourth, fourth * x + key]
+#[allow(unsafe_code)]
+pub fn write_outputs(x: &Limbs, key: &Limbs, out: &mut [Limbs; OUTPUTS]) {
+    let [x, key] = [x, key].map(|limbs| limbs.as_ptr().cast::<blst_fr>());
+    let [square, fourth, last] = out.each_mut().map(|limbs| limbs.as_mut_ptr().cast::<blst_fr>());
+    // SAFETY: a `blst_fr` is its limbs, and blst lets a result be one of the operands.
+    unsafe {
+        blst_fr_sqr(square, x);
+        blst_fr_sqr(fourth, square);
+        blst_fr_mul(last, fourth, x);
+        blst_fr_add(last, last, key);
+    }
 }
 
 /// How some of a block's wide values follow from its stored ones.
@@ -64,21 +71,27 @@ impl<'a> Expansion<'a> {
     /// Writes the wanted values, given those of [`Self::stored`].
     pub fn write(&self, stored: &[Limbs], out: &mut [Limbs]) {
         assert!(stored.len() == self.stored.len() && out.len() == self.wanted.len());
-        let mut put = |place: usize, value: Limbs| {
-            if self.wanted.contains(&place) {
-                out[place - self.wanted.start] = value;
+        // A place before the wanted ones wraps to an index after them.
+        let index = |place: usize| place.wrapping_sub(self.wanted.start);
+        let put = |out: &mut [Limbs], place: usize, value: Limbs| {
+            if let Some(out) = out.get_mut(index(place)) {
+                *out = value;
             }
         };
         let (mut place, mut sboxes) = (self.first, self.sboxes.iter().peekable());
-        for &value in stored {
-            put(place, value);
-            if let Some(sbox) = sboxes.next_if(|sbox| sbox.input == place) {
-                for output in outputs(scalar(value), scalar(sbox.key)) {
-                    place += 1;
-                    put(place, limbs(output));
+        for value in stored {
+            put(out, place, *value);
+            place += 1;
+            let Some(sbox) = sboxes.next_if(|sbox| sbox.input + 1 == place) else { continue };
+            match out.get_mut(index(place)..).and_then(<[_]>::first_chunk_mut) {
+                Some(outputs) => write_outputs(value, &sbox.key, outputs),
+                None => {
+                    let mut outputs = Default::default();
+                    write_outputs(value, &sbox.key, &mut outputs);
+                    (place..).zip(outputs).for_each(|(place, output)| put(out, place, output));
                 }
             }
-            place += 1;
+            place += OUTPUTS;
         }
     }
 }
