@@ -6,7 +6,7 @@
 // In G2, a pair of lanes stands for each of these threads.
 #pragma once
 
-#include "curve.cuh"
+#include "gathered.cuh"
 #include "sort.cuh"
 
 constexpr u32 CARRIES_PER_THREAD = 8;
@@ -25,31 +25,33 @@ struct Carries {
 template <class F>
 DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,
                        const u32* entry_count, const Stored<Affine<F>>* points) {
+    __shared__ Gathered<F> gathered;
     const u32 t = worker_index<F>();
     if (t >= carries.count) return;
     const u32 stretch = shared_among(*entry_count, carries.count);
     const u32 start = t * stretch, end = min(start + stretch, *entry_count);
-    u32 bucket = start < end ? entries[start].bucket : NONE;
-    const bool continues = start < end && start > 0 && entries[start - 1].bucket == bucket;
-    carries.buckets[t] = continues ? bucket : NONE;
+    const auto entry_at = [&](u32 i) { return i < end ? entries[i] : Entry{NONE, NONE}; };
+    Entry entry = entry_at(start);
+    const bool continues = start < end && start > 0 && entries[start - 1].bucket == entry.bucket;
+    carries.buckets[t] = continues ? entry.bucket : NONE;
     if (start >= end) return;
 
-    Bucket<F>* out = continues ? carries.points + t : buckets + bucket;
+    gathered.fetch(points, entry.point);
+    Bucket<F>* out = continues ? carries.points + t : buckets + entry.bucket;
     Xyzz<F> sum = Xyzz<F>::infinity();
     if (!continues) sum = out->get();
     for (u32 i = start; i < end; i++) {
-        const Entry entry = entries[i];
-        Affine<F> point = points[entry.point & ~NEGATE].get();
-        if (entry.bucket != bucket) {
-            out->set(sum);
-            bucket = entry.bucket;
-            out = buckets + bucket;
-            sum = out->get();
-        }
-        if (entry.point & NEGATE) point.y = -point.y;
+        const Entry next = entry_at(i + 1);
+        const Affine<F> point = gathered.get(entry.point);
+        gathered.fetch(points, next.point);
         sum.add(point);
+        if (next.bucket != entry.bucket) {
+            out->set(sum);
+            out = buckets + next.bucket;
+            if (next.bucket != NONE) sum = out->get();
+        }
+        entry = next;
     }
-    out->set(sum);
 }
 
 // There is a thread for each of `next`. A lone thread carries nothing further.

@@ -15,33 +15,49 @@
 #pragma once
 
 #include "buckets.cuh"
-#include "copy.cuh"
 #include "factor.cuh"
+#include "gathered.cuh"
 #include "warp_inverse.cuh"
 
-// How many blocks a multiprocessor runs at once. With three, registers spill, which costs a
-// quarter.
-constexpr u32 CHAIN_BLOCKS = 2;
+// How many blocks a multiprocessor runs at once, and each thread's registers. They leave room for a
+// block of a sort. With three blocks, registers spill, which costs a quarter.
+constexpr u32 CHAIN_BLOCKS = 2, CHAIN_REGISTERS = 192;
 
-// An addition of a and b that waits for the inverse of its run.
+// A link is the point of a chain's next entry, with NEW_BUCKET if that starts a bucket. Past the
+// chain's end it is NONE. A warp's chains are far apart in the entries, so reading one entry of
+// each would waste most of every access. So the links of several sweeps are copied side by side.
+constexpr u32 NEW_BUCKET = 1 << 30, LINKED_SWEEPS = 16;
+
+// A chain's sum so far. With its coordinates negated, most steps of an addition are sums, which
+// need no reduction to stay positive. Only `minus_x` is reduced; `minus_y` is below 6p.
+template <class F>
+struct Running {
+    F minus_x, minus_y;
+
+    static DEVICE Running of(const Affine<F>& point) { return {-point.x, -point.y}; }
+    DEVICE Affine<F> point() const { return {-minus_x, -minus_y.folded()}; }
+};
+
+// An addition of a and b that waits for the inverse of its run. The rise is below 7p.
 template <class F>
 struct Addition {
-    Affine<F> a;
-    F b_x, rise;
+    Affine<F> b;
+    F minus_a_x, rise;
 
     // With a slope of zero, it gives `sum`.
     static DEVICE Addition giving(const Affine<F>& sum) {
-        return {{F::zero(), -sum.y}, -sum.x, F::zero()};
+        return {{F::zero(), -sum.y}, sum.x, F::zero()};
     }
 
-    // Of any two points.
-    static DEVICE Addition of(const Affine<F>& a, const Affine<F>& b) {
-        Addition addition = {a, b.x, b.y - a.y};
-        if (a.y.may_be_zero() || b.y.may_be_zero() || a.x.may_equal(b.x)) {
+    // Of any two points. At infinity, x is zero.
+    static DEVICE Addition of(const Running<F>& sum, const Affine<F>& b) {
+        Addition addition = {b, sum.minus_x, b.y.loose_sum(sum.minus_y)};
+        if (sum.minus_x.may_be_zero() || b.x.may_be_zero() || b.x.may_cancel(sum.minus_x)) {
+            const Affine<F> a = sum.point();
             if (a.is_infinity()) return giving(b);
             if (b.is_infinity()) return giving(a);
             if (a.x == b.x) {
-                if (!addition.rise.is_zero()) return giving({});
+                if (!(a.y == b.y)) return giving({});
                 const F x2 = square(a.x);
                 addition.rise = x2 + x2 + x2;
             }
@@ -49,19 +65,20 @@ struct Addition {
         return addition;
     }
 
-    // Never zero. A tangent's is 2 y.
+    // Below 2p, and never zero modulo p. A tangent's is 2 y.
     DEVICE F run() const {
-        F run = b_x - a.x;
-        if (run.may_be_zero() && run.is_zero()) {
-            run = F::select(a.is_infinity(), F::one(), a.y + a.y);
+        F run = b.x.loose_sum(minus_a_x);
+        if (b.x.may_cancel(minus_a_x) && run.reduced().is_zero()) {
+            run = F::select(b.is_infinity(), F::one(), b.y + b.y);
         }
         return run;
     }
 
-    DEVICE Affine<F> sum(const F& loose_slope) const {
+    // The slope is below 5.3 p, so its square is below 5.9 p and its product below 4.1 p.
+    DEVICE Running<F> sum(const F& loose_slope) const {
         const Factor<F> slope(loose_slope);
-        const F x = slope.loose_square().less(a.x).less(b_x).folded();
-        return {x, slope.loose_product(a.x - x).less(a.y).folded()};
+        const F minus_x = b.x.less(minus_a_x).less(slope.loose_square()).template folded<7>();
+        return {minus_x, b.y.loose_difference(slope.loose_product(b.x.loose_sum(minus_x)))};
     }
 };
 
@@ -70,45 +87,19 @@ struct Addition {
 template <class F>
 struct Waiting {
     using Row = Planes<F, POINT_THREADS>;
-    Row a_x, a_y, b_x, rise;
+    Row b_x, b_y, minus_a_x, rise;
 
     DEVICE Addition<F> get() const {
         const u32 t = threadIdx.x;
-        return {{a_x.get(t), a_y.get(t)}, b_x.get(t), rise.get(t)};
+        return {{b_x.get(t), b_y.get(t)}, minus_a_x.get(t), rise.get(t)};
     }
 
     DEVICE void fetch(const Waiting& from) {
-        UNROLL for (u32 plane = 0; plane < 4 * Row::COUNT; plane++) {
-            const u32 i = plane * POINT_THREADS + threadIdx.x;
-            start_copy<true>(reinterpret_cast<uint4*>(this) + i,
-                             reinterpret_cast<const uint4*>(&from) + i);
+        uint4* const to = reinterpret_cast<uint4*>(this) + threadIdx.x;
+        const uint4* const first = reinterpret_cast<const uint4*>(&from) + threadIdx.x;
+        UNROLL for (u32 i = 0; i < 4 * Row::COUNT * POINT_THREADS; i += POINT_THREADS) {
+            start_copy<true>(to + i, first + i);
         }
-    }
-};
-
-// A point for each thread of a block, in shared memory.
-template <class F>
-struct Gathered {
-    using Row = Planes<F, POINT_THREADS>;
-    Row coordinates[2];
-
-    DEVICE void fetch(const Stored<Affine<F>>* points, u32 point) {
-        if (point == NONE) return;
-        UNROLL for (u32 c = 0; c < 2; c++) {
-            const Fp* from = &points[point & ~NEGATE].parts[c][threadIdx.x % F::LANES];
-            UNROLL for (u32 plane = 0; plane < Row::COUNT; plane++) {
-                start_copy<false>(&coordinates[c].planes[plane][threadIdx.x],
-                                  reinterpret_cast<const uint4*>(from) + plane);
-            }
-        }
-    }
-
-    // Waits for the point that was fetched. NONE is infinity.
-    DEVICE Affine<F> get(u32 point) const {
-        await_copies();
-        if (point == NONE) return {};
-        const Affine<F> affine = {coordinates[0].get(threadIdx.x), coordinates[1].get(threadIdx.x)};
-        return point & NEGATE ? Affine<F>{affine.x, -affine.y} : affine;
     }
 };
 
@@ -122,13 +113,20 @@ struct Chains {
     Entry* carry_entries;
     u32* carry_count;
     Waiting<F>* waiting;
+    u32* links;     // LINKED_SWEEPS for each chain of each thread
     u32 most_each;  // chains that a thread has room for
 
-    // What a chain reads of the entries in one sweep. Past its end, they are NONE.
-    struct Step {
-        Entry next;
-        u32 bucket, first_bucket;  // of the sum so far, and of the carry
-    };
+    // Writes the links that follow entry `first`, in a chain that ends at `end`.
+    DEVICE void link(u32* out, u32 first, u32 end) const {
+        Entry run[LINKED_SWEEPS + 1];
+        UNROLL for (u32 i = 0; i <= LINKED_SWEEPS; i++) {
+            run[i] = first + i < end ? entries[first + i] : Entry{NONE, NONE};
+        }
+        UNROLL for (u32 i = 0; i < LINKED_SWEEPS; i++) {
+            const bool starts = run[i + 1].bucket != run[i].bucket;
+            out[i * POINT_THREADS] = run[i + 1].point | (starts ? NEW_BUCKET : 0);
+        }
+    }
 
     DEVICE void add_all() const {
         const u32 workers = gridDim.x * POINT_THREADS / F::LANES, total = *entry_count,
@@ -138,26 +136,25 @@ struct Chains {
         const u32 length = max(1u, shared_among(total, each * workers));
         if (thread_index() == 0) *carry_count = shared_among(total, length);
         Waiting<F>* const own = waiting + each * blockIdx.x;
+        const auto chain_of = [&](u32 k) { return k * workers + worker_index<F>(); };
+        const auto link_of = [&](u32 k, u32 sweep) {
+            const u32 row = (each * blockIdx.x + k) * LINKED_SWEEPS + sweep % LINKED_SWEEPS;
+            return links + row * POINT_THREADS + t;
+        };
 
         __shared__ Waiting<F> staged;
         __shared__ Gathered<F> gathered;
 
         F runs = F::one();
         ROLLED for (u32 sweep = 0; sweep < length; sweep++) {
+            ROLLED for (u32 k = 0; k < each && sweep % LINKED_SWEEPS == 0; k++) {
+                const u32 start = chain_of(k) * length;
+                link(link_of(k, sweep), start + sweep, min(start + length, total));
+            }
             // Each sweep goes back the way that the last one came, which undoes its running
             // product.
             const u32 forward = sweep % 2 ? -1 : 1;
-            u32 k = sweep % 2 ? each - 1 : 0;
-            const auto chain_of = [&](u32 k) { return k * workers + worker_index<F>(); };
-            const auto step_of = [&](u32 k) {
-                const u32 chain = chain_of(k), at = chain * length + sweep;
-                Step step = {{NONE, NONE}, NONE, NONE};
-                if (at + 1 < total && sweep + 1 < length) step.next = entries[at + 1];
-                if (at < total) step.bucket = entries[at].bucket;
-                if (at < total && sweep > 0) step.first_bucket = carry_entries[chain].bucket;
-                return step;
-            };
-            Step next = step_of(k);
+            u32 k = sweep % 2 ? each - 1 : 0, next_link = *link_of(k, sweep);
             F over_runs = runs;
             // Warps that stay together share the cache of instructions.
             __syncthreads();
@@ -167,39 +164,48 @@ struct Chains {
             }
             runs = F::one();
             ROLLED for (u32 left = each; left-- > 0; k += forward) {
-                Step step = next;
-                const u32 chain = chain_of(k);
-                Affine<F> a;
+                const u32 chain = chain_of(k), at = chain * length + sweep, link = next_link;
+                const u32 point = link == NONE ? NONE : link & ~NEW_BUCKET;
+                const bool ends_bucket = link & NEW_BUCKET && at < total;
+                Running<F> sum;
                 if (sweep == 0) {
-                    const u32 first = step.bucket == NONE ? NONE : entries[chain * length].point;
+                    const u32 first = at < total ? entries[at].point : NONE;
                     gathered.fetch(points, first);
-                    a = gathered.get(first);
-                    carry_entries[chain] = {chain, step.first_bucket = step.bucket};
+                    sum = Running<F>::of(gathered.get(first));
                 }
                 await_copies();
-                gathered.fetch(points, step.next.point);
-                if (left > 0) next = step_of(k + forward);
+                gathered.fetch(points, point);
+                if (left > 0) next_link = *link_of(k + forward, sweep);
+                u32 bucket = NONE, first_bucket = NONE;
+                if (ends_bucket)
+                    bucket = entries[at].bucket, first_bucket = entries[at - sweep].bucket;
                 if (sweep > 0) {
                     const Addition<F> addition = staged.get();
                     const F run = addition.run();
                     const Factor<F> inverse(over_runs);
                     const F slope = inverse.loose_product(addition.rise);
                     over_runs = inverse.loose_product(run);
-                    a = addition.sum(slope);
+                    sum = addition.sum(slope);
                 }
-                const Affine<F> b = gathered.get(step.next.point);
+                const Affine<F> b = gathered.get(point);
                 if (sweep > 0 && left > 0) staged.fetch(own[k + forward]);
-                if (step.next.bucket != step.bucket) {
-                    if (step.bucket == step.first_bucket) carries[chain].set(a);
-                    else if (!a.is_infinity())
-                        buckets[step.bucket].set({a.x, a.y, F::one(), F::one()});
-                    a = {};
+                Addition<F> begun;
+                if (ends_bucket) {
+                    const Affine<F> a = sum.point();
+                    if (bucket == first_bucket) {
+                        carries[chain].set(a);
+                        carry_entries[chain] = {chain, bucket};
+                    } else if (!a.is_infinity()) {
+                        buckets[bucket].set({a.x, a.y, F::one(), F::one()});
+                    }
+                    begun = Addition<F>::giving(b);
+                } else {
+                    begun = Addition<F>::of(sum, b);
                 }
                 if (sweep + 1 == length) continue;
-                const Addition<F> begun = Addition<F>::of(a, b);
-                own[k].a_x.set(t, begun.a.x);
-                own[k].a_y.set(t, begun.a.y);
-                own[k].b_x.set(t, begun.b_x);
+                own[k].b_x.set(t, begun.b.x);
+                own[k].b_y.set(t, begun.b.y);
+                own[k].minus_a_x.set(t, begun.minus_a_x);
                 const F run = begun.run();
                 const Factor<F> earlier_runs(runs);
                 own[k].rise.set(t, earlier_runs.loose_product(begun.rise));
@@ -209,5 +215,9 @@ struct Chains {
     }
 };
 
-KERNEL(POINT_THREADS, CHAIN_BLOCKS) add_chains_g1(Chains<Fp> chains) { chains.add_all(); }
-KERNEL(POINT_THREADS, CHAIN_BLOCKS) add_chains_g2(Chains<Fp2> chains) { chains.add_all(); }
+extern "C" __global__ void __maxnreg__(CHAIN_REGISTERS) add_chains_g1(Chains<Fp> chains) {
+    chains.add_all();
+}
+extern "C" __global__ void __maxnreg__(CHAIN_REGISTERS) add_chains_g2(Chains<Fp2> chains) {
+    chains.add_all();
+}

@@ -39,8 +39,8 @@ struct Factor<Fp> {
         }
     }
 
-    // Below 3p + a b / 2^384, and 2^384 is 9.8 p. So a running product of reduced elements stays
-    // below 3.4 p, and the product of two such is below 4.2 p.
+    // Below 3p + a b / 2^384 for any limbs b, and 2^384 is 9.8 p. So a running product of elements
+    // below 2p stays below 3.8 p.
     DEVICE Fp loose_product(const Fp& b) const {
         Sum sum;
         UNROLL for (int i = 0; i < ROWS; i++) {
@@ -55,7 +55,6 @@ struct Factor<Fp> {
         return r;
     }
 
-    // Below 4.8 p, if `a` is below 4.2 p.
     DEVICE Fp loose_square() const { return loose_product(quotients[0]); }
 
     DEVICE Fp product(const Fp& b) const { return loose_product(b).folded(); }

@@ -161,8 +161,11 @@ struct alignas(16) Field {
     // Cheaper than `is_zero`, and wrong once in 2^32.
     DEVICE bool may_be_zero() const { return limb[0] == 0; }
 
-    // Cheaper than `==`, and as often wrong.
-    DEVICE bool may_equal(const Field& b) const { return limb[0] == b.limb[0]; }
+    // True if the sum with b is zero modulo p, and otherwise once in 2^31.
+    DEVICE bool may_cancel(const Field& b) const {
+        const u32 low = limb[0] + b.limb[0];
+        return low == M::p(0) || low == 0;
+    }
 
     DEVICE bool operator==(const Field& b) const {
         u32 any = 0;
@@ -188,15 +191,22 @@ struct alignas(16) Field {
         return r;
     }
 
-    // In Fp, maps limbs in [-2p, 4.9 p) to [0, p).
+    // In Fp, maps limbs in [-BELOW p, (8 - BELOW) p) to [0, p). BELOW is at most 7.
+    template <int BELOW = 0>
     DEVICE Field folded() const;
 
-    DEVICE Field operator+(const Field& b) const {
+    // The sum of the limbs.
+    DEVICE Field loose_sum(const Field& b) const {
         Field r;
         r.limb[0] = add_cc(limb[0], b.limb[0]);
         UNROLL for (int j = 1; j < N; j++) r.limb[j] = addc_cc(limb[j], b.limb[j]);
-        return r.reduced();
+        return r;
     }
+
+    // In Fp, the difference of the limbs plus 5p.
+    DEVICE Field loose_difference(const Field& b) const;
+
+    DEVICE Field operator+(const Field& b) const { return loose_sum(b).reduced(); }
 
     DEVICE Field operator-(const Field& b) const {
         Field r;
@@ -209,7 +219,13 @@ struct alignas(16) Field {
         return r;
     }
 
-    DEVICE Field operator-() const { return zero() - *this; }
+    DEVICE Field operator-() const {
+        Field p;
+        UNROLL for (int j = 0; j < N; j++) p.limb[j] = M::p(j);
+        Field r = p.less(*this);
+        if (may_be_zero() && is_zero()) r = zero();
+        return r;
+    }
 
     // 2 N^2 wide multiply-adds.
     DEVICE Field operator*(const Field& b) const { return loose_product(b).reduced(); }
@@ -293,15 +309,16 @@ struct alignas(16) Field {
 using Fp = Field<BaseModulus>;
 using Fr = Field<ScalarModulus>;
 
-// Row k is (k - 3) p, in two's complement.
+// Row ZERO + k is k p, in two's complement.
 struct Multiples {
-    Fp rows[8] = {};
+    static constexpr int ZERO = 8;
+    Fp rows[2 * ZERO] = {};
 
     constexpr Multiples() {
-        for (int k = 0; k < 8; k++) {
+        for (int k = 0; k < 2 * ZERO; k++) {
             int64_t sum = 0;
             for (int j = 0; j < Fp::N; j++) {
-                rows[k].limb[j] = sum = int64_t(BaseModulus::p(j)) * (k - 3) + (sum >> 32);
+                rows[k].limb[j] = sum = int64_t(BaseModulus::p(j)) * (k - ZERO) + (sum >> 32);
             }
         }
     }
@@ -311,12 +328,22 @@ __device__ const Multiples MULTIPLES_OF_P;
 
 // The top limb gives a quotient that is one too small about once in 2^26 times.
 template <>
+template <int BELOW>
 DEVICE Fp Fp::folded() const {
     constexpr u32 TOP = BaseModulus::p(N - 1);
-    const Fp multiple = MULTIPLES_OF_P.rows[(limb[N - 1] + 3 * TOP) / (TOP + 1)];
-    Fp r = less(multiple);
+    const u32 row = (limb[N - 1] + (BELOW + 1) * TOP) / (TOP + 1);
+    Fp r = less(Fp(MULTIPLES_OF_P.rows[Multiples::ZERO - (BELOW + 1) + row]));
     if (r.limb[N - 1] >= TOP) r = r.reduced();
     return r;
+}
+
+template <>
+DEVICE Fp Fp::loose_difference(const Fp& b) const {
+    Fp five_p;
+    u64 sum = 0;
+    UNROLL for (int j = 0; j < N; j++) five_p.limb[j] = sum =
+        u64(BaseModulus::p(j)) * 5 + (sum >> 32);
+    return loose_sum(five_p).less(b);
 }
 
 // Fp's products as real calls. Inlined, a point addition outgrows the instruction cache.

@@ -29,11 +29,13 @@ struct Fp2 {
 
     DEVICE bool is_zero() const { return in_both(own.is_zero()); }
     DEVICE bool may_be_zero() const { return in_both(own.may_be_zero()); }
-    DEVICE bool may_equal(const Fp2& b) const { return in_both(own.may_equal(b.own)); }
+    DEVICE bool may_cancel(const Fp2& b) const { return in_both(own.may_cancel(b.own)); }
     DEVICE bool operator==(const Fp2& b) const { return in_both(own == b.own); }
     DEVICE Fp2 reduced() const { return {own.reduced()}; }
     DEVICE Fp2 less(const Fp2& b) const { return {own.less(b.own)}; }
-    DEVICE Fp2 folded() const { return {own.folded()}; }
+    // Products need reduced factors, so these two are not loose here.
+    DEVICE Fp2 loose_sum(const Fp2& b) const { return *this + b; }
+    DEVICE Fp2 loose_difference(const Fp2& b) const { return *this - b; }
     DEVICE Fp2 to_integer() const { return {own.to_integer()}; }
     DEVICE Fp2 from_integer() const { return {own.from_integer()}; }
     DEVICE Fp2 operator+(const Fp2& b) const { return {own + b.own}; }
@@ -46,6 +48,11 @@ struct Fp2 {
     DEVICE Fp2 squared() const {
         const Fp part = other();
         return {times(part + by_lane(own, part), own - by_lane(part, Fp::zero()))};
+    }
+
+    template <int BELOW = 0>
+    DEVICE Fp2 folded() const {
+        return {own.folded<BELOW>()};
     }
 
     static DEVICE Fp2 dot(const Fp2& a, const Fp2& b, const Fp2& c, const Fp2& d) {

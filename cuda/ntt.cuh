@@ -10,18 +10,17 @@
 
 constexpr u32 NTT_WARPS = 8, LOG_TILE = 9;
 
-using TwiddleMatrix = FactorShare[32];
 using Tile = Planes<Fr, 1 << LOG_TILE>;
 
-// `times` multiplies by T[k] or, for the inverse, by T[mirror(k)].
-template <bool INVERSE, class Times>
-DEVICE void butterfly(Fr& u, Fr& v, u32 k, Times times) {
+// `times` multiplies by T[k] or, for the inverse, by -1 / T[k].
+template <bool INVERSE, class T, class Times>
+DEVICE void butterfly(T& u, T& v, Times times) {
     if (INVERSE) {
-        const Fr difference = v - u;
+        const T difference = v - u;
         u = u + v;
-        v = times(k == 0 ? -difference : difference);
+        v = times(difference);
     } else {
-        const Fr product = times(v);
+        const T product = times(v);
         v = u - product;
         u = u + product;
     }
@@ -35,7 +34,8 @@ struct NttPass {
     // If there are any, a climb multiplies each result by its factor and then adds its addend.
     const Fr *factors, *addends;
     const Fr* twiddles;
-    const TwiddleMatrix* matrices;
+    const FactorMatrix* matrices;  // of -1, and then of each T[k]
+    const Fr* table;               // of every T[k] that the pass needs, or null
     u32 log_n, first_stage, stages, root_node;
     u32 log_parts;  // a derivative's vector is part `root_node` of this many
 
@@ -84,14 +84,19 @@ struct NttPass {
         // The subtree's twiddles, in heap order.
         for (u32 i = t + 1; i < 1u << stages; i += blockDim.x) {
             const u32 depth = 31 - __clz(i), k = (top << depth) + i - (1 << depth);
-            subtree.set(i, twiddle(twiddles, INVERSE ? mirror(k) : k));
+            const u32 index = INVERSE ? mirror(k) : k;
+            Fr factor;
+            if (table) factor = table[index];
+            else factor = twiddle(twiddles, index);
+            if (INVERSE && k == 0) factor = -factor;
+            subtree.set(i, factor);
         }
         __syncthreads();
 
         for (u32 level = INVERSE ? last : 0;;) {
             const u32 branch = t >> (log_tile() - 1 - level);
             const Fr factor = subtree.get((1 << level) + branch);
-            butterfly<INVERSE>(u, v, top | branch, [&](const Fr& x) { return x * factor; });
+            butterfly<INVERSE>(u, v, [&](const Fr& x) { return x * factor; });
             if (level == (INVERSE ? 0 : last)) break;
             tile.set(slot(level, false), u);
             tile.set(slot(level, true), v);
@@ -126,49 +131,60 @@ struct NttPass {
         store<CLIMB>(results, [&](u32 j) { return place(last, j); });
     }
 
-    // Three levels under node `top`, on a column's eight elements.
-    template <bool INVERSE>
-    DEVICE void three_levels(Fr (&x)[8], u32 top, Exchange& exchange) const {
-        UNROLL for (int step = 0; step < 3; step++) {
-            const int level = INVERSE ? 2 - step : step, half = 4 >> level;
-            UNROLL for (int branch = 0; branch < 1 << level; branch++) {
+    // Three levels under node `top`, on eight rows. With FRESH, those are as `Spread::read` gave
+    // them.
+    template <bool INVERSE, bool FRESH>
+    DEVICE void three_levels(Spread (&x)[8], u32 top) const {
+        FactorShare factor;
+        UNROLL for (int pair = 0; pair < 12; pair++) {
+            const int level = INVERSE ? 2 - pair / 4 : pair / 4, half = 4 >> level;
+            const int branch = pair % 4 / half, i = 2 * half * branch + pair % half;
+            if (pair % half == 0) {
                 const u32 k = (top << level) + branch;
-                const FactorShare factor = matrices[INVERSE ? mirror(k) : k][threadIdx.x % 32];
-                UNROLL for (int i = 2 * half * branch; i < 2 * half * branch + half; i++) {
-                    butterfly<INVERSE>(
-                        x[i], x[i + half], branch == 0 ? top : 1,
-                        [&](const Fr& value) { return times_factor(value, factor, exchange); });
-                }
+                factor = matrices[INVERSE && k == 0 ? 0 : 1 + (INVERSE ? mirror(k) : k)].share();
             }
+            butterfly<INVERSE>(x[i], x[i + half], [&](const Spread& value) {
+                return FRESH && !INVERSE && level == 0 ? value.times<2>(factor)
+                                                       : value.times(factor);
+            });
         }
     }
 
-    // Six stages over 64 rows of 32 columns. For the upper three, warp w holds rows w + 8j; for the
+    // Six stages over 64 rows of 16 columns. For the upper three, warp w holds rows w + 8j; for the
     // lower three, rows 8w + j.
     template <bool INVERSE>
     DEVICE void by_matrices() const {
         __shared__ union {
             Exchange exchanges[NTT_WARPS];
-            uint4 square[8][8][32];
+            uint2 squares[2][8][8][32];  // they take turns, so that one barrier serves a word
         } shared;
-        const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = node(5);
-        const auto element = [&](bool upper, u32 j) {
-            return at(5, upper ? warp + 8 * j : 8 * warp + j, lane);
+        const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, upper = node(4),
+                  lower = 8 * upper + warp;
+        const auto element = [&](bool is_upper, u32 j, u32 column) {
+            return at(4, is_upper ? warp + 8 * j : 8 * warp + j, column);
         };
-        Fr x[8];
-        UNROLL for (int j = 0; j < 8; j++) x[j] = from[element(!INVERSE, j)];
-        ROLLED for (bool upper = !INVERSE;; upper = !upper) {
-            three_levels<INVERSE>(x, upper ? top : 8 * top + warp, shared.exchanges[warp]);
-            if (upper == INVERSE) break;
-            UNROLL for (int p = 0; p < 2; p++) {
-                __syncthreads();
-                UNROLL for (int j = 0; j < 8; j++) shared.square[warp][j][lane] = x[j].plane(p);
-                __syncthreads();
-                UNROLL for (int j = 0; j < 8; j++) x[j].set_plane(p, shared.square[j][warp][lane]);
+        Spread x[8];
+        UNROLL for (int j = 0; j < 8; j++) x[j] = Spread::read(from + element(!INVERSE, j, 0));
+        three_levels<INVERSE, true>(x, INVERSE ? lower : upper);
+        UNROLL for (int k = 0; k < 3; k++) {
+            auto& square = shared.squares[k % 2];
+            UNROLL for (int j = 0; j < 8; j++) {
+                square[warp][j][lane] = {x[j].words[k][0], x[j].words[k][1]};
             }
             __syncthreads();
+            UNROLL for (int j = 0; j < 8; j++) {
+                const uint2 words = square[j][warp][lane];
+                x[j].words[k][0] = words.x, x[j].words[k][1] = words.y;
+            }
         }
-        store<INVERSE>(x, [&](u32 j) { return element(INVERSE, j); });
+        __syncthreads();
+        three_levels<INVERSE, false>(x, INVERSE ? upper : lower);
+        Fr results[4];
+        UNROLL for (int j = 0; j < 4; j++) {
+            results[j] = shared.exchanges[warp].scalar(x[2 * j], x[2 * j + 1]);
+        }
+        store<INVERSE>(results,
+                       [&](u32 j) { return element(INVERSE, 2 * j + lane / 16, lane % 16); });
     }
 };
 
@@ -178,14 +194,15 @@ KERNEL(256, 4) ntt_derivative(NttPass pass) { pass.by_products<true, true>(); }
 KERNEL(256, 2) matrix_ntt_forward(NttPass pass) { pass.by_matrices<false>(); }
 KERNEL(256, 2) matrix_ntt_inverse(NttPass pass) { pass.by_matrices<true>(); }
 
-// A warp for each k.
-KERNEL(32) twiddle_matrices(TwiddleMatrix* matrices, const Fr* twiddles) {
-    __shared__ Fr constants[32];
-    const u32 k = blockIdx.x, byte = threadIdx.x;
-    Fr weight = {}, word = {{0, 1}};
-    UNROLL for (u32 j = 0; j < Fr::N; j++) weight.limb[j] = j == byte / 4 ? 1 << 8 * (byte % 4) : 0;
-    // `weight` is a plain integer, so the product is one too.
-    constants[byte] = twiddle(twiddles, k) * word.from_integer() * weight;
-    __syncthreads();
-    matrices[k][byte] = FactorShare::of(constants, byte);
+// Four threads for each of `count` matrices.
+KERNEL(256) twiddle_matrices(FactorMatrix* matrices, const Fr* twiddles, u32 count) {
+    const u32 i = thread_index() / 4;
+    if (i >= count) return;
+    const Fr factor = Fr::select(i == 0, -Fr::one(), twiddle(twiddles, max(i, 1u) - 1));
+    matrices[i].set_quarter(threadIdx.x % 4, factor);
+}
+
+KERNEL(256) twiddle_table(Fr* table, const Fr* twiddles, u32 count) {
+    const u32 k = thread_index();
+    if (k < count) table[k] = twiddle(twiddles, k);
 }

@@ -1,4 +1,4 @@
-// Groups an MSM's points by bucket, at most seven bits of the bucket's number a level, from the
+// Groups an MSM's points by bucket, at most eight bits of the bucket's number a level, from the
 // top.
 //
 // A level takes entries that are grouped by a "parent" prefix of their bucket and groups them by a
@@ -98,7 +98,7 @@ KERNEL(SORT_THREADS) place_prefixes(Level level, const u32* parent_ends) {
     if (live) *cursor = before + (blockIdx.x == 0 ? 0 : parent_ends[blockIdx.x - 1]);
 }
 
-KERNEL(SORT_THREADS, 3) move_entries(Level level) {
+KERNEL(SORT_THREADS, 4) move_entries(Level level) {
     constexpr u32 EACH = SLOTS / SORT_THREADS;
     __shared__ Entry tile[SORT_TILE];
     __shared__ u32 starts[SLOTS], to_global[SLOTS], total;

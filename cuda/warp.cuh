@@ -18,36 +18,39 @@ __device__ __forceinline__ uint32_t from_lane(uint32_t word, uint32_t lane) {
 }
 
 // All 32 lanes must call the matrix instructions. Lane 4g + q is thread q of group g.
-
-// Lane r names a row of 16 bytes in shared memory. out[m] becomes word q of row 8m + g.
-__device__ __forceinline__ void load_rows(uint32_t (&out)[4], const uint4* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-                 : "r"(uint32_t(__cvta_generic_to_shared(row)))
-                 : "memory");
-}
-
-// D = A B, for a 16 x 32 matrix A and a 32 x 8 matrix B of unsigned bytes. `a` is word q of A's
-// rows g and g + 8, then word q + 4 of each. `b` is words q and q + 4 of B's column g. `d` is
-// columns 2q and 2q + 1 of D's row g, then of its row g + 8.
-__device__ __forceinline__ void multiply_bytes(uint32_t (&d)[4], const uint32_t (&a)[4],
-                                               const uint32_t (&b)[2]) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile(
-        "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 {%0, %1, %2, %3}, "
-        "{%4, %5, %6, %7}, {%8, %9}, {0, 0, 0, 0};"
-        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#else
-    d[0] = d[1] = d[2] = d[3] = 0;
+//
+// D = A B in unsigned bytes, where A has 16 rows of RUNS runs of 16 bytes, and B has four tiles of
+// 8 columns. `a[k]` is word q of run k in A's rows g and g + 8, and `b[k][j]` is that in column g
+// of tile j. `d[j]` is columns 2q and 2q + 1 of tile j in D's row g, then in its row g + 8.
+template <int RUNS>
+__device__ __forceinline__ void multiply_bytes(uint32_t (&d)[4][4], const uint32_t (&a)[3][2],
+                                               const uint32_t (&b)[3][4]) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int j = 0; j < 4; j++) {
+#if __CUDA_ARCH__ >= 800
         asm volatile(
-            "mma.sync.aligned.m8n8k16.row.col.s32.u8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
-            : "r"(a[i]), "r"(b[i / 2]));
-    }
+            "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 {%0, %1, %2, %3}, "
+            "{%4, %5, %6, %7}, {%8, %9}, {0, 0, 0, 0};"
+            : "=r"(d[j][0]), "=r"(d[j][1]), "=r"(d[j][2]), "=r"(d[j][3])
+            : "r"(a[0][0]), "r"(a[0][1]), "r"(a[1][0]), "r"(a[1][1]), "r"(b[0][j]), "r"(b[1][j]));
+        if (RUNS == 3) {
+            asm volatile(
+                "mma.sync.aligned.m16n8k16.row.col.s32.u8.u8.s32 {%0, %1, %2, %3}, "
+                "{%4, %5}, {%6}, {%0, %1, %2, %3};"
+                : "+r"(d[j][0]), "+r"(d[j][1]), "+r"(d[j][2]), "+r"(d[j][3])
+                : "r"(a[2][0]), "r"(a[2][1]), "r"(b[2][j]));
+        }
+#else
+        d[j][0] = d[j][1] = d[j][2] = d[j][3] = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * RUNS; i++) {
+            asm volatile(
+                "mma.sync.aligned.m8n8k16.row.col.s32.u8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                : "+r"(d[j][i % 2 * 2]), "+r"(d[j][i % 2 * 2 + 1])
+                : "r"(a[i / 2][i % 2]), "r"(b[i / 2][j]));
+        }
 #endif
+    }
 }
 
 #endif

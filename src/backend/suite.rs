@@ -18,7 +18,7 @@ use crate::r1cs::{
 };
 
 const DEMAND: Demand = Demand {
-    twiddle_bytes: 64 << 10,
+    twiddle_bytes: 96 << 10,
     work_bytes: 256 << 20,
     witness_bytes: 16 << 20,
     piece_bytes: 0,

@@ -13,14 +13,14 @@ const HIGH_BITS: u32 = 12;
 /// The last pass is the slower kind, but its twiddles are too many to keep as matrices.
 const MIN_LAST_STAGES: u32 = 8;
 pub const MATRIX_STAGES: u32 = 6;
-pub const MATRIX_BYTES: usize = 1024;
+pub const MATRIX_BYTES: usize = 1536;
 
 /// How many passes of a GPU's NTT, from the root, may take their twiddles as matrices.
 pub fn matrix_passes(n: usize) -> u32 {
     n.max(1).ilog2().saturating_sub(MIN_LAST_STAGES) / MATRIX_STAGES
 }
 
-/// Of the matrices that transforms of up to `size` elements read: at most 4 bytes an element. Those
+/// Of the matrices that transforms of up to `size` elements read: at most 6 bytes an element. Those
 /// of the domain read only the first half.
 pub fn twiddle_bytes(size: usize) -> u64 {
     (MATRIX_BYTES as u64) << (MATRIX_STAGES * matrix_passes(size))

@@ -119,9 +119,9 @@ impl Need {
         LaneLayout { demand, slots: 0 }
     }
 
-    /// Working memory in which no MSM goes in chunks.
+    /// Working memory in which an MSM takes its largest passes.
     fn ample_work(self) -> u64 {
-        self.each(100).max(self.each(2048).min(3 << 30)) + LEAST_SCRATCH_BYTES
+        self.each(144).max(self.each(2048).min(3 << 30)) + LEAST_SCRATCH_BYTES
     }
 
     /// The ways to prove with streamed points, from the fastest: the parts, the main lane's slots,

@@ -14,9 +14,14 @@
 #define __forceinline__ inline
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define __shared__ static
 
 struct dim3 {
+    uint32_t x, y;
+};
+
+struct alignas(8) uint2 {
     uint32_t x, y;
 };
 
@@ -27,8 +32,9 @@ struct alignas(16) uint4 {
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
-// It only ends a fiber's turn, so it serves for any lanes that call it equally often.
 void __syncwarp();
+// It waits for nobody, so it serves as a barrier only for lanes that are in step.
+void end_turn();
 
 using std::max;
 using std::min;
@@ -36,6 +42,8 @@ using std::min;
 inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
 inline int __ffsll(uint64_t x) { return __builtin_ffsll(x); }
 inline int __clz(uint32_t x) { return x == 0 ? 32 : __builtin_clz(x); }
+
+inline uint32_t __umulhi(uint64_t a, uint64_t b) { return a * b >> 32; }
 
 inline uint32_t __brev(uint32_t x) {
     uint32_t reversed = 0;
@@ -56,13 +64,13 @@ inline uint32_t __funnelshift_l(uint64_t low, uint64_t high, uint32_t by) {
 }
 
 // The `value` of each of this warp's lanes. It stays valid until the next call but one.
-template <class T>
-const T* from_lanes(const T& value) {
+template <void (*BARRIER)() = __syncwarp, class T>
+T* from_lanes(const T& value) {
     static T values[2][1024];
     static bool sides[1024];
     T* const side = values[sides[threadIdx.x] ^= 1];
     side[threadIdx.x] = value;
-    __syncwarp();
+    BARRIER();
     return side + threadIdx.x / 32 * 32;
 }
 
@@ -117,37 +125,37 @@ template <int N>
 void swap_with_neighbour(uint32_t (&words)[N]) {
     std::array<uint32_t, N> own;
     std::copy_n(words, N, own.begin());
-    std::copy_n(from_lanes(own)[threadIdx.x % 32 ^ 1].begin(), N, words);
+    std::copy_n(from_lanes<end_turn>(own)[threadIdx.x % 32 ^ 1].begin(), N, words);
 }
 
-// Lanes may come to it at different times, so it waits for all. Every warp must call it as often.
-inline uint32_t from_lane(uint32_t word, uint32_t lane) {
-    __syncthreads();
-    return from_lanes(word)[lane % 32];
-}
+inline uint32_t from_lane(uint32_t word, uint32_t lane) { return from_lanes(word)[lane % 32]; }
 
-inline void load_rows(uint32_t (&out)[4], const uint4* row) {
-    const uint4* const* rows = from_lanes(row);
-    const uint32_t g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-    for (int m = 0; m < 4; m++) out[m] = reinterpret_cast<const uint32_t*>(rows[8 * m + g])[q];
-}
-
-inline void multiply_bytes(uint32_t (&d)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-    struct Fragments {
-        uint64_t rows[2], column;
+// The warp's first lane, which is the first to go on, multiplies for all.
+template <int RUNS>
+__noinline__ void multiply_bytes(uint32_t (&d)[4][4], const uint32_t (&a)[3][2],
+                                 const uint32_t (&b)[3][4]) {
+    struct Operands {
+        uint32_t (*d)[4];
+        const uint32_t (*a)[2], (*b)[4];
     };
-    const auto both = [](uint64_t first, uint64_t second) { return first | second << 32; };
-    const Fragments* lanes =
-        from_lanes(Fragments{{both(a[0], a[2]), both(a[1], a[3])}, both(b[0], b[1])});
-    const uint32_t g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-    for (int i = 0; i < 4; i++) {
-        uint64_t row[4], column[4];
-        for (int k = 0; k < 4; k++) {
-            row[k] = lanes[4 * g + k].rows[i / 2];
-            column[k] = lanes[4 * (2 * q + i % 2) + k].column;
+    const Operands* const lanes = from_lanes(Operands{d, a, b});
+    if (threadIdx.x % 32 != 0) return;
+    uint32_t rows[16][4 * RUNS], columns[32][4 * RUNS];
+    for (int lane = 0; lane < 32; lane++) {
+        for (int k = 0; k < RUNS; k++) {
+            const int g = lane / 4, word = 4 * k + lane % 4;
+            for (int i = 0; i < 2; i++) rows[8 * i + g][word] = lanes[lane].a[k][i];
+            for (int j = 0; j < 4; j++) columns[8 * j + g][word] = lanes[lane].b[k][j];
         }
-        const auto *left = reinterpret_cast<uint8_t*>(row),
-                   *right = reinterpret_cast<uint8_t*>(column);
-        d[i] = std::inner_product(left, left + 32, right, 0);
+    }
+    // Processors multiply and add 16-bit numbers in one instruction.
+    int16_t left[16][16 * RUNS], right[32][16 * RUNS];
+    std::copy_n(reinterpret_cast<uint8_t*>(rows), sizeof rows, &left[0][0]);
+    std::copy_n(reinterpret_cast<uint8_t*>(columns), sizeof columns, &right[0][0]);
+    for (int row = 0; row < 16; row++) {
+        for (int column = 0; column < 32; column++) {
+            lanes[row % 8 * 4 + column % 8 / 2].d[column / 8][row / 8 * 2 + column % 2] =
+                std::inner_product(left[row], left[row] + 16 * RUNS, right[column], 0);
+        }
     }
 }

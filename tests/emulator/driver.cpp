@@ -63,6 +63,7 @@ std::map<std::string, Kernel> kernels = {
     ONE(matrix_ntt_forward),
     ONE(matrix_ntt_inverse),
     ONE(twiddle_matrices),
+    ONE(twiddle_table),
     ONE(multiply),
     ONE(combine),
     ONE(bit_reverse),
@@ -90,9 +91,12 @@ std::map<std::string, Kernel> kernels = {
     ONE(sum_points),
 };
 
+enum State { RUNNING, AT_WARP_BARRIER, AT_BLOCK_BARRIER, FINISHED };
+
 struct Fiber {
     jmp_buf resume;
-    bool started, in_kernel, at_barrier;
+    bool started;
+    State state;
 };
 
 std::mutex device;
@@ -104,8 +108,8 @@ std::function<void()> running;
 void fiber_main() {
     for (;;) {
         running();
-        fibers[threadIdx.x].in_kernel = false;
-        __syncwarp();
+        fibers[threadIdx.x].state = FINISHED;
+        end_turn();
     }
 }
 
@@ -122,17 +126,34 @@ __noinline__ void take_turn() {
     setcontext(&context);
 }
 
-void run_block() {
-    for (uint32_t t = 0; t < blockDim.x; t++) fibers[t].in_kernel = true;
-    for (bool any_left = true; any_left;) {
-        bool any_free = any_left = false;
-        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) {
-            const Fiber& fiber = fibers[threadIdx.x];
-            if (fiber.in_kernel && !fiber.at_barrier) take_turn();
-            any_left |= fiber.in_kernel;
-            any_free |= fiber.in_kernel && !fiber.at_barrier;
+// Runs a warp until it has finished or waits for the block, and returns whether it waits.
+bool run_warp(uint32_t first, uint32_t end) {
+    for (;;) {
+        uint32_t lanes_in[FINISHED + 1] = {};
+        for (threadIdx.x = first; threadIdx.x < end; threadIdx.x++) {
+            if (fibers[threadIdx.x].state == RUNNING) take_turn();
+            lanes_in[fibers[threadIdx.x].state]++;
         }
-        for (uint32_t t = 0; t < blockDim.x && !any_free; t++) fibers[t].at_barrier = false;
+        if (lanes_in[RUNNING] > 0) continue;
+        if (lanes_in[AT_WARP_BARRIER] == 0) return lanes_in[AT_BLOCK_BARRIER] > 0;
+        if (lanes_in[AT_WARP_BARRIER] < 32) {
+            std::fputs("only part of a warp has come to an instruction that needs it all\n",
+                       stderr);
+            std::abort();
+        }
+        for (uint32_t t = first; t < end; t++) fibers[t].state = RUNNING;
+    }
+}
+
+void run_block() {
+    for (uint32_t t = 0; t < blockDim.x; t++) fibers[t].state = RUNNING;
+    for (bool any_waits = true; any_waits;) {
+        any_waits = false;
+        for (uint32_t t = 0; t < blockDim.x; t += 32)
+            any_waits |= run_warp(t, min(t + 32, blockDim.x));
+        for (uint32_t t = 0; t < blockDim.x; t++) {
+            if (fibers[t].state == AT_BLOCK_BARRIER) fibers[t].state = RUNNING;
+        }
     }
 }
 
@@ -193,13 +214,18 @@ bool serves(const char* fatbin, int capability) {
 
 }  // namespace
 
-__noinline__ void __syncwarp() {
+__noinline__ void end_turn() {
     if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
 }
 
+void __syncwarp() {
+    fibers[threadIdx.x].state = AT_WARP_BARRIER;
+    end_turn();
+}
+
 void __syncthreads() {
-    fibers[threadIdx.x].at_barrier = true;
-    __syncwarp();
+    fibers[threadIdx.x].state = AT_BLOCK_BARRIER;
+    end_turn();
 }
 
 #define NOTHING(name) \
@@ -212,7 +238,9 @@ NOTHING(cuDevicePrimaryCtxRelease_v2)
 NOTHING(cuDevicePrimaryCtxSetFlags_v2)
 NOTHING(cuCtxSetCurrent)
 NOTHING(cuModuleUnload)
+NOTHING(cuFuncSetAttribute)
 NOTHING(cuStreamSynchronize)
+NOTHING(cuStreamWaitEvent)
 NOTHING(cuStreamDestroy_v2)
 NOTHING(cuEventRecord)
 NOTHING(cuEventSynchronize)

@@ -46,9 +46,11 @@ constants! {
     CHAIN_BLOCKS: usize = 2 => "CHAIN_BLOCKS";
     /// The bytes of one entry of a sorted list: a point's index and its bucket.
     ENTRY_BYTES: usize = 8 => "sizeof(Entry)";
+    /// For how many sweeps a chain's next points are listed at a time.
+    LINKED_SWEEPS: usize = 16 => "LINKED_SWEEPS";
     LOG_LOW_TWIDDLES: u32 = 18 => "LOG_LOW_TWIDDLES";
     LOG_TILE: u32 = 9 => "LOG_TILE";
-    MATRIX_BYTES: usize = 1024 => "sizeof(TwiddleMatrix)";
+    MATRIX_BYTES: usize = 1536 => "sizeof(FactorMatrix)";
     MAX_BATCH: usize = 11 => "MAX_BATCH";
     MULTIPLES_PER_THREAD: usize = 8 => "MULTIPLES_PER_THREAD";
     /// The threads of a block in the NTT's passes on the tensor cores.
@@ -133,6 +135,7 @@ structs! {
         addends: u64,
         twiddles: u64,
         matrices: u64,
+        table: u64,
         log_n: u32,
         first_stage: u32,
         stages: u32,
@@ -196,6 +199,7 @@ structs! {
         carry_entries: u64,
         carry_count: u64,
         waiting: u64,
+        links: u64,
         most_each: u32,
     }
 }

@@ -7,7 +7,7 @@ use super::{
     abi::{self, CARRIES_PER_THREAD, POINT_BLOCKS, POINT_THREADS},
     memory::Buffer,
     queue::{Grid, launch},
-    sort::Pass,
+    sort::{Pass, Sorted, sort},
 };
 use crate::backend::Curve;
 
@@ -42,9 +42,24 @@ impl CarryList {
 }
 
 impl Cuda {
+    /// Sorts a pass, and then does as [`Self::sum_sorted`].
+    pub(super) fn sum_buckets<C: Curve>(&self, points: u64, pass: &Pass, out: u64) -> Result<()> {
+        self.pace()?;
+        // What outlives the sort is allocated first, so that the rest leaves one gap.
+        let list = || self.list(pass.digit_count(), pass.bucket_count());
+        let entries = list()?;
+        let sorted = sort(&self.queue, pass, &entries, &list()?)?;
+        self.sum_sorted::<C>((sorted, points), pass, out)
+    }
+
     /// Writes `bits + 1` Jacobian points for each row to `out`: the sum of the buckets that have
     /// each bit in their number, then the sum of all.
-    pub(super) fn sum_buckets<C: Curve>(&self, points: u64, pass: &Pass, out: u64) -> Result<()> {
+    pub(super) fn sum_sorted<C: Curve>(
+        &self,
+        entries: (Sorted, u64),
+        pass: &Pass,
+        out: u64,
+    ) -> Result<()> {
         let bucket_bytes = 2 * C::BYTES;
         let kernel = |name: &str| format!("{name}_{}", C::NAME);
         let workers = Grid::of_points::<C>;
@@ -54,22 +69,16 @@ impl Cuda {
                 buckets: self.work(4 * count)?,
             })
         };
-        self.pace()?;
-        let sorted = self.sort(pass)?;
         let buckets = self.work(bucket_bytes * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
-        let (sorted, chain_sums) = if self.card.chaining.applies(pass) {
-            let (left, sums) =
-                self.add_chains::<C>(&buckets, (sorted, points), pass.scratch_bytes)?;
-            (left, Some(sums))
-        } else {
-            (sorted, None)
-        };
+        let add_chains = || self.add_chains::<C>(&buckets, entries, pass.scratch_bytes);
+        let chain_carries = self.card.chaining.applies(pass).then(add_chains).transpose()?;
+        let (sorted, points) = chain_carries.as_ref().map_or(entries, |carries| carries.sorted());
 
         let threads = (WAVES * POINT_BLOCKS * POINT_THREADS * self.card.multiprocessors)
             .min(MAX_THREADS)
             / C::LANES;
-        let mut carries = carry_list(sorted.capacity().div_ceil(MIN_STRETCH).min(threads))?;
+        let mut carries = carry_list(sorted.capacity.div_ceil(MIN_STRETCH).min(threads))?;
         let grid = workers(carries.count());
         // SAFETY: entries name buckets and points that exist, and each thread has a carry.
         unsafe {
@@ -79,9 +88,9 @@ impl Cuda {
                 grid,
                 buckets.address(),
                 carries.view(),
-                sorted.entries.address(),
-                sorted.count(),
-                chain_sums.as_ref().map_or(points, Buffer::address)
+                sorted.entries,
+                sorted.count,
+                points
             )?;
         }
         while carries.count() > 1 {

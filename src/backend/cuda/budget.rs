@@ -1,12 +1,19 @@
 //! Fits an MSM into the working memory that there is.
 
-use super::{abi::ENTRY_BYTES, buckets, chains::Chaining};
+use super::{buckets, chains::Chaining, sort::List};
 use crate::backend::{Curve, MAX_BATCH, last_fitting};
 
 pub const MAX_WINDOWS: u32 = 64;
 pub const MAX_WIDTH: u32 = 22;
-/// For the results, the sort's upper levels, and the rounding of every piece.
+/// For the results, and the rounding of every piece.
 const SMALL_BUFFERS: usize = 2 << 20;
+
+/// The digits of a window over a full-size domain, and the buckets of the widest window.
+const WINDOW_DIGITS: usize = 1 << 27;
+const WINDOW_BUCKETS: usize = 1 << (MAX_WIDTH - 1);
+/// The most of such windows in a pass. It has fewer carries and inversions than they would have
+/// apart, and takes about 0.1 s in G1, which is as long as an urgent job should wait for it.
+const MOST_PASS_WINDOWS: usize = 3;
 
 /// How an MSM spends its memory.
 #[derive(Clone, Copy, Debug)]
@@ -19,35 +26,49 @@ pub struct Budget {
     pub buckets: usize,
     /// For additions in chains, or zero.
     pub scratch_bytes: usize,
+    /// Whether each pass is sorted while the one before it is added. A group is then one pass.
+    pub overlapped: bool,
 }
 
 impl Budget {
-    /// Besides the digits, a pass has its sorted list, and in turn the sort's other list and the
-    /// buckets. Chains add their scratch to the buckets.
+    /// Besides the digits, a pass has its sorted list, and in turn the sort's spare list and the
+    /// buckets. Chains add their scratch to the buckets. Overlapped passes have all of it at once, and
+    /// the next one's list too.
     fn bytes<C: Curve>(self) -> usize {
-        let Self { pass_digits: digits, group_digits, buckets, scratch_bytes } = self;
-        let later = buckets::working_bytes::<C>(digits, buckets) + scratch_bytes;
-        let (list, cursors) = (ENTRY_BYTES * digits, 4 * buckets.next_power_of_two());
-        SMALL_BUFFERS + 4 * group_digits + list + cursors + later.max(list)
+        let Self { pass_digits: digits, group_digits, buckets, scratch_bytes, overlapped } = self;
+        let adding = buckets::working_bytes::<C>(digits, buckets) + scratch_bytes;
+        let list = List::bytes(digits, buckets);
+        let rest = if overlapped { adding + 2 * list } else { adding.max(list) };
+        SMALL_BUFFERS + 4 * group_digits + list + rest
     }
 
     /// The fastest for `n` scalars in `free` bytes, if there is one.
     pub fn within<C: Curve>(n: usize, free: usize, chaining: Chaining) -> Option<Self> {
-        let widest = n.max((MAX_WINDOWS as usize * n).min(1 << 25));
-        let passes = std::iter::successors(Some(widest), |&d| (d > n).then(|| n.max(d / 2)));
-        let choices =
-            passes.flat_map(|digits| [(4, 6), (4, 3), (16, 3), (16, 1)].map(|rest| (digits, rest)));
-        choices.into_iter().find_map(|(pass_digits, (digits_per_bucket, windows))| {
-            let scratch = chaining.scratch_bytes(n, pass_digits);
-            let least = Self {
-                pass_digits,
-                group_digits: pass_digits.max(windows * n),
-                buckets: (pass_digits / digits_per_bucket)
-                    .clamp(1 << MAX_BATCH, 1 << (MAX_WIDTH - 1)),
-                scratch_bytes: *scratch.start(),
-            };
+        let halves = |most: usize| {
+            std::iter::successors(Some(n.max(most)), move |&d| (d > n).then(|| n.max(d / 2)))
+        };
+        let least = |pass_digits: usize, group_digits: usize, buckets: usize, overlapped: bool| {
+            let windows = pass_digits.div_ceil(WINDOW_DIGITS).clamp(1, MOST_PASS_WINDOWS);
+            let buckets = buckets.clamp(1 << MAX_BATCH, windows * WINDOW_BUCKETS);
+            let scratch_bytes = *chaining.scratch_bytes(n, pass_digits).start();
+            Self { pass_digits, group_digits, buckets, scratch_bytes, overlapped }
+        };
+        // An addition in G2 takes four times as long.
+        let longest = MOST_PASS_WINDOWS * WINDOW_DIGITS / C::LANES.pow(2);
+        let overlapped = (1..=(longest / n.max(1)).clamp(1, MAX_WINDOWS as usize / 4)).rev();
+        let overlapped =
+            overlapped.map(|windows| least(windows * n, windows * n, windows * n / 4, true));
+        let in_turn = halves((MAX_WINDOWS as usize * n).min(1 << 25)).flat_map(|digits| {
+            [(4, 6), (4, 3), (16, 3), (16, 1)].map(|(digits_per_bucket, windows)| {
+                least(digits, digits.max(windows * n), digits / digits_per_bucket, false)
+            })
+        });
+        // Only chains leave room on a multiprocessor for a sort.
+        let overlapped = overlapped.filter(|budget| budget.scratch_bytes > 0);
+        overlapped.chain(in_turn).find_map(|least| {
             let spare = free.checked_sub(least.bytes::<C>())?;
-            Some(Self { scratch_bytes: (scratch.start() + spare).min(*scratch.end()), ..least })
+            let most = *chaining.scratch_bytes(n, least.pass_digits).end();
+            Some(Self { scratch_bytes: (least.scratch_bytes + spare).min(most), ..least })
         })
     }
 

@@ -14,6 +14,8 @@ mod keys;
 mod memory;
 mod msm;
 mod ntt;
+mod overlap;
+mod plan;
 mod points;
 mod queue;
 mod r1cs;
@@ -40,7 +42,7 @@ use self::{
     keys::Misread,
     memory::{Arena, Buffer},
     ntt::Operands,
-    queue::{DriverError, Grid, Queue, launch},
+    queue::{DriverError, Grid, Priority, Queue, launch},
     r1cs::{GpuMask, GpuMatrices, GpuWitness},
     upload::Uploader,
 };
@@ -49,9 +51,6 @@ use super::{
     Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
-
-/// A lane with no NTTs has only small kernels, which go first and fit between another's large ones.
-const SMALL_KERNELS_PRIORITY: i32 = -1;
 
 /// A lane's memory. The copy stream writes the last two, and only what no queued kernel reads.
 struct Reserved {
@@ -79,6 +78,8 @@ pub struct Cuda {
     twiddles: Arc<Buffer>,
     first_bad: Mutex<Buffer>,
     queue: Queue,
+    /// Sorts an MSM's next pass while `queue` adds this one.
+    sort_queue: Queue,
     uploader: Arc<Uploader>,
     pacer: Pacer,
     /// The end of the work that was queued before the last call of `pace`.
@@ -92,7 +93,7 @@ impl Cuda {
         let card = Arc::new(card);
         let uploader = Uploader::new(card.clone(), Arc::default())?;
         let twiddles = uploader.copy(bytes::scalar_bytes(&Twiddles::of(Root::Forward).0))?;
-        Self::on(card, uploader.into(), twiddles.into(), Pacer::default(), 0)
+        Self::on(card, uploader.into(), twiddles.into(), Pacer::default(), Priority::Computing)
     }
 
     fn on(
@@ -100,13 +101,14 @@ impl Cuda {
         uploader: Arc<Uploader>,
         twiddles: Arc<Buffer>,
         pacer: Pacer,
-        priority: i32,
+        priority: Priority,
     ) -> Result<Self> {
         Ok(Self {
             reserved: None,
             twiddles,
             first_bad: Mutex::new(Buffer::new(4)?),
             queue: Queue::new(card.module.clone(), priority)?,
+            sort_queue: Queue::new(card.module.clone(), Priority::Sorting)?,
             uploader,
             pacer,
             paced: Mutex::new(Paced(None)),
@@ -166,7 +168,8 @@ impl Backend for Cuda {
     fn lane(&self, demand: Demand) -> Result<Self> {
         let Self { card, twiddles, uploader, pacer, .. } = self.bound()?;
         let uploader = Uploader::new(card.clone(), uploader.total_bytes.clone())?;
-        let priority = if demand.twiddle_bytes == 0 { SMALL_KERNELS_PRIORITY } else { 0 };
+        let priority =
+            if demand.twiddle_bytes == 0 { Priority::SmallKernels } else { Priority::Computing };
         let mut lane =
             Self::on(card.clone(), uploader.into(), twiddles.clone(), pacer.sibling(), priority)?;
         let arena = |bytes: u64| Arena::new(bytes as usize);
@@ -185,7 +188,13 @@ impl Backend for Cuda {
         let [work, witnesses, streamed @ ..] =
             self.reserved()?.work.overlays([work_bytes, witness_bytes, piece_bytes, piece_bytes]);
         let reserved = Reserved { twiddle_matrices: Buffer::new(0)?, work, witnesses, streamed };
-        let lane = Self::on(card.clone(), uploader.clone(), twiddles.clone(), pacer.sibling(), 0)?;
+        let lane = Self::on(
+            card.clone(),
+            uploader.clone(),
+            twiddles.clone(),
+            pacer.sibling(),
+            Priority::Computing,
+        )?;
         Ok(Self { reserved: Some(reserved), ..lane })
     }
 
@@ -313,9 +322,12 @@ impl Backend for Cuda {
 
     fn product_slopes(&self, a: Buffer, b: Buffer) -> Result<Buffer> {
         let sum = self.bound()?.work(a.bytes())?;
-        self.derivative(Operands { factors: Some(&a), ..Operands::plain(&b, &sum) }, Part::WHOLE)?;
+        let table = self.twiddle_table(a.bytes() / 32)?;
+        let table = table.as_ref();
+        let first = Operands { factors: Some(&a), table, ..Operands::plain(&b, &sum) };
+        self.derivative(first, Part::WHOLE)?;
         // In a's place, so that the MSM finds the rest of the memory in one piece.
-        let last = Operands { from: &a, to: &a, factors: Some(&b), addends: Some(&sum) };
+        let last = Operands { from: &a, to: &a, factors: Some(&b), addends: Some(&sum), table };
         self.derivative(last, Part::WHOLE)?;
         Ok(a)
     }

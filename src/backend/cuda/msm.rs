@@ -9,50 +9,74 @@ use rayon::prelude::*;
 use super::{
     Cuda,
     abi::{self, Windows},
-    budget::{Budget, MAX_WIDTH, MAX_WINDOWS},
+    budget::Budget,
     bytes::point_bytes_mut,
     memory::{ALIGN, Buffer},
-    queue::{Grid, launch},
+    plan::{SCALAR_BITS, plan},
+    queue::{Grid, Queue, launch},
     sort::Pass,
 };
 use crate::backend::{Curve, MAX_BATCH};
-
-/// Scalars are halved by their sign to 254 bits, and signed digits need one more.
-const SCALAR_BITS: u32 = 255;
-
-/// The windows of each group, for `n` scalars in all of `sets` MSMs. Widths differ by at most one, so
-/// no window is nearly empty.
-fn plan(n: usize, sets: usize, budget: Budget) -> Vec<Windows> {
-    // In multiplications. A bucket costs two additions of 14 and their traffic.
-    let (point, bucket) = (if budget.scratch_bytes > 0 { 7 } else { 10 }, 48);
-    let cost = |windows: u32| {
-        let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
-        point * n * windows as usize
-            + bucket * sets * (((windows + wider) as usize) << (narrow - 1))
-    };
-    let fits = |windows: &u32| sets << (SCALAR_BITS.div_ceil(*windows) - 1) <= budget.buckets;
-    let candidates = (SCALAR_BITS.div_ceil(MAX_WIDTH)..MAX_WINDOWS).filter(fits);
-    let windows = candidates.min_by_key(|&windows| cost(windows)).unwrap_or(MAX_WINDOWS);
-
-    let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
-    let (mut groups, mut first_bit) = (Vec::new(), 0);
-    for (width, mut left) in [(narrow, windows - wider), (narrow + 1, wider)] {
-        while left > 0 {
-            let per_pass =
-                (budget.pass_digits / n).min((budget.buckets / sets) >> (width - 1)) as u32;
-            let count = left.min((budget.group_digits / n) as u32 / per_pass * per_pass);
-            groups.push(Windows { first_bit, width, count, per_pass });
-            first_bit += count * width;
-            left -= count;
-        }
-    }
-    groups
-}
 
 /// The scalars of an MSM, on the GPU.
 pub struct Scalars {
     pub address: u64,
     pub count: usize,
+}
+
+/// MSMs that share their passes.
+pub struct Msms<'a> {
+    pub points: u64,
+    sets: &'a [Scalars],
+    /// The address of the point of every scalar, set after set, or zero for that of its own index.
+    point_of: u64,
+    /// The scalars of all the sets.
+    pub n: usize,
+    pub budget: Budget,
+    /// A window of `width` bits gives each set `width` points, at its first bit's place among these.
+    results: &'a Buffer,
+}
+
+impl Msms<'_> {
+    /// Writes, for each window, the `n` digits of all the sets.
+    pub fn cut(&self, queue: &Queue, windows: Windows, digits: &Buffer) -> Result<()> {
+        assert!(4 * self.n * windows.count as usize <= digits.bytes());
+        let mut offset = 0;
+        for (index, &Scalars { address, count }) in self.sets.iter().enumerate() {
+            let set = abi::ScalarSet {
+                scalars: address,
+                points: if self.point_of == 0 { 0 } else { self.point_of + offset },
+                count: count as u32,
+                stride: self.n as u32,
+                index: index as u32,
+                sets: self.sets.len() as u32,
+            };
+            let (grid, out) = (Grid::of(count, 256), digits.address() + offset);
+            // SAFETY: the sets have `n` scalars in all, and each window has that many digits.
+            unsafe { launch!(queue, "window_digits", grid, out, set, windows)? };
+            offset += 4 * count as u64;
+        }
+        Ok(())
+    }
+
+    /// The pass that starts with window `first` of a group, and the address for its results.
+    pub fn pass(&self, windows: Windows, first: u32, digits: &Buffer) -> (Pass, u64) {
+        let pass = Pass {
+            digits: digits.address() + 4 * self.n as u64 * u64::from(first),
+            n: self.n,
+            point_of: self.point_of,
+            windows: windows.per_pass.min(windows.count - first),
+            sets: self.sets.len() as u32,
+            bits: windows.width - 1,
+            scratch_bytes: self.budget.scratch_bytes,
+        };
+        let bit_bytes = self.results.bytes() as u64 / u64::from(SCALAR_BITS);
+        (
+            pass,
+            self.results.address()
+                + bit_bytes * u64::from(windows.first_bit + first * windows.width),
+        )
+    }
 }
 
 /// One MSM's result, from the points that `sum_buckets` left for `sets` of them.
@@ -121,24 +145,19 @@ impl Cuda {
         }
         let budget = self.budget::<C>(n)?;
         let groups = plan(n, sets.len(), budget);
-        // A window of `width` bits gives each set `width` points, at its place among these.
-        let bit_bytes = sets.len() * size_of::<C>();
-        let results = self.work(SCALAR_BITS as usize * bit_bytes)?;
-        for windows in &groups {
-            let digits = self.digits(sets, point_of, n, *windows)?;
-            for first in (0..windows.count).step_by(windows.per_pass as usize) {
-                let pass = Pass {
-                    digits: digits.address() + 4 * n as u64 * u64::from(first),
-                    n,
-                    point_of: point_of.map_or(0, Buffer::address),
-                    windows: windows.per_pass.min(windows.count - first),
-                    sets: sets.len() as u32,
-                    bits: windows.width - 1,
-                    scratch_bytes: budget.scratch_bytes,
-                };
-                let bit = u64::from(windows.first_bit + first * windows.width);
-                self.sum_buckets::<C>(points, &pass, results.address() + bit * bit_bytes as u64)?;
-            }
+        let results = self.work(SCALAR_BITS as usize * sets.len() * size_of::<C>())?;
+        let msms = Msms {
+            points,
+            sets,
+            point_of: point_of.map_or(0, Buffer::address),
+            n,
+            budget,
+            results: &results,
+        };
+        if budget.overlapped {
+            self.overlap_passes::<C>(&msms, &groups)?;
+        } else {
+            groups.iter().try_for_each(|&windows| self.sum_group::<C>(&msms, windows))?;
         }
         let mut sums = vec![C::identity(); SCALAR_BITS as usize * sets.len()];
         self.queue.download(&results, point_bytes_mut(&mut sums))?;
@@ -150,64 +169,12 @@ impl Cuda {
         Ok(totals.map(|total| scale.map_or(total, |scale| total * scale)).collect())
     }
 
-    /// For each window, the `n` digits of all the sets.
-    fn digits(
-        &self,
-        sets: &[Scalars],
-        point_of: Option<&Buffer>,
-        n: usize,
-        windows: Windows,
-    ) -> Result<Buffer> {
-        let (digits, mut offset) = (self.work(4 * n * windows.count as usize)?, 0);
-        for (index, &Scalars { address, count }) in sets.iter().enumerate() {
-            let set = abi::ScalarSet {
-                scalars: address,
-                points: point_of.map_or(0, |points| points.address() + offset),
-                count: count as u32,
-                stride: n as u32,
-                index: index as u32,
-                sets: sets.len() as u32,
-            };
-            // SAFETY: the sets have `n` scalars in all, and each window has that many digits.
-            unsafe {
-                launch!(
-                    self.queue,
-                    "window_digits",
-                    Grid::of(count, 256),
-                    digits.address() + offset,
-                    set,
-                    windows
-                )?
-            };
-            offset += 4 * count as u64;
-        }
-        Ok(digits)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use blstrs::G1Projective;
-
-    use super::*;
-    use crate::backend::cuda::chains::Chaining;
-
-    #[test]
-    fn every_plan_covers_the_scalar_within_its_memory() {
-        let sizes = (0..=28).flat_map(|log| [1 << log, (3 << log) / 2 + 1]);
-        for (n, sets) in sizes.flat_map(|n| [(n, 1), (n, MAX_BATCH)]) {
-            let (mut bit, free) = (0, (8 << 20) + if n % 2 == 0 { 80 * n } else { 4000 * n });
-            let budget = Budget::within::<G1Projective>(n, free, Chaining::WhenLarge).unwrap();
-            for windows in plan(n, sets, budget) {
-                assert_eq!(windows.first_bit, bit);
-                assert!(windows.count as usize * n <= budget.group_digits);
-                assert!(windows.per_pass as usize * n <= budget.pass_digits);
-                assert!(
-                    (windows.per_pass as usize * sets) << (windows.width - 1) <= budget.buckets
-                );
-                bit += windows.count * windows.width;
-            }
-            assert_eq!(bit, SCALAR_BITS);
-        }
+    fn sum_group<C: Curve>(&self, msms: &Msms, windows: Windows) -> Result<()> {
+        let digits = self.work(4 * msms.n * windows.count as usize)?;
+        msms.cut(&self.queue, windows, &digits)?;
+        (0..windows.count).step_by(windows.per_pass as usize).try_for_each(|first| {
+            let (pass, out) = msms.pass(windows, first, &digits);
+            self.sum_buckets::<C>(msms.points, &pass, out)
+        })
     }
 }

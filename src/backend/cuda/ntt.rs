@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     Cuda,
     abi::{self, LOG_TILE, NTT_THREADS},
-    memory::Buffer,
+    memory::{ALIGN, Buffer},
     queue::{Grid, launch},
 };
 use crate::backend::{
@@ -29,11 +29,13 @@ pub struct Operands<'a> {
     /// What each result of a climb is multiplied by, and what is then added to it.
     pub factors: Option<&'a Buffer>,
     pub addends: Option<&'a Buffer>,
+    /// From [`Cuda::twiddle_table`], for a whole derivative.
+    pub table: Option<&'a Buffer>,
 }
 
 impl<'a> Operands<'a> {
     pub fn plain(from: &'a Buffer, to: &'a Buffer) -> Self {
-        Self { from, to, factors: None, addends: None }
+        Self { from, to, factors: None, addends: None, table: None }
     }
 }
 
@@ -45,7 +47,7 @@ fn passes(n: usize, root_node: usize, matrices: usize) -> Vec<Pass> {
         (1..=matrix_passes(n)).filter(|count| reach(count) <= matrices).count() as u32;
     let by_matrices = |index: u32| Pass {
         kernel: "matrix_ntt",
-        grid: Grid::of(n / 8, NTT_THREADS),
+        grid: Grid::of(n / 4, NTT_THREADS),
         first_stage: index * MATRIX_STAGES,
         stages: MATRIX_STAGES,
     };
@@ -64,19 +66,37 @@ fn passes(n: usize, root_node: usize, matrices: usize) -> Vec<Pass> {
 
 impl Cuda {
     pub(super) fn twiddle_matrices(&self, bytes: usize) -> Result<Buffer> {
-        let matrices = Buffer::new(bytes)?;
-        let grid = Grid::of(32 * (bytes / MATRIX_BYTES), 32);
-        // SAFETY: a warp for each matrix.
+        // The first is of -1.
+        let count = 1 + bytes / MATRIX_BYTES;
+        let (matrices, grid) = (Buffer::new(count * MATRIX_BYTES)?, Grid::of(4 * count, 256));
+        // SAFETY: the buffer holds `count` matrices.
         unsafe {
             launch!(
                 self.queue,
                 "twiddle_matrices",
                 grid,
                 matrices.address(),
-                self.twiddles.address()
+                self.twiddles.address(),
+                count as u32
             )?
         };
         Ok(matrices)
+    }
+
+    /// Every twiddle of a transform of `n` elements on the domain, if the lane has room for them.
+    /// Without them, a derivative computes each one four times.
+    pub(super) fn twiddle_table(&self, n: usize) -> Result<Option<Buffer>> {
+        let count = n / 2;
+        if self.reserved()?.work.tail() < 32 * count + ALIGN {
+            return Ok(None);
+        }
+        let (table, grid) = (self.work(32 * count)?, Grid::of(count, 256));
+        let twiddles = self.twiddles.address();
+        // SAFETY: the buffer holds `count` scalars.
+        unsafe {
+            launch!(self.queue, "twiddle_table", grid, table.address(), twiddles, count as u32)?
+        };
+        Ok(Some(table))
     }
 
     pub(super) fn transform(&self, vector: &Buffer, transform: Transform) -> Result<()> {
@@ -93,7 +113,8 @@ impl Cuda {
     }
 
     fn passes(&self, vector: &Buffer, root: Part) -> Result<Vec<Pass>> {
-        Ok(passes(vector.bytes() / 32, root.index, self.reserved()?.twiddle_matrices.bytes()))
+        let matrices = self.reserved()?.twiddle_matrices.bytes() - MATRIX_BYTES;
+        Ok(passes(vector.bytes() / 32, root.index, matrices))
     }
 
     /// As [`Backend::slopes`](crate::backend::Backend::slopes). The passes before the last work in `to`.
@@ -105,16 +126,16 @@ impl Cuda {
         let climb = outer.iter().rev().map(|pass| (pass, "inverse"));
         let mut steps = descent.chain([(middle, "derivative")]).chain(climb);
         let (last, last_direction) = steps.next_back().expect("there is a middle");
-        let Operands { mut from, to, .. } = operands;
+        let Operands { mut from, to, table, .. } = operands;
         for (pass, direction) in steps {
-            self.run_pass(pass, direction, part, Operands::plain(from, to))?;
+            self.run_pass(pass, direction, part, Operands { table, ..Operands::plain(from, to) })?;
             from = to;
         }
         self.run_pass(last, last_direction, part, Operands { from, ..operands })
     }
 
     fn run_pass(&self, pass: &Pass, direction: &str, root: Part, operands: Operands) -> Result<()> {
-        let Operands { from, to, factors, addends } = operands;
+        let Operands { from, to, factors, addends, table } = operands;
         let (n, matrices) = (from.bytes() / 32, &self.reserved()?.twiddle_matrices);
         assert!([Some(to), factors, addends].iter().flatten().all(|other| other.bytes() == 32 * n));
         let view = abi::NttPass {
@@ -124,6 +145,7 @@ impl Cuda {
             addends: addends.map_or(0, Buffer::address),
             twiddles: self.twiddles.address(),
             matrices: matrices.address(),
+            table: table.map_or(0, Buffer::address),
             log_n: n.ilog2(),
             first_stage: pass.first_stage,
             stages: pass.stages,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use cust::{
     event::{Event, EventFlags},
     module::Module,
-    stream::{Stream, StreamFlags},
+    stream::{Stream, StreamFlags, StreamWaitEventFlags},
     sys::{self, CUresult},
 };
 use tracing::Level;
@@ -40,6 +40,18 @@ impl Grid {
     }
 }
 
+/// Blocks of a queue that is later in this list start first.
+#[derive(Clone, Copy)]
+pub enum Priority {
+    /// It takes the room that its lane's additions leave.
+    Sorting,
+    Computing,
+    /// A lane with no NTTs has only small kernels, which fit between another's large ones.
+    SmallKernels,
+    /// Pieces of a key must not wait to be decoded.
+    Uploading,
+}
+
 pub struct Queue {
     stream: Stream,
     module: Arc<Module>,
@@ -50,15 +62,17 @@ pub struct Queue {
 pub struct DriverError(CUresult);
 
 /// cust's own copies and fills need its slice types, which cannot name a piece of an arena.
-fn check(result: CUresult) -> Result<()> {
+pub fn check(result: CUresult) -> Result<()> {
     ensure!(result == CUresult::CUDA_SUCCESS, DriverError(result));
     Ok(())
 }
 
 impl Queue {
-    /// Blocks of a queue with a lower `priority` start first.
-    pub fn new(module: Arc<Module>, priority: i32) -> Result<Self> {
-        Ok(Self { stream: Stream::new(StreamFlags::NON_BLOCKING, Some(priority))?, module })
+    pub fn new(module: Arc<Module>, priority: Priority) -> Result<Self> {
+        Ok(Self {
+            stream: Stream::new(StreamFlags::NON_BLOCKING, Some(-(priority as i32)))?,
+            module,
+        })
     }
 
     /// With the log target `kernels` at trace level, also waits for the kernel and logs its time.
@@ -90,6 +104,11 @@ impl Queue {
         let event = Event::new(EventFlags::BLOCKING_SYNC)?;
         event.record(&self.stream)?;
         Ok(event)
+    }
+
+    /// Holds back what is queued from now on until `event`, which may be another queue's.
+    pub fn wait_for(&self, event: Event) -> Result<()> {
+        Ok(self.stream.wait_event(event, StreamWaitEventFlags::DEFAULT)?)
     }
 
     pub fn finish(&self) -> Result<()> {

@@ -6,10 +6,12 @@ use super::{
     Cuda,
     abi::{self, ENTRY_BYTES, SORT_THREADS, SORT_TILE},
     memory::Buffer,
-    queue::{Grid, launch},
+    queue::{Grid, Queue, launch},
 };
 
-const MAX_LEVEL_BITS: u32 = 7;
+/// A level with more bits writes shorter runs, so it takes the most only to save a fourth level.
+const LEVEL_BITS: u32 = 7;
+const MOST_LEVEL_BITS: u32 = SORT_THREADS.ilog2();
 
 /// The digits of some windows.
 pub struct Pass {
@@ -40,73 +42,79 @@ impl Pass {
     }
 }
 
-/// Entries grouped by bucket.
-pub struct Sorted {
-    pub entries: Buffer,
-    /// Its last word is the number of entries.
-    pub ends: Buffer,
+/// Room for entries, and for where each prefix of their buckets ends.
+pub struct List {
+    entries: Buffer,
+    ends: Buffer,
 }
 
-impl Sorted {
-    /// The address of the number of entries.
-    pub fn count(&self) -> u64 {
-        self.ends.address() + self.ends.bytes() as u64 - 4
+impl List {
+    pub fn bytes(digits: usize, buckets: usize) -> usize {
+        ENTRY_BYTES * digits + 4 * buckets.next_power_of_two()
     }
+}
 
+/// Entries grouped by bucket. Whoever made them keeps their memory.
+#[derive(Clone, Copy)]
+pub struct Sorted {
+    pub entries: u64,
+    /// The address of the number of entries.
+    pub count: u64,
     /// The most entries that there may be.
-    pub fn capacity(&self) -> usize {
-        self.entries.bytes() / 8
-    }
+    pub capacity: usize,
 }
 
 impl Cuda {
-    /// What outlives the sort is allocated first, so that the rest leaves one gap.
-    pub(super) fn sort(&self, pass: &Pass) -> Result<Sorted> {
-        let (digits, buckets) = (pass.digit_count(), pass.bucket_count().next_power_of_two());
-        let (last_list, ends) = (self.work(ENTRY_BYTES * digits)?, self.work(4 * buckets)?);
-        let other_list = self.work(ENTRY_BYTES * digits)?;
-
-        // Each level groups the entries by a longer prefix of their buckets. This has the last
-        // level's list, and where each of its prefixes ends.
-        let (mut shift, mut parent) = (buckets.ilog2(), None::<(&Buffer, Buffer)>);
-        for levels_left in (1..=shift.div_ceil(MAX_LEVEL_BITS)).rev() {
-            let (parents, bits) = (buckets >> shift, shift.div_ceil(levels_left));
-            shift -= bits;
-            let list = if levels_left % 2 == 1 { &last_list } else { &other_list };
-            let own_ends = (shift > 0).then(|| self.work(4 * (parents << bits))).transpose()?;
-            let cursors = own_ends.as_ref().unwrap_or(&ends);
-            let mut level = abi::Level {
-                cursors: cursors.address(),
-                out: list.address(),
-                n: pass.n as u32,
-                shift,
-                bits,
-                ..Default::default()
-            };
-            let (blocks, parent_ends) = match &parent {
-                None => {
-                    (level.digits, level.points) = (pass.digits, pass.point_of);
-                    ((pass.n.div_ceil(SORT_TILE), pass.windows as usize), 0)
-                }
-                Some((entries, ends)) => {
-                    level.entries = entries.address();
-                    level.count = ends.address() + ends.bytes() as u64 - 4;
-                    ((digits.div_ceil(SORT_TILE), 1), ends.address())
-                }
-            };
-            let (tiles, parents) = (
-                Grid { blocks, block: SORT_THREADS },
-                Grid::of(parents * SORT_THREADS, SORT_THREADS),
-            );
-            self.queue.fill(cursors, 0)?;
-            // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
-            unsafe {
-                launch!(self.queue, "count_prefixes", tiles, level)?;
-                launch!(self.queue, "place_prefixes", parents, level, parent_ends)?;
-                launch!(self.queue, "move_entries", tiles, level)?;
-            }
-            parent = own_ends.map(|ends| (list, ends));
-        }
-        Ok(Sorted { entries: last_list, ends })
+    pub(super) fn list(&self, digits: usize, buckets: usize) -> Result<List> {
+        let entries = self.work(ENTRY_BYTES * digits)?;
+        Ok(List { entries, ends: self.work(4 * buckets.next_power_of_two())? })
     }
+}
+
+/// Leaves the entries in `out`. The levels take turns with it and `spare`.
+pub fn sort(queue: &Queue, pass: &Pass, out: &List, spare: &List) -> Result<Sorted> {
+    let (digits, buckets) = (pass.digit_count(), pass.bucket_count().next_power_of_two());
+    let fits = |list: &List| {
+        ENTRY_BYTES * digits <= list.entries.bytes() && 4 * buckets <= list.ends.bytes()
+    };
+    assert!(fits(out) && fits(spare));
+
+    // Each level groups the entries by a longer prefix of their buckets.
+    let (mut shift, mut parent) = (buckets.ilog2(), None::<&List>);
+    let levels = shift.div_ceil(LEVEL_BITS).min(shift.div_ceil(MOST_LEVEL_BITS).max(3));
+    let last_end = |list: &List, prefixes: usize| list.ends.address() + 4 * (prefixes as u64 - 1);
+    for levels_left in (1..=levels).rev() {
+        let (parents, bits) = (buckets >> shift, shift.div_ceil(levels_left));
+        shift -= bits;
+        let list = if levels_left % 2 == 1 { out } else { spare };
+        let mut level = abi::Level {
+            cursors: list.ends.address(),
+            out: list.entries.address(),
+            n: pass.n as u32,
+            shift,
+            bits,
+            ..Default::default()
+        };
+        let (blocks, parent_ends) = match parent.replace(list) {
+            None => {
+                (level.digits, level.points) = (pass.digits, pass.point_of);
+                ((pass.n.div_ceil(SORT_TILE), pass.windows as usize), 0)
+            }
+            Some(parent) => {
+                (level.entries, level.count) =
+                    (parent.entries.address(), last_end(parent, parents));
+                ((digits.div_ceil(SORT_TILE), 1), parent.ends.address())
+            }
+        };
+        let (tiles, parents) =
+            (Grid { blocks, block: SORT_THREADS }, Grid::of(parents * SORT_THREADS, SORT_THREADS));
+        queue.fill(&list.ends, 0)?;
+        // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
+        unsafe {
+            launch!(queue, "count_prefixes", tiles, level)?;
+            launch!(queue, "place_prefixes", parents, level, parent_ends)?;
+            launch!(queue, "move_entries", tiles, level)?;
+        }
+    }
+    Ok(Sorted { entries: out.entries.address(), count: last_end(out, buckets), capacity: digits })
 }

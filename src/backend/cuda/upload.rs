@@ -15,7 +15,11 @@ use cust::{context::CurrentContext, memory::LockedBuffer};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
-use super::{Card, memory::Buffer, queue::Queue};
+use super::{
+    Card,
+    memory::Buffer,
+    queue::{Priority, Queue},
+};
 
 const THREADS: usize = 16;
 /// What a thread reads at a time. Longer reads hold up other writes to a key's disk.
@@ -24,8 +28,6 @@ const READ_BYTES: usize = 1 << 20;
 const BLOCK_BYTES: usize = 16 << 20;
 /// How many blocks are being read or copied at once.
 const BLOCKS: usize = 4;
-/// Pieces of a key must not wait to be decoded. A stream with a lower number goes first.
-const PRIORITY: i32 = -2;
 
 struct Staging(LockedBuffer<u8>);
 
@@ -46,7 +48,7 @@ impl Uploader {
         let pool =
             ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|i| format!("gpu-copy-{i}"));
         Ok(Self {
-            queue: Queue::new(card.module.clone(), PRIORITY)?,
+            queue: Queue::new(card.module.clone(), Priority::Uploading)?,
             staging: Mutex::new(Staging(LockedBuffer::new(&0, BLOCKS * BLOCK_BYTES)?)),
             pool: pool.build()?,
             total_bytes,

@@ -19,7 +19,7 @@ pub use self::{
     code::{OldDriver, Release},
     gpus::{Gpu, GpuId},
 };
-use super::{chains::Chaining, driver};
+use super::{chains::Chaining, driver, overlap};
 
 /// What the driver's context takes of a GPU before any allocation.
 const CONTEXT_BYTES: u64 = 544 << 20;
@@ -81,10 +81,14 @@ impl Card {
             limit.unwrap_or(u64::MAX).saturating_sub(CONTEXT_BYTES).min(free as u64 / sharers);
         ensure!(usable > SLACK_BYTES, "only {} of {name} may be used", ByteSize(usable));
         let bus_bits = device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?;
+        let chaining = if consumer { Chaining::Never } else { Chaining::for_bus(bus_bits) };
+        if chaining != Chaining::Never {
+            overlap::share_multiprocessors(&module)?;
+        }
         Ok(Self {
             name,
             multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
-            chaining: if consumer { Chaining::Never } else { Chaining::for_bus(bus_bits) },
+            chaining,
             capacity: usable - SLACK_BYTES,
             module: Arc::new(module),
             context,
