@@ -7,4 +7,5 @@
 #include "probe.cuh"
 #include "r1cs.cuh"
 #include "repeats.cuh"
+#include "sboxes.cuh"
 #include "vectors.cuh"

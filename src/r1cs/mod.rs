@@ -11,6 +11,8 @@ mod recorder;
 #[cfg(test)]
 pub mod reference;
 mod sboxes;
+#[cfg(feature = "cuda")]
+mod stored;
 mod witness;
 
 pub use assignment::Assignment;
@@ -20,6 +22,6 @@ pub use draft::Draft;
 pub use matrices::PORT;
 pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
 pub use recorder::{Prefix, record};
-#[cfg(feature = "cuda")]
-pub use witness::Repeats;
 pub use witness::{Shape, Unpacked, Witness};
+#[cfg(feature = "cuda")]
+pub use {sboxes::SBox, stored::StoredValues, witness::Repeats};

@@ -226,6 +226,13 @@ impl Witness {
         })
     }
 
+    /// `None` if the file has every value.
+    #[cfg(feature = "cuda")]
+    pub fn stored_values(&self) -> io::Result<Option<super::StoredValues<'_>>> {
+        let (file, packing, sboxes) = (&self.file, self.shape.packing, self.sboxes()?);
+        Ok((!sboxes.is_empty()).then_some(super::StoredValues { file, packing, sboxes }))
+    }
+
     /// For the extent of some values: how many of its bytes must be read, and the period in bytes
     /// with which the rest repeat the last of those.
     #[cfg(feature = "cuda")]

@@ -58,6 +58,7 @@ std::map<std::string, Kernel> kernels = {
     ONE(evaluate_short_rows),
     ONE(evaluate_long_rows),
     ONE(pad_rows),
+    ONE(expand_sboxes),
     ONE(ntt_forward),
     ONE(ntt_inverse),
     ONE(matrix_ntt_forward),

@@ -101,6 +101,21 @@ structs! {
         values: u64,
     }
 
+    struct SBox = "SBox" {
+        input: u64,
+        key: [u32; 8],
+    }
+
+    struct Expansion = "Expansion" {
+        values: u64,
+        stored: u64,
+        sboxes: u64,
+        sbox_count: u32,
+        stored_each: u32,
+        first: u32,
+        end: u32,
+    }
+
     #[repr(align(16))]
     struct RowValues = "RowValues" {
         weight: Scalar,

@@ -23,6 +23,7 @@ mod sort;
 #[cfg(test)]
 mod tests;
 mod upload;
+mod witness;
 mod witness_msm;
 
 use std::{
@@ -43,8 +44,9 @@ use self::{
     memory::{Arena, Buffer},
     ntt::Operands,
     queue::{DriverError, Grid, Priority, Queue, launch},
-    r1cs::{GpuMask, GpuMatrices, GpuWitness},
+    r1cs::{GpuMask, GpuMatrices},
     upload::Uploader,
+    witness::GpuWitness,
 };
 use super::{
     Backend, Curve, Demand, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink, Stay,
@@ -395,12 +397,14 @@ const _: () = {
     use std::mem::offset_of;
 
     use super::twiddles;
-    use crate::r1cs::{Instance, PORT, Term};
+    use crate::r1cs::{Instance, PORT, SBox, Term};
 
     assert!(size_of::<Scalar>() == size_of::<[u64; 4]>());
     assert!(abi::MAX_BATCH == super::MAX_BATCH && abi::PORT == PORT);
     assert!(abi::LOG_LOW_TWIDDLES == twiddles::LOW_BITS);
     assert!(abi::MATRIX_BYTES == twiddles::MATRIX_BYTES);
+    assert!(size_of::<abi::SBox>() == size_of::<SBox>());
+    assert!(offset_of!(abi::SBox, key) == offset_of!(SBox, key));
     assert!(size_of::<abi::Term>() == size_of::<Term>());
     assert!(offset_of!(abi::Term, column) == offset_of!(Term, column));
     assert!(size_of::<abi::Instance>() == size_of::<Instance>());

@@ -1,4 +1,4 @@
-//! Matrices and witnesses on the GPU, and their product.
+//! Matrices on the GPU, and their product with a witness.
 
 use std::ops::Range;
 
@@ -13,10 +13,11 @@ use super::{
     bytes::scalar_bytes,
     memory::Buffer,
     queue::{Grid, launch},
+    witness::GpuWitness,
 };
 use crate::{
     backend::{Order, Rows, Sink},
-    r1cs::{Instance, Mask, Matrices, Repeats, Shape, Side, Sparse, Witness},
+    r1cs::{Instance, Mask, Matrices, Side, Sparse},
 };
 
 /// A row with more terms than this is shared among `ROW_THREADS` threads.
@@ -49,23 +50,6 @@ pub struct GpuMask {
     pub len: usize,
     /// The number of members before each word, then the total.
     pub ranks: Vec<u32>,
-}
-
-pub struct GpuWitness {
-    _buffer: Buffer,
-    /// Its addresses are those that a whole witness would start at.
-    pub view: abi::Witness,
-    pub has_booleans: bool,
-    pub repeats: Option<Repeats>,
-    first_word: usize,
-    wide_ranks: Vec<u32>,
-}
-
-impl GpuWitness {
-    /// The number of wide variables before a word. It panics if that is not loaded.
-    pub fn wide_rank(&self, word: usize) -> usize {
-        self.wide_ranks[word - self.first_word] as usize
-    }
 }
 
 impl RowValues {
@@ -131,54 +115,6 @@ impl Cuda {
         let view =
             abi::Mask { words: buffer.address(), ranks: buffer.address() + words.len() as u64 };
         Ok(GpuMask { _buffer: buffer, view, len: mask.bits().len(), ranks: mask.ranks().into() })
-    }
-
-    pub(super) fn upload_witness(
-        &self,
-        witness: &Witness,
-        variables: Range<usize>,
-    ) -> Result<GpuWitness> {
-        let extents = witness.extents(&variables)?;
-        let mut bytes = 0;
-        let places = extents.each_ref().map(|extent| {
-            bytes += extent.end - extent.start;
-            bytes - (extent.end - extent.start)..bytes
-        });
-        let buffer = self.reserved()?.witnesses.take(bytes as usize)?;
-        let read = |start: usize, out: &mut [u8]| {
-            let (start, end) = (start as u64, (start + out.len()) as u64);
-            for (extent, place) in extents.iter().zip(&places) {
-                let (from, to) = (place.start.max(start), place.end.min(end));
-                if from < to {
-                    let out = &mut out[(from - start) as usize..(to - start) as usize];
-                    witness.read_at(out, extent.start + from - place.start)?;
-                }
-            }
-            Ok(())
-        };
-        let (distinct, period) = witness.distinct_bytes(&extents[0]);
-        let repeated = distinct as usize..places[0].end as usize;
-        if repeated.is_empty() {
-            self.uploader.fill(&buffer, read)?;
-        } else {
-            self.uploader.fill_part(&buffer, 0..repeated.start, read)?;
-            self.uploader.fill_part(&buffer, repeated.end..buffer.bytes(), read)?;
-            self.uploader.repeat(&buffer, repeated, period as usize)?;
-        }
-        let [ones, words, ranks] = witness.shape.offsets();
-        let origin = |table: usize, offset: u64| {
-            (buffer.address() + places[table].start).wrapping_sub(extents[table].start - offset)
-        };
-        let view = abi::Witness {
-            values: origin(0, 0),
-            ones: origin(1, ones),
-            wide: abi::Mask { words: origin(2, words), ranks: origin(3, ranks) },
-        };
-        let first_word = variables.start / 64;
-        let wide_ranks = witness.wide_ranks(first_word..variables.end.div_ceil(64))?;
-        let Shape { variables, wide, repeats, .. } = witness.shape;
-        let has_booleans = wide < variables;
-        Ok(GpuWitness { _buffer: buffer, view, has_booleans, repeats, first_word, wide_ranks })
     }
 
     /// One matrix times a whole witness.
@@ -258,32 +194,5 @@ impl Cuda {
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{super::Card, *};
-    use crate::{
-        backend::{Backend, suite},
-        r1cs::reference::pack_repeated,
-    };
-
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn repeated_values_are_copied_on_the_gpu_and_cross_the_bus_once() {
-        let gpu = suite::lane(Cuda::new(Card::first().unwrap()).unwrap());
-        let values: Vec<_> = (2..85).map(Scalar::from).collect();
-        let (head, block) = values.split_at(70);
-        let (z, all) = (pack_repeated(head, block, 100), [head, &block.repeat(100)].concat());
-        for (variables, sent) in [(0..all.len(), 83), (0..64, 64), (64..128, 19), (640..1280, 13)] {
-            let before = gpu.uploaded_bytes();
-            let loaded = gpu.load_witness(&z, variables.clone()).unwrap();
-            let tables = 20 * variables.len().div_ceil(64);
-            assert_eq!(gpu.uploaded_bytes() - before, (32 * sent + tables) as u64);
-            let mut found = vec![0; 32 * variables.len()];
-            gpu.queue.download(&loaded._buffer, &mut found).unwrap();
-            assert!(found == scalar_bytes(&all[variables]));
-        }
     }
 }

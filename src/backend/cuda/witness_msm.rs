@@ -12,8 +12,9 @@ use super::{
     memory::Buffer,
     msm::Scalars,
     queue::{Grid, launch},
-    r1cs::{GpuMask, GpuWitness},
+    r1cs::GpuMask,
     sort::Pass,
+    witness::GpuWitness,
 };
 use crate::{
     backend::{Curve, MAX_BATCH, Selection, last_fitting},
