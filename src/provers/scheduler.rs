@@ -216,7 +216,7 @@ impl Scheduler {
         let mut tasks: Vec<Task> = calls
             .filter_map(|call| match call.kind {
                 CallKind::Load { task, .. } => self.take(task),
-                CallKind::Prove { task, .. } => Some(task),
+                CallKind::Prove { task, .. } => Some(*task),
                 CallKind::Evict => None,
             })
             .collect();

@@ -51,7 +51,7 @@ pub enum CallKind {
     },
     Evict,
     Prove {
-        task: Task,
+        task: Box<Task>,
         urgency: u8,
         /// The id of the task whose witnesses it has been given to load.
         ahead: Option<u64>,
@@ -286,8 +286,12 @@ impl Slot {
             self.recent.truncate(RECENT_TASKS);
         }
         let (span, tries) = (work.run_span(self.index), (task.faults, task.runs_alone()));
-        let pending =
-            self.pending(CallKind::Prove { task, urgency, ahead: None }, key, span, tries);
+        let pending = self.pending(
+            CallKind::Prove { task: task.into(), urgency, ahead: None },
+            key,
+            span,
+            tries,
+        );
         self.call(&Call::Prove { step, key, witnesses, urgency }, &files, pending);
     }
 

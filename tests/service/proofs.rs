@@ -107,7 +107,7 @@ fn keys_are_evicted_or_refused_within_a_small_budget() {
     let tiny = Server::start(&["--backend=cpu", "--memory-limit=32MiB"]);
     assert_eq!(tiny.prove(sample("--kind winning_post")).len(), 192);
     tiny.refuses(
-        sample("--kind window_post --sectors 40"),
+        sample("--kind window_post --sectors 100"),
         "job_too_large",
         "bytes) of host memory",
     );
