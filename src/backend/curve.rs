@@ -5,6 +5,7 @@
 use std::ptr;
 
 use blstrs::{G1Projective, G2Projective, Scalar};
+use ff::Field;
 use group::{
     UncompressedEncoding,
     prime::{PrimeCurve, PrimeCurveAffine},
@@ -24,6 +25,9 @@ pub trait Curve: PrimeCurve<Scalar = Scalar, Affine: UncompressedEncoding> {
 
     /// The plain sum, by batched affine additions.
     fn sum_affine(points: &[Self::Affine]) -> Self;
+
+    /// Adds each addend to its sum, for one inversion.
+    fn add_each(sums: &mut [Self::Affine], addends: &[Self::Affine]);
 
     /// Affine forms, for one inversion.
     fn normalize(points: &[Self]) -> Vec<Self::Affine>;
@@ -64,6 +68,40 @@ pub trait Curve: PrimeCurve<Scalar = Scalar, Affine: UncompressedEncoding> {
     }
 }
 
+/// [`Curve::add_each`], given the way from a point to its coordinates and back. blstrs does not export
+/// their field.
+fn add_each<A: PrimeCurveAffine, F: Field>(
+    sums: &mut [A],
+    addends: &[A],
+    coordinates: impl Fn(&A) -> (F, F),
+    point: impl Fn(F, F) -> A,
+) {
+    assert_eq!(sums.len(), addends.len());
+    // Each chord's rise is multiplied by the runs before it, so that one inverse gives every slope.
+    let (mut chords, mut runs) = (Vec::with_capacity(sums.len()), F::ONE);
+    for (sum, addend) in sums.iter_mut().zip(addends) {
+        let ((x, y), (other_x, other_y)) = (coordinates(sum), coordinates(addend));
+        let run = other_x - x;
+        if sum.is_identity().into() {
+            *sum = *addend;
+        } else if addend.is_identity().into() {
+            continue;
+        } else if run.is_zero_vartime() {
+            *sum = group::Curve::to_affine(&(sum.to_curve() + *addend));
+        } else {
+            chords.push((sum, other_x, run, (other_y - y) * runs));
+            runs *= &run;
+        }
+    }
+    let mut over_runs = runs.invert().expect("no run is zero");
+    for (sum, other_x, run, rise) in chords.into_iter().rev() {
+        let ((x, y), slope) = (coordinates(sum), rise * over_runs);
+        over_runs *= &run;
+        let new_x = slope.square() - x - other_x;
+        *sum = point(new_x, slope * (x - new_x) - y);
+    }
+}
+
 // In every call below, blstrs's points are transparent wrappers of blst's, and blst reads a list of
 // pointers whose second is null as one array.
 macro_rules! curve {
@@ -78,6 +116,11 @@ macro_rules! curve {
                 // SAFETY: the array holds `points.len()` points.
                 unsafe { blst::$add(sum.as_mut(), list.as_ptr(), points.len()) };
                 sum
+            }
+
+            fn add_each(sums: &mut [Self::Affine], addends: &[Self::Affine]) {
+                let point = |x, y| Self::Affine::from_raw_unchecked(x, y, false);
+                add_each(sums, addends, |point| (point.x(), point.y()), point)
             }
 
             fn normalize(points: &[Self]) -> Vec<Self::Affine> {
@@ -139,3 +182,24 @@ curve!(
     blst_p2s_tile_pippenger,
     blst_p2s_mult_pippenger_scratch_sizeof
 );
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn affine_additions_of_any_two_points_match_blst() {
+        fn check<C: Curve>() {
+            let (p, q) = (C::generator(), C::generator() * Scalar::from(99));
+            let points = [C::identity(), p, -p, q, p.double()];
+            let (a, b): (Vec<C>, Vec<C>) =
+                points.iter().flat_map(|&a| points.map(|b| (a, b))).unzip();
+            let affine = |points: &[C]| points.iter().map(C::to_affine).collect::<Vec<_>>();
+            let mut sums = affine(&a);
+            C::add_each(&mut sums, &affine(&b));
+            assert!(sums.iter().map(|sum| sum.to_curve()).eq(a.iter().zip(b).map(|(&a, b)| a + b)));
+        }
+        check::<G1Projective>();
+        check::<G2Projective>();
+    }
+}

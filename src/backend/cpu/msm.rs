@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use blstrs::Scalar;
+use group::prime::PrimeCurveAffine;
 use rayon::prelude::*;
 
 use crate::backend::Curve;
@@ -34,19 +35,20 @@ pub fn msm<C: Curve>(points: &[C::Affine], scalars: &[Scalar]) -> C {
 /// Writes the generator times each scalar: a table entry for each window, and no doublings.
 pub fn write_multiples<C: Curve>(scalars: &[Scalar], out: &mut dyn Write) -> io::Result<()> {
     let (width, table) = C::generator_table(scalars.len());
-    let multiple = |scalar: &Scalar| {
-        let mut bytes = [0; 36];
-        bytes[..32].copy_from_slice(&scalar.to_bytes_le());
-        table.chunks(1 << width).enumerate().fold(C::identity(), |sum, (window, row)| {
-            let bit = window * width;
-            let word = u32::from_le_bytes(std::array::from_fn(|i| bytes[bit / 8 + i]));
-            sum + row[(word >> (bit % 8)) as usize % row.len()]
-        })
+    let multiples = |scalars: &[Scalar]| {
+        let integers: Vec<[u8; 32]> = scalars.iter().map(Scalar::to_bytes_le).collect();
+        let mut sums = vec![C::Affine::identity(); scalars.len()];
+        for (row, bit) in table.chunks(1 << width).zip((0..).step_by(width)) {
+            let entry = |bytes: &[u8; 32]| {
+                let word = std::array::from_fn(|i| bytes.get(bit / 8 + i).copied().unwrap_or(0));
+                row[(u32::from_le_bytes(word) >> (bit % 8)) as usize % row.len()]
+            };
+            C::add_each(&mut sums, &integers.iter().map(entry).collect::<Vec<_>>());
+        }
+        C::encode(&sums)
     };
     for scalars in scalars.chunks(1 << 18) {
-        let encoded = scalars.par_chunks(1 << 10).map(|scalars| {
-            C::encode(&C::normalize(&scalars.iter().map(multiple).collect::<Vec<_>>()))
-        });
+        let encoded = scalars.par_chunks(1 << 10).map(multiples);
         encoded.collect::<Vec<_>>().iter().try_for_each(|bytes| out.write_all(bytes))?;
     }
     Ok(())
