@@ -7,7 +7,7 @@
 // threads and no reduction.
 //
 // Reducing products of unrelated factors in this way is no faster than Montgomery's method: on an
-// H100 a matrix instruction among wide multiply-adds takes as long as three of them.
+// H200 a matrix instruction among wide multiply-adds takes as long as three of them.
 #pragma once
 
 #include "field.cuh"
