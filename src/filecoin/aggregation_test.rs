@@ -1,12 +1,11 @@
 //! A non-interactive PoRep's aggregation. Proving its 13 partitions takes a CPU many minutes, so the
-//! tests simulate their proofs, as the holder of a verifying key's trapdoor can.
+//! tests simulate their proofs.
 
 use std::{env, fs::File, process::Command, thread};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bellperson::groth16::{Proof, VerifyingKey, aggregate::AggregateProof};
-use blstrs::{Bls12, G1Affine, G2Affine, Scalar};
-use ff::Field;
+use bellperson::groth16::aggregate::AggregateProof;
+use blstrs::{Bls12, Scalar};
 use filecoin_proofs_api::{
     RegisteredAggregationProof,
     seal::{
@@ -14,66 +13,23 @@ use filecoin_proofs_api::{
         verify_aggregate_seal_commit_proofs,
     },
 };
-use group::prime::PrimeCurveAffine;
-use rand::Rng;
 use serde_json::Value;
 
-use super::{Circuit, Kind, ProofType, Request, SectorSize, fields, porep, sample::Sample};
+use super::{
+    Circuit, Kind, ProofType, Request, SectorSize, fields, porep, sample::Sample,
+    simulator::Simulator,
+};
 use crate::{
     backend::suite::rng,
     keys::{KeyFolder, upstream_variables},
 };
 
-fn g1(logarithm: Scalar) -> G1Affine {
-    (G1Affine::generator() * logarithm).into()
-}
-
-fn g2(logarithm: Scalar) -> G2Affine {
-    (G2Affine::generator() * logarithm).into()
-}
-
-/// The logarithms of a verifying key's points. Those of gamma and delta are 1.
-struct Simulator {
-    alpha: Scalar,
-    beta: Scalar,
-    /// For the constant, and then for each public input.
-    inputs: Vec<Scalar>,
-}
-
-impl Simulator {
-    fn new(inputs: usize, rng: &mut impl Rng) -> Self {
-        let mut random = || Scalar::random(&mut *rng);
-        Self { alpha: random(), beta: random(), inputs: (0..=inputs).map(|_| random()).collect() }
-    }
-
-    fn verifying_key(&self) -> VerifyingKey<Bls12> {
-        VerifyingKey {
-            alpha_g1: g1(self.alpha),
-            beta_g1: g1(self.beta),
-            beta_g2: g2(self.beta),
-            gamma_g2: g2(Scalar::ONE),
-            delta_g1: g1(Scalar::ONE),
-            delta_g2: g2(Scalar::ONE),
-            ic: self.inputs.iter().copied().map(g1).collect(),
-        }
-    }
-
-    /// Gives upstream's verifier this verifying key, and a key for aggregation.
-    fn install(&self) {
-        let keys = KeyFolder::new(true);
-        let path = keys.params_path(Circuit { kind: Kind::Porep, size: SectorSize::KiB2 }).unwrap();
-        keys.ensure_srs().unwrap();
-        self.verifying_key().write(File::create(path.with_extension("vk")).unwrap()).unwrap();
-    }
-
-    fn proof(&self, inputs: &[Scalar], rng: &mut impl Rng) -> Vec<u8> {
-        let [a, b] = [(); 2].map(|()| Scalar::random(&mut *rng));
-        let public: Scalar = self.inputs[1..].iter().zip(inputs).map(|(k, x)| k * x).sum();
-        let c = a * b - self.alpha * self.beta - self.inputs[0] - public;
-        let mut bytes = Vec::new();
-        Proof::<Bls12> { a: g1(a), b: g2(b), c: g1(c) }.write(&mut bytes).unwrap();
-        bytes
-    }
+/// Gives upstream's verifier the simulator's verifying key, and a key for aggregation.
+fn install(simulator: &Simulator) {
+    let keys = KeyFolder::new(true);
+    let path = keys.params_path(Circuit { kind: Kind::Porep, size: SectorSize::KiB2 }).unwrap();
+    keys.ensure_srs().unwrap();
+    simulator.verifying_key().write(File::create(path.with_extension("vk")).unwrap()).unwrap();
 }
 
 fn c1_output(body: &Value) -> porep::Input {
@@ -126,7 +82,7 @@ fn upstream_accepts_the_aggregate_unless_a_partitions_proof_is_wrong() {
     assert!(statement.aggregates());
     assert_eq!((statement.partitions(), inputs.len()), (13, 13));
     let simulator = Simulator::new(inputs[0].len(), rng);
-    simulator.install();
+    install(&simulator);
 
     let mut proofs: Vec<_> = inputs.iter().map(|inputs| simulator.proof(inputs, rng)).collect();
     let aggregate = statement.finish(proofs.concat()).unwrap();
@@ -145,7 +101,7 @@ fn upstream_aggregates_several_sectors_circuit_proofs() {
     let (requests, rng) = ([1, 2, 3].map(sample), &mut rng());
     let inputs = requests.each_ref().map(|request| public_inputs(request));
     let simulator = Simulator::new(inputs[0][0].len(), rng);
-    simulator.install();
+    install(&simulator);
 
     let mut outputs = Vec::new();
     for (request, inputs) in requests.iter().zip(&inputs) {

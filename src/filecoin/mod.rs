@@ -17,6 +17,8 @@ mod registry;
 mod remarks;
 mod request;
 pub mod sample;
+#[cfg(test)]
+mod simulator;
 mod snap;
 mod statement;
 mod subject;

@@ -6,6 +6,7 @@ use std::{
     fs::{self, File},
     io::BufReader,
     path::Path,
+    sync::OnceLock,
     time::Instant,
 };
 
@@ -18,6 +19,7 @@ use filecoin_proofs::{
     PoRepConfig, SectorShape2KiB, SectorShape32GiB, SectorShape64GiB, SectorShape512MiB,
     VanillaSealProof, parameters::public_params,
 };
+use log::{LevelFilter, Log, Metadata, Record};
 use rand::rngs::OsRng;
 use rayon::prelude::*;
 use serde::Deserialize;
@@ -47,7 +49,34 @@ struct Phase1<Tree: 'static + MerkleTreeTrait> {
     seed: [u8; 32],
 }
 
+/// Notes when bellperson logs the start and the end of its "prover time", which follows synthesis.
+struct ProverTimer {
+    start: OnceLock<Instant>,
+    end: OnceLock<Instant>,
+}
+
+static PROVER_TIMER: ProverTimer = ProverTimer { start: OnceLock::new(), end: OnceLock::new() };
+
+impl Log for ProverTimer {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target().starts_with("bellperson")
+    }
+
+    fn log(&self, record: &Record) {
+        let message: String = record.args().to_string();
+        if message == "starting proof timer" {
+            self.start.get_or_init(Instant::now);
+        } else if message.starts_with("prover time") {
+            self.end.get_or_init(Instant::now);
+        }
+    }
+
+    fn flush(&self) {}
+}
+
 fn main() -> Result<()> {
+    log::set_logger(&PROVER_TIMER).expect("this is the only logger");
+    log::set_max_level(LevelFilter::Info);
     let args: Vec<String> = env::args().skip(1).collect();
     let (path, dir, count): (&String, &Path, usize) = match args.as_slice() {
         [path, dir] => (path, dir.as_ref(), 1),
@@ -101,6 +130,9 @@ where
         .collect::<Result<_>>()?;
     let proofs: Vec<Proof<Bls12>> = groth16::create_random_proof_batch(circuits, &key, &mut OsRng)?;
     let prove_s: f64 = start.elapsed().as_secs_f64();
+    let logged = PROVER_TIMER.start.get().zip(PROVER_TIMER.end.get());
+    let (&synthesised, &proved) = logged.context("bellperson did not log its prover time")?;
+    let prover_s: f64 = (proved - synthesised).as_secs_f64();
 
     let pvk = groth16::prepare_verifying_key(&vk);
     let mut verified: bool = proofs.len() == count;
@@ -115,6 +147,9 @@ where
         "key_load_s": key_load_s,
         "prove_s": prove_s,
         "prove_s_per_partition": prove_s / count as f64,
+        "synthesis_s": (synthesised - start).as_secs_f64(),
+        "prover_s": prover_s,
+        "prover_s_per_partition": prover_s / count as f64,
         "verified": verified,
     });
     println!("{report}");
