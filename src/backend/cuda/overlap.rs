@@ -15,7 +15,7 @@ use super::{Cuda, abi::Windows, budget::Budget, msm::Msms, queue::check, sort::s
 use crate::backend::Curve;
 
 /// Of the most that a multiprocessor has. The rest is its cache.
-const SHARED_MEMORY_PERCENT: i32 = 70;
+const SHARED_MEMORY_PERCENT: i32 = 50;
 
 /// Makes the kernels that run together ask for the same amount of shared memory, since a
 /// multiprocessor can change that only while it is idle.
