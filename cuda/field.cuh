@@ -249,14 +249,28 @@ struct alignas(16) Field {
     // Needs 5p < 2^(32 N).
     DEVICE Field squared() const {
         static_assert(M::p(N - 1) < 0xffffffff / 5);
-        u32 row[N];
-        UNROLL for (int j = 1; j < N; j++) row[j] = limb[j] << 1 | limb[j - 1] >> 31;
+        return montgomery([&](auto& sum, int i) { add_square_row<true>(sum, i); }).reduced();
+    }
+
+    // a b + c^2 under one reduction, where a may be up to 2p. Needs 5p < 2^(32 N).
+    static DEVICE Field product_plus_square(const Field& a, const Field& b, const Field& c) {
+        static_assert(M::p(N - 1) < 0xffffffff / 5);
         return montgomery([&](auto& sum, int i) {
-                   row[i] = limb[i];
-                   if (i + 1 < N) row[i + 1] = limb[i + 1] << 1;
-                   sum.template add<true>(row, limb[i], i);
+                   sum.template add<true>(a.limb, b.limb[i]);
+                   c.template add_square_row<false>(sum, i);
                })
             .reduced();
+    }
+
+    // The element divided by two. Adding p first makes odd limbs even.
+    DEVICE Field half() const {
+        Field r;
+        UNROLL for (int j = 0; j < N; j++) r.limb[j] = M::p(j) & -(limb[0] & 1);
+        r = loose_sum(r);
+        UNROLL for (int j = 0; j < N; j++) {
+            r.limb[j] = r.limb[j] >> 1 | (j + 1 < N ? r.limb[j + 1] << 31 : 0);
+        }
+        return r;
     }
 
     // The product with a plain integer below p's top limb: 2 N multiply-adds. Dividing the top
@@ -289,6 +303,16 @@ struct alignas(16) Field {
     }
 
   private:
+    template <bool SHIFT>
+    DEVICE void add_square_row(MontgomerySum<M>& sum, int i) const {
+        u32 row[N] = {};
+        UNROLL for (int j = 0; j < N; j++) {
+            if (j > i) row[j] = limb[j] << 1 | (j > i + 1 ? limb[j - 1] >> 31 : 0);
+        }
+        row[i] = limb[i];
+        sum.template add<SHIFT>(row, limb[i], i);
+    }
+
     template <class Row>
     static DEVICE Field montgomery(Row add_row) {
         MontgomerySum<M> sum;

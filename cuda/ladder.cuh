@@ -1,4 +1,4 @@
-// One point of G1 times one scalar, in about 1,400 multiplications.
+// One point of G1 times one scalar, in about 1,300 multiplications.
 //
 // With z the curve's parameter, r = z^4 - z^2 + 1, so w = z^2 is a sixth root of unity modulo r,
 // and w (x, y) = (beta x, -y). A scalar is a + b w with a and b of half its length, which is
@@ -17,58 +17,80 @@ constexpr u64 Z = 0xd201000000010000;  // its size: the sign makes no difference
 constexpr int MULTIPLES = 11, MAX_DIGITS = 44;
 
 struct Beta {
-    LIMBS(once, 0x798a64e8, 0x30f1361b, 0x7ece5a2a, 0xf3b8ddab, 0xc61577f7, 0x16a8ca3a, 0x74fd029b,
+    LIMBS(limb, 0x798a64e8, 0x30f1361b, 0x7ece5a2a, 0xf3b8ddab, 0xc61577f7, 0x16a8ca3a, 0x74fd029b,
           0xc26a2ff8, 0x60701c6e, 0x3636b766, 0x241b6160, 0x051ba4ab)
-    LIMBS(twice, 0x8671f071, 0xcd03c9e4, 0x1fcda5d2, 0x5dab2246, 0xd3851b95, 0x587042af, 0x01bacb9e,
-          0x8eb60ebe, 0x83d050d2, 0x03f97d6e, 0x54638741, 0x18f02065)
 };
 
-// The point times w^turns.
-DEVICE Affine<Fp> turned(Affine<Fp> point, u32 turns) {
-    if (turns % 3 != 0) {
-        Fp factor;
-        UNROLL for (int j = 0; j < Fp::N; j++) {
-            factor.limb[j] = turns % 3 == 1 ? Beta::once(j) : Beta::twice(j);
-        }
-        point.x = times(point.x, factor);
-    }
-    return {point.x, turns % 2 ? -point.y : point.y};
+DEVICE Fp times_beta(const Fp& x) {
+    Fp beta;
+    UNROLL for (int j = 0; j < Fp::N; j++) beta.limb[j] = Beta::limb(j);
+    return times(x, beta);
 }
 
-// The eleven are a + b w for a from 1 to 4, and b below this.
-#define B_LIMIT(a) (0x1334 >> 4 * ((a)-1) & 15)
+// A point's six multiples by the powers of w.
+struct Orbit {
+    Fp x[3], y;
+
+    // 1 + beta + beta^2 is zero.
+    static DEVICE Orbit of(const Affine<Fp>& point) {
+        const Fp beta_x = times_beta(point.x);
+        return {{point.x, beta_x, -(point.x + beta_x)}, point.y};
+    }
+
+    // The point times w^turns.
+    DEVICE Affine<Fp> turned(u32 turns) const {
+        return {x[turns % 3], Fp::select(turns % 2, -y, y)};
+    }
+};
+
+// Each of the eleven is the one before it plus a step. The first of them and the step start as 1,
+// and before addition k the step is multiplied by this power of w.
+#define STEP_TURNS(k) int(0x0215414001ull >> 4 * (k)&15)
 
 // a + b w, which is w^turns times one of the eleven.
 struct alignas(4) Digit {
     int8_t a = 0, b = 0, multiple = -1, turns = 0;
+
+    // Multiplies by w, whose square is w - 1.
+    constexpr void turn() { *this = {int8_t(-b), int8_t(a + b), multiple, int8_t(turns + 1)}; }
 };
 
 struct Digits {
     Digit by_residue[64];
 
     constexpr Digits() {
-        for (int8_t a = 1, multiple = 0; a <= 4; a++) {
-            for (int8_t b = 0; b < B_LIMIT(a); b++) {
-                for (Digit d = {a, b, multiple++, 0}; d.turns < 6;) {
-                    by_residue[(d.a & 7) * 8 + (d.b & 7)] = d;
-                    d = {int8_t(-d.b), int8_t(d.a + d.b), d.multiple, int8_t(d.turns + 1)};
-                }
+        for (Digit d = {1, 0, 0, 0}, step = d; d.multiple < MULTIPLES; d.multiple++) {
+            for (Digit turned = d; turned.turns < 6; turned.turn()) {
+                by_residue[(turned.a & 7) * 8 + (turned.b & 7)] = turned;
             }
+            for (int i = 0; i < STEP_TURNS(d.multiple); i++) step.turn();
+            d.a += step.a;
+            d.b += step.b;
         }
+    }
+
+    constexpr bool cover_the_residues() const {
+        for (int residue = 1; residue < 64; residue++) {
+            if (by_residue[residue].multiple < 0) return false;
+        }
+        return true;
     }
 };
 
+static_assert(Digits().cover_the_residues());
 __device__ const Digits DIGITS;
 
-// Infinity stays so. 4 multiplications and 3 squarings; two of the products share a reduction.
+// Infinity stays so. 3 multiplications and 4 squarings; two of them share a reduction. Scaling the
+// usual result by a half leaves few additions, and so does negating it each time.
 __device__ __noinline__ inline Point doubled(Point p, u32 doublings) {
     ROLLED for (u32 i = 0; i < doublings; i++) {
-        const Fp x2 = square(p.x), rise = x2 + x2 + x2, y2 = square(p.y), twice_y2 = y2 + y2;
-        const Fp half = times(p.x, twice_y2), scaled_x = half + half;
-        p.z = times(p.y + p.y, p.z);
-        p.x = square(rise) - scaled_x - scaled_x;
-        p.y = Fp::dot(rise, scaled_x - p.x, -(twice_y2 + twice_y2), twice_y2);
+        const Fp x2 = square(p.x), rise = x2.loose_sum(x2.half()), y2 = square(p.y);
+        const Fp scaled_x = times(p.x, y2);
+        p.z = times(p.y, p.z);
+        p.x = square(rise).less(scaled_x).less(scaled_x).folded<2>();
+        p.y = Fp::product_plus_square(rise, p.x - scaled_x, y2);
     }
+    if (doublings % 2) p.y = -p.y;
     return p;
 }
 
@@ -126,6 +148,31 @@ DEVICE int recode(uint8_t (&residues)[MAX_DIGITS], const Fr& s) {
     return count;
 }
 
+// The eleven multiples of a point of G1 other than infinity, in Jacobian form with one z, which it
+// returns. No formula has the curve's constant, so a sum of them may take them for affine, if its
+// own z is then multiplied by that one. That saves an inversion.
+DEVICE Fp tabulate(Orbit (&multiples)[MULTIPLES], const Affine<Fp>& point) {
+    // Each addition multiplies z by its run, and brings its step to the new z on the way.
+    Affine<Fp> sums[MULTIPLES], step = sums[0] = point;
+    Fp runs[MULTIPLES - 1];
+    ROLLED for (int k = 0; k + 1 < MULTIPLES; k++) {
+        step = Orbit::of(step).turned(STEP_TURNS(k));
+        const Fp run = runs[k] = sums[k].x - step.x, rise = sums[k].y - step.y;
+        const Fp run2 = square(run), run3 = times(run, run2);
+        step = {times(step.x, run2), times(step.y, run3)};
+        const Fp x = square(rise) - run3 - step.x - step.x;
+        sums[k + 1] = {x, times(rise, step.x - x) - step.y};
+    }
+    Fp later_runs = Fp::one();
+    multiples[MULTIPLES - 1] = Orbit::of(sums[MULTIPLES - 1]);
+    ROLLED for (int k = MULTIPLES - 1; k-- > 0;) {
+        later_runs = times(later_runs, runs[k]);
+        const Fp z2 = square(later_runs), z3 = times(z2, later_runs);
+        multiples[k] = Orbit::of({times(sums[k].x, z2), times(sums[k].y, z3)});
+    }
+    return later_runs;
+}
+
 __device__ __noinline__ inline Xyzz<Fp> multiple(Affine<Fp> point, Fr scalar) {
     Fr s = scalar.to_integer();
     if (s.limb[7] >> 30) {
@@ -135,22 +182,16 @@ __device__ __noinline__ inline Xyzz<Fp> multiple(Affine<Fp> point, Fr scalar) {
     if (s.is_zero() || point.is_infinity()) return Xyzz<Fp>::infinity();
     if (s == Fr{{1}}) return {point.x, point.y, Fp::one(), Fp::one()};
 
-    Xyzz<Fp> sums[MULTIPLES], row = Xyzz<Fp>::infinity();
-    const Affine<Fp> step = turned(point, 1);
-    ROLLED for (int a = 1, k = 0; a <= 4; a++) {
-        sums[k++] = row = plus(row, point);
-        ROLLED for (int b = 1; b < B_LIMIT(a); b++, k++) sums[k] = plus(sums[k - 1], step);
-    }
-    Affine<Fp> multiples[MULTIPLES];
-    normalize(sums, MULTIPLES, [&](u32 k, const Affine<Fp>& sum) { multiples[k] = sum; });
-
+    Orbit multiples[MULTIPLES];
+    const Fp z = tabulate(multiples, point);
     uint8_t residues[MAX_DIGITS];
     Point sum = {};
     ROLLED for (int i = recode(residues, s); i-- > 0;) {
         const Digit digit = DIGITS.by_residue[residues[i]];
-        if (digit.multiple >= 0) sum = plus(sum, turned(multiples[digit.multiple], digit.turns));
+        if (digit.multiple >= 0) sum = plus(sum, multiples[digit.multiple].turned(digit.turns));
         if (i > 0) sum = doubled(sum, 3);
     }
+    sum.z = times(sum.z, z);
     return to_xyzz(sum);
 }
 
@@ -165,8 +206,7 @@ DEVICE Xyzz<Fp> quarter_turn(const Xyzz<Fp>& point) {
         if (set) sum = plus(sum, point);
         doublings = 0;
     }
-    const Affine<Fp> top = turned({sum.x, sum.y}, 1);
-    return {top.x, top.y, sum.zz, sum.zzz};
+    return {times_beta(sum.x), -sum.y, sum.zz, sum.zzz};
 }
 
 }  // namespace ladder
