@@ -44,7 +44,7 @@ fn time(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
 fn sweep(device: impl Backend, from: u32, to: u32) -> Result<()> {
     println!("{}", device.describe());
     // As much as a prover takes on a card that holds its whole key.
-    let work_bytes = (144 << to).max(3 << 30);
+    let work_bytes = (160 << to).max(3 << 30);
     let backend = device.lane(Demand {
         twiddle_bytes: twiddle_bytes(1 << to),
         work_bytes,

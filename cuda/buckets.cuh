@@ -21,7 +21,7 @@ struct Carries {
     u32 count;
 };
 
-// Adds to what `buckets` hold. There is a thread for each of `carries`.
+// The buckets start empty. There is a thread for each of `carries`.
 template <class F>
 DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,
                        const u32* entry_count, const Stored<Affine<F>>* points) {
@@ -39,7 +39,6 @@ DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entr
     gathered.fetch(points, entry.point);
     Bucket<F>* out = continues ? carries.points + t : buckets + entry.bucket;
     Xyzz<F> sum = Xyzz<F>::infinity();
-    if (!continues) sum = out->get();
     for (u32 i = start; i < end; i++) {
         const Entry next = entry_at(i + 1);
         const Affine<F> point = gathered.get(entry.point);
@@ -48,7 +47,7 @@ DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entr
         if (next.bucket != entry.bucket) {
             out->set(sum);
             out = buckets + next.bucket;
-            if (next.bucket != NONE) sum = out->get();
+            sum = Xyzz<F>::infinity();
         }
         entry = next;
     }
@@ -91,31 +90,36 @@ DEVICE void fold(Bucket<F>* buckets, u32 rows, u32 bits, u32 log_half) {
     low->set(sum);
 }
 
-// For each row: the sums for bits 0 to bits - 1, then the sum of all.
+// For each row: the sums for bits 0 to bits - 1, then the sum of all. Rows were folded with
+// `folded_bits`, which is fewer after `halve_digits`.
 template <class F>
-DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits) {
+DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits,
+                   u32 folded_bits) {
     const u32 t = worker_index<F>(), row = t / (bits + 1), bit = t % (bits + 1);
-    if (row < rows)
-        out[t].set(buckets[(row << bits) + (1 << bit) % (1 << bits)].get().to_jacobian());
+    if (row >= rows) return;
+    u32 bucket = row * shared_among(bits, folded_bits) << folded_bits;
+    if (bit < bits) bucket += (bit / folded_bits << folded_bits) + (1 << bit % folded_bits);
+    out[t].set(buckets[bucket].get().to_jacobian());
 }
 
-#define BUCKET_KERNELS(group, F)                                                             \
-    KERNEL(POINT_THREADS, POINT_BLOCKS)                                                      \
-    accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,         \
-                       const u32* entry_count, const Stored<Affine<F>>* points) {            \
-        accumulate(buckets, carries, entries, entry_count, points);                          \
-    }                                                                                        \
-    KERNEL(POINT_THREADS)                                                                    \
-    merge_carries_##group(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) {         \
-        merge_carries(buckets, next, carries);                                               \
-    }                                                                                        \
-    KERNEL(POINT_THREADS, POINT_BLOCKS)                                                      \
-    fold_##group(Bucket<F>* buckets, u32 rows, u32 bits, u32 log_half) {                     \
-        fold(buckets, rows, bits, log_half);                                                 \
-    }                                                                                        \
-    KERNEL(POINT_THREADS)                                                                    \
-    gather_##group(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits) { \
-        gather(out, buckets, rows, bits);                                                    \
+#define BUCKET_KERNELS(group, F)                                                           \
+    KERNEL(POINT_THREADS, POINT_BLOCKS)                                                    \
+    accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,       \
+                       const u32* entry_count, const Stored<Affine<F>>* points) {          \
+        accumulate(buckets, carries, entries, entry_count, points);                        \
+    }                                                                                      \
+    KERNEL(POINT_THREADS)                                                                  \
+    merge_carries_##group(Bucket<F>* buckets, Carries<F> next, Carries<F> carries) {       \
+        merge_carries(buckets, next, carries);                                             \
+    }                                                                                      \
+    KERNEL(POINT_THREADS, POINT_BLOCKS)                                                    \
+    fold_##group(Bucket<F>* buckets, u32 rows, u32 bits, u32 log_half) {                   \
+        fold(buckets, rows, bits, log_half);                                               \
+    }                                                                                      \
+    KERNEL(POINT_THREADS)                                                                  \
+    gather_##group(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows, u32 bits, \
+                   u32 folded_bits) {                                                      \
+        gather(out, buckets, rows, bits, folded_bits);                                     \
     }
 
 BUCKET_KERNELS(g1, Fp)

@@ -1,4 +1,4 @@
-// Adds sorted entries into buckets in affine form.
+// Adds sorted entries in affine form.
 //
 // An affine addition is 2 multiplications, a squaring and an inversion. Additions that do not
 // depend on each other can share their inversion, at 3 more multiplications each. So the entries
@@ -7,26 +7,30 @@
 // factor, which makes them 1,440 wide multiply-adds, against 2,412 in `Xyzz`. But an addition moves
 // about 500 bytes in G1, so this pays only with HBM.
 //
-// A chain writes each bucket that starts inside it. What it adds before the first of those is its
-// carry, and the carries are a shorter list of entries for `accumulate`.
+// Chains turn a pass into a shorter one with the same totals. A chain writes its sum wherever a
+// bucket ends, and goes on adding to it. The next bucket of the row then counts that sum too, with
+// a larger digit, so the sum's own digit is the negated difference: nearly always -1. That is
+// summation by parts, and it leaves one affine addition for each bucket where `fold` takes two in
+// `Xyzz`. Only at the end of a row or of the chain does a sum keep its bucket's digit.
 //
 // On an H100, a wide multiply-add takes about four cycles and any other instruction one, and they
 // do not overlap. So neither Karatsuba's method nor FP64 saves time.
 #pragma once
 
-#include "buckets.cuh"
 #include "factor.cuh"
 #include "gathered.cuh"
+#include "sort.cuh"
 #include "warp_inverse.cuh"
 
 // How many blocks a multiprocessor runs at once, and each thread's registers. They leave room for a
 // block of a sort. With three blocks, registers spill, which costs a quarter.
 constexpr u32 CHAIN_BLOCKS = 2, CHAIN_REGISTERS = 192;
 
-// A link is the point of a chain's next entry, with NEW_BUCKET if that starts a bucket. Past the
-// chain's end it is NONE. A warp's chains are far apart in the entries, so reading one entry of
-// each would waste most of every access. So the links of several sweeps are copied side by side.
-constexpr u32 NEW_BUCKET = 1 << 30, LINKED_SWEEPS = 16;
+// A link is the point of a chain's next entry, with NEW_BUCKET and NEW_ROW if it starts those. Past
+// the chain's end it is NONE. No query has 2^29 points. A warp's chains are far apart in the
+// entries, so reading one entry of each would waste most of every access. So the links of several
+// sweeps are copied side by side.
+constexpr u32 NEW_BUCKET = 1 << 30, NEW_ROW = 1 << 29, LINKED_SWEEPS = 16;
 
 // A chain's sum so far. With its coordinates negated, most steps of an addition are sums, which
 // need no reduction to stay positive. Only `minus_x` is reduced; `minus_y` is below 6p.
@@ -103,38 +107,50 @@ struct Waiting {
     }
 };
 
+// Makes the compiler read shared memory again where it would keep the values. An addition that is
+// held across a product spills registers, which costs a tenth of an MSM.
+DEVICE void reread_memory() { asm volatile("" ::: "memory"); }
+
 template <class F>
 struct Chains {
     const Entry* entries;
     const u32* entry_count;
     const Stored<Affine<F>>* points;
-    Bucket<F>* buckets;  // start empty
-    Stored<Affine<F>>* carries;
-    Entry* carry_entries;
-    u32* carry_count;
+    // A place for each bucket, and then one for each chain. The digits start as NONE.
+    Stored<Affine<F>>* sums;
+    u32* digits;
     Waiting<F>* waiting;
-    u32* links;     // LINKED_SWEEPS for each chain of each thread
+    u32* links;  // LINKED_SWEEPS for each chain of each thread
+    u32 buckets;
+    u32 row_bits;   // zero keeps every bucket apart
     u32 most_each;  // chains that a thread has room for
 
-    // Writes the links that follow entry `first`, in a chain that ends at `end`.
-    DEVICE void link(u32* out, u32 first, u32 end) const {
+    // Writes the links that follow a chain's entry `first`, and the digits of the sums that end
+    // there.
+    DEVICE void link(u32* out, u32 chain, u32 first, u32 end) const {
         Entry run[LINKED_SWEEPS + 1];
         UNROLL for (u32 i = 0; i <= LINKED_SWEEPS; i++) {
             run[i] = first + i < end ? entries[first + i] : Entry{NONE, NONE};
         }
         UNROLL for (u32 i = 0; i < LINKED_SWEEPS; i++) {
-            const bool starts = run[i + 1].bucket != run[i].bucket;
-            out[i * POINT_THREADS] = run[i + 1].point | (starts ? NEW_BUCKET : 0);
+            const u32 bucket = run[i].bucket, next = run[i + 1].bucket;
+            u32 link = run[i + 1].point;
+            if (next != bucket) {
+                const bool new_row = (bucket ^ next) >> row_bits;
+                const u32 step = (bucket >> row_bits << row_bits) + next - bucket - 1;
+                digits[next == NONE ? buckets + chain : bucket] = new_row ? bucket : step | NEGATE;
+                link |= new_row ? NEW_BUCKET | NEW_ROW : NEW_BUCKET;
+            }
+            out[i * POINT_THREADS] = link;
         }
     }
 
     DEVICE void add_all() const {
         const u32 workers = gridDim.x * POINT_THREADS / F::LANES, total = *entry_count,
                   t = threadIdx.x;
-        // More chains share each inversion, and leave more carries.
+        // More chains share each inversion, and leave more sums.
         const u32 each = min(most_each, 1 + u32(sqrtf(2.f * total / workers)));
         const u32 length = max(1u, shared_among(total, each * workers));
-        if (thread_index() == 0) *carry_count = shared_among(total, length);
         Waiting<F>* const own = waiting + each * blockIdx.x;
         const auto chain_of = [&](u32 k) { return k * workers + worker_index<F>(); };
         const auto link_of = [&](u32 k, u32 sweep) {
@@ -149,7 +165,7 @@ struct Chains {
         ROLLED for (u32 sweep = 0; sweep < length; sweep++) {
             ROLLED for (u32 k = 0; k < each && sweep % LINKED_SWEEPS == 0; k++) {
                 const u32 start = chain_of(k) * length;
-                link(link_of(k, sweep), start + sweep, min(start + length, total));
+                link(link_of(k, sweep), chain_of(k), start + sweep, min(start + length, total));
             }
             // Each sweep goes back the way that the last one came, which undoes its running
             // product.
@@ -165,7 +181,7 @@ struct Chains {
             runs = F::one();
             ROLLED for (u32 left = each; left-- > 0; k += forward) {
                 const u32 chain = chain_of(k), at = chain * length + sweep, link = next_link;
-                const u32 point = link == NONE ? NONE : link & ~NEW_BUCKET;
+                const u32 point = link == NONE ? NONE : link & ~(NEW_BUCKET | NEW_ROW);
                 const bool ends_bucket = link & NEW_BUCKET && at < total;
                 Running<F> sum;
                 if (sweep == 0) {
@@ -176,33 +192,22 @@ struct Chains {
                 await_copies();
                 gathered.fetch(points, point);
                 if (left > 0) next_link = *link_of(k + forward, sweep);
-                u32 bucket = NONE, first_bucket = NONE;
-                if (ends_bucket)
-                    bucket = entries[at].bucket, first_bucket = entries[at - sweep].bucket;
+                u32 place = buckets + chain;
+                if (ends_bucket && link != NONE) place = entries[at].bucket;
                 if (sweep > 0) {
-                    const Addition<F> addition = staged.get();
-                    const F run = addition.run();
                     const Factor<F> inverse(over_runs);
-                    const F slope = inverse.loose_product(addition.rise);
-                    over_runs = inverse.loose_product(run);
-                    sum = addition.sum(slope);
+                    over_runs = inverse.loose_product(staged.get().run());
+                    reread_memory();
+                    const F slope = inverse.loose_product(staged.rise.get(t));
+                    reread_memory();
+                    sum = staged.get().sum(slope);
                 }
+                if (ends_bucket) sums[place].set(sum.point());
                 const Affine<F> b = gathered.get(point);
                 if (sweep > 0 && left > 0) staged.fetch(own[k + forward]);
-                Addition<F> begun;
-                if (ends_bucket) {
-                    const Affine<F> a = sum.point();
-                    if (bucket == first_bucket) {
-                        carries[chain].set(a);
-                        carry_entries[chain] = {chain, bucket};
-                    } else if (!a.is_infinity()) {
-                        buckets[bucket].set({a.x, a.y, F::one(), F::one()});
-                    }
-                    begun = Addition<F>::giving(b);
-                } else {
-                    begun = Addition<F>::of(sum, b);
-                }
                 if (sweep + 1 == length) continue;
+                if (link & NEW_ROW) sum = {};
+                const Addition<F> begun = Addition<F>::of(sum, b);
                 own[k].b_x.set(t, begun.b.x);
                 own[k].b_y.set(t, begun.b.y);
                 own[k].minus_a_x.set(t, begun.minus_a_x);

@@ -4,7 +4,7 @@
 
 #include "common.cuh"
 
-constexpr u32 NEGATE = 1u << 31, MAX_BATCH = 11;
+constexpr u32 NEGATE = 1u << 31, MAX_BATCH = 16;
 
 // `count` windows of `width` bits each, from bit `first_bit` up. Each `per_pass` of them number
 // their buckets together.
@@ -52,6 +52,18 @@ window_digits(u32* digits, ScalarSet set, Windows windows) {
         const u32 bucket = (row << (windows.width - 1)) + size - 1;
         digits[w * set.stride + i] = size == 0 ? NONE : bucket | (negative != flipped ? NEGATE : 0);
     }
+}
+
+// Makes two rows of each row of 2^bits buckets: one for the `low_bits` of a bucket's number, and
+// one for the rest. The `n` digits become those of the first, and are followed by those of the
+// second.
+KERNEL(256) halve_digits(u32* digits, u32 n, u32 bits, u32 low_bits) {
+    const u32 i = thread_index();
+    if (i >= n) return;
+    const u32 digit = digits[i], row = (digit & ~NEGATE) >> bits, number = digit % (1 << bits);
+    const u32 first = (digit & NEGATE) | (2 * row << low_bits), high = number >> low_bits;
+    digits[i] = digit == NONE ? NONE : first + number % (1 << low_bits);
+    digits[n + i] = digit == NONE || high == 0 ? NONE : first + (1 << low_bits) + high;
 }
 
 // The variables in [first, end) that have a point: one each, in order, for those in `used`.

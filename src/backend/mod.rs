@@ -29,7 +29,7 @@ pub use self::{
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
 
 /// The most witnesses that share one pass over a key's points.
-pub const MAX_BATCH: usize = 11;
+pub const MAX_BATCH: usize = 16;
 
 /// The least working memory, besides its scalars, in which a back end does any MSM.
 pub const LEAST_SCRATCH_BYTES: u64 = 8 << 20;

@@ -344,14 +344,14 @@ pub fn large_msms_match_their_logarithms<B: Backend>(backend: &B) {
 }
 
 pub fn witness_msms_match_their_logarithms<B: Backend>(backend: &B) {
-    fn cases<B: Backend, C: Curve>(backend: &B, len: usize) {
+    fn cases<B: Backend, C: Curve>(backend: &B, len: usize, wide_share: f64) {
         let rng = &mut rng();
         let mut used = Bits::default();
         (0..len).for_each(|_| used.push(rng.gen_bool(0.7).into(), 1));
         let used = Mask::from(used);
         let mut mixed = || {
             let value = |_| {
-                if rng.gen_bool(0.05) {
+                if rng.gen_bool(wide_share) {
                     Scalar::random(&mut *rng)
                 } else {
                     u64::from(rng.gen_bool(0.5)).into()
@@ -378,9 +378,10 @@ pub fn witness_msms_match_their_logarithms<B: Backend>(backend: &B) {
             assert_eq!(sums, expected.collect::<Vec<_>>());
         }
     }
-    cases::<B, G1Projective>(backend, 20_003);
-    cases::<B, G1Projective>(&cramped(backend), 40_003);
-    cases::<B, G2Projective>(backend, 333);
+    // On a GPU, so many points give a whole batch one pass, and the cramped lane takes two.
+    cases::<B, G1Projective>(backend, 96_003, 0.005);
+    cases::<B, G1Projective>(&cramped(backend), 40_003, 0.035);
+    cases::<B, G2Projective>(backend, 333, 0.05);
 }
 
 pub fn a_repeated_block_counts_each_time<B: Backend>(backend: &B) {

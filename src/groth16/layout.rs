@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The most that a batch of several witnesses takes.
-const BATCH_BYTES: u64 = 1280 << 20;
+const BATCH_BYTES: u64 = 1 << 30;
 const POINT_BYTES: u64 = 96;
 /// The parts in which a side lane is divided.
 const SIDE_SHARES: u64 = 16;
@@ -121,7 +121,7 @@ impl Need {
 
     /// Working memory in which an MSM takes its largest passes.
     fn ample_work(self) -> u64 {
-        self.each(144).max(self.each(2048).min(3 << 30)) + LEAST_SCRATCH_BYTES
+        self.each(160).max(self.each(2048).min(3 << 30)) + LEAST_SCRATCH_BYTES
     }
 
     /// The ways to prove with streamed points, from the fastest: the parts, the main lane's slots,

@@ -69,6 +69,7 @@ std::map<std::string, Kernel> kernels = {
     ONE(combine),
     ONE(bit_reverse),
     ONE(window_digits),
+    ONE(halve_digits),
     ONE(pattern_digits),
     ONE(wide_points),
     ONE(count_prefixes),

@@ -51,7 +51,7 @@ constants! {
     LOG_LOW_TWIDDLES: u32 = 18 => "LOG_LOW_TWIDDLES";
     LOG_TILE: u32 = 9 => "LOG_TILE";
     MATRIX_BYTES: usize = 1536 => "sizeof(FactorMatrix)";
-    MAX_BATCH: usize = 11 => "MAX_BATCH";
+    MAX_BATCH: usize = 16 => "MAX_BATCH";
     MULTIPLES_PER_THREAD: usize = 8 => "MULTIPLES_PER_THREAD";
     /// The threads of a block in the NTT's passes on the tensor cores.
     NTT_THREADS: usize = 256 => "32 * NTT_WARPS";
@@ -209,12 +209,12 @@ structs! {
         entries: u64,
         entry_count: u64,
         points: u64,
-        buckets: u64,
-        carries: u64,
-        carry_entries: u64,
-        carry_count: u64,
+        sums: u64,
+        digits: u64,
         waiting: u64,
         links: u64,
+        buckets: u32,
+        row_bits: u32,
         most_each: u32,
     }
 }

@@ -22,6 +22,22 @@ pub fn working_bytes<C: Curve>(digits: usize, buckets: usize) -> usize {
     (2 * C::BYTES + 4) * (buckets + threads + threads / 4)
 }
 
+/// Where a pass's results go. Each row has `bits + 1` Jacobian points: the sum of the buckets that have
+/// each bit in their number, then the sum of all. With [`Pass::totals_only`], they may be any points
+/// that give the same total.
+#[derive(Clone, Copy)]
+pub struct BitSums {
+    address: u64,
+    rows: u32,
+    bits: u32,
+}
+
+impl BitSums {
+    pub fn of(pass: &Pass, address: u64) -> Self {
+        Self { address, rows: pass.rows, bits: pass.bits }
+    }
+}
+
 struct CarryList {
     points: Buffer,
     buckets: Buffer,
@@ -43,8 +59,12 @@ impl CarryList {
 
 impl Cuda {
     /// Sorts a pass, and then does as [`Self::sum_sorted`].
-    pub(super) fn sum_buckets<C: Curve>(&self, points: u64, pass: &Pass, out: u64) -> Result<()> {
-        self.pace()?;
+    pub(super) fn sum_buckets<C: Curve>(
+        &self,
+        points: u64,
+        pass: &Pass,
+        out: BitSums,
+    ) -> Result<()> {
         // What outlives the sort is allocated first, so that the rest leaves one gap.
         let list = || self.list(pass.digit_count(), pass.bucket_count());
         let entries = list()?;
@@ -52,14 +72,17 @@ impl Cuda {
         self.sum_sorted::<C>((sorted, points), pass, out)
     }
 
-    /// Writes `bits + 1` Jacobian points for each row to `out`: the sum of the buckets that have
-    /// each bit in their number, then the sum of all.
+    /// Writes a sorted pass's results to `out`. Chains, where they apply, shorten the pass first.
     pub(super) fn sum_sorted<C: Curve>(
         &self,
-        entries: (Sorted, u64),
+        (sorted, points): (Sorted, u64),
         pass: &Pass,
-        out: u64,
+        out: BitSums,
     ) -> Result<()> {
+        if self.card.chaining.applies(pass) {
+            let shorter = self.add_chains::<C>((sorted, points), pass)?;
+            return self.sum_buckets::<C>(shorter.points.address(), &shorter.pass, out);
+        }
         let bucket_bytes = 2 * C::BYTES;
         let kernel = |name: &str| format!("{name}_{}", C::NAME);
         let workers = Grid::of_points::<C>;
@@ -71,9 +94,6 @@ impl Cuda {
         };
         let buckets = self.work(bucket_bytes * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
-        let add_chains = || self.add_chains::<C>(&buckets, entries, pass.scratch_bytes);
-        let chain_carries = self.card.chaining.applies(pass).then(add_chains).transpose()?;
-        let (sorted, points) = chain_carries.as_ref().map_or(entries, |carries| carries.sorted());
 
         let threads = (WAVES * POINT_BLOCKS * POINT_THREADS * self.card.multiprocessors)
             .min(MAX_THREADS)
@@ -110,7 +130,7 @@ impl Cuda {
             carries = next;
         }
 
-        let (rows, bits) = (pass.rows(), pass.bits);
+        let (rows, bits) = (pass.rows, pass.bits);
         for log_half in (0..bits).rev() {
             let grid = workers(((rows * (bits - log_half)) as usize) << log_half);
             // SAFETY: a step stays inside each row's buckets.
@@ -118,8 +138,19 @@ impl Cuda {
                 launch!(self.queue, &kernel("fold"), grid, buckets.address(), rows, bits, log_half)?
             };
         }
-        let grid = workers((rows * (bits + 1)) as usize);
-        // SAFETY: the caller has room for that many points at `out`.
-        unsafe { launch!(self.queue, &kernel("gather"), grid, out, buckets.address(), rows, bits) }
+        let grid = workers((out.rows * (out.bits + 1)) as usize);
+        // SAFETY: the caller has room for that many points.
+        unsafe {
+            launch!(
+                self.queue,
+                &kernel("gather"),
+                grid,
+                out.address,
+                buckets.address(),
+                out.rows,
+                out.bits,
+                bits
+            )
+        }
     }
 }

@@ -1,17 +1,25 @@
 //! Fits an MSM into the working memory that there is.
 
-use super::{buckets, chains::Chaining, sort::List};
+use super::{
+    buckets,
+    chains::{self, Chaining},
+    sort::List,
+};
 use crate::backend::{Curve, MAX_BATCH, last_fitting};
 
 pub const MAX_WINDOWS: u32 = 64;
-pub const MAX_WIDTH: u32 = 22;
+pub const MAX_WIDTH: u32 = 24;
+/// Every budget has a bucket for each pattern of this many witnesses' bits.
+const LEAST_PATTERN_BITS: u32 = 11;
 /// For the results, and the rounding of every piece.
 const SMALL_BUFFERS: usize = 2 << 20;
 
-/// The digits of a window over a full-size domain, and the buckets of the widest window.
+/// The digits of a window over a full-size domain, and the most buckets that repay their folding there.
 const WINDOW_DIGITS: usize = 1 << 27;
-const WINDOW_BUCKETS: usize = 1 << (MAX_WIDTH - 1);
-/// The most of such windows in a pass. It has fewer carries and inversions than they would have
+const WINDOW_BUCKETS: usize = 1 << 21;
+/// Chains make buckets cheap, and a sort of three levels tells this many apart.
+const CHAINED_BUCKETS: usize = 1 << 24;
+/// The most of such windows in a pass. It has fewer chains and inversions than they would have
 /// apart, and takes about 0.1 s in G1, which is as long as an urgent job should wait for it.
 const MOST_PASS_WINDOWS: usize = 3;
 
@@ -32,11 +40,13 @@ pub struct Budget {
 
 impl Budget {
     /// Besides the digits, a pass has its sorted list, and in turn the sort's spare list and the
-    /// buckets. Chains add their scratch to the buckets. Overlapped passes have all of it at once, and
-    /// the next one's list too.
+    /// buckets. Overlapped passes have all of it at once, and the next one's list too.
     fn bytes<C: Curve>(self) -> usize {
         let Self { pass_digits: digits, group_digits, buckets, scratch_bytes, overlapped } = self;
-        let adding = buckets::working_bytes::<C>(digits, buckets) + scratch_bytes;
+        let adding = match scratch_bytes {
+            0 => buckets::working_bytes::<C>(digits, buckets),
+            _ => chains::working_bytes::<C>(digits, buckets) + scratch_bytes,
+        };
         let list = List::bytes(digits, buckets);
         let rest = if overlapped { adding + 2 * list } else { adding.max(list) };
         SMALL_BUFFERS + 4 * group_digits + list + rest
@@ -49,19 +59,25 @@ impl Budget {
         };
         let least = |pass_digits: usize, group_digits: usize, buckets: usize, overlapped: bool| {
             let windows = pass_digits.div_ceil(WINDOW_DIGITS).clamp(1, MOST_PASS_WINDOWS);
-            let buckets = buckets.clamp(1 << MAX_BATCH, windows * WINDOW_BUCKETS);
             let scratch_bytes = *chaining.scratch_bytes(n, pass_digits).start();
-            Self { pass_digits, group_digits, buckets, scratch_bytes, overlapped }
+            let chained = CHAINED_BUCKETS >> u32::from(windows < MOST_PASS_WINDOWS);
+            let most = (scratch_bytes > 0).then_some(chained).into_iter();
+            most.chain([windows * WINDOW_BUCKETS]).map(move |most| {
+                let buckets = buckets.clamp(1 << LEAST_PATTERN_BITS, most);
+                Self { pass_digits, group_digits, buckets, scratch_bytes, overlapped }
+            })
         };
         // An addition in G2 takes four times as long.
         let longest = MOST_PASS_WINDOWS * WINDOW_DIGITS / C::LANES.pow(2);
         let overlapped = (1..=(longest / n.max(1)).clamp(1, MAX_WINDOWS as usize / 4)).rev();
         let overlapped =
-            overlapped.map(|windows| least(windows * n, windows * n, windows * n / 4, true));
+            overlapped.flat_map(|windows| least(windows * n, windows * n, windows * n / 4, true));
         let in_turn = halves((MAX_WINDOWS as usize * n).min(1 << 25)).flat_map(|digits| {
-            [(4, 6), (4, 3), (16, 3), (16, 1)].map(|(digits_per_bucket, windows)| {
-                least(digits, digits.max(windows * n), digits / digits_per_bucket, false)
-            })
+            [(4, 6), (4, 3), (16, 3), (16, 1)].into_iter().flat_map(
+                move |(digits_per_bucket, windows)| {
+                    least(digits, digits.max(windows * n), digits / digits_per_bucket, false)
+                },
+            )
         });
         // Only chains leave room on a multiprocessor for a sort.
         let overlapped = overlapped.filter(|budget| budget.scratch_bytes > 0);
@@ -70,6 +86,12 @@ impl Budget {
             let most = *chaining.scratch_bytes(n, least.pass_digits).end();
             Some(Self { scratch_bytes: (least.scratch_bytes + spare).min(most), ..least })
         })
+    }
+
+    /// How many witnesses' bits one pass has the buckets for. Chains hand all of such a pass's buckets on
+    /// to a shorter pass, which has room for a quarter of the budget's at these sizes.
+    pub fn pattern_bits(self) -> usize {
+        ((self.buckets / 4).ilog2().max(LEAST_PATTERN_BITS) as usize).min(MAX_BATCH)
     }
 
     /// The most scalars, of `n`, that one MSM takes in `free` bytes, if each needs `extra` besides.

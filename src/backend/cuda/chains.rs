@@ -1,4 +1,4 @@
-//! Adds most of a large pass into its buckets by batched affine additions.
+//! Turns a large pass into a far shorter one, by batched affine additions.
 
 use std::ops::RangeInclusive;
 
@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::{
     Cuda,
     abi::{self, CHAIN_BLOCKS, ENTRY_BYTES, LINKED_SWEEPS, POINT_THREADS},
+    buckets,
     memory::Buffer,
     queue::{Grid, launch},
     sort::{Pass, Sorted},
@@ -16,13 +17,15 @@ use crate::backend::Curve;
 /// The four elements of Fp in which a thread keeps an addition that waits for its inverse.
 const WAITING_BYTES: usize = 4 * 48;
 const LINK_BYTES: usize = 4 * LINKED_SWEEPS;
-/// What a thread needs for each of its chains: an addition, its links, and its carry with an entry.
-const CHAIN_BYTES: usize = WAITING_BYTES + LINK_BYTES + 96 + ENTRY_BYTES;
+/// What the shorter pass takes for each sum besides its point: two digits, each in two lists.
+const LISTED_BYTES: usize = 2 * (4 + 2 * ENTRY_BYTES);
+/// What a thread needs for each of its chains: an addition, its links, and its last sum.
+const CHAIN_BYTES: usize = WAITING_BYTES + LINK_BYTES + 96 + LISTED_BYTES;
 /// The scratch that makes chains of 32 entries. With less, too few of them share an inversion.
 const SCRATCH_BYTES_PER_DIGIT: usize = CHAIN_BYTES / 32;
 /// A pass makes do with this much, and has no use for more than twice as much.
 const ENOUGH_SCRATCH_BYTES: usize = 1024 << 20;
-/// With fewer, the chains are too short or too few to repay their carries and inversions.
+/// With fewer, the chains are too short or too few to repay their last sums and inversions.
 const MIN_DIGITS: usize = 1 << 23;
 const MIN_POINTS: usize = 1 << 20;
 
@@ -57,63 +60,87 @@ impl Chaining {
     pub fn applies(self, pass: &Pass) -> bool {
         #[cfg(test)]
         if self == Self::Always {
-            return true;
+            return pass.scratch_bytes > 0;
         }
-        pass.scratch_bytes > 0 && pass.digit_count() >= MIN_DIGITS
+        // An MSM's plan counts on chains for its many buckets.
+        pass.scratch_bytes > 0 && (pass.totals_only || pass.digit_count() >= MIN_DIGITS)
     }
 }
 
-/// What each chain has added to the bucket that it starts in.
-pub struct Carries {
-    points: Buffer,
-    entries: Buffer,
-    count: Buffer,
+/// What a pass takes besides its scratch: a sum for each bucket, and the shorter passes' own buckets.
+pub fn working_bytes<C: Curve>(digits: usize, buckets: usize) -> usize {
+    // A pass in chains has at most 32 windows of 16 MSMs. The halves of those rows have 64 times the
+    // root of its buckets, and each of theirs takes a sum too.
+    let later_buckets = buckets.min(128 * buckets.isqrt());
+    (C::BYTES + LISTED_BYTES) * buckets + buckets::working_bytes::<C>(digits, later_buckets)
 }
 
-impl Carries {
-    /// As entries, and the address of their points.
-    pub fn sorted(&self) -> (Sorted, u64) {
-        let (entries, count) = (self.entries.address(), self.count.address());
-        (
-            Sorted { entries, count, capacity: self.entries.bytes() / ENTRY_BYTES },
-            self.points.address(),
-        )
-    }
+/// The sums that chains leave, as a pass of their own.
+pub struct Shorter {
+    pub pass: Pass,
+    pub points: Buffer,
+    _digits: Buffer,
 }
 
 impl Cuda {
-    /// Returns what is left to add to the buckets.
     pub(super) fn add_chains<C: Curve>(
         &self,
-        buckets: &Buffer,
         (sorted, points): (Sorted, u64),
-        scratch_bytes: usize,
-    ) -> Result<Carries> {
+        pass: &Pass,
+    ) -> Result<Shorter> {
         let threads = self.card.multiprocessors * CHAIN_BLOCKS * POINT_THREADS;
-        let most_each = (scratch_bytes / CHAIN_BYTES / threads).max(1);
-        let count = most_each * threads / C::LANES;
+        let workers = threads / C::LANES;
+        // The kernel makes the same choice for the digits that are not zero.
+        let wanted = 1 + (2 * sorted.capacity / workers).isqrt();
+        let most_each = (pass.scratch_bytes / CHAIN_BYTES / threads).clamp(1, wanted);
+        let n = pass.bucket_count() + most_each * workers;
+        let (sums, digits) = (self.work(C::BYTES * n)?, self.work(2 * 4 * n)?);
         let waiting = self.work(WAITING_BYTES * most_each * threads)?;
         let links = self.work(LINK_BYTES * most_each * threads)?;
-        let carries = Carries {
-            points: self.work(C::BYTES * count)?,
-            entries: self.work(ENTRY_BYTES * count)?,
-            count: self.work(4)?,
-        };
         let chains = abi::Chains {
             entries: sorted.entries,
             entry_count: sorted.count,
             points,
-            buckets: buckets.address(),
-            carries: carries.points.address(),
-            carry_entries: carries.entries.address(),
-            carry_count: carries.count.address(),
+            sums: sums.address(),
+            digits: digits.address(),
             waiting: waiting.address(),
             links: links.address(),
+            buckets: pass.bucket_count() as u32,
+            row_bits: if pass.totals_only { pass.bits } else { 0 },
             most_each: most_each as u32,
         };
         let (kernel, grid) = (format!("add_chains_{}", C::NAME), Grid::of(threads, POINT_THREADS));
+        self.queue.fill(&digits, 0xff)?;
         // SAFETY: each buffer has room for the most chains that the kernel makes.
         unsafe { launch!(self.queue, &kernel, grid, chains)? };
-        Ok(carries)
+
+        let mut shorter = Pass {
+            digits: digits.address(),
+            n,
+            point_of: 0,
+            windows: 1,
+            totals_only: false,
+            scratch_bytes: 0,
+            ..*pass
+        };
+        if pass.totals_only {
+            // Halves have so few buckets that folding them costs little. Their chains take the room of
+            // this pass's additions and links.
+            let (bits, scratch_bytes) = (pass.bits.div_ceil(2), pass.scratch_bytes / 2);
+            shorter = Pass { windows: 2, rows: 2 * pass.rows, bits, scratch_bytes, ..shorter };
+            // SAFETY: there is room for two digits for each sum.
+            unsafe {
+                launch!(
+                    self.queue,
+                    "halve_digits",
+                    Grid::of(n, 256),
+                    digits.address(),
+                    n as u32,
+                    pass.bits,
+                    bits
+                )?
+            };
+        }
+        Ok(Shorter { pass: shorter, points: sums, _digits: digits })
     }
 }

@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use super::{
     Cuda,
     abi::{self, Windows},
+    buckets::BitSums,
     budget::Budget,
     bytes::point_bytes_mut,
     memory::{ALIGN, Buffer},
@@ -59,23 +60,22 @@ impl Msms<'_> {
         Ok(())
     }
 
-    /// The pass that starts with window `first` of a group, and the address for its results.
-    pub fn pass(&self, windows: Windows, first: u32, digits: &Buffer) -> (Pass, u64) {
+    /// The pass that starts with window `first` of a group, and the place for its results.
+    pub fn pass(&self, windows: Windows, first: u32, digits: &Buffer) -> (Pass, BitSums) {
+        let count = windows.per_pass.min(windows.count - first);
         let pass = Pass {
             digits: digits.address() + 4 * self.n as u64 * u64::from(first),
             n: self.n,
             point_of: self.point_of,
-            windows: windows.per_pass.min(windows.count - first),
-            sets: self.sets.len() as u32,
+            windows: count,
+            rows: count * self.sets.len() as u32,
             bits: windows.width - 1,
+            totals_only: true,
             scratch_bytes: self.budget.scratch_bytes,
         };
         let bit_bytes = self.results.bytes() as u64 / u64::from(SCALAR_BITS);
-        (
-            pass,
-            self.results.address()
-                + bit_bytes * u64::from(windows.first_bit + first * windows.width),
-        )
+        let offset = bit_bytes * u64::from(windows.first_bit + first * windows.width);
+        (pass, BitSums::of(&pass, self.results.address() + offset))
     }
 }
 
@@ -174,6 +174,7 @@ impl Cuda {
         msms.cut(&self.queue, windows, &digits)?;
         (0..windows.count).step_by(windows.per_pass as usize).try_for_each(|first| {
             let (pass, out) = msms.pass(windows, first, &digits);
+            self.pace()?;
             self.sum_buckets::<C>(msms.points, &pass, out)
         })
     }

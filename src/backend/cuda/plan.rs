@@ -15,8 +15,8 @@ const PASS_GROWTH: usize = 3;
 /// The windows of each group, for `n` scalars in all of `sets` MSMs. Widths differ by at most one, so
 /// no window is nearly empty.
 pub fn plan(n: usize, sets: usize, budget: Budget) -> Vec<Windows> {
-    // In multiplications. A bucket costs two additions of 14 and their traffic.
-    let (point, bucket) = (if budget.scratch_bytes > 0 { 7 } else { 10 }, 48);
+    // In multiplications. A folded bucket costs two additions of 14 and their traffic.
+    let (point, bucket) = if budget.scratch_bytes > 0 { (7, 10) } else { (10, 48) };
     let cost = |windows: u32| {
         let (narrow, wider) = (SCALAR_BITS / windows, SCALAR_BITS % windows);
         point * n * windows as usize

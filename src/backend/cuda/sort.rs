@@ -14,6 +14,7 @@ const LEVEL_BITS: u32 = 7;
 const MOST_LEVEL_BITS: u32 = SORT_THREADS.ilog2();
 
 /// The digits of some windows.
+#[derive(Clone, Copy)]
 pub struct Pass {
     /// The address of `n` digits for each window.
     pub digits: u64,
@@ -21,9 +22,11 @@ pub struct Pass {
     /// The address of each digit's point number, or zero for the digit's own index.
     pub point_of: u64,
     pub windows: u32,
-    /// A window has a row of 2^bits buckets for each of this many MSMs.
-    pub sets: u32,
+    /// Each has 2^bits buckets, and is a window of one MSM.
+    pub rows: u32,
     pub bits: u32,
+    /// Whether only each row's total is needed, and not its sum for each bit.
+    pub totals_only: bool,
     /// For additions in chains, or zero if there is no room for them.
     pub scratch_bytes: usize,
 }
@@ -33,12 +36,8 @@ impl Pass {
         self.n * self.windows as usize
     }
 
-    pub fn rows(&self) -> u32 {
-        self.windows * self.sets
-    }
-
     pub fn bucket_count(&self) -> usize {
-        (self.rows() as usize) << self.bits
+        (self.rows as usize) << self.bits
     }
 }
 

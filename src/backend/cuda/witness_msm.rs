@@ -1,5 +1,5 @@
-//! A query times a batch of witnesses: one pass for all their bits, and one MSM for their field
-//! elements.
+//! A query times a batch of witnesses: one pass for all their bits, memory permitting, and one MSM for
+//! their field elements.
 
 use std::{mem, ops::Range};
 
@@ -8,6 +8,8 @@ use anyhow::Result;
 use super::{
     Cuda,
     abi::{self},
+    buckets::BitSums,
+    budget::Budget,
     bytes::point_bytes_mut,
     memory::Buffer,
     msm::Scalars,
@@ -52,7 +54,23 @@ impl Cuda {
         selection: &abi::Selection,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
-        let scratch_bytes = self.budget::<C>(n)?.scratch_bytes;
+        let budget = self.budget::<C>(n)?;
+        let passes = witnesses.len().div_ceil(budget.pattern_bits());
+        let mut sums = Vec::new();
+        for witnesses in witnesses.chunks(witnesses.len().div_ceil(passes)) {
+            sums.extend(self.subset_pass::<C>((points, n), selection, witnesses, budget)?);
+        }
+        Ok(sums)
+    }
+
+    /// As [`Self::subset_sums`], with a bucket for each pattern of the witnesses' bits.
+    fn subset_pass<C: Curve>(
+        &self,
+        (points, n): (u64, usize),
+        selection: &abi::Selection,
+        witnesses: &[&GpuWitness],
+        Budget { scratch_bytes, .. }: Budget,
+    ) -> Result<Vec<C>> {
         let mut batch = abi::Batch { ones: [0; MAX_BATCH], count: witnesses.len() as u32 };
         for (index, witness) in witnesses.iter().enumerate() {
             batch.ones[index] = witness.view.ones;
@@ -70,11 +88,13 @@ impl Cuda {
             n,
             point_of: 0,
             windows: 1,
-            sets: 1,
+            rows: 1,
             bits: batch.count,
+            totals_only: false,
             scratch_bytes,
         };
-        self.sum_buckets::<C>(points, &pass, results.address())?;
+        self.pace()?;
+        self.sum_buckets::<C>(points, &pass, BitSums::of(&pass, results.address()))?;
         self.queue.download(&results, point_bytes_mut(&mut sums))?;
         sums.pop();
         Ok(sums)
