@@ -24,7 +24,7 @@ struct Carries {
 // The buckets start empty. There is a thread for each of `carries`.
 template <class F>
 DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,
-                       const u32* entry_count, const Stored<Affine<F>>* points) {
+                       const u32* entry_count, Points<F> points) {
     __shared__ Gathered<F> gathered;
     const u32 t = worker_index<F>();
     if (t >= carries.count) return;
@@ -105,7 +105,7 @@ DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows,
 #define BUCKET_KERNELS(group, F)                                                           \
     KERNEL(POINT_THREADS, POINT_BLOCKS)                                                    \
     accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,       \
-                       const u32* entry_count, const Stored<Affine<F>>* points) {          \
+                       const u32* entry_count, Points<F> points) {                         \
         accumulate(buckets, carries, entries, entry_count, points);                        \
     }                                                                                      \
     KERNEL(POINT_THREADS)                                                                  \

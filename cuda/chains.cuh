@@ -115,7 +115,7 @@ template <class F>
 struct Chains {
     const Entry* entries;
     const u32* entry_count;
-    const Stored<Affine<F>>* points;
+    Points<F> points;
     // A place for each bucket, and then one for each chain. The digits start as NONE.
     Stored<Affine<F>>* sums;
     u32* digits;

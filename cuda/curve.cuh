@@ -57,6 +57,11 @@ struct Xyzz {
     // With z = zz, z^2 = zz^2 and z^3 = zzz^2.
     DEVICE Jacobian<F> to_jacobian() const { return {times(x, zz), times(y, zzz), zz}; }
 
+    // 1 / zz = (zz / zzz)^2. Infinity stays so, whatever stands for the inverse.
+    DEVICE Affine<F> to_affine(const F& over_zzz) const {
+        return {times(x, square(times(zz, over_zzz))), times(y, over_zzz)};
+    }
+
   private:
     // Adds the point (x + run, y + rise) over the same denominators.
     DEVICE void chord(const F& run, const F& rise) {
@@ -94,10 +99,9 @@ DEVICE void normalize(const Xyzz<F> (&points)[MOST], u32 count, Store store) {
         const Xyzz<F> point = points[k];
         Affine<F> affine = {};
         if (!point.is_infinity()) {
-            // 1 / zz = (zz / zzz)^2
             const F over_zzz = times(over_product, before[k]);
             over_product = times(over_product, point.zzz);
-            affine = {times(point.x, square(times(point.zz, over_zzz))), times(point.y, over_zzz)};
+            affine = point.to_affine(over_zzz);
         }
         store(k, affine);
     }

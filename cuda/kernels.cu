@@ -1,6 +1,7 @@
 // The one translation unit: every kernel that the CUDA back end launches.
 #include "buckets.cuh"
 #include "chains.cuh"
+#include "duplicates.cuh"
 #include "keys.cuh"
 #include "ntt.cuh"
 #include "points.cuh"

@@ -5,7 +5,7 @@ use std::io::Write;
 use blstrs::{G1Projective, G2Projective, Scalar};
 use ff::{Field, PrimeField};
 use group::{Group, UncompressedEncoding};
-use rand::{Rng, SeedableRng};
+use rand::{Rng, SeedableRng, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::r1cs::{
     Bits, Mask, Sparse, Term, record,
-    reference::{Synthesis, Toy, pack, pack_repeated},
+    reference::{Synthesis, Toy, pack, pack_hashes, pack_repeated},
 };
 
 const DEMAND: Demand = Demand {
@@ -37,6 +37,7 @@ macro_rules! backend_suite {
             backend::large_msms_match_their_logarithms,
             backend::witness_msms_match_their_logarithms,
             backend::a_repeated_block_counts_each_time,
+            backend::duplicates_count_each_time,
             backend::multiples_of_the_generator_match_blst,
             backend::a_point_off_the_curve_is_located,
             backend::the_sparse_product_matches_plain_synthesis,
@@ -103,6 +104,10 @@ fn load_bytes<B: Backend, C: Curve>(backend: &B, bytes: &[u8]) -> anyhow::Result
     backend.load_points(PointSource::new(&file, 5, bytes.len() / C::BYTES), Stay::Resident)
 }
 
+pub fn loaded<B: Backend, C: Curve>(backend: &B, points: &[C]) -> B::Points<C> {
+    load_bytes::<B, C>(backend, &encoded(points)).unwrap()
+}
+
 /// Points with known logarithms, so that any sum of them can be checked with one multiplication.
 fn known_points<B: Backend, C: Curve>(backend: &B, count: usize) -> (B::Points<C>, Vec<Scalar>) {
     let [start, step] = [Scalar::from(3).pow_vartime([500]), Scalar::from(5).pow_vartime([400])];
@@ -110,7 +115,7 @@ fn known_points<B: Backend, C: Curve>(backend: &B, count: usize) -> (B::Points<C
     let next = |&(point, log): &(C, Scalar)| Some((point + stride, log + step));
     let (points, logs): (Vec<C>, _) =
         std::iter::successors(Some((C::generator() * start, start)), next).take(count).unzip();
-    (load_bytes::<B, C>(backend, &encoded(&points)).unwrap(), logs)
+    (loaded(backend, &points), logs)
 }
 
 fn dot<'a>(a: impl IntoIterator<Item = &'a Scalar>, b: &[Scalar]) -> Scalar {
@@ -409,6 +414,47 @@ pub fn a_repeated_block_counts_each_time<B: Backend>(backend: &B) {
     }
     cases::<B, G1Projective>(backend, (13, 160));
     cases::<B, G2Projective>(backend, (11, 25));
+}
+
+pub fn duplicates_count_each_time<B: Backend>(backend: &B) {
+    fn cases<B: Backend, C: Curve>(backend: &B) {
+        // A GPU has room for the sums of only some of these, and takes the 33 in two parts.
+        let mut nodes = [&[131; 33][..], &[40; 9], &[5; 2], &[64; 3], &[7; 4], &[2, 300]].concat();
+        let rng = &mut rng();
+        let witnesses = [(); 3].map(|()| {
+            nodes.shuffle(rng);
+            pack_hashes(&nodes)
+        });
+        let wide_values = witnesses.each_ref().map(|z| z.wide_values().unwrap());
+        for (batch, skipped) in [(&witnesses[..], 0), (&witnesses[..1], 0), (&wide_values, 640)] {
+            let len = batch[0].shape.variables;
+            let mut used = Bits::default();
+            (0..len).for_each(|_| used.push(rng.gen_bool(0.7).into(), 1));
+            let variables = skipped..len - skipped.min(len % 64 + 128);
+            let chosen: Vec<usize> = variables.clone().filter(|&i| used.get(i)).collect();
+            // With so few different points, sums meet equal ones, opposite ones and infinity.
+            let few =
+                [0, 1, 2, 3].map(|log| (C::generator() * Scalar::from(log), Scalar::from(log)));
+            let signed = |_| match *few.choose(rng).unwrap() {
+                (point, log) if rng.gen_bool(0.5) => (-point, -log),
+                positive => positive,
+            };
+            let (points, logs): (Vec<C>, Vec<_>) = (0..=chosen.len()).map(signed).unzip();
+            let points = loaded(backend, &points);
+
+            let mask = backend.load_mask(&used.into()).unwrap();
+            let load = |z| backend.load_witness(z, variables.clone()).unwrap();
+            let loaded: Vec<_> = batch.iter().map(load).collect();
+            let selection = Selection { used: &mask, variables, first_point: 1 };
+            let loaded: Vec<_> = loaded.iter().collect();
+            let sums = backend.witness_msm::<C>(&points, selection, &loaded).unwrap();
+            let expected = batch.iter().map(|z| z.scalars());
+            let expected = expected.map(|z| dot(chosen.iter().map(|&i| &z[i]), &logs[1..]));
+            assert_eq!(sums, expected.map(|log| C::generator() * log).collect::<Vec<_>>());
+        }
+    }
+    cases::<B, G1Projective>(backend);
+    cases::<B, G2Projective>(backend);
 }
 
 pub fn multiples_of_the_generator_match_blst<B: Backend>(backend: &B) {

@@ -122,10 +122,15 @@ impl Path {
 
     /// Which leaf a path that fits its tree opens.
     pub fn position(&self) -> u64 {
-        self.levels
-            .iter()
-            .rfold(0, |above, level| above * (level.hashes.len() as u64 + 1) + level.index as u64)
+        position(&self.levels)
     }
+}
+
+/// The place of the node at the bottom of these levels, in the subtree that they span.
+pub fn position(levels: &[Level]) -> u64 {
+    levels
+        .iter()
+        .rfold(0, |above, level| above * (level.hashes.len() as u64 + 1) + level.index as u64)
 }
 
 #[derive(Deserialize, Serialize)]

@@ -1,6 +1,8 @@
 //! Samples against upstream's vanilla verifiers; witnesses and matrices against its synthesis,
 //! variable by variable and row by row.
 
+use std::collections::HashSet;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use blstrs::Scalar;
 use clap::ValueEnum;
@@ -21,10 +23,14 @@ use storage_proofs_update::{
 use super::{
     Circuit, Kind, ProofType, Request, SectorSize, Statement,
     circuit::{Tree, post_params, snap_matrices, snap_params, with_tree},
-    fields, json, porep,
-    sample::Sample,
+    fields,
+    gadgets::merkle::open,
+    json,
+    merkle::{Hash, Node, Path, Shape},
+    porep, post,
+    sample::{Sample, tree::Tree as SampleTree},
 };
-use crate::r1cs::{Matrices, Side, Witness, record, reference::Synthesis};
+use crate::r1cs::{Assignment, Matrices, Side, Witness, record, reference::Synthesis};
 
 fn current(kind: Kind, size: SectorSize) -> Sample {
     Sample::new(ProofType::current(Circuit { kind, size }), 1)
@@ -71,10 +77,22 @@ fn assert_need_covers(statement: &dyn Statement, matrices: &Matrices) {
     assert!(matrices.domain().max(matrices.variables) <= need.size, "{circuit}: {need:?}");
 }
 
+/// How many hashes are listed as equal to an earlier one, after checking that they are.
+fn duplicates(witness: &Witness) -> usize {
+    let values = witness.unpack(0..witness.shape.variables).unwrap().values;
+    let mut listed = witness.duplicates().unwrap();
+    listed.retain(|run| run.first != run.original);
+    for run in &listed {
+        assert!(values[run.first..][..run.len] == values[run.original..][..run.len], "{run:?}");
+    }
+    listed.len()
+}
+
 fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) {
     let witness =
         statement.witnesses(0..statement.partitions(), k..k + 1).unwrap().unwrap().remove(0);
     assert_same(&witness.scalars(), &synthesis.variables(), "variable");
+    duplicates(&witness);
     let need = statement.need().unwrap();
     assert!(witness.shape.bytes() <= need.witness_bytes);
     assert!(witness.file.metadata().unwrap().len() <= need.stored_bytes);
@@ -260,6 +278,32 @@ fn full_size_circuits_have_the_networks_dimensions() {
 }
 
 #[test]
+fn a_hash_is_a_duplicate_where_paths_meet() {
+    let sample = current(Kind::WinningPost, SectorSize::GiB64);
+    let (body, statement) = parsed(sample);
+    let witness = statement.witnesses(0..1, 0..1).unwrap().unwrap().remove(0);
+    let vanilla: post::Vanilla = vanilla_proofs(&body).remove(0);
+    let leaves: Vec<u64> = vanilla.openings[0].paths.iter().map(Path::position).collect();
+    // Ten levels of eight, and a root of two.
+    let repeated = (1..=11).map(|height| {
+        let nodes: HashSet<u64> = leaves.iter().map(|leaf| leaf >> (3 * height)).collect();
+        leaves.len() - nodes.len()
+    });
+    assert_eq!(duplicates(&witness), repeated.sum::<usize>());
+}
+
+/// Real sectors have no equal subtrees, so a sample's must not make it faster to prove.
+#[test]
+fn equal_hashes_of_different_nodes_are_not_duplicates() {
+    let tree = SampleTree::regular(Shape::replica(SectorSize::KiB2), &[Node(Scalar::from(5))]);
+    let mut z = Assignment::default();
+    for path in [3, 60].map(|leaf| tree.path(leaf)) {
+        open(&mut z, Hash::Poseidon, path.leaf.0, &path.levels);
+    }
+    assert_eq!(duplicates(&z.into()), 1);
+}
+
+#[test]
 fn a_full_window_posts_file_is_a_third_of_its_witness() {
     let sample = Sample { sectors: Some(1), ..current(Kind::WindowPost, SectorSize::GiB32) };
     let need = parsed(sample).1.need().unwrap();
@@ -268,7 +312,7 @@ fn a_full_window_posts_file_is_a_third_of_its_witness() {
 
 #[test]
 fn every_keys_name_is_in_upstreams_manifest() {
-    let mut names = std::collections::HashSet::new();
+    let mut names = HashSet::new();
     for &kind in Kind::value_variants() {
         for &size in SectorSize::value_variants() {
             let name = Circuit { kind, size }.identifier().unwrap();

@@ -4,6 +4,7 @@ use blstrs::Scalar;
 
 use super::{
     Bits,
+    duplicates::{Duplicate, NodeHash},
     sboxes::{Expansion, Limbs, OUTPUTS, SBox, limbs, scalar, write_outputs},
     witness::{VALUE_BYTES, table_bytes},
 };
@@ -17,6 +18,7 @@ pub struct Assignment {
     /// The wide values, without the outputs of `sboxes`.
     pub(super) stored: Vec<Limbs>,
     pub(super) sboxes: Vec<SBox>,
+    pub(super) hashes: Vec<NodeHash>,
 }
 
 impl Assignment {
@@ -55,6 +57,15 @@ impl Assignment {
         scalar(outputs[OUTPUTS - 1])
     }
 
+    /// Calls `hash`, which allocates the hash of the node at `place` in a row of a tree, and hands its
+    /// digest back. Its wide values must follow from the preimage alone.
+    pub fn node_hash(&mut self, place: u64, hash: impl FnOnce(&mut Self) -> Scalar) -> Scalar {
+        let (first, digest) = (self.wide_count(), hash(self));
+        let (node, len) = ((place, limbs(digest)), self.wide_count() - first);
+        self.hashes.push(NodeHash { node, first, len });
+        digest
+    }
+
     #[inline]
     fn allocate_wide(&mut self, count: u32) {
         self.wide.pad_to(self.ones.len());
@@ -68,6 +79,7 @@ impl Assignment {
         self.wide.clear();
         self.stored.clear();
         self.sboxes.clear();
+        self.hashes.clear();
     }
 
     pub fn variables(&self) -> usize {
@@ -89,7 +101,8 @@ impl Assignment {
 
     /// What this many blocks like this one add to a witness's file, rounded up.
     pub fn stored_bytes(&self, blocks: usize) -> u64 {
-        let each = VALUE_BYTES * self.stored.len() as u64 + table_bytes(self.variables());
+        let listed = size_of_val(&self.stored[..]) + size_of::<Duplicate>() * self.hashes.len();
+        let each = listed as u64 + table_bytes(self.variables());
         blocks as u64 * each + size_of_val(&self.sboxes[..]) as u64
     }
 }

@@ -19,6 +19,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{
     Assignment, Bits, Shape, Witness,
+    duplicates::{self, NodeHash},
     sboxes::{Limbs, SBox},
     witness::{Packing, Repeats, VALUE_BYTES},
 };
@@ -54,6 +55,8 @@ struct Values {
 pub struct Placed {
     ones: Bits,
     wide: Bits,
+    /// With their places among the whole witness's wide values.
+    hashes: Vec<NodeHash>,
 }
 
 /// Writes sets end to end over zeros. Each comes with the variable that it starts at.
@@ -107,7 +110,10 @@ impl Draft {
             // SAFETY: the mapping is shared, so the file keeps the pages and a later write finds them.
             unsafe { libc::madvise(map.as_mut_ptr().cast(), map.len(), libc::MADV_DONTNEED) };
         }
-        Ok(Placed { ones: block.ones.clone(), wide: block.wide.clone() })
+        let before = first + index * block.wide_count();
+        let hashes =
+            block.hashes.iter().map(|hash| NodeHash { first: before + hash.first, ..*hash });
+        Ok(Placed { ones: block.ones.clone(), wide: block.wide.clone(), hashes: hashes.collect() })
     }
 
     /// Takes every block, in order. The last then comes `copies` more times.
@@ -115,8 +121,15 @@ impl Draft {
         let Self { file, head, values, .. } = self;
         let values = values.into_inner();
         let (stored, sboxes) = values.as_ref().map_or((0, &[][..]), |of| (of.stored, &of.sboxes));
-        let packing =
-            Packing { head: head.wide_count(), blocks: blocks.len(), stored, sboxes: sboxes.len() };
+        let hashes = head.hashes.iter().chain(blocks.iter().flat_map(|block| &block.hashes));
+        let duplicates = duplicates::find(hashes.copied().collect());
+        let packing = Packing {
+            head: head.wide_count(),
+            blocks: blocks.len(),
+            stored,
+            sboxes: sboxes.len(),
+            duplicates: duplicates.len(),
+        };
 
         let repeated = blocks.last().filter(|_| copies > 0);
         let copied = repeated.into_iter().cycle().take(copies);
@@ -138,7 +151,8 @@ impl Draft {
         let mut map = unsafe { MmapMut::map_mut(&file)? };
         let (front, tables) = map.split_at_mut(packing.tables_at() as usize);
         head.write_wide_values(cast_slice_mut(&mut front[..size_of::<Limbs>() * packing.head]));
-        front[packing.sboxes_at() as usize..].copy_from_slice(cast_slice(sboxes));
+        let lists: [&[u8]; 2] = [cast_slice(sboxes), cast_slice(&duplicates)];
+        front[packing.sboxes_at() as usize..].copy_from_slice(&lists.concat());
         let words = variables.div_ceil(64);
         let (sets, ranks) = tables.split_at_mut(16 * words);
         let (ones_table, wide_table) = cast_slice_mut(sets).split_at_mut(words);

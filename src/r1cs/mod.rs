@@ -6,6 +6,7 @@
 mod assignment;
 mod bits;
 mod draft;
+mod duplicates;
 mod matrices;
 mod recorder;
 #[cfg(test)]
@@ -24,4 +25,4 @@ pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
 pub use recorder::{Prefix, record};
 pub use witness::{Shape, Unpacked, Witness};
 #[cfg(feature = "cuda")]
-pub use {sboxes::SBox, stored::StoredValues, witness::Repeats};
+pub use {duplicates::Duplicate, sboxes::SBox, stored::StoredValues, witness::Repeats};

@@ -55,6 +55,20 @@ pub fn pack_repeated(head: &[Scalar], block: &[Scalar], times: usize) -> Witness
     draft.finish(vec![placed], times - 1).unwrap()
 }
 
+/// Three bits and then a stand-in for a hash, for each of `nodes`. A node's number is its digest, and
+/// how many wide values it has.
+pub fn pack_hashes(nodes: &[u64]) -> Witness {
+    let mut z = Assignment::with_inputs([]);
+    for &node in nodes {
+        z.bits(node, 3);
+        z.node_hash(0, |z| {
+            (1..node).for_each(|i| _ = z.field(Scalar::from(node + i).pow_vartime([77])));
+            z.field(node.into())
+        });
+    }
+    z.into()
+}
+
 fn assigned(values: &[Scalar]) -> Assignment {
     let mut all = Assignment::default();
     for &value in values {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Bits, Mask,
+    duplicates::Duplicate,
     sboxes::{Expansion, Limbs, OUTPUTS, SBox, scalar},
 };
 
@@ -32,7 +33,7 @@ pub struct Repeats {
 }
 
 /// What a witness's file has, in order: the head's wide values, each block's stored values, one
-/// block's S-boxes, and the tables.
+/// block's S-boxes, the duplicates, and the tables.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Packing {
     /// The head's wide values.
@@ -43,6 +44,7 @@ pub struct Packing {
     pub stored: usize,
     /// Of each block.
     pub sboxes: usize,
+    pub duplicates: usize,
 }
 
 impl Packing {
@@ -59,8 +61,12 @@ impl Packing {
         self.block_at(self.blocks)
     }
 
-    pub fn tables_at(self) -> u64 {
+    pub fn duplicates_at(self) -> u64 {
         self.sboxes_at() + (self.sboxes * size_of::<SBox>()) as u64
+    }
+
+    pub fn tables_at(self) -> u64 {
+        self.duplicates_at() + (self.duplicates * size_of::<Duplicate>()) as u64
     }
 }
 
@@ -192,6 +198,11 @@ impl Witness {
         }
         let read = self.read_file(self.shape.packing.sboxes_at(), self.shape.packing.sboxes)?;
         Ok(self.sboxes.get_or_init(|| read))
+    }
+
+    #[cfg(any(test, feature = "cuda"))]
+    pub fn duplicates(&self) -> io::Result<Vec<Duplicate>> {
+        self.read_file(self.shape.packing.duplicates_at(), self.shape.packing.duplicates)
     }
 
     fn read_file<T: Pod>(&self, offset: u64, count: usize) -> io::Result<Vec<T>> {

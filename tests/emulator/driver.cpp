@@ -83,6 +83,7 @@ std::map<std::string, Kernel> kernels = {
     BOTH(multiples),
     BOTH(probe),
     BOTH(add_chains),
+    BOTH(add_duplicates),
     BOTH(add_repeats),
     ONE(ntt_derivative),
     ONE(encode_g1),

@@ -52,6 +52,8 @@ constants! {
     LOG_TILE: u32 = 9 => "LOG_TILE";
     MATRIX_BYTES: usize = 1536 => "sizeof(FactorMatrix)";
     MAX_BATCH: usize = 16 => "MAX_BATCH";
+    /// The most runs of equal scalars whose points one thread adds.
+    MOST_EQUAL_RUNS: usize = 30 => "MOST_EQUAL_RUNS";
     MULTIPLES_PER_THREAD: usize = 8 => "MULTIPLES_PER_THREAD";
     /// The threads of a block in the NTT's passes on the tensor cores.
     NTT_THREADS: usize = 256 => "32 * NTT_WARPS";
@@ -199,6 +201,18 @@ structs! {
         bits: u32,
     }
 
+    struct EqualRuns = "EqualRuns" {
+        count: u32,
+        len: u32,
+        firsts: [u32; MOST_EQUAL_RUNS],
+    }
+
+    struct Points = "Points<Fp2>" {
+        key: u64,
+        sums: u64,
+        key_count: u32,
+    }
+
     struct Carries = "Carries<Fp2>" {
         points: u64,
         buckets: u64,
@@ -208,7 +222,7 @@ structs! {
     struct Chains = "Chains<Fp2>" {
         entries: u64,
         entry_count: u64,
-        points: u64,
+        points: Points,
         sums: u64,
         digits: u64,
         waiting: u64,
@@ -216,6 +230,13 @@ structs! {
         buckets: u32,
         row_bits: u32,
         most_each: u32,
+    }
+}
+
+impl Points {
+    /// Points that are all in one list.
+    pub fn at(address: u64) -> Self {
+        Self { key: address, sums: address, key_count: 0 }
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{self, CARRIES_PER_THREAD, POINT_BLOCKS, POINT_THREADS},
+    abi::{self, CARRIES_PER_THREAD, POINT_BLOCKS, POINT_THREADS, Points},
     memory::Buffer,
     queue::{Grid, launch},
     sort::{Pass, Sorted, sort},
@@ -61,7 +61,7 @@ impl Cuda {
     /// Sorts a pass, and then does as [`Self::sum_sorted`].
     pub(super) fn sum_buckets<C: Curve>(
         &self,
-        points: u64,
+        points: Points,
         pass: &Pass,
         out: BitSums,
     ) -> Result<()> {
@@ -75,13 +75,13 @@ impl Cuda {
     /// Writes a sorted pass's results to `out`. Chains, where they apply, shorten the pass first.
     pub(super) fn sum_sorted<C: Curve>(
         &self,
-        (sorted, points): (Sorted, u64),
+        (sorted, points): (Sorted, Points),
         pass: &Pass,
         out: BitSums,
     ) -> Result<()> {
         if self.card.chaining.applies(pass) {
             let shorter = self.add_chains::<C>((sorted, points), pass)?;
-            return self.sum_buckets::<C>(shorter.points.address(), &shorter.pass, out);
+            return self.sum_buckets::<C>(Points::at(shorter.points.address()), &shorter.pass, out);
         }
         let bucket_bytes = 2 * C::BYTES;
         let kernel = |name: &str| format!("{name}_{}", C::NAME);

@@ -106,17 +106,19 @@ impl Budget {
 mod tests {
     use blstrs::{G1Projective, G2Projective};
 
-    use super::*;
+    use super::{super::duplicates::sum_bytes, *};
     use crate::backend::LEAST_SCRATCH_BYTES;
 
     #[test]
     fn a_chunk_fits_any_scratch_and_has_a_word_of_every_witness() {
         fn check<C: Curve>(free: usize, chaining: Chaining) {
-            let most = Budget::most::<C>(1 << 27, 4, free, chaining);
+            let extra = 4 + sum_bytes::<C>();
+            let most = Budget::most::<C>(1 << 27, extra, free, chaining);
             assert!(most >= 64 * MAX_BATCH);
             for n in [1, most / 3, most - 1, most] {
                 assert!(
-                    Budget::within::<C>(n, free - 4 * n, chaining).unwrap().bytes::<C>() <= free
+                    Budget::within::<C>(n, free - extra * n, chaining).unwrap().bytes::<C>()
+                        <= free
                 );
             }
         }

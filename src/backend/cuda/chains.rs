@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{self, CHAIN_BLOCKS, ENTRY_BYTES, LINKED_SWEEPS, POINT_THREADS},
+    abi::{self, CHAIN_BLOCKS, ENTRY_BYTES, LINKED_SWEEPS, POINT_THREADS, Points},
     buckets,
     memory::Buffer,
     queue::{Grid, launch},
@@ -85,7 +85,7 @@ pub struct Shorter {
 impl Cuda {
     pub(super) fn add_chains<C: Curve>(
         &self,
-        (sorted, points): (Sorted, u64),
+        (sorted, points): (Sorted, Points),
         pass: &Pass,
     ) -> Result<Shorter> {
         let threads = self.card.multiprocessors * CHAIN_BLOCKS * POINT_THREADS;

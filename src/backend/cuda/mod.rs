@@ -10,6 +10,7 @@ mod bytes;
 mod card;
 mod chains;
 mod driver;
+mod duplicates;
 mod keys;
 mod memory;
 mod msm;

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::{
     Cuda,
-    abi::{self, Windows},
+    abi::{self, Points, Windows},
     buckets::BitSums,
     budget::Budget,
     bytes::point_bytes_mut,
@@ -27,7 +27,7 @@ pub struct Scalars {
 
 /// MSMs that share their passes.
 pub struct Msms<'a> {
-    pub points: u64,
+    pub points: Points,
     sets: &'a [Scalars],
     /// The address of the point of every scalar, set after set, or zero for that of its own index.
     point_of: u64,
@@ -124,7 +124,7 @@ impl Cuda {
         let sum = |chunk: usize| {
             let (start, end) = (chunk * n / chunks, (chunk + 1) * n / chunks);
             let address = scalars.address() + 32 * (first + start) as u64;
-            let points = points.address() + (start * C::BYTES) as u64;
+            let points = Points::at(points.address() + (start * C::BYTES) as u64);
             Ok(self.pippenger::<C>(points, &[Scalars { address, count: end - start }], None)?[0])
         };
         (0..chunks).map(sum).sum()
@@ -134,7 +134,7 @@ impl Cuda {
     /// `point_of` has the point of every scalar, set after set, if not the one of its own index.
     pub(super) fn pippenger<C: Curve>(
         &self,
-        points: u64,
+        points: Points,
         sets: &[Scalars],
         point_of: Option<&Buffer>,
     ) -> Result<Vec<C>> {

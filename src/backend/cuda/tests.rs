@@ -30,6 +30,7 @@ fn msms_in_chains_match_the_same_references() {
     suite::msms_match_double_and_add(&gpu);
     suite::large_msms_match_their_logarithms(&gpu);
     suite::witness_msms_match_their_logarithms(&gpu);
+    suite::duplicates_count_each_time(&gpu);
 }
 
 /// blstrs does not export its coordinate fields, so `like` stands for the type.

@@ -10,7 +10,7 @@ use super::{
     memory::Buffer,
     queue::{Grid, launch},
 };
-use crate::r1cs::{Repeats, Shape, StoredValues, Witness};
+use crate::r1cs::{Duplicate, Repeats, Shape, StoredValues, Witness};
 
 /// The host expands fewer stored values than this sooner than kernels get their turn.
 const LEAST_EXPANDED: usize = if cfg!(test) { 40 } else { 1 << 20 };
@@ -23,6 +23,7 @@ pub struct GpuWitness {
     pub view: abi::Witness,
     pub has_booleans: bool,
     pub repeats: Option<Repeats>,
+    pub duplicates: Vec<Duplicate>,
     first_word: usize,
     wide_ranks: Vec<u32>,
 }
@@ -84,8 +85,16 @@ impl Cuda {
         let first_word = variables.start / 64;
         let wide_ranks = witness.wide_ranks(first_word..variables.end.div_ceil(64))?;
         let Shape { variables, wide, repeats, .. } = witness.shape;
-        let has_booleans = wide < variables;
-        Ok(GpuWitness { _buffer: buffer, view, has_booleans, repeats, first_word, wide_ranks })
+        let (has_booleans, duplicates) = (wide < variables, witness.duplicates()?);
+        Ok(GpuWitness {
+            _buffer: buffer,
+            view,
+            has_booleans,
+            repeats,
+            duplicates,
+            first_word,
+            wide_ranks,
+        })
     }
 
     /// Writes the middle of the wide values at `places`, for which `buffer` starts with room, from

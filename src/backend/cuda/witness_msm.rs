@@ -7,10 +7,11 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{self},
+    abi::{self, Points},
     buckets::BitSums,
     budget::Budget,
     bytes::point_bytes_mut,
+    duplicates::{equal_runs, sum_bytes},
     memory::Buffer,
     msm::Scalars,
     queue::{Grid, launch},
@@ -94,23 +95,24 @@ impl Cuda {
             scratch_bytes,
         };
         self.pace()?;
-        self.sum_buckets::<C>(points, &pass, BitSums::of(&pass, results.address()))?;
+        self.sum_buckets::<C>(Points::at(points), &pass, BitSums::of(&pass, results.address()))?;
         self.queue.download(&results, point_bytes_mut(&mut sums))?;
         sums.pop();
         Ok(sums)
     }
 
-    /// For each witness, the sum of each point times its variable, if that is wide.
+    /// For each witness, the sum of each of `n` points times its variable, if that is wide.
     fn wide_sums<C: Curve>(
         &self,
-        points: u64,
+        (points, n): (u64, usize),
         selection: &abi::Selection,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
         let words = selection.first as usize / 64..(selection.end as usize).div_ceil(64);
-        let values = |z: &&GpuWitness| {
-            let (first, end) = (z.wide_rank(words.start), z.wide_rank(words.end));
-            Scalars { address: z.view.values.wrapping_add(32 * first as u64), count: end - first }
+        let places = |z: &GpuWitness| z.wide_rank(words.start)..z.wide_rank(words.end);
+        let values = |z: &&GpuWitness| Scalars {
+            address: z.view.values.wrapping_add(32 * places(z).start as u64),
+            count: places(z).len(),
         };
         let sets: Vec<Scalars> = witnesses.iter().map(values).collect();
         let point_of = self.work(4 * sets.iter().map(|set| set.count).sum::<usize>())?;
@@ -120,6 +122,13 @@ impl Cuda {
             unsafe { launch!(self.queue, "wide_points", grid, out, *selection, z.view.wide)? };
             out += 4 * set.count as u64;
         }
+        let equal = equal_runs(witnesses.iter().map(|z| (&z.duplicates[..], places(z))));
+        let sums = self.add_duplicates::<C>((points, n), &point_of, &equal)?;
+        let points = sums.as_ref().map_or(Points::at(points), |sums| Points {
+            key: points,
+            sums: sums.address().wrapping_sub((n * C::BYTES) as u64),
+            key_count: n as u32,
+        });
         self.pippenger::<C>(points, &sets, Some(&point_of))
     }
 
@@ -177,7 +186,8 @@ impl Cuda {
             sums[0] = self.repeated_sum(address(run.start), selection(&run), (z, period))?;
         }
         let most_points = self.chunk::<C>(point(words.end) - point(words.start), 0)?;
-        let most_wide = self.chunk::<C>(wide(words.end) - wide(words.start), 4)?;
+        let most_wide =
+            self.chunk::<C>(wide(words.end) - wide(words.start), 4 + sum_bytes::<C>())?;
 
         let bits = runs(&words, most_points, point).into_iter().map(|run| (run, true));
         let fields = runs(&words, most_wide, wide).into_iter().map(|run| (run, false));
@@ -188,7 +198,7 @@ impl Cuda {
             let parts = match point(run.end) - point(run.start) {
                 0 => continue,
                 n if is_bits => self.subset_sums::<C>((address, n), &selection, witnesses)?,
-                _ => self.wide_sums::<C>(address, &selection, witnesses)?,
+                n => self.wide_sums::<C>((address, n), &selection, witnesses)?,
             };
             sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
         }

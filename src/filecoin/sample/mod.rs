@@ -6,7 +6,7 @@
 mod porep;
 mod post;
 mod snap;
-mod tree;
+pub(super) mod tree;
 
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
