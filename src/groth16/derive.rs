@@ -16,6 +16,9 @@
 //!
 //! That takes four NTTs of points. Each is a step that reads only what earlier ones have written, and
 //! writes somewhere else, so a step that was cut off can be run again.
+//!
+//! Taking one from b in every row would leave about as many zeros in the hashes, and need only two
+//! NTTs. But the padding would then not be zero, which gives every full-size PoRep 4.5% more scalars.
 
 use std::{
     fs::File,

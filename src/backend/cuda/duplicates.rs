@@ -13,7 +13,8 @@ use super::{
 };
 use crate::{backend::Curve, r1cs::Duplicate};
 
-/// The working memory that the sums may take for each scalar of an MSM: a twelfth of a point.
+/// The working memory that the sums may take for each scalar of an MSM: a twelfth of a point. A
+/// full-size PoRep, which has the most, needs a fourteenth.
 pub const fn sum_bytes<C: Curve>() -> usize {
     C::BYTES / 12
 }
