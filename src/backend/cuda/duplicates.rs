@@ -19,27 +19,23 @@ pub const fn sum_bytes<C: Curve>() -> usize {
     C::BYTES / 12
 }
 
-/// The duplicates that lie within each of `sets`: a witness's duplicates, and the places of its
-/// scalars among its wide values. An MSM numbers its scalars set after set. Those that save the most
-/// come first.
+/// The runs of equal scalars in an MSM, which numbers its scalars set after set. A set is a witness's
+/// duplicates, and the places of its scalars among its wide values. The runs that save the most come
+/// first.
 pub fn equal_runs<'a>(
     sets: impl Iterator<Item = (&'a [Duplicate], Range<usize>)>,
 ) -> Vec<EqualRuns> {
     let (mut all, mut earlier) = (Vec::new(), 0);
-    for (duplicates, places) in sets {
-        let (start, end) = (places.start, places.end);
-        let within =
-            duplicates.iter().filter(|run| start <= run.first && run.first + run.len <= end);
-        let within: Vec<&Duplicate> = within.collect();
+    for (duplicates, Range { start, end }) in sets {
+        let is_within = |run: &&Duplicate| start <= run.first && run.first + run.len <= end;
+        let within: Vec<&Duplicate> = duplicates.iter().filter(is_within).collect();
         let equal = within.chunk_by(|a, b| a.original == b.original);
-        for runs in
-            equal.flat_map(|runs| runs.chunks(MOST_EQUAL_RUNS)).filter(|runs| runs.len() > 1)
-        {
+        let parts = equal.flat_map(|runs| runs.chunks(MOST_EQUAL_RUNS));
+        for runs in parts.filter(|runs| runs.len() > 1) {
             let mut firsts = [0; MOST_EQUAL_RUNS];
-            firsts
-                .iter_mut()
-                .zip(runs)
-                .for_each(|(first, run)| *first = (earlier + run.first - start) as u32);
+            for (first, run) in firsts.iter_mut().zip(runs) {
+                *first = (earlier + run.first - start) as u32;
+            }
             all.push(EqualRuns { count: runs.len() as u32, len: runs[0].len as u32, firsts });
         }
         earlier += end - start;
@@ -98,10 +94,7 @@ mod tests {
     use group::Group;
 
     use super::{super::Card, *};
-    use crate::{
-        backend::suite,
-        r1cs::reference::pack_hashes,
-    };
+    use crate::{backend::suite, r1cs::reference::pack_hashes};
 
     #[test]
     fn a_run_counts_if_it_and_its_equal_are_wholly_within_a_set() {
