@@ -114,8 +114,9 @@ fn bench_reports_each_kind_of_a_mixed_workload() {
         command.args(["bench", "--url", &server.url]).args(flags.split(' '));
         command
     };
+    // On a busy CPU, WinningPoSts at a shorter interval would leave the WindowPoSts hardly any time.
     let (code, report) =
-        json_of(&mut bench("--kind=window_post --count=2 --concurrency=1 --also=winning_post:2s"));
+        json_of(&mut bench("--kind=window_post --count=2 --concurrency=1 --also=winning_post:8s"));
     let run = &report["runs"][0];
     let [main, further] = &run["kinds"].as_array().unwrap()[..] else { panic!("{run}") };
     assert!(code == 0 && main["kind"] == "window_post" && main["proofs"] == 2, "{run}");
