@@ -245,7 +245,7 @@ pub fn slopes_in_parts_add_up_to_the_whole(backend: &impl Backend) {
 pub fn maps_of_points_match_their_logarithms<B: Backend>(backend: &B) {
     type G1 = G1Projective;
     let points = |logs: &[Scalar]| logs.iter().map(|log| G1::generator() * log).collect::<Vec<_>>();
-    let load = |logs: &[Scalar]| load_bytes::<B, G1>(backend, &encoded(&points(logs))).unwrap();
+    let load = |logs: &[Scalar]| loaded::<B, G1>(backend, &points(logs));
     let holds = |found: &B::Points<G1>, logs: &[Scalar]| {
         let mut bytes = Vec::new();
         backend.write_points(found, logs.len(), &mut bytes).unwrap();
@@ -318,7 +318,7 @@ pub fn msms_match_double_and_add<B: Backend>(backend: &B) {
         for (name, points, scalars) in cases {
             let expected: C =
                 points.iter().zip(&scalars).map(|(&point, scalar)| point * scalar).sum();
-            let loaded = load_bytes::<B, C>(backend, &encoded(&points)).unwrap();
+            let loaded = loaded::<B, C>(backend, &points);
             let vector = backend.vector(&padded([&[s], &scalars[..]].concat()));
             assert_eq!(backend.msm::<C>(&loaded, &vector, 1).unwrap(), expected, "{name}");
         }

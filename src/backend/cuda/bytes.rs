@@ -2,6 +2,7 @@
 
 use blstrs::Scalar;
 
+use super::abi::EqualRuns;
 use crate::backend::Curve;
 
 pub fn scalar_bytes(scalars: &[Scalar]) -> &[u8] {
@@ -12,6 +13,11 @@ pub fn scalar_bytes(scalars: &[Scalar]) -> &[u8] {
 pub fn affine_bytes<C: Curve>(points: &[C::Affine]) -> &[u8] {
     // SAFETY: an affine point of either group is limbs and no padding.
     unsafe { std::slice::from_raw_parts(points.as_ptr().cast(), size_of_val(points)) }
+}
+
+pub fn run_bytes(runs: &[EqualRuns]) -> &[u8] {
+    // SAFETY: the struct is words and no padding.
+    unsafe { std::slice::from_raw_parts(runs.as_ptr().cast(), size_of_val(runs)) }
 }
 
 pub fn point_bytes_mut<C: Curve>(points: &mut [C]) -> &mut [u8] {

@@ -1,13 +1,14 @@
 //! Adds the points of a witness's [duplicates](Duplicate) before an MSM, which then has a scalar for
 //! only one of each.
 
-use std::{cmp::Reverse, ops::Range, slice};
+use std::{cmp::Reverse, ops::Range};
 
 use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{EqualRuns, MOST_EQUAL_RUNS, POINT_THREADS},
+    abi::{EqualRuns, MOST_EQUAL_RUNS, POINT_THREADS, Points},
+    bytes::run_bytes,
     memory::{ALIGN, Buffer},
     queue::{Grid, launch},
 };
@@ -45,29 +46,27 @@ pub fn equal_runs<'a>(
 }
 
 impl Cuda {
-    /// Returns the sums of the points of as many of `all` as there is room for. `point_of` has the point
-    /// of each scalar, and is changed to name those sums, which are numbered after the `n` points.
+    /// Adds the points of as many of `all` as there is room for. `point_of` has the point of each scalar,
+    /// and is changed to name those sums, which are numbered after the `n` points. Returns the MSM's
+    /// points, and the memory of the sums among them.
     pub(super) fn add_duplicates<C: Curve>(
         &self,
         (points, n): (u64, usize),
         point_of: &Buffer,
         all: &[EqualRuns],
-    ) -> Result<Option<Buffer>> {
+    ) -> Result<(Points, Option<Buffer>)> {
         let longest = all.iter().map(|runs| runs.len as usize).max().unwrap_or(0);
         let rows = Grid::of_points::<C>(longest).blocks.0;
         let each = rows * POINT_THREADS / C::LANES * C::BYTES;
         let room = (point_of.bytes() / 4 * sum_bytes::<C>()).saturating_sub(ALIGN);
         let all = &all[..all.len().min(room / (each + size_of::<EqualRuns>()))];
         if all.is_empty() {
-            return Ok(None);
+            return Ok((Points::at(points), None));
         }
         let table_at = each * all.len();
         let sums = self.work(table_at + size_of_val(all))?;
-        // SAFETY: the table is words with no padding, and it outlives the wait for its copy.
-        unsafe {
-            let table = slice::from_raw_parts(all.as_ptr().cast(), size_of_val(all));
-            self.queue.upload(&sums, table_at, table)?;
-        }
+        // SAFETY: the table outlives the wait for its copy.
+        unsafe { self.queue.upload(&sums, table_at, run_bytes(all))? };
         self.queue.finish()?;
         self.pace()?;
         // SAFETY: the runs are within `point_of` and apart, and there is a sum for each worker.
@@ -83,7 +82,8 @@ impl Cuda {
                 n as u32
             )?
         };
-        Ok(Some(sums))
+        let origin = sums.address().wrapping_sub((n * C::BYTES) as u64);
+        Ok((Points { key: points, sums: origin, key_count: n as u32 }, Some(sums)))
     }
 }
 

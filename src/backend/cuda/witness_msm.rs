@@ -123,12 +123,7 @@ impl Cuda {
             out += 4 * set.count as u64;
         }
         let equal = equal_runs(witnesses.iter().map(|z| (&z.duplicates[..], places(z))));
-        let sums = self.add_duplicates::<C>((points, n), &point_of, &equal)?;
-        let points = sums.as_ref().map_or(Points::at(points), |sums| Points {
-            key: points,
-            sums: sums.address().wrapping_sub((n * C::BYTES) as u64),
-            key_count: n as u32,
-        });
+        let (points, _sums) = self.add_duplicates::<C>((points, n), &point_of, &equal)?;
         self.pippenger::<C>(points, &sets, Some(&point_of))
     }
 
