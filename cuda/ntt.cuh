@@ -5,12 +5,24 @@
 #pragma once
 
 #include "common.cuh"
+#include "prepared.cuh"
 #include "tensor.cuh"
 #include "twiddles.cuh"
 
 constexpr u32 NTT_WARPS = 8, LOG_TILE = 9;
 
+// A twiddle of a tile's first levels serves sixteen butterflies or more, which repays preparing it.
+constexpr u32 PREPARED_LEVELS = 5;
+
 using Tile = Planes<Fr, 1 << LOG_TILE>;
+
+// The twiddles under a tile's node, in heap order. Those of a whole tile's last level serve one
+// thread each and are left out, so that a block keeps within 32 KiB of shared memory.
+struct Subtree {
+    static constexpr u32 KEPT = 1 << (LOG_TILE - 1);
+    Planes<Fr, KEPT> twiddles;
+    Prepared<1 << PREPARED_LEVELS> prepared;
+};
 
 // `times` multiplies by T[k] or, for the inverse, by -1 / T[k].
 template <bool INVERSE, class T, class Times>
@@ -55,8 +67,8 @@ struct NttPass {
 
     // Where a level's butterfly for this thread has its first element, and with `second` its other.
     DEVICE u32 slot(u32 level, bool second) const {
-        const u32 log_half = log_tile() - 1 - level, t = threadIdx.x;
-        return ((t >> log_half << 1 | second) << log_half) + t % (1 << log_half);
+        const u32 half = blockDim.x >> level, t = threadIdx.x;
+        return t + (t & -half) + second * half;
     }
 
     // The place in the vector of that element.
@@ -79,32 +91,57 @@ struct NttPass {
     // Any number of stages, with a butterfly a level for each thread. `u` and `v` come as the first
     // level's elements, and leave as the last one's.
     template <bool INVERSE>
-    DEVICE void levels(Fr& u, Fr& v, Tile& tile, Tile& subtree) const {
-        const u32 t = threadIdx.x, top = node(log_tile() - stages), last = stages - 1;
-        // The subtree's twiddles, in heap order.
-        for (u32 i = t + 1; i < 1u << stages; i += blockDim.x) {
+    DEVICE void levels(Fr& u, Fr& v, Tile& tile, Subtree& subtree) const {
+        const u32 t = threadIdx.x, top = node(log_tile() - stages);
+        const auto read_twiddle = [&](u32 i) {
             const u32 depth = 31 - __clz(i), k = (top << depth) + i - (1 << depth);
             const u32 index = INVERSE ? mirror(k) : k;
             Fr factor;
             if (table) factor = table[index];
             else factor = twiddle(twiddles, index);
             if (INVERSE && k == 0) factor = -factor;
-            subtree.set(i, factor);
+            return factor;
+        };
+        for (u32 i = t; i < min(1u << stages, Subtree::KEPT); i += blockDim.x) {
+            if (i == 0) continue;
+            const Fr factor = read_twiddle(i);
+            subtree.twiddles.set(i, factor);
+            if (i >> PREPARED_LEVELS == 0) subtree.prepared.set(i, factor);
         }
         __syncthreads();
 
-        for (u32 level = INVERSE ? last : 0;;) {
-            const u32 branch = t >> (log_tile() - 1 - level);
-            const Fr factor = subtree.get((1 << level) + branch);
-            butterfly<INVERSE>(u, v, [&](const Fr& x) { return x * factor; });
-            if (level == (INVERSE ? 0 : last)) break;
-            tile.set(slot(level, false), u);
-            tile.set(slot(level, true), v);
-            __syncthreads();
-            level = INVERSE ? level - 1 : level + 1;
-            u = tile.get(slot(level, false));
-            v = tile.get(slot(level, true));
-        }
+        // Each way to multiply has a loop of its own, since a test among the products costs time.
+        const int first = INVERSE ? stages - 1 : 0;
+        u32 low = slot(first, false), high = slot(first, true);
+        const auto step = [&](int level, auto times_twiddle) {
+            if (level != first) {
+                tile.set(low, u);
+                tile.set(high, v);
+                __syncthreads();
+                u = tile.get(low = slot(level, false));
+                v = tile.get(high = slot(level, true));
+            }
+            const u32 i = (blockDim.x + t) >> (log_tile() - 1 - level);
+            butterfly<INVERSE>(u, v, [&](const Fr& x) { return times_twiddle(x, i); });
+        };
+        const auto steps = [&](int start, int end, auto times_twiddle) {
+            end = min(u32(end), stages);
+            if (INVERSE) {
+                ROLLED for (int level = end; --level >= start;) step(level, times_twiddle);
+            } else {
+                ROLLED for (int level = start; level < end; level++) step(level, times_twiddle);
+            }
+        };
+        const auto prepared = [&](const Fr& x, u32 i) {
+            return subtree.prepared.product(i, subtree.twiddles.get(i), x);
+        };
+        const auto kept = [&](const Fr& x, u32 i) { return x * subtree.twiddles.get(i); };
+        const auto single = [&](const Fr& x, u32 i) { return x * read_twiddle(i); };
+        if (INVERSE && stages == LOG_TILE) step(LOG_TILE - 1, single);
+        if (!INVERSE) steps(0, PREPARED_LEVELS, prepared);
+        steps(PREPARED_LEVELS, LOG_TILE - 1, kept);
+        if (INVERSE) steps(0, PREPARED_LEVELS, prepared);
+        if (!INVERSE && stages == LOG_TILE) step(LOG_TILE - 1, single);
     }
 
     // A derivative's descent reads values as if they were coefficients, so place p of the whole
@@ -117,7 +154,8 @@ struct NttPass {
     // coefficient by its degree.
     template <bool DESCEND, bool CLIMB>
     DEVICE void by_products() const {
-        __shared__ Tile tile, subtree;
+        __shared__ Tile tile;
+        __shared__ Subtree subtree;
         const u32 first = DESCEND ? 0 : stages - 1, last = CLIMB ? 0 : stages - 1;
         Fr u = from[place(first, false)], v = from[place(first, true)];
         if (DESCEND) levels<false>(u, v, tile, subtree);
