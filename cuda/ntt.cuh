@@ -38,6 +38,19 @@ DEVICE void butterfly(T& u, T& v, Times times) {
     }
 }
 
+// Most rows of a circuit that hashes bits have the value 0, 1, -1 or 2, and its padding has 0.
+DEVICE Fr times_row_value(const Fr& x, const Fr& value) {
+    const Fr minus_one = {{0x00000003, 0xfffffffd, 0xfffb13fc, 0xfb38ec08, 0x1ce5880f, 0x99ad8818,
+                           0x7cd877d8, 0x5bc8f5f9}};
+    const Fr two = {{0xfffffffc, 0x00000003, 0x00069004, 0xb1096ff4, 0xd9789fea, 0x33189fdf,
+                     0x598a0adf, 0x304962b3}};
+    if (value.is_zero()) return value;
+    if (value == Fr::one()) return x;
+    if (value == minus_one) return -x;
+    if (value == two) return x + x;
+    return x * value;
+}
+
 // `stages` levels of the tree, from depth `first_stage`. A block takes 2^stages rows of adjacent
 // columns, all under one node of that depth.
 struct NttPass {
@@ -80,7 +93,9 @@ struct NttPass {
     template <bool CLIMB, int COUNT, class Place>
     DEVICE void store(Fr (&x)[COUNT], Place place_of) const {
         if (CLIMB && factors) {
-            UNROLL for (int j = 0; j < COUNT; j++) x[j] = x[j] * Fr(factors[place_of(j)]);
+            Fr values[COUNT];
+            UNROLL for (int j = 0; j < COUNT; j++) values[j] = factors[place_of(j)];
+            UNROLL for (int j = 0; j < COUNT; j++) x[j] = times_row_value(x[j], values[j]);
         }
         if (CLIMB && addends) {
             UNROLL for (int j = 0; j < COUNT; j++) x[j] = x[j] + Fr(addends[place_of(j)]);
@@ -170,13 +185,17 @@ struct NttPass {
     }
 
     // Three levels under node `top`, on eight rows. With FRESH, those are as `Spread::read` gave
-    // them.
-    template <bool INVERSE, bool FRESH>
+    // them. With ROOT, `top` is node 0, under which seven of the twelve twiddles are 1.
+    template <bool INVERSE, bool FRESH, bool ROOT = false>
     DEVICE void three_levels(Spread (&x)[8], u32 top) const {
         FactorShare factor;
         UNROLL for (int pair = 0; pair < 12; pair++) {
             const int level = INVERSE ? 2 - pair / 4 : pair / 4, half = 4 >> level;
             const int branch = pair % 4 / half, i = 2 * half * branch + pair % half;
+            if (ROOT && branch == 0) {
+                butterfly<false>(x[i], x[i + half], [](const Spread& value) { return value; });
+                continue;
+            }
             if (pair % half == 0) {
                 const u32 k = (top << level) + branch;
                 factor = matrices[INVERSE && k == 0 ? 0 : 1 + (INVERSE ? mirror(k) : k)].share();
@@ -203,7 +222,8 @@ struct NttPass {
         };
         Spread x[8];
         UNROLL for (int j = 0; j < 8; j++) x[j] = Spread::read(from + element(!INVERSE, j, 0));
-        three_levels<INVERSE, true>(x, INVERSE ? lower : upper);
+        if (!INVERSE && upper == 0) three_levels<INVERSE, true, true>(x, 0);
+        else three_levels<INVERSE, true>(x, INVERSE ? lower : upper);
         UNROLL for (int k = 0; k < 3; k++) {
             auto& square = shared.squares[k % 2];
             UNROLL for (int j = 0; j < 8; j++) {
@@ -216,7 +236,8 @@ struct NttPass {
             }
         }
         __syncthreads();
-        three_levels<INVERSE, false>(x, INVERSE ? upper : lower);
+        if (INVERSE && upper == 0) three_levels<INVERSE, false, true>(x, 0);
+        else three_levels<INVERSE, false>(x, INVERSE ? upper : lower);
         Fr results[4];
         UNROLL for (int j = 0; j < 4; j++) {
             results[j] = shared.exchanges[warp].scalar(x[2 * j], x[2 * j + 1]);

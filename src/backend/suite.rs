@@ -31,6 +31,7 @@ macro_rules! backend_suite {
             backend::scalar_arithmetic_matches_blst,
             backend::ntts_match_horners_rule,
             backend::slopes_match_the_product_rule,
+            backend::small_values_follow_the_product_rule_too,
             backend::slopes_in_parts_add_up_to_the_whole,
             backend::maps_of_points_match_their_logarithms,
             backend::msms_match_double_and_add,
@@ -212,6 +213,27 @@ pub fn slopes_match_the_product_rule(backend: &impl Backend) {
         let slopes = backend.product_slopes(backend.vector(&a), backend.vector(&b)).unwrap();
         let expected =
             (0..n).map(|i| (a_slopes[i] * b[i] + a[i] * b_slopes[i]) * Scalar::from(n as u64));
+        assert!(backend.values(&slopes).into_iter().eq(expected), "{n} values");
+    }
+}
+
+pub fn small_values_follow_the_product_rule_too(backend: &impl Backend) {
+    let rng = &mut rng();
+    for n in [1 << 8, 1 << 14] {
+        // In Montgomery form, adding this changes a single limb.
+        let near = Scalar::from(blst::blst_fr { l: [0, 1 << 32, 0, 0] });
+        let mut value = |_| {
+            let small = Scalar::from(rng.gen_range(0..7)) - Scalar::from(3);
+            if rng.gen_ratio(1, 8) { small + near } else { small }
+        };
+        let [a, b] = [(); 2].map(|()| (0..n).map(&mut value).collect::<Vec<_>>());
+        let [a_slopes, b_slopes] = [&a, &b].map(|values| {
+            let mut vector = backend.vector(values);
+            backend.slopes(&mut vector, Part::WHOLE).unwrap();
+            backend.values(&vector)
+        });
+        let slopes = backend.product_slopes(backend.vector(&a), backend.vector(&b)).unwrap();
+        let expected = (0..n).map(|i| a_slopes[i] * b[i] + a[i] * b_slopes[i]);
         assert!(backend.values(&slopes).into_iter().eq(expected), "{n} values");
     }
 }
