@@ -31,6 +31,7 @@ struct BaseModulus {
 
 struct ScalarModulus {
     static constexpr int N = 8;
+    static constexpr u32 NEG_INVERSE = 0xffffffff;
     LIMBS(p, 0x00000001, 0xffffffff, 0xfffe5bfe, 0x53bda402, 0x09a1d805, 0x3339d808, 0x299d7d48,
           0x73eda753)
     LIMBS(one, 0xfffffffe, 0x00000001, 0x00034802, 0x5884b7fa, 0xecbc4ff5, 0x998c4fef, 0xacc5056f,

@@ -16,12 +16,10 @@ struct Prepared {
     Planes<Fr, COUNT> quotients[QUOTIENTS];
 
     DEVICE void set(u32 i, Fr factor) {
-        u32 r[N];
-        UNROLL for (int j = 0; j < N; j++) r[j] = ScalarModulus::p(j);
         ROLLED for (int k = QUOTIENTS - 1; k >= 0; k--) {
             Sum sum;
-            UNROLL for (int j = 0; j < N; j++) sum.even[j] = factor.limb[j];
-            sum.add<false>(r, -factor.limb[0]);
+            UNROLL for (int j = 0; j < N; j++) sum.odd[j] = factor.limb[j];
+            sum.shift_and_cancel();
             sum.finish(factor.limb);
             quotients[k].set(i, factor);
         }

@@ -217,6 +217,12 @@ pub fn slopes_match_the_product_rule(backend: &impl Backend) {
     }
 }
 
+fn slopes_of(backend: &impl Backend, values: &[Scalar], part: Part) -> Vec<Scalar> {
+    let mut vector = backend.vector(values);
+    backend.slopes(&mut vector, part).unwrap();
+    backend.values(&vector)
+}
+
 pub fn small_values_follow_the_product_rule_too(backend: &impl Backend) {
     let rng = &mut rng();
     for n in [1 << 8, 1 << 14] {
@@ -227,11 +233,7 @@ pub fn small_values_follow_the_product_rule_too(backend: &impl Backend) {
             if rng.gen_ratio(1, 8) { small + near } else { small }
         };
         let [a, b] = [(); 2].map(|()| (0..n).map(&mut value).collect::<Vec<_>>());
-        let [a_slopes, b_slopes] = [&a, &b].map(|values| {
-            let mut vector = backend.vector(values);
-            backend.slopes(&mut vector, Part::WHOLE).unwrap();
-            backend.values(&vector)
-        });
+        let [a_slopes, b_slopes] = [&a, &b].map(|values| slopes_of(backend, values, Part::WHOLE));
         let slopes = backend.product_slopes(backend.vector(&a), backend.vector(&b)).unwrap();
         let expected = (0..n).map(|i| a_slopes[i] * b[i] + a[i] * b_slopes[i]);
         assert!(backend.values(&slopes).into_iter().eq(expected), "{n} values");
@@ -241,11 +243,6 @@ pub fn small_values_follow_the_product_rule_too(backend: &impl Backend) {
 pub fn slopes_in_parts_add_up_to_the_whole(backend: &impl Backend) {
     // With the last, the later parts are beyond a GPU's twiddle matrices.
     for (n, of) in [(8, 4), (1 << 11, 2), (1 << 16, 4)] {
-        let slopes = |values: &[Scalar], part: Part| {
-            let mut vector = backend.vector(values);
-            backend.slopes(&mut vector, part).unwrap();
-            backend.values(&vector)
-        };
         let (values, m) = (random_scalars(n, &mut rng()), n / of);
         let mut sum = vec![Scalar::ZERO; n];
         for part in (0..of).map(|index| Part { index, of }) {
@@ -255,12 +252,12 @@ pub fn slopes_in_parts_add_up_to_the_whole(backend: &impl Backend) {
             for (run, weight) in values.chunks(m).zip(powers(Root::Forward)) {
                 folded.iter_mut().zip(run).for_each(|(sum, value)| *sum += value * weight);
             }
-            let found = slopes(&folded, part);
+            let found = slopes_of(backend, &folded, part);
             for (run, weight) in sum.chunks_mut(m).zip(powers(Root::Inverse)) {
                 run.iter_mut().zip(&found).for_each(|(sum, value)| *sum += value * weight);
             }
         }
-        assert!(sum == slopes(&values, Part::WHOLE), "{n} values in {of} parts");
+        assert!(sum == slopes_of(backend, &values, Part::WHOLE), "{n} values in {of} parts");
     }
 }
 
