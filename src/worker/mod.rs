@@ -5,6 +5,8 @@ mod channel;
 mod device;
 mod process;
 mod protocol;
+#[cfg(feature = "fault-injection")]
+mod remembered;
 mod server;
 
 pub use self::{

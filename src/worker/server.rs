@@ -17,6 +17,8 @@ use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tracing::{debug, info};
 
+#[cfg(feature = "fault-injection")]
+use super::remembered::Remembered;
 use super::{
     WithBackend, channel,
     protocol::{Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, State, Step},
@@ -68,6 +70,8 @@ impl WithBackend for Session<'_> {
             replies,
             #[cfg(feature = "fault-injection")]
             wrong_points: self.setup.wrong_points,
+            #[cfg(feature = "fault-injection")]
+            remembered: Remembered::from_environment(),
         });
         channel::send(socket, &Ok::<_, String>(server.state()), &[])?;
         let mut running = HashMap::<u64, Weak<Ahead>>::new();
@@ -98,6 +102,8 @@ struct Server<B: Backend> {
     replies: Mutex<UnixStream>,
     #[cfg(feature = "fault-injection")]
     wrong_points: bool,
+    #[cfg(feature = "fault-injection")]
+    remembered: Option<Remembered>,
 }
 
 fn numbered(witnesses: &[Sent], files: Vec<File>) -> Vec<(u64, Witness)> {
@@ -169,19 +175,31 @@ impl<B: Backend> Server<B> {
         let key = plan.load(&self.device, layout)?;
         let [resident, all] = [layout.resident, plan.point_bytes()].map(|at| ByteSize(at.total()));
         info!("loaded the {id} key on {}: {resident} of {all} resident", self.device.describe());
+        #[cfg(feature = "fault-injection")]
+        if let Some(remembered) = &self.remembered {
+            let mut files = vec![self.keys.params_path(id.circuit)?];
+            files.extend(id.derived.then(|| files[0].with_extension("derived")));
+            remembered.note_load(id, &files, &format!("{} {layout:?}", self.device.describe()))?;
+        }
         self.loaded.lock().insert(id, key.into());
         let has_side_lane = layout.side.is_some();
         Ok(Answer::Loaded(Residency { bytes, streams: resident < all, has_side_lane }))
     }
 
-    fn prove(&self, step: Step, key: KeyId, task: &Task) -> Result<(Answer, Vec<Lap>)> {
-        let key = self.loaded.lock().get(&key).cloned().context("the key is not loaded")?;
-        let (answer, laps) = match step {
+    fn prove(&self, step: Step, id: KeyId, task: &Task) -> Result<(Answer, Vec<Lap>)> {
+        let key = self.loaded.lock().get(&id).cloned().context("the key is not loaded")?;
+        let compute = || match step {
             Step::Sums => {
                 key.sums(task).map(|(sums, laps)| (Answer::Sums(key.header.into(), sums), laps))
             }
             Step::Quotient => key.quotient(task).map(|(h, laps)| (Answer::Quotient(h), laps)),
-        }?;
+        };
+        #[cfg(feature = "fault-injection")]
+        let compute = || match &self.remembered {
+            Some(remembered) => remembered.answer((step, id, task), compute),
+            None => compute(),
+        };
+        let (answer, laps) = compute()?;
         #[cfg(feature = "fault-injection")]
         let answer = if self.wrong_points { with_a_wrong_point(answer) } else { answer };
         Ok((answer, laps))

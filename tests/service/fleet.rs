@@ -169,8 +169,7 @@ fn postgres_passes_on_a_job_that_failed_for_one_replicas_key() {
     let broken = replica(&cluster.url(), keys.path(), &["--lease=1h"]);
     signal_worker(&broken, "STOP");
     let accepted = broken.post(&request);
-    let lock = fs::read_dir(&keys).unwrap().next().unwrap().unwrap().path();
-    fs::write(lock.with_extension(""), "no key").unwrap();
+    fs::write(keys.path().join(window_key().file_name().unwrap()), "no key").unwrap();
     signal_worker(&broken, "CONT");
     until(|| cluster.sql("SELECT status, starts FROM proofd_jobs") == "queued|1");
     let sound = replica(&cluster.url(), &PARAMS, &[]);

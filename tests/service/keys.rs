@@ -3,7 +3,6 @@
 use std::{
     fs,
     os::unix::fs::{FileExt, MetadataExt},
-    path::PathBuf,
 };
 
 use bellperson::groth16::generate_random_parameters;
@@ -15,15 +14,9 @@ use storage_proofs_post::fallback::FallbackPoStCompound;
 use tempfile::TempDir;
 
 use crate::support::{
-    Server, complaint, exits, generate, generate_window_key, proofd, sample, serve, stalled_keys,
+    Server, complaint, exits, generate, own_window_key, proofd, sample, serve, stalled_keys,
     stdout, until,
 };
-
-fn generated() -> (TempDir, PathBuf) {
-    let dir = TempDir::new().unwrap();
-    let path = generate_window_key(dir.path());
-    (dir, path)
-}
 
 #[test]
 fn we_prove_with_a_key_that_upstream_generated() {
@@ -47,7 +40,7 @@ fn we_prove_with_a_key_that_upstream_generated() {
 
 #[test]
 fn without_dev_params_only_the_networks_keys_are_used() {
-    let (dir, path) = generated();
+    let (dir, path) = own_window_key();
     let server = Server::with_keys(dir.path(), &[]);
     server.refuses(
         sample("--kind window_post"),
@@ -60,7 +53,7 @@ fn without_dev_params_only_the_networks_keys_are_used() {
 
 #[test]
 fn a_damaged_key_is_named_and_never_yields_a_proof() {
-    let ((dir, path), request) = (generated(), sample("--kind window_post"));
+    let ((dir, path), request) = (own_window_key(), sample("--kind window_post"));
     let (whole, name) = (fs::read(&path).unwrap(), path.display().to_string());
     let server = Server::with_keys(dir.path(), &["--dev-params"]);
     for length in [0, 500, whole.len() / 2, whole.len() - 1] {

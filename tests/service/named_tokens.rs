@@ -9,7 +9,7 @@ use tonic::Code;
 use crate::{
     grpc::submission,
     grpc_client::{Client, Wire},
-    support::{Answer, PARAMS, Server, encode, exits, sample, serve, stalled_keys, until},
+    support::{Answer, PARAMS, Server, Stall, encode, exits, sample, serve, stalled_keys, until},
 };
 
 const SETTINGS: &str = r#"
@@ -32,7 +32,7 @@ miners = ["f07", 70]
 struct Setup {
     server: Server,
     dir: TempDir,
-    _stalled: (TempDir, fs::File),
+    _stalled: (TempDir, Stall),
 }
 
 impl Setup {

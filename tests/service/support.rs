@@ -2,6 +2,7 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Write},
     net::SocketAddr,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     sync::{Arc, LazyLock},
@@ -10,7 +11,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use filecoin_proofs_api::RegisteredPoStProof;
+use filecoin_proofs_api::{RegisteredPoStProof, RegisteredSealProof};
 use flate2::{Compression, write::GzEncoder};
 use serde_json::Value;
 use storage_proofs_core::parameter_cache::parameter_id;
@@ -32,8 +33,20 @@ pub static PARAMS: LazyLock<PathBuf> = LazyLock::new(|| {
     scratch.join("params")
 });
 
+const ANSWERS: &str = "PROOFD_TEST_ANSWERS";
+
+/// On the CPU, its workers look up the answers that this build has computed already.
 pub fn proofd() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_proofd"))
+    let mut command = Command::new(env!("CARGO_BIN_EXE_proofd"));
+    if !cfg!(feature = "cuda") {
+        command.env(ANSWERS, Path::new(env!("CARGO_TARGET_TMPDIR")).join("answers"));
+    }
+    command
+}
+
+/// The same command, whose workers compute every answer, for a test of that work or of its timing.
+pub fn afresh(command: &mut Command) -> &mut Command {
+    command.env_remove(ANSWERS)
 }
 
 pub fn serve(params: &Path, flags: &[&str]) -> Command {
@@ -54,6 +67,7 @@ pub fn in_shell(first: &str, command: &Command) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("{first}; exec \"$@\""), "-"]);
     shell.arg(command.get_program()).args(command.get_args());
+    shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     shell
 }
 
@@ -276,13 +290,34 @@ impl Drop for Server {
     }
 }
 
-/// A key folder whose 2 KiB WindowPoSt key cannot be generated, and so stalls a prover, while the
-/// returned file is open.
-pub fn stalled_keys() -> (TempDir, File) {
-    let identifier = RegisteredPoStProof::StackedDrgWindow2KiBV1_2.circuit_identifier().unwrap();
+/// Keeps a prover waiting for its key, as if another process were writing that. When this is dropped,
+/// the shared WindowPoSt key appears.
+pub struct Stall {
+    window_key: PathBuf,
+    _locks: Vec<File>,
+}
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        // The folder may have gone, or the test may have put its own file there.
+        let _ = symlink(window_key(), &self.window_key);
+    }
+}
+
+/// A key folder that stalls every 2 KiB WindowPoSt and PoRep.
+pub fn stalled_keys() -> (TempDir, Stall) {
     let keys = TempDir::new().unwrap();
-    let stall = File::create(keys.path().join(parameter_id(&identifier) + ".partial")).unwrap();
-    stall.lock().unwrap();
+    let identifiers = [
+        RegisteredPoStProof::StackedDrgWindow2KiBV1_2.circuit_identifier(),
+        RegisteredSealProof::StackedDrg2KiBV1_1.circuit_identifier(),
+    ];
+    let paths = identifiers.map(|identifier| keys.path().join(parameter_id(&identifier.unwrap())));
+    let locks = paths.iter().map(|path| {
+        let partial = File::create(path.with_added_extension("partial")).unwrap();
+        partial.lock().unwrap();
+        partial
+    });
+    let stall = Stall { _locks: locks.collect(), window_key: paths[0].clone() };
     (keys, stall)
 }
 
@@ -313,7 +348,8 @@ pub fn generate_window_key(params: &Path) -> PathBuf {
 
 /// The shared 2 KiB WindowPoSt key.
 pub fn window_key() -> PathBuf {
-    generate_window_key(&PARAMS)
+    static KEY: LazyLock<PathBuf> = LazyLock::new(|| generate_window_key(&PARAMS));
+    KEY.clone()
 }
 
 /// A folder with a copy of the shared WindowPoSt key, and that copy.

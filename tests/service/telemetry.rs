@@ -16,7 +16,7 @@ use prost::Message;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::support::{PARAMS, Server, sample, serve, until};
+use crate::support::{PARAMS, Server, afresh, sample, serve, until};
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const CALLER: &str = "b7ad6b7169203331";
@@ -24,7 +24,9 @@ const CALLER: &str = "b7ad6b7169203331";
 fn exporting_to(collector: &TcpListener) -> Server {
     let endpoint = format!("http://{}", collector.local_addr().unwrap());
     let mut command = serve(&PARAMS, &["--dev-params"]);
-    Server::of(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint).env("NO_PROXY", "*"))
+    Server::of(
+        afresh(&mut command).env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint).env("NO_PROXY", "*"),
+    )
 }
 
 fn collect(listener: TcpListener) -> Receiver<Span> {

@@ -5,14 +5,14 @@ use std::fs;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{PARAMS, Server, complaint, proofd, sample, serve, stdout, until};
+use crate::support::{PARAMS, Server, afresh, complaint, proofd, sample, serve, stdout, until};
 
 #[test]
 fn a_services_lines_are_drawn_from_its_log_or_its_url() {
     let dir = TempDir::new().unwrap();
     let (log, svg) = (dir.path().join("log"), dir.path().join("waterfall.svg"));
     let mut command = serve(&PARAMS, &["--dev-params", "--devices=0", "--timeline"]);
-    let server = Server::of(command.stderr(fs::File::create(&log).unwrap()));
+    let server = Server::of(afresh(&mut command).stderr(fs::File::create(&log).unwrap()));
     let jobs = [(); 2].map(|()| server.ended(&server.post(sample("--kind window_post"))));
     let ids = jobs.each_ref().map(|job| job["id"].as_str().unwrap());
 
