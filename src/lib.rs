@@ -20,6 +20,7 @@ mod filecoin;
 #[cfg(test)]
 mod fuzz;
 mod groth16;
+mod health;
 mod hosts;
 mod keys;
 mod log;

@@ -9,10 +9,10 @@ use rand::rngs::OsRng;
 use crate::backend::cuda::{Card, Cuda, Gpu};
 use crate::{
     backend::{Backend, cpu::Cpu},
-    failure::Failure,
-    filecoin::{Request, Statement},
+    filecoin::{Invalid, Request, Statement},
     groth16::{Ahead, Blinding, Key, Need, Task, Unreadable},
-    keys::{KeyFolder, KeyId},
+    health::Dependency,
+    keys::{KeyFolder, KeyId, KeyStates, REJECTED, verdict},
 };
 
 /// Which keys a [`Prover`] accepts.
@@ -64,19 +64,35 @@ pub enum ErrorKind {
 
 /// Why there is no proof. Its text names the field, sector, file or device at fault.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(Failure);
+#[error("{detail}")]
+pub struct Error {
+    kind: ErrorKind,
+    detail: String,
+}
 
 impl Error {
     /// What it is about.
     pub fn kind(&self) -> ErrorKind {
-        match self.0 {
-            Failure::Invalid(_) => ErrorKind::Request,
-            Failure::Key(_) => ErrorKind::Key,
-            Failure::Rejected => ErrorKind::Rejected,
-            _ => ErrorKind::Device,
-        }
+        self.kind
     }
+}
+
+impl ErrorKind {
+    fn error(self, cause: impl fmt::Display) -> Error {
+        Error { kind: self, detail: format!("{cause:#}") }
+    }
+}
+
+fn bad_request(invalid: Invalid) -> Error {
+    ErrorKind::Request.error(invalid)
+}
+
+fn bad_key(cause: anyhow::Error) -> Error {
+    ErrorKind::Key.error(cause)
+}
+
+fn bad_device(cause: impl fmt::Display) -> Error {
+    ErrorKind::Device.error(cause)
 }
 
 /// An open device, which keeps the key of its last proof loaded.
@@ -84,7 +100,7 @@ impl Error {
 /// It makes one proof at a time, and computes witnesses and proofs in turn. The service overlaps
 /// them, and retries what fails.
 pub struct Prover {
-    keys: KeyFolder,
+    keys: KeyStates,
     engine: Box<dyn Engine>,
 }
 
@@ -102,32 +118,32 @@ impl Prover {
             #[cfg(not(feature = "cuda"))]
             Device::Gpu { .. } => Err(anyhow!("proofd was built without its `cuda` feature")),
         };
-        let engine = engine.map_err(|error| Error(Failure::prover(error)))?;
-        Ok(Self { keys: KeyFolder::new(keys == Keys::Development), engine })
+        let keys = KeyStates::new(KeyFolder::new(keys == Keys::Development));
+        Ok(Self { keys, engine: engine.map_err(bad_device)? })
     }
 
     /// Keeps circuits' matrices in `dir`, since recording them takes up to a minute.
     pub fn with_cache(self, dir: &Path) -> Self {
-        Self { keys: self.keys.caching_in(dir), ..self }
+        Self { keys: KeyStates::new(self.keys.folder.caching_in(dir)), ..self }
     }
 
     /// Proves a request, which is the JSON body of `POST /proofs`, with its derived key if the folder
-    /// has one. Returns the bytes that upstream's matching call would, once its verifier accepts them.
+    /// has a sound one. Returns the bytes that upstream's matching call would, once its verifier accepts them.
     pub fn prove(&mut self, request: &[u8]) -> Result<Vec<u8>, Error> {
-        let request = Request::parse(request).map_err(|invalid| Error(invalid.into()))?;
-        self.engine.prove(&self.keys, &*request.statement).map_err(Error)
+        let request = Request::parse(request).map_err(bad_request)?;
+        self.engine.prove(&self.keys, &*request.statement)
     }
 }
 
 impl fmt::Debug for Prover {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Prover").field("keys", &self.keys.dir()).finish_non_exhaustive()
+        f.debug_struct("Prover").field("keys", &self.keys.folder.dir).finish_non_exhaustive()
     }
 }
 
 /// A [`Loader`], whatever its back end's type.
 pub(crate) trait Engine: Send {
-    fn prove(&mut self, keys: &KeyFolder, statement: &dyn Statement) -> Result<Vec<u8>, Failure>;
+    fn prove(&mut self, keys: &KeyStates, statement: &dyn Statement) -> Result<Vec<u8>, Error>;
 }
 
 pub(crate) fn engine<B: Backend>(backend: B) -> Box<dyn Engine> {
@@ -144,61 +160,91 @@ struct Loader<B: Backend> {
 
 impl<B: Backend> Loader<B> {
     /// Blames a key for an error in reading it, and the device for any other.
-    fn failure(error: anyhow::Error) -> Failure {
+    fn blame(error: anyhow::Error) -> Error {
         match error.is::<Unreadable>() && !B::is_fault(&error) {
-            true => Failure::key(error),
-            false => Failure::prover(error),
+            true => bad_key(error),
+            false => bad_device(error),
         }
     }
 
-    fn load(&mut self, keys: &KeyFolder, id: KeyId, need: Need) -> Result<&Key<B>, Failure> {
+    fn load(&mut self, keys: &KeyFolder, id: KeyId, need: Need) -> Result<&Key<B>, Error> {
         let key = match self.loaded.take().filter(|(loaded, _)| *loaded == id) {
             Some((_, key)) => key,
             None => {
-                let plan = keys.plan(id, &self.backend).map_err(Failure::key)?;
+                keys.generate(id.circuit, &self.backend).map_err(bad_key)?;
+                keys.write_verifying_key(id.circuit).map_err(bad_key)?;
+                let plan = keys.plan(id).map_err(bad_key)?;
                 let (layout, _) = plan.lay_out(need, self.backend.capacity()).map_err(|error| {
                     let (circuit, device) = (id.circuit, self.backend.describe());
-                    Failure::Prover(format!("a {circuit} does not fit {device}: {error}"))
+                    bad_device(format_args!("a {circuit} does not fit {device}: {error}"))
                 })?;
-                plan.load(&self.backend, layout).map_err(Self::failure)?
+                plan.load(&self.backend, layout).map_err(Self::blame)?
             }
         };
         Ok(&self.loaded.insert((id, key)).1)
     }
-}
 
-impl<B: Backend> Engine for Loader<B> {
-    fn prove(&mut self, keys: &KeyFolder, statement: &dyn Statement) -> Result<Vec<u8>, Failure> {
-        let (circuit, need) = (statement.circuit(), statement.need()?);
-        let id = KeyId { circuit, derived: keys.has_derived(circuit) };
-        keys.check_for(statement).map_err(Failure::key)?;
+    fn prove_with(
+        &mut self,
+        keys: &KeyFolder,
+        id: KeyId,
+        statement: &dyn Statement,
+    ) -> Result<Vec<u8>, Error> {
+        let need = statement.need().map_err(bad_request)?;
         let (partitions, mut proofs) = (statement.partitions(), Vec::new());
         for first in (0..partitions).step_by(need.batch) {
             let batch = first..partitions.min(first + need.batch);
             // The first batch also checks the others, so that a bad request costs no proving.
             let checked = if first == 0 { 0..partitions } else { batch.clone() };
-            let witnesses = statement.witnesses(checked, batch)?.map_err(Failure::prover)?;
-            let witnesses: Vec<_> = (self.witnesses_made..).zip(witnesses).collect();
+            let witnesses = statement.witnesses(checked, batch).map_err(bad_request)?;
+            let witnesses: Vec<_> =
+                (self.witnesses_made..).zip(witnesses.map_err(bad_device)?).collect();
             self.witnesses_made += witnesses.len() as u64;
 
             let key = self.load(keys, id, need)?;
             let task =
                 Task { own: &witnesses, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
-            let (sums, _) = key.sums(&task).map_err(Self::failure)?;
+            let (sums, _) = key.sums(&task).map_err(Self::blame)?;
             for (index, sums) in sums.iter().enumerate() {
                 let (own, later) = witnesses[index..].split_at(1);
                 let ahead = &Ahead::first_of(later);
-                let quotient = key.quotient(&Task { own, ahead, ..task }).map_err(Self::failure)?;
+                let quotient = key.quotient(&Task { own, ahead, ..task }).map_err(Self::blame)?;
                 let proof = key.header.assemble(sums, quotient.0, Blinding::random(OsRng));
-                proof.write(&mut proofs).map_err(Failure::prover)?;
+                proof.write(&mut proofs).map_err(bad_device)?;
             }
         }
-        let proof = statement.finish(proofs).map_err(Failure::prover)?;
-        if !statement.verify(&proof).unwrap_or(false) {
-            // The copy of the key may be what is wrong.
-            self.loaded = None;
-            return Err(Failure::Rejected);
+        let proof = verdict(statement, &proofs).map_err(bad_key)?;
+        proof.ok_or_else(|| ErrorKind::Rejected.error(REJECTED))
+    }
+}
+
+impl<B: Backend> Engine for Loader<B> {
+    fn prove(&mut self, keys: &KeyStates, statement: &dyn Statement) -> Result<Vec<u8>, Error> {
+        let (circuit, folder) = (statement.circuit(), &keys.folder);
+        keys.look(circuit, &folder.params_path(circuit).map_err(bad_key)?);
+        if let Some(fault) = keys.file_fault(circuit) {
+            return Err(bad_key(fault.into()));
         }
-        Ok(proof)
+        if statement.aggregates() {
+            folder.generate_srs().and_then(|()| folder.read_srs()).map_err(bad_key)?;
+        }
+        let mut last: Option<Error> = None;
+        for id in keys.choices(circuit) {
+            match self.prove_with(folder, id, statement) {
+                Ok(proof) => {
+                    keys.note_proof(
+                        circuit,
+                        last.map(|error| Dependency::Key.fault(error)).as_ref(),
+                    );
+                    return Ok(proof);
+                }
+                Err(error @ Error { kind: ErrorKind::Key | ErrorKind::Rejected, .. }) => {
+                    // The copy of the key may be what is wrong.
+                    (self.loaded, last) = (None, Some(error));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Err(last.expect("the public key is always a choice"))
     }
 }

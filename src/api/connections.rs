@@ -1,4 +1,5 @@
-//! Limits a listener's connections: how many there are, and how long one may be idle.
+//! Limits a listener's connections: how many there are, how long one may be idle, and how much of
+//! their answers may wait to be read.
 //!
 //! A listener that is full closes an old connection to take a new one, since the new one may bring
 //! a PoSt. Idle connections go first, then those that only wait, and uploads last.
@@ -14,9 +15,9 @@ use std::{
 
 use axum::{
     Extension,
-    body::Body,
+    body::{Body, Bytes, HttpBody},
     extract::Request,
-    http::Method,
+    http::{Method, header},
     middleware::{AddExtension, Next},
     response::Response,
 };
@@ -30,12 +31,16 @@ use tower::Layer;
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 /// How long an idle connection has to close in its protocol's own way.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
+/// A connection may buffer this much anyway.
+const SMALL_ANSWER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct ConnectionLimits {
     pub most: usize,
     /// For a connection with no request under way, or one whose headers are unfinished.
     pub idle_time: Duration,
+    /// The bytes of large answers that clients have yet to read. Beyond it, the oldest are cut off.
+    pub unread_bytes: usize,
 }
 
 struct Open {
@@ -47,6 +52,7 @@ struct Open {
     posts: usize,
     /// When it opened, or a request last began or ended.
     active: Instant,
+    unread_bytes: usize,
 }
 
 impl Open {
@@ -58,6 +64,7 @@ impl Open {
 
 #[derive(Default)]
 struct Table {
+    most_unread_bytes: usize,
     open: HashMap<u64, Open>,
     opened: u64,
 }
@@ -84,7 +91,10 @@ impl Drop for Connection {
 impl Connections {
     /// It needs a runtime.
     pub fn new(limits: ConnectionLimits) -> Self {
-        let table = Arc::default();
+        let table = Arc::new(Mutex::new(Table {
+            most_unread_bytes: limits.unread_bytes,
+            ..Table::default()
+        }));
         tokio::spawn(close_idle(Arc::downgrade(&table), limits.idle_time));
         Self { table, most: limits.most }
     }
@@ -92,7 +102,7 @@ impl Connections {
     fn open(&self, socket: OwnedFd) -> Connection {
         // A unix socket has no such option.
         let _ = set_tcp_nodelay(&socket, true);
-        let Table { open, opened } = &mut *self.table.lock();
+        let Table { open, opened, .. } = &mut *self.table.lock();
         if open.len() >= self.most {
             let least_needed =
                 open.iter().min_by_key(|(_, at)| (at.posts > 0, at.requests > 0, at.active));
@@ -101,7 +111,10 @@ impl Connections {
         }
         *opened += 1;
         let active = Instant::now();
-        open.insert(*opened, Open { socket, closer: None, requests: 0, posts: 0, active });
+        open.insert(
+            *opened,
+            Open { socket, closer: None, requests: 0, posts: 0, active, unread_bytes: 0 },
+        );
         Connection { table: self.table.clone(), number: *opened }
     }
 }
@@ -154,6 +167,45 @@ impl Drop for Busy {
     }
 }
 
+/// A piece of an answer, which counts as unread until the server has written it all.
+struct Unread {
+    bytes: Bytes,
+    connection: Arc<Connection>,
+}
+
+impl AsRef<[u8]> for Unread {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Unread {
+    fn drop(&mut self) {
+        if let Some(open) = self.connection.table.lock().open.get_mut(&self.connection.number) {
+            open.unread_bytes -= self.bytes.len();
+        }
+    }
+}
+
+impl Connection {
+    /// Counts a large piece of an answer, and makes room for it.
+    fn count_unread(self: &Arc<Self>, bytes: Bytes) -> Bytes {
+        if bytes.len() <= SMALL_ANSWER_BYTES {
+            return bytes;
+        }
+        let Table { open, most_unread_bytes, .. } = &mut *self.table.lock();
+        open.entry(self.number).and_modify(|own| own.unread_bytes += bytes.len());
+        while open.values().map(|open| open.unread_bytes).sum::<usize>() > *most_unread_bytes {
+            let others = open
+                .iter()
+                .filter(|&(&number, open)| number != self.number && open.unread_bytes > 0);
+            let Some((&oldest, _)) = others.min_by_key(|(_, open)| open.active) else { break };
+            open.remove(&oldest).inspect(Open::cut);
+        }
+        Bytes::from_owner(Unread { bytes, connection: self.clone() })
+    }
+}
+
 /// Middleware that counts a request as under way until its answer's body has ended.
 pub async fn track(
     Extension(connection): Extension<Arc<Connection>>,
@@ -166,9 +218,15 @@ pub async fn track(
         open.posts += usize::from(busy.is_post);
         open.closer = request.extensions().get().cloned();
     });
-    let keep_busy = move |error: axum::Error| {
-        let _until_the_body_is_dropped = &busy;
-        error
-    };
-    next.run(request).await.map(|body| Body::new(body.map_err(keep_busy)))
+    let mut response = next.run(request).await;
+    // Mapping a body's frames hides its length.
+    if let Some(length @ 1..) = response.body().size_hint().exact() {
+        response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
+    }
+    response.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            let until_the_body_is_dropped = &busy;
+            frame.map_data(|bytes| until_the_body_is_dropped.connection.count_unread(bytes))
+        }))
+    })
 }

@@ -7,8 +7,7 @@ use tracing::warn;
 
 use super::{error::ApiError, tokens::Tokens};
 use crate::{
-    failure::Failure,
-    pipeline::{Denial, Identity, Metrics, Role},
+    pipeline::{Denial, Identity, Metrics, Role, ServiceError},
     queue::name,
 };
 
@@ -27,7 +26,7 @@ impl Guard {
                 let [own, needed] = [identity.role, needed].map(name);
                 let detail = format!("this call needs the role {needed}, and the token has {own}");
                 warn!(caller = identity.name, "denied: {detail}");
-                (Denial::Role, Failure::Forbidden(detail).into())
+                (Denial::Role, ServiceError::Forbidden(detail).into())
             }
             (None, Some(_)) => (
                 Denial::WrongToken,

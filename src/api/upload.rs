@@ -1,14 +1,13 @@
-//! Streams a request's body to the spool, within limits of size, time and number.
+//! Receives a request's body, within limits of size, time and number.
 
 use std::{
-    fs::File,
-    io::{Read, Write},
+    io::{self, Read},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use axum::{
-    body::{Body, BodyDataStream, Bytes},
+    body::{Body as Stream, BodyDataStream, Bytes},
     http::{HeaderMap, header},
 };
 use bytesize::ByteSize;
@@ -17,18 +16,19 @@ use futures_util::{StreamExt, future::OptionFuture};
 use opentelemetry::{Context, propagation::TextMapPropagator};
 use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use tempfile::{NamedTempFile, TempPath};
 use tokio::{
+    runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
-    task::spawn_blocking,
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 
 use super::error::ApiError;
 use crate::{
-    failure::Failure,
-    pipeline::{Intake, LARGE_BODY_BYTES, Submission, Upload},
+    filecoin::Request,
+    health::{Dependency, Fault, compute},
+    pipeline::{Arriving, Body, Format, Intake, LARGE_BODY_BYTES, Submission},
+    queue::{Class, Repeats},
 };
 
 const MAX_SILENCE: Duration = Duration::from_secs(60);
@@ -37,15 +37,16 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// The most that zstd's decoder takes, by default, for a frame's window.
 const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
+/// A large body's place among those that are unpacked or checked, until its answer.
+pub type Turn = Option<OwnedSemaphorePermit>;
+
 pub struct Uploads {
     /// After decompression.
     max_bytes: u64,
     max_time: Duration,
-    /// Limits how many large bodies are unpacked or checked at once. They wait for a turn in the spool.
-    turns: Arc<Semaphore>,
-    /// Limits how many pieces of large bodies are written at once, which leaves threads for small ones.
-    /// None holds a permit while it waits for its sender, so a body's bytes wait only for the disk.
-    writers: Semaphore,
+    /// Each limits how many large bodies are unpacked or checked at once.
+    sealing_turns: Arc<Semaphore>,
+    post_turns: Arc<Semaphore>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,76 +86,90 @@ pub fn caller_context(headers: &HeaderMap) -> Context {
 
 impl Uploads {
     pub fn new(max_bytes: u64, max_time: Duration, most_at_once: usize) -> Self {
-        let [turns, writers] = [most_at_once; 2].map(Semaphore::new);
-        Self { max_bytes, max_time, turns: turns.into(), writers }
+        let [sealing_turns, post_turns] = [most_at_once; 2].map(|most| Semaphore::new(most).into());
+        Self { max_bytes, max_time, sealing_turns, post_turns }
     }
 
-    /// Writes an HTTP body to the spool, unpacked. The permit is for a large body, until its answer.
+    /// Receives an HTTP body, and unpacks it.
     pub async fn receive(
         self: Arc<Self>,
         intake: &Arc<Intake>,
         headers: &HeaderMap,
-        body: Body,
-    ) -> Result<(Submission, Option<OwnedSemaphorePermit>), ApiError> {
-        let (encoding, key) = (encoding(headers)?, idempotency_key(headers)?);
+        stream: Stream,
+    ) -> Result<(Submission, Turn), ApiError> {
+        let (encoding, idempotency_key) = (encoding(headers)?, idempotency_key(headers)?);
         let stated = headers
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse().ok());
-        let (mut path, mut turn) = self.spool(intake, stated, body).await?;
-        if let Some(encoding) = encoding {
-            let caller_left = CancellationToken::new();
-            let _on_hang_up = caller_left.clone().drop_guard();
-            let packed = Packed { encoding, path, caller_left };
-            // A task of its own, so that its memory stays counted if the caller hangs up.
-            let unpack = tokio::spawn(self.unpack(intake.clone(), packed, turn));
-            (path, turn) = unpack.await.map_err(Failure::storage)??;
-        }
-        let upload = spawn_blocking(|| Upload::new(path, key)).await.map_err(Failure::storage)?;
-        Ok((Submission::Json(upload.map_err(Failure::storage)?), turn))
+        let body = self.gather(intake.new_body(Request::kind_of_head), stated, stream).await?;
+        let (body, turn) = match encoding {
+            None => {
+                let turn = self.turn(body.class(), body.len).await;
+                (body, turn)
+            }
+            Some(encoding) => {
+                let caller_left = CancellationToken::new();
+                let _on_hang_up = caller_left.clone().drop_guard();
+                // A task of its own, so that its memory stays counted if the caller hangs up.
+                let unpack = tokio::spawn(
+                    self.unpack(intake.clone(), Packed { encoding, body, caller_left }),
+                );
+                unpack.await.map_err(|error| Dependency::Host.fault(error))??
+            }
+        };
+        let format = Format::Json { idempotency_key };
+        Ok((Submission { body, format, repeats: Repeats::Always, is_patient: false }, turn))
     }
 
-    /// Writes a body to the spool. The permit is for one that proves to be large.
-    pub async fn spool(
+    /// Takes in the whole of a body, whose length may be `stated`.
+    pub async fn gather(
         &self,
-        intake: &Intake,
+        mut body: Arriving,
         stated: Option<u64>,
-        body: Body,
-    ) -> Result<(TempPath, Option<OwnedSemaphorePermit>), ApiError> {
+        stream: Stream,
+    ) -> Result<Body, ApiError> {
         self.check_size(stated.unwrap_or(0))?;
-        let (path, bytes) = self.write(intake.spool_file()?, body).await?;
-        Ok((path, self.turn(bytes).await))
+        // Only the time spent waiting for the sender counts.
+        let (mut stream, mut time_left) = (stream.into_data_stream(), self.max_time);
+        while let Some(data) = self.next_data(&mut stream, &mut time_left).await? {
+            self.check_size(body.len() + data.len() as u64)?;
+            body.append(data).await?;
+        }
+        Ok(body.finish())
     }
 
-    async fn turn(&self, bytes: u64) -> Option<OwnedSemaphorePermit> {
-        let turn = (bytes > LARGE_BODY_BYTES).then(|| self.turns.clone().acquire_owned());
+    pub async fn turn(&self, class: Class, bytes: u64) -> Turn {
+        let turns = if class == Class::Sealing { &self.sealing_turns } else { &self.post_turns };
+        let turn = (bytes > LARGE_BODY_BYTES).then(|| turns.clone().acquire_owned());
         OptionFuture::from(turn).await.and_then(Result::ok)
     }
 
-    /// A body that is small once unpacked waits for no large one. zstd's decoder touches only as much
-    /// of its window as it has written.
+    /// A body that is small once unpacked waits for no large one, and a large one's start says which
+    /// it waits among. zstd's decoder touches only as much of its window as it has written.
     async fn unpack(
         self: Arc<Self>,
         intake: Arc<Intake>,
         packed: Packed,
-        turn: Option<OwnedSemaphorePermit>,
-    ) -> Result<(TempPath, Option<OwnedSemaphorePermit>), ApiError> {
+    ) -> Result<(Body, Turn), ApiError> {
         let packed = Arc::new(packed);
         let up_to = async |most: u64| {
-            let (packed, out) = (packed.clone(), intake.spool_file()?);
-            spawn_blocking(move || packed.unpack(out, most)).await.map_err(Failure::storage)?
+            let (packed, out) = (packed.clone(), intake.new_body(Request::kind_of_head));
+            compute(move || packed.unpack(out, most)).await?
         };
-        if turn.is_none() {
-            let _memory = intake.memory_to_unpack_small().await?;
-            if let Some(path) = up_to(LARGE_BODY_BYTES.min(self.max_bytes)).await? {
-                return Ok((path, None));
-            }
-        }
-        let turn = if turn.is_some() { turn } else { self.turn(u64::MAX).await };
+        let memory = intake.memory_to_unpack_start(packed.body.class()).await?;
+        let class = match up_to(LARGE_BODY_BYTES.min(self.max_bytes)).await? {
+            Unpacked::Whole(body) => return Ok((body, None)),
+            Unpacked::Start(class) => class.min(Class::Window),
+        };
+        drop(memory);
+        let turn = self.turn(class, u64::MAX).await;
         let is_zstd = packed.encoding == Encoding::Zstd;
         let window = if is_zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
-        let _window = intake.memory_to_unpack(window).await?;
-        let path = up_to(self.max_bytes).await?;
-        Ok((path.ok_or(ApiError::BodyTooLarge(ByteSize(self.max_bytes)))?, turn))
+        let _window = intake.memory_to_unpack(class, window).await?;
+        match up_to(self.max_bytes).await? {
+            Unpacked::Whole(body) => Ok((body, turn)),
+            Unpacked::Start(_) => Err(ApiError::BodyTooLarge(ByteSize(self.max_bytes))),
+        }
     }
 
     fn check_size(&self, bytes: u64) -> Result<(), ApiError> {
@@ -179,48 +194,37 @@ impl Uploads {
         *time_left = time_left.saturating_sub(start.elapsed());
         next.transpose().map_err(damaged)
     }
-
-    async fn write(&self, out: NamedTempFile, body: Body) -> Result<(TempPath, u64), ApiError> {
-        let (file, path) = out.into_parts();
-        let (mut file, mut bytes) = (file, 0);
-        // Only the time spent waiting for the sender counts.
-        let (mut body, mut time_left) = (body.into_data_stream(), self.max_time);
-        while let Some(data) = self.next_data(&mut body, &mut time_left).await? {
-            bytes += data.len() as u64;
-            self.check_size(bytes)?;
-            let writer = (bytes > LARGE_BODY_BYTES).then(|| self.writers.acquire());
-            let _writer = OptionFuture::from(writer).await;
-            // tokio's own file would keep a buffer for each body.
-            let write = spawn_blocking(move || file.write_all(&data).map(|()| file));
-            file = write.await.map_err(Failure::storage)?.map_err(Failure::storage)?;
-        }
-        Ok((path, bytes))
-    }
 }
 
-/// A compressed body in the spool.
+/// A compressed body.
 struct Packed {
     encoding: Encoding,
-    path: TempPath,
+    body: Body,
     caller_left: CancellationToken,
 }
 
+enum Unpacked {
+    Whole(Body),
+    /// It has more than the bytes allowed, or nobody waits for it. This is what its start suggests.
+    Start(Class),
+}
+
 impl Packed {
-    /// `None` if it has more than `most` bytes, or nobody waits for it. It blocks.
-    fn unpack(&self, mut out: NamedTempFile, most: u64) -> Result<Option<TempPath>, ApiError> {
-        let file = File::open(&self.path).map_err(Failure::storage)?;
+    /// It blocks.
+    fn unpack(&self, mut out: Arriving, most: u64) -> Result<Unpacked, ApiError> {
+        let unreadable =
+            |error: io::Error| error.downcast::<Fault>().map_or_else(damaged, ApiError::from);
         let mut decoder: Box<dyn Read> = match self.encoding {
-            Encoding::Gzip => Box::new(MultiGzDecoder::new(file)),
-            Encoding::Zstd => Box::new(zstd::Decoder::new(file).map_err(damaged)?),
+            Encoding::Gzip => Box::new(MultiGzDecoder::new(self.body.reader())),
+            Encoding::Zstd => Box::new(zstd::Decoder::new(self.body.reader()).map_err(unreadable)?),
         };
-        let (mut buffer, mut bytes) = (vec![0; BUFFER_BYTES], 0);
-        while let count @ 1.. = decoder.read(&mut buffer).map_err(damaged)? {
-            bytes += count as u64;
-            if bytes > most || self.caller_left.is_cancelled() {
-                return Ok(None);
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while let count @ 1.. = decoder.read(&mut buffer).map_err(unreadable)? {
+            if out.len() + count as u64 > most || self.caller_left.is_cancelled() {
+                return Ok(Unpacked::Start(out.class()));
             }
-            out.write_all(&buffer[..count]).map_err(Failure::storage)?;
+            Handle::current().block_on(out.append(Bytes::copy_from_slice(&buffer[..count])))?;
         }
-        Ok(Some(out.into_temp_path()))
+        Ok(Unpacked::Whole(out.finish()))
     }
 }

@@ -131,7 +131,8 @@ impl Access {
         if each < wanted {
             warn!("with at most {files} open files, each address takes {most} connections");
         }
-        ConnectionLimits { most, idle_time: self.idle_timeout }
+        let unread_bytes = (job_bytes / 8).min(256 << 20) as usize;
+        ConnectionLimits { most, idle_time: self.idle_timeout, unread_bytes }
     }
 
     fn is_exempt(&self, protocol: Protocol) -> bool {

@@ -1,13 +1,13 @@
 //! `proofd bench-queue`: the fleet's own code for storing, claiming, renewing and following jobs, with a
 //! pause in the place of each proof.
 
-use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs, io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use parking_lot::Mutex;
 use rand::{RngCore, rngs::OsRng};
 use serde_json::json;
-use tempfile::{NamedTempFile, TempPath};
 use tokio::{
     sync::Semaphore,
     task::JoinSet,
@@ -71,7 +71,7 @@ struct Record {
 
 struct Simulation {
     args: Args,
-    request: PathBuf,
+    request: Bytes,
     record: Mutex<Record>,
 }
 
@@ -108,8 +108,9 @@ impl Gpus {
 
 impl Claimant for Gpus {
     fn offer(&self, _: &[(Class, u64)]) -> Offer {
-        let key = OfferedKey { name: KEY.into(), loaded: true, host_bytes: 0 };
-        Offer { provers: self.simulation.args.gpus.into(), keys: vec![key] }
+        let key = OfferedKey { name: KEY.into(), kind: Kind::Porep, loaded: true, host_bytes: 0 };
+        let provers = self.simulation.args.gpus.into();
+        Offer { provers, ready: provers, keys: vec![key] }
     }
 
     fn run(self: &Arc<Self>, claim: Claim) {
@@ -131,13 +132,12 @@ impl Simulation {
 
     /// What `POST /proofs` and `GET /proofs/{id}?wait` ask of the database.
     async fn submit(self: Arc<Self>, replica: Arc<Queue>) -> Result<()> {
-        let body_bytes = self.request.metadata()?.len();
-        let job = Job { body_bytes, ..Job::blank(Kind::Porep, Priority::Normal, PARTITIONS) };
-        let (id, start) = (job.id, Instant::now());
-        let mut request = TempPath::try_from_path(&self.request)?;
-        request.disable_cleanup(true);
-        let (key, max_waiting) = (KEY.into(), self.args.count as usize);
-        let entry = Entry { job, request, fingerprint: None, key, host_bytes: 0, max_waiting };
+        let (body_bytes, key) = (self.request.len() as u64, Some(KEY.into()));
+        let job = Job { body_bytes, key, ..Job::blank(Kind::Porep, Priority::Normal, PARTITIONS) };
+        let (id, start, request, max_waiting) =
+            (job.id, Instant::now(), self.request.clone(), self.args.count as usize);
+        let entry =
+            Entry { job, request, spooled: None, fingerprint: None, host_bytes: 0, max_waiting };
         replica.store.insert(entry).await?;
         self.record.lock().accepting.push(start.elapsed());
         let job = replica.job(id, Duration::MAX).await?.context("a job is lost")?;
@@ -151,7 +151,7 @@ impl Simulation {
         let (mut fleet, data) = (Vec::new(), tempfile::tempdir()?);
         for index in 0..*replicas {
             let database = Postgres::connect(url, Duration::from_secs(30)).await?;
-            let store = Store::open(&data.path().join(index.to_string()), Some(database))?;
+            let store = Store::open(&data.path().join(index.to_string()), Some(database)).await?;
             let any = Filter { limit: 1, ..Filter::default() };
             ensure!(
                 store.list(any).await?.0.is_empty(),
@@ -188,11 +188,12 @@ impl Simulation {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let (mut bytes, mut small) = ([0; 4096], NamedTempFile::new()?);
-        OsRng.fill_bytes(&mut bytes);
-        small.write_all(&bytes)?;
-        let request = self.request.clone().unwrap_or_else(|| small.path().into());
-        request.metadata().with_context(|| format!("cannot read {}", request.display()))?;
+        let mut small = vec![0; 4096];
+        OsRng.fill_bytes(&mut small);
+        let read = |path: &PathBuf| {
+            fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let request = self.request.as_ref().map_or(Ok(small), read)?.into();
         super::serve::raise_file_limit()?;
         let simulation = Arc::new(Simulation { args: self, request, record: Mutex::default() });
         let runtime = tokio::runtime::Runtime::new()?;

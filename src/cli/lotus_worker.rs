@@ -21,7 +21,7 @@ use crate::{
 
 /// The miner closes an idle connection after 90 s, and a call would fail on one that closed under it.
 const CONNECTIONS: ConnectionLimits =
-    ConnectionLimits { most: 256, idle_time: Duration::from_secs(120) };
+    ConnectionLimits { most: 256, idle_time: Duration::from_secs(120), unread_bytes: 1 << 20 };
 /// How long the calls that are arriving get at a stop.
 const LAST_CALLS: Duration = Duration::from_secs(10);
 

@@ -110,10 +110,11 @@ enum Command {
 }
 
 impl Command {
-    /// The folder that upstream's crates are to read, and whether they must accept development keys.
+    /// The folder that upstream's crates are to read, and whether they must leave its keys unchecked.
     fn upstream_folder(&mut self) -> (Option<PathBuf>, bool) {
         match self {
-            Self::Serve(args) => (Some(args.verifier_folder()), args.dev_params),
+            // The service has held its keys against the manifest itself.
+            Self::Serve(args) => (Some(args.verifier_folder()), true),
             Self::Doctor(args) => (args.params_dir.params_dir.clone(), false),
             Self::Params(command) => (command.params_dir().params_dir.clone(), false),
             _ => (None, false),

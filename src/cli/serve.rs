@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::BoolishValueParser};
 use futures_util::future::try_join_all;
@@ -25,11 +25,11 @@ use super::{
 };
 use crate::{
     api::{
-        Protocol, Uploads, grpc,
+        Listener, Protocol, Uploads, grpc,
         http::{self, TraceUrl},
     },
     filecoin::{Circuit, Kind, SectorSize},
-    keys::{KeyFolder, upstream_folder},
+    keys::{KeyFolder, private_folder, upstream_folder},
     pipeline::{Limits, Service},
     provers::Settings,
     queue::{Postgres, Store},
@@ -97,6 +97,10 @@ pub struct Args {
     #[arg(long, env = "PROOFD_TASK_TIMEOUT", value_name = "TIME", value_parser = duration)]
     task_timeout: Option<Duration>,
 
+    /// How long no prover may be able to start a worker before the service exits, for its supervisor to restart it
+    #[arg(long, env = "PROOFD_WORKER_START_TIMEOUT", default_value = "5m", value_name = "TIME", value_parser = duration)]
+    worker_start_timeout: Duration,
+
     /// Print a TIMELINE line on standard error as each stage of a job starts and ends
     #[arg(long, env = "PROOFD_TIMELINE", value_parser = BoolishValueParser::new())]
     timeline: bool,
@@ -113,6 +117,11 @@ pub struct Args {
     #[cfg(feature = "fault-injection")]
     #[arg(long, hide = true, value_delimiter = ',')]
     wrong_points: Vec<usize>,
+
+    /// For tests: a folder whose files make provers misbehave
+    #[cfg(feature = "fault-injection")]
+    #[arg(long, hide = true)]
+    prover_faults: Option<PathBuf>,
 
     /// The largest body, after decompression. A 64 GiB non-interactive PoRep is about 0.9 GB
     #[arg(long, env = "PROOFD_MAX_BODY_SIZE", default_value = "2GiB", value_name = "SIZE")]
@@ -153,11 +162,11 @@ fn circuit(text: &str) -> Result<Circuit> {
 }
 
 impl Args {
-    /// Where upstream's verifier gets its copies of keys. This first settles the folder of keys,
-    /// whose default is the variable that is about to name the copies.
+    /// Where upstream's verifier is shown its keys. This first settles the folder of keys,
+    /// whose default is the variable that is about to name the other.
     pub fn verifier_folder(&mut self) -> PathBuf {
         self.params_dir.params_dir.get_or_insert_with(upstream_folder);
-        self.data_dir.join("verifier")
+        private_folder()
     }
 
     fn key_folder(&self) -> PathBuf {
@@ -170,11 +179,15 @@ impl Args {
             (self.database_url, self.access.grpc_listen) = (None, Vec::new());
         }
         let keys = KeyFolder::at(self.key_folder(), self.dev_params).caching_in(&self.data_dir);
-        info!("keys are in {}", keys.dir().display());
+        info!("keys are in {}", keys.dir.display());
         if self.dev_params {
             warn!("--dev-params is on: the network accepts no proof made with a development key");
         }
         ensure!(self.task_timeout != Some(Duration::ZERO), "--task-timeout must be more than zero");
+        ensure!(
+            !self.worker_start_timeout.is_zero(),
+            "--worker-start-timeout must be more than zero"
+        );
         ensure!(self.lease >= Duration::from_secs(1), "--lease must be a second or more");
         ensure!(
             self.trace_url.as_ref().is_none_or(|url| url.contains("{trace_id}")),
@@ -205,10 +218,45 @@ impl Args {
                 params_dir: self.key_folder().into(),
                 data_dir: self.data_dir.clone().into(),
                 #[cfg(feature = "fault-injection")]
-                wrong_points: self.wrong_points.contains(&index),
+                injected: crate::worker::Injected::new(
+                    self.prover_faults.as_deref(),
+                    index,
+                    self.wrong_points.contains(&index),
+                ),
             },
         };
         devices.into_iter().enumerate().map(launch).collect()
+    }
+
+    /// Also returns the memory that jobs share.
+    async fn start(
+        &self,
+        keys: KeyFolder,
+        log_format: LogFormat,
+    ) -> Result<(Arc<Service>, Vec<Listener>, u64)> {
+        let fleet = match self.database_url.as_deref().filter(|url| !url.trim().is_empty()) {
+            Some(url) => Some(Postgres::connect(url, self.lease).await?),
+            None => None,
+        };
+        let (store, listeners) =
+            (Store::open(&self.data_dir, fleet).await?, self.access.bind().await?);
+        let Shares { devices, job_bytes, body_bytes } = self.hardware.share()?;
+        info!("jobs share {} of host memory", ByteSize(job_bytes));
+        let on_cpu = matches!(devices[0], Device::Cpu { .. });
+        let provers = Settings {
+            task_timeout: self.task_timeout.unwrap_or(Duration::from_mins(if on_cpu {
+                12 * 60
+            } else {
+                2
+            })),
+            preload: self.preload.clone(),
+            key_idle_timeout: self.key_idle_timeout,
+        };
+        let (max_queued, retention) = (self.max_queued as usize, self.retention);
+        let limits = Limits { job_bytes, body_bytes, max_queued, retention, provers };
+        let service =
+            Service::start(self.launches(devices, log_format), keys, store, limits).await?;
+        Ok((service, listeners, job_bytes))
     }
 
     async fn serve(&self, keys: KeyFolder, log_format: LogFormat) -> Result<()> {
@@ -217,38 +265,21 @@ impl Args {
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         // The service of `demo` or `bench` goes with its terminal.
         let hang_ups = (!self.scratch).then(|| signal(SignalKind::hangup())).transpose()?;
-        let fleet = match self.database_url.as_deref().filter(|url| !url.trim().is_empty()) {
-            Some(url) => Some(Postgres::connect(url, self.lease).await?),
-            None => None,
+        let mut signalled = async || {
+            tokio::select! {
+                _ = terminate.recv() => "SIGTERM",
+                _ = interrupt.recv() => "SIGINT",
+            }
         };
-        let (store, listeners) = (Store::open(&self.data_dir, fleet)?, self.access.bind().await?);
-        for &circuit in &self.preload {
-            keys.inspect(circuit)
-                .context("cannot preload")
-                .map_err(|error| Exit::Keys.with(error))?;
-        }
-        let Shares { devices, job_bytes } = self.hardware.share()?;
-        info!("jobs share {} of host memory", ByteSize(job_bytes));
-        let on_cpu = matches!(devices[0], Device::Cpu { .. });
-        let limits = Limits {
-            job_bytes,
-            max_queued: self.max_queued as usize,
-            retention: self.retention,
-            provers: Settings {
-                task_timeout: self.task_timeout.unwrap_or(Duration::from_mins(if on_cpu {
-                    12 * 60
-                } else {
-                    2
-                })),
-                preload: self.preload.clone(),
-                key_idle_timeout: self.key_idle_timeout,
-            },
+        let (service, listeners, job_bytes) = tokio::select! {
+            started = self.start(keys, log_format) => started?,
+            name = signalled() => return Ok(info!("stopping on {name}, before it has started")),
         };
-        let uploads =
-            Uploads::new(self.max_body_size.0, self.upload_timeout, self.max_uploads.into());
-        let uploads = Arc::new(uploads);
-        let service =
-            Service::start(self.launches(devices, log_format), keys, store, limits).await?;
+        let uploads = Arc::new(Uploads::new(
+            self.max_body_size.0,
+            self.upload_timeout,
+            self.max_uploads.into(),
+        ));
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
         println!("{LISTENING}{}", listeners[0].url);
         let (stop, connections) =
@@ -268,13 +299,15 @@ impl Args {
             tokio::spawn(credentials.reload_on(hang_ups));
         }
 
-        let mut signalled = async || {
-            tokio::select! {
-                _ = terminate.recv() => "SIGTERM",
-                _ = interrupt.recv() => "SIGINT",
+        let name = tokio::select! {
+            name = signalled() => name,
+            // As when a container has lost its GPU, which only a new container gets back.
+            fault = service.provers.unable_to_start(self.worker_start_timeout) => {
+                service.leave().await;
+                let limit = self.worker_start_timeout;
+                return Err(Exit::Unavailable.with(anyhow!("no worker has been able to start for {limit:?}: {fault}")));
             }
         };
-        let name = signalled().await;
         info!("stopping on {name}, once the running jobs have ended; until then it takes PoSts");
         let drain = async {
             service.drain().await;

@@ -28,7 +28,7 @@ use crate::{
 fn install(simulator: &Simulator) {
     let keys = KeyFolder::new(true);
     let path = keys.params_path(Circuit { kind: Kind::Porep, size: SectorSize::KiB2 }).unwrap();
-    keys.ensure_srs().unwrap();
+    keys.generate_srs().unwrap();
     simulator.verifying_key().write(File::create(path.with_extension("vk")).unwrap()).unwrap();
 }
 

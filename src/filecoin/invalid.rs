@@ -21,28 +21,28 @@ pub enum Invalid {
 
 /// One defect of a vanilla proof.
 #[derive(Clone, Debug)]
-pub struct Fault {
+pub struct Defect {
     /// For a PoSt, whose vanilla proof it is in.
     pub sector: Option<u64>,
     pub detail: String,
 }
 
-impl Fault {
+impl Defect {
     /// A fault with this detail, unless `holds`.
     pub fn unless(holds: bool, detail: impl FnOnce() -> String) -> Result<(), Self> {
         if holds { Ok(()) } else { Err(Self { sector: None, detail: detail() }) }
     }
 }
 
-impl From<Fault> for Invalid {
-    fn from(fault: Fault) -> Self {
+impl From<Defect> for Invalid {
+    fn from(fault: Defect) -> Self {
         Self::Inconsistent(fault.detail)
     }
 }
 
 impl Invalid {
     /// Names every sector at fault, and explains the first few. `None` if there is no fault.
-    pub(super) fn from_faults(faults: Vec<Fault>) -> Option<Self> {
+    pub(super) fn from_faults(faults: Vec<Defect>) -> Option<Self> {
         const EXPLAINED: usize = 3;
         let by_sector: BTreeMap<u64, &str> =
             faults.iter().rev().filter_map(|fault| Some((fault.sector?, &*fault.detail))).collect();

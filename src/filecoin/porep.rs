@@ -20,7 +20,7 @@ use super::{
         poseidon,
         sha256::{self, Word},
     },
-    invalid::Fault,
+    invalid::Defect,
     lists::{List, list, one_entry},
     merkle::{Hash, Node, Path, Shape},
 };
@@ -191,13 +191,13 @@ impl Porep {
         sector: u64,
         mut input: Input,
     ) -> Result<Self, Invalid> {
-        Fault::unless(input.registered_proof == proof_type.seal(), || {
+        Defect::unless(input.registered_proof == proof_type.seal(), || {
             format!(
                 "registered_proof is {proof_type}, which differs from the vanilla proof's {:?}",
                 input.registered_proof
             )
         })?;
-        Fault::unless(
+        Defect::unless(
             replica_id(proof_type, &prover_id, sector, &input.ticket, input.comm_d)
                 == input.replica_id,
             || "miner_id and sector_number do not give the vanilla proof's replica id".into(),
@@ -213,7 +213,7 @@ impl Porep {
             input.vanilla_proofs.pop_first().into_iter().flat_map(|(_, List(all))| all);
         let partitions: Vec<_> = partitions.map(|List(challenges)| challenges).collect();
         let challenges = setup.challenges.num_challenges_per_partition();
-        Fault::unless(
+        Defect::unless(
             partitions.len() == public_inputs.len()
                 && partitions.iter().all(|p| p.len() == challenges),
             || {
@@ -226,7 +226,7 @@ impl Porep {
 
         let (data, replica) = (Shape::data(size), Shape::replica(size));
         for (k, (partition, inputs)) in partitions.iter().zip(&public_inputs).enumerate() {
-            Fault::unless(
+            Defect::unless(
                 partition.iter().all(|challenge| challenge.fits(&data, &replica, setup.num_layers)),
                 || {
                     format!(
@@ -236,7 +236,7 @@ impl Porep {
             )?;
             // The inputs are the replica id, two commitments, and then the leaves to open.
             let opened = partition.iter().flat_map(Challenge::positions).map(Scalar::from);
-            Fault::unless(opened.eq(inputs[3..].iter().copied()), || {
+            Defect::unless(opened.eq(inputs[3..].iter().copied()), || {
                 format!(
                     "the vanilla proof does not answer the seed's challenges: partition {k} opens other nodes"
                 )
@@ -305,7 +305,7 @@ impl Statement for Porep {
         self.partitions[0].len()
     }
 
-    fn head(&self, partition: usize) -> Result<Assignment, Fault> {
+    fn head(&self, partition: usize) -> Result<Assignment, Defect> {
         let Input { replica_id, comm_d, comm_r, .. } = self.input;
         let [comm_c, comm_r_last] = self.roots(partition);
         let mut z = Assignment::with_inputs(self.public_inputs[partition].iter().copied());
@@ -314,7 +314,7 @@ impl Statement for Porep {
         for value in [comm_d.0, comm_r.0, comm_r_last, comm_c] {
             z.field(value);
         }
-        Fault::unless(poseidon::hash(&mut z, &[comm_c, comm_r_last]) == comm_r.0, || {
+        Defect::unless(poseidon::hash(&mut z, &[comm_c, comm_r_last]) == comm_r.0, || {
             format!(
                 "the vanilla proof's comm_r is not the hash of partition {partition}'s tree roots"
             )
@@ -322,7 +322,7 @@ impl Statement for Porep {
         Ok(z)
     }
 
-    fn block(&self, partition: usize, block: usize, z: &mut Assignment) -> Result<(), Fault> {
+    fn block(&self, partition: usize, block: usize, z: &mut Assignment) -> Result<(), Defect> {
         let challenge = &self.partitions[partition][block];
         let [comm_c, comm_r_last] = self.roots(partition);
         let mut broken = Vec::new();
@@ -363,7 +363,7 @@ impl Statement for Porep {
         let leaf = poseidon::hash(z, &labels);
         reach("comm_c", open(z, Hash::Poseidon, leaf, &own.inclusion_proof.levels), comm_c);
 
-        Fault::unless(broken.is_empty(), || {
+        Defect::unless(broken.is_empty(), || {
             format!(
                 "vanilla_proof is damaged: challenge {block} of partition {partition} does not lead to {}",
                 broken[0]

@@ -15,7 +15,7 @@ use super::{
     circuit::post_params,
     fields,
     gadgets::{merkle::open, poseidon},
-    invalid::Fault,
+    invalid::Defect,
     lists::list,
     merkle::{Hash, Node, Path, Shape},
 };
@@ -84,7 +84,7 @@ fn by_sector(vanilla_proofs: &[Vec<u8>]) -> Result<BTreeMap<u64, (usize, &[u8])>
             return Err(Invalid::Malformed(why));
         }
         let (first, first_bytes) = *sectors.entry(number).or_insert((index, &bytes[..]));
-        Fault::unless(
+        Defect::unless(
             first_bytes.get(..NUMBER_AND_COMM_R) == bytes.get(..NUMBER_AND_COMM_R),
             || {
                 format!(
@@ -108,7 +108,7 @@ impl Post {
         let (sectors, per_partition) =
             (by_sector(vanilla_proofs)?, proof_type.post().sector_count());
         let one_partition = partition.is_some() || kind == Kind::WinningPost;
-        Fault::unless(!one_partition || sectors.len() <= per_partition, || {
+        Defect::unless(!one_partition || sectors.len() <= per_partition, || {
             format!(
                 "vanilla_proofs has {} sectors, but a {size} {kind} partition takes {per_partition}",
                 sectors.len()
@@ -160,11 +160,11 @@ impl Post {
         &self,
         partition: usize,
         block: usize,
-    ) -> Result<(u64, Node, &Opening, &[Path]), Fault> {
+    ) -> Result<(u64, Node, &Opening, &[Path]), Defect> {
         let Sector { number, proof } =
             &self.sectors[(partition * self.blocks() + block).min(self.sectors.len() - 1)];
         let (comm_r, opening) =
-            proof.as_ref().map_err(|why| Fault { sector: Some(*number), detail: why.clone() })?;
+            proof.as_ref().map_err(|why| Defect { sector: Some(*number), detail: why.clone() })?;
         let paths = match self.proof_type.circuit.kind {
             Kind::WinningPost => &opening.paths[block..=block],
             _ => &opening.paths[..],
@@ -173,7 +173,7 @@ impl Post {
     }
 
     /// Each block's commitment and challenges, which `new` has held against the randomness.
-    fn public_inputs(&self, partition: usize) -> Result<Vec<Scalar>, Fault> {
+    fn public_inputs(&self, partition: usize) -> Result<Vec<Scalar>, Defect> {
         let mut inputs = Vec::new();
         for block in 0..self.blocks() {
             let (_, comm_r, _, paths) = self.slot(partition, block)?;
@@ -213,11 +213,11 @@ impl Statement for Post {
         }
     }
 
-    fn head(&self, partition: usize) -> Result<Assignment, Fault> {
+    fn head(&self, partition: usize) -> Result<Assignment, Defect> {
         self.public_inputs(partition).map(Assignment::with_inputs)
     }
 
-    fn block(&self, partition: usize, block: usize, z: &mut Assignment) -> Result<(), Fault> {
+    fn block(&self, partition: usize, block: usize, z: &mut Assignment) -> Result<(), Defect> {
         let (number, comm_r, opening, paths) = self.slot(partition, block)?;
         let [comm_r_last, comm_c, comm_r] =
             [opening.comm_r_last, opening.comm_c, comm_r].map(|node| z.field(node.0));
@@ -227,9 +227,9 @@ impl Statement for Post {
             let leaf = z.field(path.leaf.0);
             opened &= open(z, Hash::Poseidon, leaf, &path.levels) == comm_r_last;
         }
-        Fault::unless(committed, || "comm_r is not the hash of comm_c and comm_r_last".into())
-            .and(Fault::unless(opened, || "a Merkle path does not lead to comm_r_last".into()))
-            .map_err(|fault| Fault { sector: Some(number), ..fault })
+        Defect::unless(committed, || "comm_r is not the hash of comm_c and comm_r_last".into())
+            .and(Defect::unless(opened, || "a Merkle path does not lead to comm_r_last".into()))
+            .map_err(|fault| Defect { sector: Some(number), ..fault })
     }
 
     fn verify(&self, proof: &[u8]) -> Result<bool> {

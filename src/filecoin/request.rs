@@ -155,6 +155,14 @@ impl Request {
         Self::parse_noting(body, &Remarks::default())
     }
 
+    /// The kind that the start of a body names, if it has got that far. The body may still be invalid.
+    pub fn kind_of_head(head: &[u8]) -> Option<Kind> {
+        const NAME: &[u8] = br#""kind""#;
+        let after_name = &head[memchr::memmem::find(head, NAME)? + NAME.len()..];
+        let value = after_name.trim_ascii_start().strip_prefix(b":")?;
+        serde_json::Deserializer::from_slice(value).into_iter().next()?.ok()
+    }
+
     pub fn parse_noting(body: &[u8], remarks: &Remarks) -> Result<Self, Invalid> {
         let schema = std::cell::LazyCell::new(RequestBody::schema);
         let ignored = |name: &str| {

@@ -19,7 +19,7 @@ use super::{
         merkle::{climb, parent, siblings},
         poseidon, sha256,
     },
-    invalid::Fault,
+    invalid::Defect,
     lists::list,
     merkle::{Hash, Node, Path, Shape},
 };
@@ -79,7 +79,7 @@ impl Snap {
     ) -> Result<Self, Invalid> {
         let size = proof_type.circuit.size;
         let (params, data, replica) = (snap_params(size), Shape::data(size), Shape::replica(size));
-        Fault::unless(vanilla_proofs.len() == params.partition_count, || {
+        Defect::unless(vanilla_proofs.len() == params.partition_count, || {
             format!(
                 "vanilla_proofs has {} partitions, but a {size} update has {}",
                 vanilla_proofs.len(),
@@ -95,7 +95,7 @@ impl Snap {
             };
             let counts = (apex_leaves.len(), challenges.len())
                 == (params.apex_leaf_count, params.challenge_count);
-            Fault::unless(counts && challenges.iter().all(fits), || {
+            Defect::unless(counts && challenges.iter().all(fits), || {
                 format!("vanilla_proofs[{k}] does not have the paths of a {size} sector")
             })?;
 
@@ -108,7 +108,7 @@ impl Snap {
                 ("comm_d_new", challenges[0].d_new.root.0, commitments.d_new),
             ];
             for (name, found, given) in stated {
-                Fault::unless(found == given.0, || {
+                Defect::unless(found == given.0, || {
                     format!(
                         "the vanilla proofs do not match the commitments: vanilla_proofs[{k}] has another {name}"
                     )
@@ -117,7 +117,7 @@ impl Snap {
             let answers = |(c, node): (&Challenge, u32)| {
                 [&c.r_old, &c.d_new, &c.r_new].iter().all(|path| path.position() == u64::from(node))
             };
-            Fault::unless(
+            Defect::unless(
                 challenges
                     .iter()
                     .zip(Challenges::new(size.nodes(), commitments.r_new.domain(), k))
@@ -161,7 +161,7 @@ impl Statement for Snap {
         self.params.challenge_count
     }
 
-    fn head(&self, k: usize) -> Result<Assignment, Fault> {
+    fn head(&self, k: usize) -> Result<Assignment, Defect> {
         let (partition, Commitments { r_old, r_new, d_new }) =
             (&self.partitions[k], self.commitments);
         let selector = k as u64 | self.h_select() << self.params.partition_bit_len;
@@ -189,7 +189,7 @@ impl Statement for Snap {
         while row.len() > 1 {
             row = row.chunks(2).map(|pair| parent(z, Hash::Sha256, pair)).collect();
         }
-        Fault::unless(climb(z, Hash::Sha256, row[0], above) == d_new.0, || {
+        Defect::unless(climb(z, Hash::Sha256, row[0], above) == d_new.0, || {
             format!("vanilla_proofs[{k}] is damaged: its apex leaves do not lead to comm_d_new")
         })?;
 
@@ -203,7 +203,7 @@ impl Statement for Snap {
         Ok(assignment)
     }
 
-    fn block(&self, k: usize, block: usize, z: &mut Assignment) -> Result<(), Fault> {
+    fn block(&self, k: usize, block: usize, z: &mut Assignment) -> Result<(), Defect> {
         let (partition, nodes) = (&self.partitions[k], self.params.sector_nodes);
         let Challenge { r_old, d_new, r_new } = &partition.challenges[block];
         let node = d_new.position();
@@ -233,7 +233,7 @@ impl Statement for Snap {
         }
         siblings(z, &d_new.levels[..height]);
         let reached = climb(z, Hash::Sha256, data, &d_new.levels[..height]);
-        Fault::unless(roots == partition.roots() && reached == apex[0].0, || {
+        Defect::unless(roots == partition.roots() && reached == apex[0].0, || {
             format!(
                 "vanilla_proofs[{k}] is damaged: the paths of challenge {block} do not lead to the commitments"
             )

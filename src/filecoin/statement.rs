@@ -5,7 +5,7 @@ use std::{io, ops::Range};
 use anyhow::Result;
 use rayon::{iter::Either, prelude::*};
 
-use super::{Circuit, Invalid, Kind, invalid::Fault};
+use super::{Circuit, Invalid, Kind, invalid::Defect};
 use crate::{
     groth16::{Need, batch_limit},
     r1cs::{Assignment, Draft, Witness},
@@ -29,10 +29,10 @@ pub trait Statement: Send + Sync {
     }
 
     /// The public inputs, and the variables that the blocks share.
-    fn head(&self, partition: usize) -> Result<Assignment, Fault>;
+    fn head(&self, partition: usize) -> Result<Assignment, Defect>;
 
     /// Fills `z` even when it finds a fault.
-    fn block(&self, partition: usize, block: usize, z: &mut Assignment) -> Result<(), Fault>;
+    fn block(&self, partition: usize, block: usize, z: &mut Assignment) -> Result<(), Defect>;
 
     /// Whether `finish` needs the key for aggregation.
     fn aggregates(&self) -> bool {
@@ -79,7 +79,7 @@ impl dyn Statement + '_ {
         keep: Range<usize>,
     ) -> Result<io::Result<Vec<Witness>>, Invalid> {
         let partitions = check.into_par_iter().map(|k| self.witness(k, keep.contains(&k)));
-        let (witnesses, faults): (Vec<_>, Vec<Vec<Fault>>) = partitions.partition_map(either);
+        let (witnesses, faults): (Vec<_>, Vec<Vec<Defect>>) = partitions.partition_map(either);
         match Invalid::from_faults(faults.concat()) {
             Some(invalid) => Err(invalid),
             None => Ok(witnesses.into_iter().flatten().collect()),
@@ -90,7 +90,7 @@ impl dyn Statement + '_ {
         &self,
         partition: usize,
         kept: bool,
-    ) -> Result<Option<io::Result<Witness>>, Vec<Fault>> {
+    ) -> Result<Option<io::Result<Witness>>, Vec<Defect>> {
         let distinct = self.distinct_blocks(partition);
         let (draft, mut faults) = match self.head(partition) {
             Ok(head) => (kept.then(|| Draft::new(head, distinct)), Vec::new()),
@@ -103,7 +103,7 @@ impl dyn Statement + '_ {
             // SAFETY: each block comes once.
             Ok(draft.iter().flatten().next().map(|draft| unsafe { draft.place(block, z) }))
         });
-        let (placed, more): (Vec<_>, Vec<Fault>) = blocks.partition_map(either);
+        let (placed, more): (Vec<_>, Vec<Defect>) = blocks.partition_map(either);
         faults.extend(more);
         if !faults.is_empty() {
             return Err(faults);

@@ -72,12 +72,13 @@ impl ToyKey {
 
 pub fn aggregation_keys() -> Target {
     let dir = TempDir::new().unwrap();
-    let check = |dir: &TempDir| KeyFolder::at(dir.path().into(), true).ensure_srs();
-    check(&dir).unwrap();
+    let keys = KeyFolder::at(dir.path().into(), true);
+    keys.generate_srs().unwrap();
     let path = fs::read_dir(&dir).unwrap().next().unwrap().unwrap().path();
     Target::new(vec![fs::read(&path).unwrap()], move |bytes| {
         fs::write(&path, bytes).unwrap();
-        frugally(bytes, || check(&dir)).is_ok()
+        let _until_the_target_is_dropped = &dir;
+        frugally(bytes, || keys.read_srs()).is_ok()
     })
 }
 

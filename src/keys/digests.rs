@@ -13,7 +13,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tracing::warn;
 
@@ -79,32 +78,27 @@ impl Record {
     }
 }
 
-/// A service's folder of records. Its lock keeps two threads from hashing one file.
-pub struct Digests(Mutex<PathBuf>);
+/// A service's folder of records, if there is one. Its lock keeps two threads from hashing one file.
+pub struct Digests(Mutex<Option<PathBuf>>);
 
 impl Digests {
-    pub fn new(dir: PathBuf) -> Self {
+    pub fn new(dir: Option<PathBuf>) -> Self {
         Self(dir.into())
     }
 
-    pub fn check(&self, path: &Path, expected: &str) -> Result<()> {
-        let found = self.of(path).with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(
-            found == expected,
-            "{} is damaged: its digest is {found}, and upstream's manifest has {expected}; `proofd params fetch` replaces it",
-            path.display()
-        );
-        Ok(())
-    }
-
-    fn of(&self, path: &Path) -> io::Result<String> {
-        let (dir, file) = (self.0.lock(), File::open(path)?);
-        let record = Record::new(&dir, path, &file)?;
-        if let Some(found) = Record::beside(path, &file)?.read().or_else(|| record.read()) {
+    /// A file's digest: a remembered one, or else a new one.
+    pub fn of(&self, path: &Path) -> io::Result<String> {
+        let file = File::open(path)?;
+        if let Some(found) = Record::beside(path, &file)?.read() {
+            return Ok(found);
+        }
+        let dir = self.0.lock();
+        let record = dir.as_ref().map(|dir| Record::new(dir, path, &file)).transpose()?;
+        if let Some(found) = record.as_ref().and_then(Record::read) {
             return Ok(found);
         }
         let found = digest(file)?;
-        record.write(&found);
+        record.inspect(|record| record.write(&found));
         Ok(found)
     }
 }
@@ -119,20 +113,20 @@ mod tests {
         const ABC: &str = "ba80a53f981c4d0d6a2797b69f12f6e9";
         let dir = tempfile::tempdir().unwrap();
         let (key, record) = (dir.path().join("a.params"), dir.path().join("records/a.digest"));
-        let check = || Digests::new(dir.path().join("records")).check(&key, ABC);
+        let found = || Digests::new(Some(dir.path().join("records"))).of(&key).unwrap();
         fs::write(&key, "abc").unwrap();
-        check().unwrap();
+        assert_eq!(found(), ABC);
 
         let written = fs::read_to_string(&record).unwrap();
         fs::write(&record, written.replace(ABC, &"0".repeat(32))).unwrap();
-        assert!(check().unwrap_err().to_string().contains("its digest is 0000"));
+        assert_eq!(found(), "0".repeat(32));
         fs::write(&record, &written[..written.len() - 1]).unwrap();
-        check().unwrap();
+        assert_eq!(found(), ABC);
 
         Record::beside(&key, &File::open(&key).unwrap()).unwrap().write(&"1".repeat(32));
-        assert!(check().unwrap_err().to_string().contains("its digest is 1111"));
+        assert_eq!(found(), "1".repeat(32));
 
         fs::write(&key, "abcd").unwrap();
-        assert!(check().unwrap_err().to_string().contains("a.params is damaged"));
+        assert_eq!(found(), digest(&b"abcd"[..]).unwrap());
     }
 }

@@ -1,17 +1,22 @@
 //! The folder of keys: what it holds, whether that is the network's, and how it is filled.
 
+mod aggregation;
 mod digests;
 pub mod fetch;
 mod folder;
-mod health;
-pub mod inventory;
+pub mod judge;
 mod manifest;
 mod recordings;
+mod states;
 mod verifier;
+mod watch;
+mod writing;
 
 pub use self::{
     digests::OWN_FOLDER,
     folder::{KeyFolder, KeyId, fetch_command, upstream_folder, upstream_variables},
-    health::KeyHealth,
     manifest::Manifest,
+    states::{Audit, KeyStates},
+    verifier::{REJECTED, private_folder, verdict},
+    watch::WatchedKeys,
 };

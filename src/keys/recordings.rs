@@ -7,7 +7,9 @@ use std::{
     collections::HashMap,
     fs, io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -23,6 +25,8 @@ use crate::{
 };
 
 const HEADER: &[u8] = b"proofd matrices 1\n";
+/// How long a key's load waits for the cache, whose disk may hang.
+const CACHE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Recordings {
     dir: Option<PathBuf>,
@@ -45,6 +49,13 @@ fn store(path: &Path, matrices: &Matrices) -> Result<()> {
     Ok(partial.into_temp_path().persist(path)?)
 }
 
+/// Runs `work` on a thread of its own, which is left to go on if it takes long.
+fn in_time<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (done, outcome) = mpsc::channel();
+    thread::Builder::new().name("matrices".into()).spawn(move || done.send(work()))?;
+    outcome.recv_timeout(CACHE_PATIENCE).context("its disk is slow to answer")?
+}
+
 impl Recordings {
     pub fn new(dir: Option<PathBuf>) -> Self {
         let types = Kind::value_variants().iter().flat_map(|kind| kind.types());
@@ -54,23 +65,24 @@ impl Recordings {
     pub fn get(&self, circuit: Circuit) -> Result<Arc<Matrices>> {
         Ok(match &mut *self.loaded[&circuit].lock() {
             Some(matrices) => matrices.clone(),
-            unloaded => unloaded.insert(self.read_or_record(circuit)?.into()).clone(),
+            unloaded => unloaded.insert(self.read_or_record(circuit)?).clone(),
         })
     }
 
-    fn read_or_record(&self, circuit: Circuit) -> Result<Matrices> {
-        let Some(dir) = &self.dir else { return circuit.matrices() };
+    fn read_or_record(&self, circuit: Circuit) -> Result<Arc<Matrices>> {
+        let Some(dir) = &self.dir else { return Ok(circuit.matrices()?.into()) };
         let path = dir.join(format!("{}.matrices", circuit.identifier()?));
-        match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            read => match read.map_err(Into::into).and_then(|bytes| decode(&bytes)) {
-                Ok(matrices) => return Ok(matrices),
-                Err(error) => warn!("replacing {}, since {error:#}", path.display()),
-            },
+        let own = path.clone();
+        match in_time(|| Ok(fs::read(own)?)).and_then(|bytes| decode(&bytes)) {
+            Ok(matrices) => return Ok(matrices.into()),
+            Err(error)
+                if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::NotFound) => {}
+            Err(error) => warn!("replacing {}, since {error:#}", path.display()),
         }
         info!("recording the {circuit} matrices");
-        let matrices = circuit.matrices()?;
-        if let Err(error) = store(&path, &matrices) {
+        let matrices = Arc::new(circuit.matrices()?);
+        let (own, stored) = (path.clone(), matrices.clone());
+        if let Err(error) = in_time(move || store(&own, &stored)) {
             warn!("cannot write {}: {error:#}", path.display());
         }
         Ok(matrices)

@@ -1,69 +1,110 @@
-//! The files that upstream's verifier reads.
+//! Upstream's verifier: how a service gives it its keys, and how its verdict is read.
 //!
-//! It takes an exclusive `flock` on a file that it has opened only to read, which NFS refuses. So a
-//! service has it read copies, in a folder of the service's own. It keeps what it has read until the
-//! process ends.
+//! It reads a key from a folder at its first use, and keeps that until the process ends. It takes an
+//! exclusive `flock` on the file, which NFS refuses, and a disk may hang. So a service holds the keys
+//! in memory, and shows them to it as links in a private folder, which exists only meanwhile.
 
 use std::{
-    collections::{HashMap, HashSet},
-    fs::{self, File},
-    io,
+    collections::HashMap,
+    ffi::{OsStr, OsString},
+    fs::{self, DirBuilder, File},
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, symlink},
+    },
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
-use blake2b_simd::{Hash, blake2b};
+use anyhow::{Context, Result};
+use bellperson::groth16::Proof;
+use blstrs::Bls12;
 use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, memfd_create};
 use storage_proofs_core::parameter_cache::parameter_cache_dir;
-use tempfile::NamedTempFile;
+use uuid::Uuid;
 
-use crate::filecoin::Circuit;
+use crate::filecoin::Statement;
 
-pub struct VerifierFiles {
-    /// The folder that upstream reads, unless that is the folder of keys.
-    copies: Option<PathBuf>,
-    /// The originals that this process has copied.
-    copied: Mutex<HashSet<PathBuf>>,
-    /// The digest of each verifying key that the verifier has been given.
-    given: Mutex<HashMap<Circuit, Hash>>,
+pub const REJECTED: &str =
+    "upstream's verifier rejected the proof: check the key, and the GPU's memory";
+
+/// A new name for the folder that upstream's verifier is to read in a service.
+pub fn private_folder() -> PathBuf {
+    Path::new("/dev/shm").join(format!("proofd-verifier-{}", Uuid::new_v4().simple()))
+}
+
+#[derive(Default)]
+struct Shown {
+    files: HashMap<OsString, File>,
+    /// How many calls need the folder now.
+    readers: usize,
+}
+
+/// The keys that the verifier may read, by their files' names.
+#[derive(Default)]
+pub struct VerifierFiles(Mutex<Shown>);
+
+/// Keeps the folder in place.
+pub struct Showing<'a>(&'a VerifierFiles);
+
+impl Drop for Showing<'_> {
+    fn drop(&mut self) {
+        let shown = &mut *self.0.0.lock();
+        shown.readers -= 1;
+        if shown.readers == 0 {
+            let _ = fs::remove_dir_all(parameter_cache_dir());
+        }
+    }
 }
 
 impl VerifierFiles {
-    pub fn new(keys: &Path) -> Self {
-        let copies = Some(parameter_cache_dir()).filter(|dir| dir != keys);
-        Self { copies, copied: Mutex::default(), given: Mutex::default() }
+    pub fn has(&self, name: &OsStr) -> bool {
+        self.0.lock().files.contains_key(name)
     }
 
-    /// Puts a file of the key folder where the verifier reads it.
-    pub fn provide(&self, original: &Path) -> Result<()> {
-        let Some(dir) = &self.copies else { return Ok(()) };
-        let copy = dir.join(original.file_name().context("a key has a name")?);
-        if self.copied.lock().contains(original) && copy.exists() {
-            return Ok(());
+    /// A name keeps its first bytes, as the verifier does.
+    pub fn add(&self, name: &OsStr, bytes: &[u8]) -> Result<()> {
+        if !self.has(name) {
+            let mut file = File::from(memfd_create("verifier", MemfdFlags::CLOEXEC)?);
+            file.write_all(bytes)?;
+            self.0.lock().files.entry(name.into()).or_insert(file);
         }
-        let write = || -> io::Result<()> {
-            // A copy from an earlier start spares a full disk. The key for aggregation is too large to compare.
-            let is_small = original.extension().is_some_and(|extension| extension == "vk");
-            if is_small && fs::read(&copy).ok() == Some(fs::read(original)?) {
-                return Ok(());
-            }
-            fs::create_dir_all(dir)?;
-            let mut partial = NamedTempFile::new_in(dir)?;
-            io::copy(&mut File::open(original)?, &mut partial)?;
-            Ok(partial.into_temp_path().persist(&copy)?)
-        };
-        write().with_context(|| format!("cannot copy a key to {}", copy.display()))?;
-        self.copied.lock().insert(original.into());
         Ok(())
     }
 
-    /// Fails if the verifier may hold another verifying key for the circuit.
-    pub fn ensure_current(&self, circuit: Circuit, verifying_key: &[u8]) -> Result<()> {
-        let digest = blake2b(verifying_key);
-        ensure!(
-            *self.given.lock().entry(circuit).or_insert(digest) == digest,
-            "the {circuit} key is now from another setup, and upstream's verifier keeps the first until a restart"
-        );
-        Ok(())
+    /// Only for a process whose upstream reads a [`private_folder`].
+    pub fn show(&self) -> Result<Showing<'_>> {
+        let dir = parameter_cache_dir();
+        let unusable = || format!("cannot give upstream's verifier its keys in {}", dir.display());
+        let mut shown = self.0.lock();
+        if shown.readers == 0 {
+            // This fails for a folder that another user has put there.
+            DirBuilder::new().mode(0o700).create(&dir).with_context(unusable)?;
+        }
+        shown.readers += 1;
+        let linked = shown.files.iter().try_for_each(|(name, file)| {
+            match symlink(format!("/proc/self/fd/{}", file.as_raw_fd()), dir.join(name)) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+                linked => linked,
+            }
+        });
+        drop(shown);
+        let showing = Showing(self);
+        linked.map(|()| showing).with_context(unusable)
     }
+}
+
+/// The statement's proof from its partitions' proofs, or `None` if upstream's verifier rejects that.
+/// An error is that the verifier cannot run, which says nothing of the proof. It blocks.
+pub fn verdict(statement: &dyn Statement, proofs: &[u8]) -> Result<Option<Vec<u8>>> {
+    let verify = || -> Result<_> {
+        let proof = statement.finish(proofs.into())?;
+        Ok(statement.verify(&proof)?.then_some(proof))
+    };
+    // Upstream also gives an error for a point that is not in its group.
+    verify().or_else(|error| match Proof::<Bls12>::read_many(proofs, statement.partitions()) {
+        Ok(_) => Err(error.context("upstream's verifier cannot run")),
+        Err(_) => Ok(None),
+    })
 }

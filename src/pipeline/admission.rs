@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::gate::Gate;
+use super::{body::BodyMemory, gate::Gate};
 use crate::{
     failure::Failure,
+    filecoin::Priority,
     groth16::batch_limit,
-    queue::{Class, Job},
+    queue::{Class, Job, Rank},
 };
 
 /// Larger bodies wait in lines of their own. A WinningPoSt's is smaller, so it never waits behind them.
@@ -17,7 +18,7 @@ pub const LARGE_BODY_BYTES: u64 = 1 << 20;
 /// A request's body, its decoded vanilla proofs and their parsed form, in bodies.
 const PARSE_FACTOR: u64 = 3;
 
-/// How many small bodies are parsed at once, and how many large ones, so that a burst takes little memory.
+/// How many bodies of each class are parsed at once, so that a burst takes little memory.
 const PARSERS: usize = 3;
 
 /// The host memory that a job needs while it runs: its request, and two batches of witnesses.
@@ -45,36 +46,46 @@ pub struct Admission {
     /// Limits how many batches are computed at once. If all shared the cores, all would be ready as
     /// late as the last.
     pub synthesis: Gate,
-    small_parsers: Semaphore,
-    large_parsers: Semaphore,
+    pub bodies: Arc<BodyMemory>,
+    /// For each class.
+    parsers: [Semaphore; 3],
+}
+
+/// The rank of a moment's work on a body. A PoSt's is ahead of the jobs. Sealing's is behind them all,
+/// but may use the memory beyond sealing's half, which its running jobs hold for long.
+fn rank_of_body(class: Class) -> Rank {
+    match class {
+        Class::Sealing => Rank::new(Class::Window, Priority::Low, None, i64::MAX),
+        post => Rank::first(post),
+    }
 }
 
 impl Admission {
-    pub fn new(job_bytes: u64, provers: usize) -> Arc<Self> {
+    pub fn new(job_bytes: u64, body_bytes: u64, provers: usize) -> Arc<Self> {
         Arc::new(Self {
             // A job for each prover, one being prepared, and one being verified.
             memory: Gate::of_heap(job_bytes, provers + 2),
             // A batch for each prover, and the next.
             batches: Gate::new(u64::MAX, provers + 1),
             synthesis: Gate::new(0, provers),
-            small_parsers: Semaphore::new(PARSERS),
-            large_parsers: Semaphore::new(PARSERS),
+            bodies: BodyMemory::new(body_bytes),
+            parsers: [PARSERS; 3].map(Semaphore::new),
         })
     }
 
     /// A permit to parse a body of this size, with the memory for that.
-    pub async fn parsing(&self, body_bytes: u64) -> Result<impl Sized + Send, Failure> {
-        let (parsers, class) = match body_bytes > LARGE_BODY_BYTES {
-            true => (&self.large_parsers, Class::Window),
-            false => (&self.small_parsers, Class::Winning),
-        };
-        let parser = parsers.acquire().await;
-        Ok((parser, self.memory.borrow(class, PARSE_FACTOR * body_bytes).await?))
+    pub async fn parsing(
+        &self,
+        class: Class,
+        body_bytes: u64,
+    ) -> Result<impl Sized + Send, Failure> {
+        let parser = self.parsers[class as usize].acquire().await;
+        Ok((parser, self.memory.borrow(rank_of_body(class), PARSE_FACTOR * body_bytes).await?))
     }
 
-    /// Memory for unpacking a large body, whose kind is not known yet. It is at most half of the budget.
-    pub async fn unpacking(&self, bytes: u64) -> Result<impl Sized + Send, Failure> {
-        self.memory.borrow(Class::Window, bytes.min(self.memory.budget() / 2)).await
+    /// Memory for unpacking a large body. It is at most half of the budget.
+    pub async fn unpacking(&self, class: Class, bytes: u64) -> Result<impl Sized + Send, Failure> {
+        self.memory.borrow(rank_of_body(class), bytes.min(self.memory.budget() / 2)).await
     }
 
     /// Orders every gate's waiters again, after a job may have been promoted.

@@ -11,7 +11,7 @@ use super::{
     resources::{Resources, SHORTAGE_PAUSE, Threads, stage},
 };
 use crate::{
-    failure::Failure,
+    failure::JobError,
     filecoin::Statement,
     groth16::{Blinding, Need},
     keys::KeyId,
@@ -30,7 +30,7 @@ pub struct Attempt<'a> {
     pub avoid: Vec<usize>,
 }
 
-type Pending = BoxFuture<'static, Result<Done, Failure>>;
+type Pending = BoxFuture<'static, Result<Done, JobError>>;
 
 /// The tasks of some partitions, in the provers' queue.
 struct Batch<'a> {
@@ -45,7 +45,7 @@ type Made = (Vec<u8>, Vec<Done>);
 
 impl Attempt<'_> {
     /// Keeps one batch queued behind the one that the provers are on.
-    pub async fn partition_proofs(&self) -> Result<Made, Failure> {
+    pub async fn partition_proofs(&self) -> Result<Made, JobError> {
         let partitions = self.statement.partitions();
         let batches = partitions.div_ceil(self.need.batch);
         let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
@@ -63,12 +63,12 @@ impl Attempt<'_> {
         Ok(made)
     }
 
-    async fn queue(&self, check: Range<usize>, keep: Range<usize>) -> Result<Batch<'_>, Failure> {
+    async fn queue(&self, check: Range<usize>, keep: Range<usize>) -> Result<Batch<'_>, JobError> {
         let (Resources { admission, provers, .. }, rank) = (self.resources, &self.claim.rank);
         let (job, stored_bytes) = (self.claim.job().id, self.need.stored_bytes);
         let turns = async {
             let turn = admission.batches.admit(rank, keep.len() as u64 * stored_bytes).await?;
-            Ok::<_, Failure>((turn, admission.synthesis.admit(rank, 0).await?))
+            Ok::<_, JobError>((turn, admission.synthesis.admit(rank, 0).await?))
         };
         let (turn, synthesis) = turns.instrument(debug_span!("turn", partitions = ?keep)).await?;
         // Not before its turn, which a job of a lower rank may hold while it waits to evict this key.
@@ -91,14 +91,13 @@ impl Attempt<'_> {
         &self,
         check: Range<usize>,
         keep: Range<usize>,
-    ) -> Result<Vec<Arc<SharedWitness>>, Failure> {
+    ) -> Result<Vec<Arc<SharedWitness>>, JobError> {
         loop {
             let (pool, source) = (self.resources.pool(&self.claim.rank), self.statement.clone());
             let (span, check, keep) =
                 (debug_span!("witness", partitions = ?keep), check.clone(), keep.clone());
-            let make =
-                self.threads.run(move || Ok(pool.install(|| source.witnesses(check, keep))?));
-            match stage(self.claim, span, |t| &mut t.witness_ms, make).await? {
+            let make = self.threads.run(move || pool.install(|| source.witnesses(check, keep)));
+            match stage(self.claim, span, |t| &mut t.witness_ms, make).await?? {
                 Ok(made) => return Ok(made.into_iter().map(|z| Arc::new(z.into())).collect()),
                 // As when connections have taken every file descriptor, which is no fault of the job.
                 Err(error) => warn!("its witnesses wait for room: {error}"),
@@ -111,7 +110,7 @@ impl Attempt<'_> {
         &self,
         batch: Batch<'_>,
         (proofs, answers): &mut Made,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), JobError> {
         let shared = self.timed(batch.sums.await?);
         let Answer::Sums(header, sums) = &shared.answer else { unreachable!("the step was sums") };
         for (sums, quotient) in sums.iter().zip(batch.quotients) {
@@ -121,7 +120,7 @@ impl Attempt<'_> {
             };
             let proof = debug_span!("assemble")
                 .in_scope(|| header.assemble(sums, quotient, Blinding::random(OsRng)));
-            proof.write(&mut *proofs).map_err(Failure::prover)?;
+            proof.write(&mut *proofs).expect("a vector takes any bytes");
             answers.push(done);
             self.claim.update(|job| job.progress.partitions_done += 1);
         }

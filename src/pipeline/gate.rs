@@ -87,9 +87,9 @@ impl Gate {
         }
     }
 
-    /// Memory for a moment's work, ahead of the jobs.
-    pub async fn borrow(&self, class: Class, bytes: u64) -> Result<Permit<'_>, Failure> {
-        self.acquire(Rank::first(class), bytes, false).await
+    /// Memory for a moment's work, which does not count as a job.
+    pub async fn borrow(&self, rank: Rank, bytes: u64) -> Result<Permit<'_>, Failure> {
+        self.acquire(rank, bytes, false).await
     }
 
     /// A job's memory, all at once, so that no job waits while it holds some.
@@ -225,7 +225,7 @@ mod tests {
         assert!(ask(&gate, Sealing, Normal, 1).now_or_never().is_none());
         assert!(ask(&gate, Sealing, Critical, 1).now_or_never().is_some());
         assert!(ask(&gate, Window, Low, 1).now_or_never().is_some());
-        assert!(gate.borrow(Window, 1).now_or_never().is_some());
+        assert!(gate.borrow(Rank::first(Window), 1).now_or_never().is_some());
         drop(running);
         assert!(ask(&gate, Sealing, Normal, 1).now_or_never().is_some());
     }
@@ -247,7 +247,13 @@ mod tests {
     #[test]
     fn what_can_never_fit_is_refused_at_once() {
         let gate = Gate::new(100, 1);
-        let refusal = gate.borrow(Window, 101).now_or_never().unwrap().err().unwrap().to_string();
+        let refusal = gate
+            .borrow(Rank::first(Window), 101)
+            .now_or_never()
+            .unwrap()
+            .err()
+            .unwrap()
+            .to_string();
         assert!(refusal.contains("101 bytes") && refusal.contains("100 bytes"), "{refusal}");
     }
 }

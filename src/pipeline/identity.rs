@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{failure::Failure, queue::Job};
+use super::ServiceError;
+use crate::queue::Job;
 
 /// Each may do all that those before it may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -47,13 +48,13 @@ impl Identity {
         }
     }
 
-    pub(super) fn check_submission(&self, job: &Job) -> Result<(), Failure> {
+    pub(super) fn check_submission(&self, job: &Job) -> Result<(), ServiceError> {
         match job.miner() {
             miner if self.covers(miner) => Ok(()),
             Some(miner) => {
-                Err(Failure::Forbidden(format!("this token is not for miner f0{miner}")))
+                Err(ServiceError::Forbidden(format!("this token is not for miner f0{miner}")))
             }
-            None => Err(Failure::Forbidden(
+            None => Err(ServiceError::Forbidden(
                 "this token is for some miners only, so give miner_id".into(),
             )),
         }

@@ -1,78 +1,95 @@
-//! The one way in: from a submitted request to a stored job, or to the reason for refusing it.
+//! The one way in: from a submitted request to a job, or to the reason for refusing it.
 
-use std::{
-    fs::File,
-    io::{self, BufReader},
-    sync::Arc,
-};
+use std::{sync::Arc, time::Duration};
 
-use blake2b_simd::{blake2b, blake2bp};
-use flate2::CrcReader;
+use blake2b_simd::blake2bp::blake2bp;
+use bytes::Bytes;
 use jiff::Timestamp;
-use tempfile::{NamedTempFile, TempPath};
+use tokio::time::sleep;
 use tracing::{Instrument, Span, debug_span, info, warn};
 use uuid::Uuid;
 
 use super::{
     admission::{Admission, LARGE_BODY_BYTES, job_bytes},
+    body::{Arriving, Body, KindOfHead},
+    error::ServiceError,
     identity::Identity,
-    resources::{blocking, is_shortage, read_request},
+    provenance,
     runner::Runner,
     trace,
 };
 use crate::{
-    failure::Failure,
-    filecoin::{Remarks, Request, Statement},
+    filecoin::{Invalid, Remarks, Request, Statement},
+    health::{Dependency, Fault, compute},
     provers::Provers,
-    queue::{Class, Entry, Fingerprint, Inserted, Job, JobStatus, Progress, Queue, State, Timings},
+    queue::{
+        Class, Entry, Fingerprint, Idempotency, Job, Progress, Queue, Repeats, State, Submitted,
+        Timings, checksum,
+    },
 };
 
 const WINNING_PLACES: usize = 64;
+/// Between two tries at taking the job of a caller who waits.
+const PATIENT_PAUSE: Duration = Duration::from_secs(2);
 
-/// A request as JSON, in the spool. The store keeps it in this form.
-pub struct Upload {
-    pub path: TempPath,
-    pub bytes: u64,
-    pub checksum: u32,
-    /// What identifies a repeat of this request, if it has an idempotency key.
-    pub fingerprint: Option<Fingerprint>,
+/// What a message in another format than JSON holds.
+pub struct Decoded {
+    pub request: Request,
+    /// The request as JSON, which is the form that the store keeps.
+    pub json: Vec<u8>,
+    pub idempotency_key: Option<Vec<u8>>,
+}
+
+#[derive(Clone)]
+pub enum Format {
+    Json {
+        idempotency_key: Option<Vec<u8>>,
+    },
+    /// The function blocks.
+    Other(fn(Bytes, &Remarks) -> Result<Decoded, Invalid>),
+}
+
+/// A request that a protocol's adapter has received.
+#[derive(Clone)]
+pub struct Submission {
+    pub body: Body,
+    pub format: Format,
+    pub repeats: Repeats,
+    /// Whether its caller waits for the proof, and takes any error for a lasting one. It is then held
+    /// for as long as the service cannot take it.
+    pub is_patient: bool,
+}
+
+/// A submission's request as the store is to keep it.
+struct Upload {
+    json: Bytes,
+    checksum: u32,
+    fingerprint: Option<Fingerprint>,
+    /// Decoding a message has parsed it already.
+    parsed: Option<Request>,
 }
 
 impl Upload {
-    /// Takes the body's checksum, and its digest if it has an idempotency key. It blocks.
-    pub fn new(path: TempPath, key: Option<Vec<u8>>) -> io::Result<Self> {
-        let (file, mut digest) = (File::open(&path)?, blake2bp::State::new());
-        let mut body = CrcReader::new(&file);
-        let out: &mut dyn io::Write = if key.is_some() { &mut digest } else { &mut io::sink() };
-        let bytes = io::copy(&mut BufReader::with_capacity(64 << 10, &mut body), out)?;
-        let body_digest = digest.finalize().as_bytes().to_vec();
-        let fingerprint = key.map(|idempotency_key| Fingerprint { idempotency_key, body_digest });
-        Ok(Self { path, bytes, checksum: body.crc().sum(), fingerprint })
+    /// It blocks.
+    fn new(
+        body: Bytes,
+        format: Format,
+        identity: &Identity,
+        remarks: &Remarks,
+    ) -> Result<Self, Invalid> {
+        let (json, key, parsed) = match format {
+            Format::Json { idempotency_key } => (body, idempotency_key, None),
+            Format::Other(decode) => {
+                let Decoded { request, json, idempotency_key } = decode(body, remarks)?;
+                (json.into(), idempotency_key, Some(request))
+            }
+        };
+        let fingerprint = key.map(|key| Fingerprint {
+            idempotency_key: identity.own_key(&key),
+            body_digest: blake2bp(&json).as_bytes().to_vec(),
+        });
+        Ok(Self { checksum: checksum(&json), json, fingerprint, parsed })
     }
-}
-
-/// Which earlier job a submission with the same idempotency key gives.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Repeats {
-    /// The one with that key. Another body under the key is an error.
-    Always,
-    /// The one with that key and body, while it may still succeed. Curio names a request after its
-    /// sector, and uses the name again for another seed, and to try again after a failure.
-    UntilFailure,
-}
-
-/// Turns a message on the disk into its request, and stores that as JSON in the given file. It blocks.
-type Decoder =
-    Box<dyn FnOnce(NamedTempFile, &Remarks) -> Result<(Request, Upload), Failure> + Send>;
-
-/// A request that a protocol's adapter has written to the spool.
-pub enum Submission {
-    Json(Upload),
-    /// A message of `bytes` in another format. It is decoded once the budget has room for it.
-    Encoded {
-        bytes: u64,
-        decode: Decoder,
-    },
 }
 
 pub struct Intake {
@@ -84,151 +101,169 @@ pub struct Intake {
 }
 
 impl Intake {
-    /// A file for a body to arrive in, which is removed when it is dropped.
-    pub fn spool_file(&self) -> Result<NamedTempFile, Failure> {
-        self.queue.store.spool.create().map_err(Failure::storage)
+    /// A place for a body to arrive in.
+    pub fn new_body(&self, kind_of_head: KindOfHead) -> Arriving {
+        let places = (self.queue.store.spool.clone(), &self.admission.bodies);
+        Arriving::new(places, kind_of_head, self.runner.expect_job())
     }
 
-    /// Waits for the memory in which to unpack a body up to the size of a small one.
-    pub async fn memory_to_unpack_small(&self) -> Result<impl Sized + Send, Failure> {
-        self.admission.parsing(LARGE_BODY_BYTES).await
+    /// Waits for the memory in which to unpack the start of a body, up to the size of a small one.
+    pub async fn memory_to_unpack_start(
+        &self,
+        class: Class,
+    ) -> Result<impl Sized + Send, ServiceError> {
+        Ok(self.admission.parsing(class, LARGE_BODY_BYTES).await?)
     }
 
     /// Waits for `bytes` of the budget, in which to unpack a large body.
-    pub async fn memory_to_unpack(&self, bytes: u64) -> Result<impl Sized + Send, Failure> {
-        self.admission.unpacking(bytes).await
+    pub async fn memory_to_unpack(
+        &self,
+        class: Class,
+        bytes: u64,
+    ) -> Result<impl Sized + Send, ServiceError> {
+        Ok(self.admission.unpacking(class, bytes).await?)
     }
 
-    /// Checks a request, stores it and queues it. The job's span is the current one.
+    /// Checks a request and queues it. The job's span is the current one.
     pub(super) async fn submit(
         self: &Arc<Self>,
         id: Uuid,
         identity: Arc<Identity>,
         submission: Submission,
-        repeats: Repeats,
         remarks: Arc<Remarks>,
-    ) -> Result<Job, Failure> {
-        // A task of its own, so that a job which is stored also runs if the caller hangs up.
-        let accepted = tokio::spawn(
-            self.clone().accept(id, identity, submission, repeats, remarks).in_current_span(),
-        );
-        accepted.await.map_err(Failure::prover)?
+    ) -> Result<Job, ServiceError> {
+        for attempt in 0u64.. {
+            // A task of its own, so that a job which is stored also runs if the caller hangs up.
+            let accept =
+                self.clone().accept(id, identity.clone(), submission.clone(), remarks.clone());
+            let accepted = tokio::spawn(accept.in_current_span()).await;
+            match accepted.map_err(|error| Dependency::Host.fault(error))? {
+                Err(why @ (ServiceError::Fault(_) | ServiceError::Draining))
+                    if submission.is_patient =>
+                {
+                    (attempt == 0).then(|| warn!("its call is held: {why}"));
+                }
+                accepted => return accepted,
+            }
+            sleep(PATIENT_PAUSE).await;
+            while self.runner.is_draining() || self.queue.store.fault().is_some() {
+                sleep(PATIENT_PAUSE / 8).await;
+            }
+            // A try that gave no answer may have stored it after all.
+            if let Ok(Some(job)) = self.queue.job(id, Duration::ZERO).await {
+                return Ok(job);
+            }
+        }
+        unreachable!("the tries do not run out")
     }
 
     async fn accept(
         self: Arc<Self>,
         id: Uuid,
         identity: Arc<Identity>,
-        submission: Submission,
-        repeats: Repeats,
+        Submission { body, format, repeats, .. }: Submission,
         remarks: Arc<Remarks>,
-    ) -> Result<Job, Failure> {
+    ) -> Result<Job, ServiceError> {
         let _job_to_come = self.runner.expect_job();
-        let (mut upload, decoded) = match submission {
-            Submission::Json(upload) => (upload, None),
-            Submission::Encoded { bytes, decode } => {
-                let (permit, out) = (self.admission.parsing(bytes).await?, self.spool_file()?);
-                let remarks = remarks.clone();
-                let (request, upload) = blocking(move || decode(out, &remarks)).await?;
-                (upload, Some((request, permit)))
-            }
-        };
-        if let Some(Fingerprint { idempotency_key, .. }) = &mut upload.fingerprint {
-            *idempotency_key = identity.own_key(idempotency_key);
+        let parsing = self.admission.parsing(body.class(), body.len).await?;
+        let is_json = matches!(format, Format::Json { .. });
+        let (bytes, caller, notes) = (body.read().await?, identity.clone(), remarks.clone());
+        let mut upload = compute(move || Upload::new(bytes, format, &caller, &notes)).await??;
+        let idempotency = upload.fingerprint.take().map(|fingerprint| {
+            let keys = self.provers.keys.clone();
+            let is_of_our_keys =
+                Arc::new(move |job: &Job| provenance::may_repeat(&keys.states, job));
+            Idempotency { fingerprint, repeats, is_of_our_keys }
+        });
+        // A repeat of sealing needs no parsing, and is answered during a drain too.
+        if let Some(idempotency) = idempotency.as_ref().filter(|_| body.class() == Class::Sealing)
+            && let Some(earlier) = self.queue.earlier(idempotency).await?
+        {
+            return self.answer(&identity, earlier, 0);
         }
-        if let Some(earlier) = self.earlier_job(&mut upload, repeats).await? {
-            // The token may have lost this miner since.
-            return identity.check_submission(&earlier).map(|()| earlier);
-        }
-        let (request, parsing) = match decoded {
-            Some((request, permit)) => (Some(request), permit),
-            None => (None, self.admission.parsing(upload.bytes).await?),
-        };
-        let (job, statement) = self.check(id, identity, &upload, request, remarks.clone()).await?;
+        let request = upload.json.clone();
+        let (job, statement) = self.check(id, identity.clone(), upload, remarks.clone()).await?;
         remarks.ignored().iter().for_each(|remark| warn!("{remark}"));
 
-        let (circuit, max_waiting) = (statement.circuit(), self.max_waiting(job.kind.into()));
+        let (circuit, class) = (statement.circuit(), Class::from(job.kind));
+        let (spooled, max_waiting) = (body.file().filter(|_| is_json), self.max_waiting(class));
+        let is_counted = is_json && spooled.is_none();
+        drop(body);
+        let keep = || {
+            if is_counted {
+                Some(request.clone())
+            } else {
+                self.admission.bodies.keep(&request, class)
+            }
+        };
+        let kept = (class != Class::Sealing).then(keep).flatten();
         let entry = Entry {
-            job: job.clone(),
-            request: upload.path,
-            fingerprint: upload.fingerprint,
-            key: self.runner.key_name(circuit),
             host_bytes: job_bytes(&job),
+            job,
+            request,
+            spooled,
+            fingerprint: None,
             max_waiting,
         };
         let storing = async {
-            let inserted = self.queue.store.insert(entry).instrument(debug_span!("store")).await;
-            drop(parsing);
-            match inserted? {
-                Inserted::New => {
-                    info!(partitions = job.progress.partitions, "accepted a {circuit}");
-                    Ok(job)
+            let submitted = match kept {
+                Some(request) => {
+                    drop(parsing);
+                    self.queue.take_post(Entry { request, ..entry }, idempotency).await
                 }
-                Inserted::Repeated(earlier) => Ok(*earlier),
-                Inserted::QueueFull { waiting } => {
-                    let wait = self.runner.time_for(waiting + 1 - max_waiting);
-                    let retry_after_seconds = (wait.as_secs_f64().ceil() as u64).max(1);
-                    Err(Failure::QueueFull { waiting, retry_after_seconds })
+                None => {
+                    let _until_it_is_stored = parsing;
+                    self.queue.store_job(entry, idempotency.as_ref()).await?
                 }
-            }
+            };
+            let job = self.answer(&identity, submitted, max_waiting)?;
+            (job.id == id)
+                .then(|| info!(partitions = job.progress.partitions, "accepted a {circuit}"));
+            Ok(job)
         };
-        self.runner.receive(id, statement, storing).await
+        self.runner.receive(id, statement, storing.instrument(debug_span!("store"))).await
     }
 
-    /// The job that this upload repeats. With none, the upload has the fingerprint to store.
-    async fn earlier_job(
+    fn answer(
         &self,
-        upload: &mut Upload,
-        repeats: Repeats,
-    ) -> Result<Option<Job>, Failure> {
-        let Some(fingerprint) = &mut upload.fingerprint else { return Ok(None) };
-        if repeats == Repeats::Always {
-            return self.queue.store.repeated(fingerprint.clone()).await;
-        }
-        // The first try's stored key comes from the body, and each later one's from the job that failed.
-        let mut before = fingerprint.body_digest.clone();
-        loop {
-            let key = blake2b(&[&before[..], &fingerprint.idempotency_key].concat());
-            fingerprint.idempotency_key = key.as_bytes().to_vec();
-            match self.queue.store.repeated(fingerprint.clone()).await? {
-                Some(job) if matches!(job.status(), JobStatus::Failed | JobStatus::Cancelled) => {
-                    before = job.id.into()
-                }
-                earlier => return Ok(earlier),
+        identity: &Identity,
+        submitted: Submitted,
+        max_waiting: usize,
+    ) -> Result<Job, ServiceError> {
+        match submitted {
+            // The token may have lost the miner of an earlier job since.
+            Submitted::Job(job) => identity.check_submission(&job).map(|()| *job),
+            Submitted::KeyReused => Err(ServiceError::KeyReused),
+            Submitted::QueueFull { waiting } => {
+                let wait = self.runner.time_for(waiting + 1 - max_waiting);
+                let retry_after_seconds = (wait.as_secs_f64().ceil() as u64).max(1);
+                Err(ServiceError::QueueFull { waiting, retry_after_seconds })
             }
         }
     }
 
-    /// Parses the upload, unless it is `parsed` already, and refuses what could never be proved.
+    /// Parses the upload, unless that is done, and refuses what could never be proved.
     async fn check(
         &self,
         id: Uuid,
         identity: Arc<Identity>,
-        upload: &Upload,
-        parsed: Option<Request>,
+        upload: Upload,
         remarks: Arc<Remarks>,
-    ) -> Result<(Job, Box<dyn Statement>), Failure> {
-        let (provers, path, body_bytes) =
-            (self.provers.clone(), upload.path.to_path_buf(), upload.bytes);
-        let (span, checksum) = (trace::context_of(&Span::current()), upload.checksum);
-        let (runner, spool) = (self.runner.clone(), self.queue.store.spool.clone());
-        let check = blocking(move || {
-            let parse = || {
-                let body = read_request(&path, None).map_err(Failure::storage)?;
-                Ok::<_, Failure>(Request::parse_noting(&body, &remarks)?)
-            };
+    ) -> Result<(Job, Box<dyn Statement>), ServiceError> {
+        let (provers, runner, span) =
+            (self.provers.clone(), self.runner.clone(), trace::context_of(&Span::current()));
+        let check = compute(move || {
+            let Upload { json, checksum, parsed, .. } = upload;
             let Request { miner_id, subject, priority, deadline, statement } =
-                parsed.map_or_else(parse, Ok)?;
-            if Class::from(statement.circuit().kind) == Class::Sealing {
-                if runner.is_draining() {
-                    return Err(Failure::Draining);
-                }
-                spool.ensure_room_for_post().map_err(Failure::storage)?;
+                parsed.map_or_else(|| Request::parse_noting(&json, &remarks), Ok)?;
+            let circuit = statement.circuit();
+            if Class::from(circuit.kind) == Class::Sealing && runner.is_draining() {
+                return Err(ServiceError::Draining);
             }
             let need = provers.need(&*statement)?;
             let job = Job {
                 id,
-                kind: statement.circuit().kind,
+                kind: circuit.kind,
                 miner_id,
                 subject,
                 caller: identity.name.clone(),
@@ -241,21 +276,25 @@ impl Intake {
                 trace_id: span.trace_id().to_string(),
                 span_id: span.span_id().to_string(),
                 unsampled: !span.is_sampled(),
-                body_bytes,
+                body_bytes: json.len() as u64,
                 witness_bytes: need.witness_bytes,
                 stored_witness_bytes: Some(need.stored_bytes),
                 body_checksum: Some(checksum),
+                key: Some(runner.key_name(circuit)),
+                verifying_key: None,
+                setback: None,
+                is_volatile: false,
             };
             identity.check_submission(&job)?;
-            provers.keys.check_for(&*statement).map_err(key_failure)?;
             Ok((job, statement, need))
         });
-        let (job, statement, need) = check.instrument(debug_span!("check")).await?;
+        let checked: Result<_, Fault> = check.instrument(debug_span!("check")).await;
+        let (job, statement, need) = checked??;
         trace::describe(&Span::current(), &job);
-        self.admission.memory.check(job_bytes(&job))?;
-        match self.provers.check(statement.circuit(), need) {
+        let fits = self.admission.memory.check(job_bytes(&job));
+        match fits.and_then(|()| self.provers.check(statement.circuit(), need)) {
             Err(failure) if self.queue.has_other_replicas() => {
-                warn!("only a replica with a larger card can take this job: {failure}")
+                warn!("only a larger replica can take this job: {failure}")
             }
             checked => checked?,
         }
@@ -269,19 +308,5 @@ impl Intake {
             Class::Window => self.max_queued,
             Class::Winning => self.max_queued + WINNING_PLACES,
         }
-    }
-}
-
-/// A shortage passes, so it is not the key's fault, and the caller should try again.
-fn key_failure(error: anyhow::Error) -> Failure {
-    let is_full = |cause: &(dyn std::error::Error + 'static)| {
-        cause
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::StorageFull)
-    };
-    if is_shortage(&error) || error.chain().any(is_full) {
-        Failure::storage(error)
-    } else {
-        Failure::key(error)
     }
 }

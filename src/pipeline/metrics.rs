@@ -22,6 +22,7 @@ use serde::Serialize;
 use super::{refusals::Refusal, status::Status};
 use crate::{
     filecoin::Kind,
+    health::{Dependency, Fault},
     log,
     provers::ProverState,
     queue::{Job, JobStatus, name},
@@ -45,6 +46,7 @@ pub struct Metrics {
     stages: Family<Labels, Histogram, fn() -> Histogram>,
     refused: Family<Labels, Counter>,
     denied: Family<Labels, Counter>,
+    setbacks: Family<Labels, Counter>,
     /// When jobs have lately succeeded, from the oldest.
     successes: Mutex<VecDeque<Instant>>,
 }
@@ -66,7 +68,13 @@ impl Default for Metrics {
         registry.register("submissions_refused", "Submissions that got no job", refused.clone());
         let denied = Family::default();
         registry.register("calls_denied", "Calls that their token did not let in", denied.clone());
-        Self { registry, ended, stages, refused, denied, successes: Mutex::default() }
+        let setbacks = Family::default();
+        registry.register(
+            "job_setbacks",
+            "Jobs that met a fault, and were queued again",
+            setbacks.clone(),
+        );
+        Self { registry, ended, stages, refused, denied, setbacks, successes: Mutex::default() }
     }
 }
 
@@ -98,6 +106,12 @@ impl Metrics {
         self.refused.get_or_create(&labels).inc();
     }
 
+    pub(super) fn count_setback(&self, kind: Kind, fault: &Fault) {
+        self.setbacks
+            .get_or_create(&vec![("kind", name(kind)), ("dependency", name(fault.dependency))])
+            .inc();
+    }
+
     pub fn count_denial(&self, reason: Denial) {
         self.denied.get_or_create(&vec![("reason", name(reason))]).inc();
     }
@@ -117,7 +131,7 @@ impl Metrics {
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
             (
                 "jobs_stranded",
-                "Those that no replica can take",
+                "Those that no prover can take",
                 status.stranded.values().sum::<usize>() as u64,
             ),
             ("jobs_running", "Jobs that run in this process", status.running as u64),
@@ -125,6 +139,11 @@ impl Metrics {
                 "sealing_paused",
                 "Whether this process starts only PoSts",
                 status.sealing_paused.into(),
+            ),
+            (
+                "posts_volatile",
+                "PoSts that are only in this process's memory",
+                status.volatile_posts as u64,
             ),
             ("job_budget_bytes", "The host memory that jobs share", status.job_budget_bytes),
             ("job_used_bytes", "How much of that is taken", status.job_used_bytes),
@@ -161,6 +180,12 @@ impl Metrics {
             usable.get_or_create(&labels).set(key.fault.is_none().into());
         }
         now.register("key_usable", "Whether the jobs of a key that is here can be proved", usable);
+        let faulty = Family::<Labels, Gauge>::default();
+        for dependency in [Dependency::DataDisk, Dependency::KeyDisk, Dependency::Database] {
+            let has_fault = status.faults.iter().any(|fault| fault.dependency == dependency);
+            faulty.get_or_create(&vec![("dependency", name(dependency))]).set(has_fault.into());
+        }
+        now.register("dependency_faulty", "Whether a disk or the database has a fault", faulty);
         let dropped = ConstCounter::new(log::dropped_lines());
         now.register("log_lines_dropped", "Lines that the log's reader was too slow for", dropped);
 

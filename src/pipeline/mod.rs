@@ -2,12 +2,16 @@
 
 mod admission;
 mod attempt;
+mod body;
+mod error;
 mod forecast;
 mod gate;
 mod heap;
 mod identity;
 mod intake;
 mod metrics;
+mod provenance;
+mod readiness;
 mod refusals;
 mod resources;
 mod retries;
@@ -18,9 +22,12 @@ mod trace;
 
 pub use self::{
     admission::{LARGE_BODY_BYTES, host_bytes},
+    body::{Arriving, Body},
+    error::ServiceError,
     identity::{Identity, Role},
-    intake::{Intake, Repeats, Submission, Upload},
+    intake::{Decoded, Format, Intake, Submission},
     metrics::{Denial, Metrics},
+    readiness::Purpose,
     refusals::{Reason, Refusal},
     service::{Limits, Service},
     status::{KeyStatus, Status},

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use utoipa::ToSchema;
 
-use super::identity::Identity;
-use crate::{failure::Failure, filecoin::Kind, queue::name};
+use super::{ServiceError, identity::Identity};
+use crate::{filecoin::Kind, queue::name};
 
 const KEPT: usize = 10;
 const DETAIL_BYTES: usize = 1000;
@@ -26,7 +26,7 @@ pub struct Refusal {
 }
 
 /// A protocol's error, which may be the reason for refusing a submission.
-pub trait Reason: From<Failure> + Display {
+pub trait Reason: From<ServiceError> + Display {
     /// A stable name for programs to match on, which is the same in every protocol.
     fn code(&self) -> &'static str;
 }

@@ -3,37 +3,45 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use anyhow::Result;
-use bellperson::groth16::Proof;
-use blstrs::Bls12;
-use rayon::ThreadPool;
 use tracing::{debug_span, warn};
 
 use super::{
     attempt::Attempt,
-    resources::{Resources, SHORTAGE_PAUSE, Threads, blocking, read_request, stage},
+    resources::{Resources, SHORTAGE_PAUSE, Threads, stage},
 };
 use crate::{
-    failure::Failure,
+    failure::{Failure, JobError},
     filecoin::{Kind, Request, Statement},
     groth16::Need,
-    keys::KeyId,
+    health::{Dependency, Fault},
+    keys::{Audit, KeyId, REJECTED},
     provers::Done,
     queue::Claim,
 };
 
 const VERIFIER_TRIES: u32 = 3;
 
-/// Why a key gave no proof.
-struct KeyFailure {
-    failure: Failure,
-    /// Whether the key caused the failure, rather than a prover or the request.
-    key_is_at_fault: bool,
+/// Why one of a circuit's keys gave no proof.
+enum NoProof {
+    Failed(Failure),
+    /// A prover met this fault, and might not with the other key.
+    Proving(Fault),
+    /// The verifier cannot run, whichever key has made the proof.
+    Verifying(Fault),
+    /// Every attempt was rejected.
+    Rejected {
+        provers: BTreeSet<usize>,
+        /// Whether the last two gave the same answers, as a damaged key does.
+        repeats: bool,
+    },
 }
 
-impl From<Failure> for KeyFailure {
-    fn from(failure: Failure) -> Self {
-        Self { key_is_at_fault: matches!(failure, Failure::Key(_)), failure }
+impl From<JobError> for NoProof {
+    fn from(error: JobError) -> Self {
+        match error {
+            JobError::Failure(failure) => Self::Failed(failure),
+            JobError::Fault(fault) => Self::Proving(fault),
+        }
     }
 }
 
@@ -53,31 +61,23 @@ impl Proving<'_> {
     pub async fn verified_proof(
         &self,
         parsed: Option<Box<dyn Statement>>,
-    ) -> Result<Vec<u8>, Failure> {
+    ) -> Result<Vec<u8>, JobError> {
         let parse = async {
             if let Some(statement) = parsed {
                 return Ok(statement);
             }
-            let (path, checksum) = (self.claim.request().await?, self.claim.job().body_checksum);
-            let read = move || read_request(&path, checksum);
-            let body = self.threads.run_patiently(read, Failure::storage).await?;
-            self.threads.run(move || Ok(Request::parse(&body)?.statement)).await
+            let request = self.claim.request().await?;
+            Ok::<_, JobError>(self.threads.run(move || Request::parse(&request)).await??.statement)
         };
         let statement: Arc<dyn Statement> =
             stage(self.claim, debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
 
         let (provers, source) = (self.resources.provers.clone(), statement.clone());
-        let need = blocking(move || Ok(provers.need(&*source)?)).await?;
-
-        let outcome = self.with_either_key(&statement, need).await;
-        match &outcome {
-            Ok(_) => self.resources.key_health.note(statement.circuit(), None),
-            Err(Failure::Key(fault)) => {
-                self.resources.key_health.note(statement.circuit(), Some(fault))
-            }
-            Err(_) => {}
+        let need = self.threads.run(move || provers.need(&*source)).await??;
+        if statement.aggregates() {
+            self.resources.provers.keys.hold_srs().await?;
         }
-        outcome
+        self.with_either_key(&statement, need).await
     }
 
     /// Tries the derived key, if there is one, and then the public key.
@@ -85,32 +85,55 @@ impl Proving<'_> {
         &self,
         statement: &Arc<dyn Statement>,
         need: Need,
-    ) -> Result<Vec<u8>, Failure> {
-        let (circuit, keys) = (statement.circuit(), self.resources.provers.keys.clone());
-        let mut derived_failure = None;
-        if keys.has_derived(circuit) {
-            match self.with_key(statement, KeyId { circuit, derived: true }, need).await {
-                Err(KeyFailure { failure, key_is_at_fault: true }) => {
-                    derived_failure = Some(failure)
+    ) -> Result<Vec<u8>, JobError> {
+        let (circuit, provers) = (statement.circuit(), &self.resources.provers);
+        let (states, mut last) = (&provers.keys.states, None);
+        for key in provers.choices(circuit)? {
+            match self.with_key(statement, key, need).await {
+                Ok(proof) => {
+                    let derived_fault = match last {
+                        Some(NoProof::Proving(fault)) if fault.dependency == Dependency::Key => {
+                            Some(fault)
+                        }
+                        Some(NoProof::Rejected { repeats: true, .. }) => {
+                            Some(Dependency::Key.fault(REJECTED))
+                        }
+                        _ => None,
+                    };
+                    states.note_proof(circuit, derived_fault.as_ref());
+                    self.claim.update(|job| job.verifying_key = states.verifying_digest(circuit));
+                    return Ok(proof);
                 }
-                Err(KeyFailure { failure: Failure::Prover(_) | Failure::Rejected, .. }) => {}
-                outcome => return outcome.map_err(|failed| failed.failure),
+                Err(why @ (NoProof::Proving(_) | NoProof::Rejected { .. })) => last = Some(why),
+                Err(why) => {
+                    last = Some(why);
+                    break;
+                }
             }
         }
-        let outcome = self.with_key(statement, KeyId { circuit, derived: false }, need).await;
-        let mut outcome = outcome.map_err(|failed| failed.failure);
-        match (&outcome, derived_failure) {
-            (Ok(_), Some(failure)) => {
-                warn!("the derived {circuit} key is set aside until its file changes: {failure}");
-                keys.set_derived_aside(circuit);
+        let fault = match last.expect("a circuit has a key to choose") {
+            NoProof::Failed(failure) => return Err(failure.into()),
+            NoProof::Proving(fault) | NoProof::Verifying(fault) => fault,
+            NoProof::Rejected { provers: authors, .. } => match states.audit(circuit) {
+                Audit::Damaged(damage) => Dependency::Key.fault(damage),
+                Audit::Running => Dependency::Prover.fault(REJECTED),
+                // The job is one strike however often it is rejected, so it sets no sound prover aside.
+                Audit::NothingFound => {
+                    authors
+                        .into_iter()
+                        .for_each(|prover| provers.blame(prover, self.claim.job().id, REJECTED));
+                    Dependency::Prover.fault(REJECTED)
+                }
+            },
+        };
+        if fault.dependency == Dependency::Key {
+            // A file that has gone is no fault of the copies that other provers have loaded.
+            provers.keys.survey().await;
+            if provers.keys.can_load(circuit) {
+                states.note_fault(circuit, &fault);
             }
-            (Err(Failure::Rejected), _) => {
-                let audit = blocking(move || keys.audit(circuit).map_err(Failure::key));
-                outcome = audit.await.and(outcome);
-            }
-            _ => {}
         }
-        outcome
+        Err(fault.into())
     }
 
     /// A rejected proof is made again on one prover alone, then on a second, then on the first
@@ -122,7 +145,7 @@ impl Proving<'_> {
         statement: &Arc<dyn Statement>,
         key: KeyId,
         need: Need,
-    ) -> Result<Vec<u8>, KeyFailure> {
+    ) -> Result<Vec<u8>, NoProof> {
         let provers = &self.resources.provers;
         let (mut rejected, mut retries) = (Vec::<Vec<Done>>::new(), Vec::new());
         loop {
@@ -143,9 +166,7 @@ impl Proving<'_> {
             let verify = self.verify(statement, key, proofs);
             let verdict =
                 stage(self.claim, debug_span!("verify"), |t| &mut t.verify_ms, verify).await;
-            if let Some(proof) =
-                verdict.map_err(|failure| KeyFailure { failure, key_is_at_fault: false })?
-            {
+            if let Some(proof) = verdict.map_err(NoProof::Verifying)? {
                 self.judge(key, &rejected, &answers);
                 return Ok(proof);
             }
@@ -166,10 +187,8 @@ impl Proving<'_> {
                 }
                 Some(last) if retries.is_empty() => {
                     let repeats = last.iter().zip(&answers).all(|(a, b)| a.answer == b.answer);
-                    return Err(KeyFailure {
-                        failure: Failure::Rejected,
-                        key_is_at_fault: repeats,
-                    });
+                    let provers = provers_of(last).union(&authors).copied().collect();
+                    return Err(NoProof::Rejected { provers, repeats });
                 }
                 Some(_) => {}
             }
@@ -183,7 +202,7 @@ impl Proving<'_> {
         for answers in rejected {
             let pairs = answers.iter().zip(accepted);
             for (wrong, _) in pairs.filter(|(earlier, right)| earlier.answer != right.answer) {
-                provers.blame(wrong.prover, self.claim.job().id);
+                provers.blame(wrong.prover, self.claim.job().id, "it gave a wrong point");
                 sound.remove(&wrong.prover);
                 if provers_of(answers).len() > 1 {
                     provers.reload_key(wrong.prover, key);
@@ -200,63 +219,30 @@ impl Proving<'_> {
         statement: &Arc<dyn Statement>,
         key: KeyId,
         proofs: Vec<u8>,
-    ) -> Result<Option<Vec<u8>>, Failure> {
-        let Resources { provers, verified, .. } = self.resources;
-        let (keys, source) = (provers.keys.clone(), statement.clone());
-        let provide_keys = move || keys.check_for(&*source);
-        let sort = (statement.circuit(), statement.aggregates());
-        if !verified.lock().contains(&sort) {
-            // The key may be newer than the job, or another process may have accepted that. The
-            // verifier may have its key all the same, so a failure here need not cost the proof.
-            let _ = self.threads.run_patiently(provide_keys.clone(), Failure::key).await;
-        }
+    ) -> Result<Option<Vec<u8>>, Fault> {
+        // Upstream's verifier uses the pool that it is called in, and the global one may be busy
+        // with a WindowPoSt's.
+        let is_winning = statement.circuit().kind == Kind::WinningPost;
+        let pool = is_winning.then(|| self.resources.pool(&self.claim.rank));
         // Upstream's errors hide their causes, so each may be a shortage that passes.
         let mut tries_left = VERIFIER_TRIES;
         loop {
-            let (pool, source) = (self.resources.pool(&self.claim.rank), statement.clone());
-            let proofs = proofs.clone();
-            let verdict = self.threads.run(move || Ok(verdict(&*source, proofs, &pool))).await?;
             tries_left -= 1;
-            if matches!(verdict, Ok(Some(_))) {
-                verified.lock().insert(sort);
-            } else {
-                self.threads.run_patiently(provide_keys.clone(), Failure::key).await?;
-            }
-            match verdict {
-                Ok(Some(proof)) => return Ok(Some(proof)),
+            match self
+                .resources
+                .provers
+                .keys
+                .verify(statement.clone(), proofs.clone(), pool.clone())
+                .await
+            {
+                Err(fault) if tries_left > 0 => warn!("{fault}"),
                 Ok(None) => {
                     warn!("the verifier rejected a proof made with the {key} key");
                     return Ok(None);
                 }
-                Err(error) if tries_left == 0 => {
-                    return Err(Failure::key(error.context("upstream's verifier cannot run")));
-                }
-                Err(error) => warn!("upstream's verifier cannot run: {error:#}"),
+                verdict => return verdict,
             }
             tokio::time::sleep(SHORTAGE_PAUSE).await;
         }
     }
-}
-
-/// The statement's proof from its partitions' proofs, unless it is wrong. It blocks.
-fn verdict(
-    statement: &dyn Statement,
-    proofs: Vec<u8>,
-    pool: &ThreadPool,
-) -> Result<Option<Vec<u8>>> {
-    let verify = || -> Result<_> {
-        let proof = statement.finish(proofs.clone())?;
-        // Upstream's verifier uses the pool that it is called in, and the global one may be busy
-        // with a WindowPoSt's.
-        let accepted = match statement.circuit().kind {
-            Kind::WinningPost => pool.install(|| statement.verify(&proof)),
-            _ => statement.verify(&proof),
-        };
-        Ok(accepted?.then_some(proof))
-    };
-    // Upstream also gives an error for a point that is not in its group.
-    verify().or_else(|error| match Proof::<Bls12>::read_many(&proofs, statement.partitions()) {
-        Ok(_) => Err(error),
-        Err(_) => Ok(None),
-    })
 }

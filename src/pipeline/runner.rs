@@ -13,7 +13,10 @@ use std::{
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
@@ -25,16 +28,24 @@ use super::{
     admission::job_bytes,
     forecast::Pace,
     gate::Permit,
+    metrics::Metrics,
     resources::{Resources, Threads},
     retries::Proving,
     trace,
 };
 use crate::{
-    failure::Failure,
+    failure::JobError,
     filecoin::{Circuit, Statement},
+    health::Dependency,
     provers::{Activity, ProverState},
-    queue::{Claim, Claimant, Class, JobStatus, Offer, OfferedKey, Queue, State, name},
+    queue::{Claim, Claimant, Class, JobStatus, Offer, OfferedKey, Queue, State, key_name},
 };
+
+/// How often it looks whether something that jobs waited for has been mended.
+const HEALTH_PERIOD: Duration = Duration::from_millis(250);
+/// How long the answer to a submission waits for the claim that spares parsing it again.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(1);
+const DRAIN_PERIOD: Duration = Duration::from_millis(50);
 
 /// What intake has of a job that this replica may claim at once.
 struct Handover {
@@ -45,8 +56,9 @@ struct Handover {
 pub struct Runner {
     queue: Arc<Queue>,
     resources: Resources,
+    metrics: Arc<Metrics>,
     handovers: Mutex<HashMap<Uuid, Handover>>,
-    /// The jobs that it holds, and the submissions that are being checked.
+    /// The jobs that it holds, the submissions that are being checked, and the bodies that may be PoSts'.
     tasks: TaskTracker,
     /// From then on it takes only PoSts.
     draining: CancellationToken,
@@ -61,10 +73,15 @@ pub struct Runner {
 
 impl Runner {
     /// Claims the jobs that wait already, and then others as they come.
-    pub async fn start(queue: Arc<Queue>, resources: Resources) -> Arc<Self> {
+    pub async fn start(
+        queue: Arc<Queue>,
+        resources: Resources,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
         let runner = Arc::new(Self {
             queue,
             resources,
+            metrics,
             handovers: Mutex::default(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
@@ -73,12 +90,48 @@ impl Runner {
             last_prove_ms: AtomicU64::new(0),
             pace: Pace::default(),
         });
-        runner.queue.claim_available(&runner, &runner.stopped).await;
+        runner.claim_now().await;
+        tokio::spawn(runner.clone().watch_health());
         let own = runner.clone();
         tokio::spawn(async move { own.queue.keep_claiming(&own, &own.stopped).await });
         let own = runner.clone();
         tokio::spawn(async move { own.queue.find_stranded_jobs(&*own).await });
         runner
+    }
+
+    /// Claims what it has room for, and waits a little for that.
+    async fn claim_now(self: &Arc<Self>) {
+        let own = self.clone();
+        let claims =
+            tokio::spawn(async move { own.queue.claim_available(&own, &own.stopped).await });
+        let _ = timeout(CLAIM_PATIENCE, claims).await;
+    }
+
+    /// Has waiting jobs tried as soon as a fault has passed or a key's file has changed. Never returns.
+    async fn watch_health(self: Arc<Self>) {
+        let (provers, store) = (&self.resources.provers, &self.queue.store);
+        let look = || (store.fault().is_none(), self.provable(), provers.keys.states.changes());
+        let mut before = look();
+        loop {
+            sleep(HEALTH_PERIOD).await;
+            let (now, (could_store, could_prove, changes)) = (look(), &before);
+            if (now.0 && !could_store)
+                || now.1.iter().any(|circuit| !could_prove.contains(circuit))
+                || now.2 != *changes
+            {
+                self.queue.note_recovery();
+            }
+            let waits_for_prover =
+                |circuit: Circuit| !now.1.contains(&circuit) && provers.choices(circuit).is_ok();
+            let is_any_aside = provers
+                .activities()
+                .iter()
+                .any(|prover| prover.status.state == ProverState::SetAside);
+            provers.set_post_waits(
+                is_any_aside && self.queue.posts_waiting_here().into_iter().any(waits_for_prover),
+            );
+            before = now;
+        }
     }
 
     /// Awaits the storing of a new job. If this replica can claim it at once, it runs in the current
@@ -91,18 +144,17 @@ impl Runner {
     ) -> T {
         self.handovers.lock().insert(id, Handover { statement, span: Span::current() });
         let stored = storing.await;
-        if self.is_draining() || self.queue.claims_at_once(self.resources.provers.count()) {
-            self.queue.claim_available(self, &self.stopped).await;
+        let is_wanted =
+            self.is_draining() || self.queue.claims_at_once(self.resources.provers.count());
+        if is_wanted && self.handovers.lock().contains_key(&id) {
+            self.claim_now().await;
         }
         let _unclaimed = self.handovers.lock().remove(&id);
         stored
     }
 
-    /// How the queue names a key. A replica with development keys must never take a job that was
-    /// meant for the network's: its own verifier would accept the proof.
-    pub fn key_name(&self, Circuit { kind, size }: Circuit) -> String {
-        let suffix = if self.resources.provers.keys.is_dev() { ":dev" } else { "" };
-        format!("{}:{size}{suffix}", name(kind))
+    pub fn key_name(&self, circuit: Circuit) -> String {
+        key_name(circuit, self.resources.provers.keys.is_dev())
     }
 
     /// About how long the provers take to end this many jobs.
@@ -111,11 +163,19 @@ impl Runner {
         Duration::from_millis(ms / self.resources.provers.count() as u64)
     }
 
-    /// Starts no further job but PoSts, and returns when it has no job and no submission.
-    pub async fn drain(&self) {
+    /// Starts no further job but PoSts. Returns when it has no job and no submission, and a stop
+    /// would lose no PoSt.
+    pub async fn drain(self: &Arc<Self>) {
         self.draining.cancel();
         self.tasks.close();
-        self.tasks.wait().await;
+        loop {
+            self.tasks.wait().await;
+            self.claim_now().await;
+            if self.tasks.is_empty() && !self.queue.posts.would_be_lost() {
+                return;
+            }
+            sleep(DRAIN_PERIOD).await;
+        }
     }
 
     /// Sealing jobs that have started go on, and the others wait in the queue.
@@ -136,14 +196,6 @@ impl Runner {
         self.draining.run_until_cancelled(paused.wait_for(|&paused| paused)).await;
     }
 
-    /// In a fleet, returns when a job is better left to another replica than to wait for a paused prover.
-    async fn held_up_by_pause(&self, job: Uuid) {
-        match self.queue.has_other_replicas() {
-            true => self.resources.provers.held_up_by_pause(job).await,
-            false => pending().await,
-        }
-    }
-
     pub fn stop(&self) {
         self.stopped.cancel();
     }
@@ -153,16 +205,16 @@ impl Runner {
         self.tasks.token()
     }
 
-    /// Each circuit that has a key here, with why it cannot be proved, if it cannot.
-    pub fn circuits(&self) -> Vec<(Circuit, Option<String>)> {
-        let too_small = |circuit: Circuit| {
-            self.resources
-                .provers
-                .are_too_small_for(circuit)
-                .then(|| "no prover can hold it".into())
-        };
-        let keys = self.resources.key_health.circuits().into_iter();
-        keys.map(|(circuit, fault)| (circuit, fault.or_else(|| too_small(circuit)))).collect()
+    /// The circuits that can be proved here now.
+    fn provable(&self) -> Vec<Circuit> {
+        let provers = &self.resources.provers;
+        let known = Circuit::all().filter(|&circuit| provers.keys.states.is_known(circuit));
+        known.filter(|&circuit| provers.obstacle(circuit).is_none()).collect()
+    }
+
+    /// The least urgent class that it starts now.
+    pub fn least_class(&self) -> Class {
+        if self.is_draining() || self.is_sealing_paused() { Class::Window } else { Class::Sealing }
     }
 
     pub fn is_draining(&self) -> bool {
@@ -179,21 +231,22 @@ impl Runner {
         drop(permit);
         let state = match outcome {
             Some(Ok(Some(proof))) => State::Succeeded(proof),
-            Some(Ok(None)) => return claim.hand_back(false).await,
-            Some(Err(failure)) if claim.may_succeed_elsewhere(&failure) => {
-                warn!(error = ?failure.to_string(), "left to another replica");
-                return claim.hand_back(true).await;
+            Some(Ok(None)) => return claim.hand_back(None).await,
+            Some(Err(JobError::Fault(fault))) => {
+                self.metrics.count_setback(claim.job().kind, &fault);
+                return claim.hand_back(Some(fault)).await;
             }
-            Some(Err(failure)) => State::Failed(failure),
+            Some(Err(JobError::Failure(failure))) => State::Failed(failure),
             None => {
                 match claim.job().status() {
                     JobStatus::Cancelled => info!("cancelled"),
                     _ => info!("stopped, since it is cancelled or another replica's"),
                 }
-                // The lease is lost, so this only drops the replica's copy of the request.
-                return claim.hand_back(false).await;
+                self.resources.provers.forget(claim.job().id);
+                return claim.hand_back(None).await;
             }
         };
+        self.resources.provers.forget(claim.job().id);
         let Some(job) = claim.end(state).await else {
             return info!("its end is dropped, since it has one or is another replica's");
         };
@@ -215,7 +268,7 @@ impl Runner {
         mut parsed: Option<Box<dyn Statement>>,
         threads: &Threads,
         permit: &mut Option<Permit<'a>>,
-    ) -> Result<Option<Vec<u8>>, Failure> {
+    ) -> Result<Option<Vec<u8>>, JobError> {
         let (resources, bytes) = (&self.resources, job_bytes(&claim.job()));
         let admission = async {
             let mut admitted = pin!(resources.admission.memory.admit(&claim.rank, bytes));
@@ -228,14 +281,17 @@ impl Runner {
         *permit = tokio::select! {
             biased;
             () = self.closed_to(claim.rank.class()) => return Ok(None),
-            admitted = admission.instrument(debug_span!("queue")) => Some(admitted?),
+            admitted = admission.instrument(debug_span!("queue")) => {
+                // It fitted when it was accepted, so another replica or a higher limit can take it.
+                Some(admitted.map_err(|too_large| Dependency::Host.fault(too_large))?)
+            }
         };
         claim.start().instrument(debug_span!("admission", bytes)).await?;
         let proving = Proving { resources, claim, threads };
         tokio::select! {
             // Boxed, so that a waiting job is small.
             proof = Box::pin(proving.verified_proof(parsed)) => proof.map(Some),
-            () = self.held_up_by_pause(claim.job().id) => Ok(None),
+            fault = resources.provers.held_up(claim.job().id) => Err(fault.into()),
         }
     }
 }
@@ -251,21 +307,17 @@ impl Claimant for Runner {
         let used = |most_urgent: Class| {
             held.iter().filter(|&&(class, _)| class <= most_urgent).map(|(_, bytes)| bytes).sum()
         };
-        let provable = self.circuits().into_iter().filter(|(circuit, fault)| {
-            fault.is_none()
-                && !provers.are_paused_for(*circuit)
-                && Class::from(circuit.kind) >= self.least_class()
-        });
-        let keys = provable.map(|(circuit, _)| OfferedKey {
+        let wanted = self
+            .provable()
+            .into_iter()
+            .filter(|circuit| Class::from(circuit.kind) >= self.least_class());
+        let keys = wanted.map(|circuit| OfferedKey {
             name: self.key_name(circuit),
+            kind: circuit.kind,
             loaded: loaded.contains(&circuit),
             host_bytes: admission.memory.room(circuit.kind.into(), used),
         });
-        Offer { provers: ready, keys: keys.collect() }
-    }
-
-    fn least_class(&self) -> Class {
-        if self.is_draining() || self.is_sealing_paused() { Class::Window } else { Class::Sealing }
+        Offer { provers: provers.count(), ready, keys: keys.collect() }
     }
 
     fn run(self: &Arc<Self>, claim: Claim) {

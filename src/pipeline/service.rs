@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use opentelemetry::Context;
-use tokio::{sync::watch, task::spawn_blocking, time::timeout};
+use tokio::{sync::watch, time::timeout};
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug_span, info};
 use uuid::Uuid;
@@ -18,7 +18,7 @@ use super::{
     forecast::Forecast,
     heap,
     identity::Identity,
-    intake::{Intake, Repeats, Submission},
+    intake::{Intake, Submission},
     metrics::Metrics,
     refusals::{Reason, Refusal, Refusals},
     resources::Resources,
@@ -27,20 +27,24 @@ use super::{
     trace::job_span,
 };
 use crate::{
-    failure::Failure,
-    filecoin::Remarks,
-    keys::{KeyFolder, KeyHealth},
+    filecoin::{Circuit, Remarks},
+    health::Fault,
+    keys::{KeyFolder, WatchedKeys},
     provers::{ProverState, ProverStatus, Provers, Settings},
-    queue::{Claimant, Filter, Job, JobStatus, Queue, Store, name},
+    queue::{Filter, Job, JobStatus, Queue, Store, name},
     worker::Launch,
 };
 
 /// How long a stopping replica tries to hand its running jobs back.
 const HAND_BACK_TIME: Duration = Duration::from_secs(2);
+/// How long a read of a job waits for its place in a fleet's queue.
+const FORECAST_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Limits {
     /// The host memory that jobs share.
     pub job_bytes: u64,
+    /// The host memory for arriving bodies, and for the requests of PoSts.
+    pub body_bytes: u64,
     pub max_queued: usize,
     /// How long a job can be read after it ends.
     pub retention: Duration,
@@ -56,7 +60,7 @@ pub struct Service {
     /// Each submission holds a token of this until its answer.
     uploads: TaskTracker,
     admission: Arc<Admission>,
-    runner: Arc<Runner>,
+    pub(super) runner: Arc<Runner>,
     started: Instant,
 }
 
@@ -68,21 +72,17 @@ impl Service {
         store: Store,
         limits: Limits,
     ) -> Result<Arc<Self>> {
-        let Limits { job_bytes, max_queued, retention, provers } = limits;
+        let Limits { job_bytes, body_bytes, max_queued, retention, provers } = limits;
         heap::keep_little();
         let (started, metrics) = (Instant::now(), Arc::new(Metrics::default()));
         let counters = metrics.clone();
         let queue = Queue::start(store, move |job| counters.count(job));
         tokio::spawn(queue.clone().forget_old_jobs(retention));
 
-        let admission = Admission::new(job_bytes, launches.len());
-        // The keys are inspected while the workers open their devices.
-        let keys = Arc::new(keys);
-        let watched = keys.clone();
-        let key_health = spawn_blocking(|| KeyHealth::watch(watched));
-        let provers = Provers::start(launches, keys, provers)?;
-        let resources = Resources::new(admission.clone(), provers.clone(), key_health.await??)?;
-        let runner = Runner::start(queue.clone(), resources).await;
+        let admission = Admission::new(job_bytes, body_bytes, launches.len());
+        let provers = Provers::start(launches, WatchedKeys::start(keys).await?, provers).await?;
+        let resources = Resources::new(admission.clone(), provers.clone())?;
+        let runner = Runner::start(queue.clone(), resources, metrics.clone()).await;
         let intake = Arc::new(Intake {
             queue: queue.clone(),
             admission: admission.clone(),
@@ -104,13 +104,12 @@ impl Service {
         }))
     }
 
-    /// Makes a job of the submission that `receive` spools, or else records the refusal. The job
-    /// continues the trace in `parent`. What `receive` gives besides is kept until the answer.
+    /// Makes a job of the submission that `receive` gives, or else records the refusal. The job
+    /// continues the trace in `parent`. `receive` also returns a guard, which is held until the answer.
     pub async fn submit<E: Reason>(
         &self,
         identity: Arc<Identity>,
         parent: Context,
-        repeats: Repeats,
         remarks: Arc<Remarks>,
         receive: impl Future<Output = Result<(Submission, impl Sized), E>>,
     ) -> Result<Job, E> {
@@ -118,10 +117,8 @@ impl Service {
         let span = job_span(parent, id, identity.name.as_deref());
         let accept = async {
             let (submission, _kept) = receive.instrument(debug_span!("receive")).await?;
-            Ok(self
-                .intake
-                .submit(id, identity.clone(), submission, repeats, remarks.clone())
-                .await?)
+            let job = self.intake.submit(id, identity.clone(), submission, remarks.clone()).await?;
+            Ok(self.show(job))
         };
         accept.instrument(span).await.inspect_err(|reason: &E| {
             let refusal = Refusal::new(remarks.kind.get().copied(), reason);
@@ -130,25 +127,33 @@ impl Service {
         })
     }
 
+    /// As [`Self::shown`].
+    pub fn show(&self, job: Job) -> Job {
+        self.shown(vec![job]).remove(0)
+    }
+
     /// The job, as soon as it has ended or `wait` is up. `None` also if it is not `identity`'s to see.
     pub async fn job(
         &self,
         identity: &Identity,
         id: Uuid,
         wait: Duration,
-    ) -> Result<Option<Job>, Failure> {
-        let Some(mut job) = self.follow(identity, id).await? else { return Ok(None) };
-        let _ = timeout(wait, job.wait_for(Job::has_ended)).await;
-        Ok(Some(job.borrow().clone()))
+    ) -> Result<Option<Job>, Fault> {
+        let job = match self.queue.job(id, Duration::ZERO).await? {
+            Some(job) if !identity.sees(&job) => None,
+            Some(job) if !job.has_ended() && !wait.is_zero() => self.queue.job(id, wait).await?,
+            job => job,
+        };
+        Ok(job.map(|job| self.show(job)))
     }
 
-    /// The job and its changes, if it is `identity`'s to see.
+    /// The job and its changes, if it is `identity`'s to see. Each is yet to be passed to [`Self::show`].
     pub async fn follow(
         &self,
         identity: &Identity,
         id: Uuid,
-    ) -> Result<Option<watch::Receiver<Job>>, Failure> {
-        Ok(self.queue.store.follow(id).await?.filter(|job| identity.sees(&job.borrow())))
+    ) -> Result<Option<watch::Receiver<Job>>, Fault> {
+        Ok(self.queue.follow(id).await?.filter(|job| identity.sees(&job.borrow())))
     }
 
     /// A page of the jobs that `identity` may see, and the cursor of the next if there is one.
@@ -156,16 +161,23 @@ impl Service {
         &self,
         identity: &Identity,
         filter: Filter,
-    ) -> Result<(Vec<Job>, Option<i64>), Failure> {
-        self.queue.store.list(Filter { miners: identity.narrow(filter.miners), ..filter }).await
+    ) -> Result<(Vec<Job>, Option<i64>), Fault> {
+        let (jobs, next) = self
+            .queue
+            .store
+            .list(Filter { miners: identity.narrow(filter.miners), ..filter })
+            .await?;
+        let current =
+            |job: Job| self.queue.posts.follow(job.id).map_or(job, |post| post.borrow().clone());
+        Ok((self.shown(jobs.into_iter().map(current).collect()), next))
     }
 
     /// Ends a job that `identity` may see, unless it has ended already, and returns it.
-    pub async fn cancel(&self, identity: &Identity, id: Uuid) -> Result<Option<Job>, Failure> {
+    pub async fn cancel(&self, identity: &Identity, id: Uuid) -> Result<Option<Job>, Fault> {
         match self.job(identity, id, Duration::ZERO).await? {
             Some(job) if !job.has_ended() => {
                 info!(job = %id, caller = identity.name, "cancelling");
-                self.queue.cancel(id).await
+                Ok(self.queue.cancel(id).await?.map(|job| self.show(job)))
             }
             ended_or_missing => Ok(ended_or_missing),
         }
@@ -218,12 +230,15 @@ impl Service {
 
     pub fn status(&self) -> Status {
         let Self { queue, admission, .. } = self;
-        let (provers, census) = (self.prover_statuses(), queue.store.census());
-        let keys = self.runner.circuits().into_iter().map(|(circuit, fault)| KeyStatus {
-            kind: circuit.kind,
-            sector_size: circuit.size.to_string(),
-            fault,
-        });
+        let (provers, census, keys) = (self.prover_statuses(), queue.census(), &self.provers.keys);
+        let key_status = |circuit: Circuit| {
+            let fault =
+                keys.states.file_fault(circuit).or_else(|| self.provers.choices(circuit).err());
+            let fault =
+                fault.or_else(|| self.provers.size_fault(circuit)).map(|fault| fault.detail);
+            KeyStatus { kind: circuit.kind, sector_size: circuit.size.to_string(), fault }
+        };
+        let keys = Circuit::all().filter(|&circuit| keys.states.is_known(circuit)).map(key_status);
         let total =
             |field: &str, witnesses: u64| Some(all_processes_bytes(&provers, field)? + witnesses);
         Status {
@@ -240,7 +255,10 @@ impl Service {
             provers,
             keys: keys.collect(),
             queued_by_kind: census.iter().map(|count| (name(count.kind), count.queued)).collect(),
-            stranded: queue.store.stranded(),
+            stranded: self.stranded(),
+            faults: self.faults(),
+            volatile_posts: queue.posts.volatile().len(),
+            body_bytes: admission.bodies.used(),
             uploads: self.uploads.len(),
             refusals: self.refusals.recent(),
         }
@@ -253,14 +271,17 @@ impl Service {
         status
     }
 
-    /// For those of `jobs` that wait.
-    pub async fn forecasts(&self, jobs: &[Job]) -> Result<HashMap<Uuid, Forecast>, Failure> {
+    /// For those of `jobs` that wait, unless the store is slow to say.
+    pub async fn forecasts(&self, jobs: &[Job]) -> HashMap<Uuid, Forecast> {
         let waiting = jobs.iter().filter(|job| job.status() == JobStatus::Queued);
         let waiting: HashSet<Uuid> = waiting.map(|job| job.id).collect();
         if waiting.is_empty() {
-            return Ok(HashMap::new());
+            return HashMap::new();
         }
-        let (line, census) = (self.queue.store.line().await?, self.queue.store.census());
+        let Ok(Ok(line)) = timeout(FORECAST_PATIENCE, self.queue.store.line()).await else {
+            return HashMap::new();
+        };
+        let census = self.queue.census();
         let is_ready = |prover: &&ProverStatus| prover.state == ProverState::Ready;
         let mut provers = self.prover_statuses().iter().filter(is_ready).count();
         if self.queue.has_other_replicas() {
@@ -271,32 +292,11 @@ impl Service {
         let running = census.iter().map(|count| (count.kind, count.running));
         let forecasts =
             self.runner.pace.forecasts(&line, running, provers, self.runner.least_class());
-        Ok(forecasts.filter(|(id, _)| waiting.contains(id)).collect())
+        forecasts.filter(|(id, _)| waiting.contains(id)).collect()
     }
 
     /// The metrics, in the OpenMetrics text format.
     pub fn metrics_text(&self) -> String {
         self.metrics.encode(&self.status()).expect("a string takes any text")
-    }
-
-    /// Why a job would be slow to start, if it would.
-    pub fn unreadiness(&self) -> Option<String> {
-        if let Some(outage) = self.queue.store.outage() {
-            return Some(outage.to_string());
-        }
-        let provers = self.prover_statuses();
-        let (prover, what) =
-            match provers.iter().find(|prover| prover.state == ProverState::Preloading) {
-                Some(prover) => (prover, "is preloading keys"),
-                None if provers.iter().any(|prover| !prover.state.is_out()) => {
-                    return None;
-                }
-                None if provers[0].state != ProverState::SetAside => {
-                    (&provers[0], "is paused, and no other prover is in service")
-                }
-                None => (&provers[0], "is set aside, and no other prover is in service"),
-            };
-        let fault = prover.last_fault.as_ref().map(|fault| format!(": {fault}"));
-        Some(format!("{} {what}{}", prover.name, fault.unwrap_or_default()))
     }
 }

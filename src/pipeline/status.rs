@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Refusal;
-use crate::{filecoin::Kind, provers::ProverStatus};
+use crate::{filecoin::Kind, health::Fault, provers::ProverStatus};
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Status {
@@ -37,15 +37,21 @@ pub struct Status {
     /// The sum of the peaks of those.
     pub peak_host_bytes: Option<u64>,
     pub provers: Vec<ProverStatus>,
-    /// Each kind and sector size that has a key here. No other can be proved.
+    /// Each kind and sector size that has or has had a key here. No other can be proved.
     #[serde(default)]
     pub keys: Vec<KeyStatus>,
     /// `queued`, for each kind.
     #[serde(default)]
     pub queued_by_kind: BTreeMap<String, usize>,
-    /// In a fleet: the waiting jobs that no replica can take, by key, such as `porep:32GiB`.
+    /// The waiting jobs that no prover can take, here or in the fleet, by key, such as `porep:32GiB`.
     #[serde(default)]
     pub stranded: BTreeMap<String, usize>,
+    /// What is wrong with the data disk, the keys' disk and the database.
+    pub faults: Vec<Fault>,
+    /// The PoSts that, as they stand, are only in this process's memory.
+    pub volatile_posts: usize,
+    /// The host memory that arriving bodies and the requests of PoSts take.
+    pub body_bytes: u64,
     /// Submissions whose bodies are arriving, or wait to be checked.
     #[serde(default)]
     pub uploads: usize,

@@ -10,8 +10,8 @@ use uuid::Uuid;
 const STRIKES: usize = 3;
 /// How many verified proofs take one strike away.
 const PROOFS_PER_STRIKE: usize = 10;
-const FIRST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+pub const FIRST_REST: Duration = Duration::from_secs(10);
+const LONGEST_REST: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -70,6 +70,8 @@ pub struct Strikes {
     proofs: usize,
     /// Whether it has failed since it was last set aside.
     fresh: bool,
+    /// Whether it has had a part in a verified proof since its last fault.
+    has_proved: bool,
 }
 
 impl Strikes {
@@ -82,10 +84,16 @@ impl Strikes {
             self.all.push_back(job);
             self.in_a_row += 1;
         }
-        (self.proofs, self.fresh) = (0, true);
+        (self.proofs, self.fresh, self.has_proved) = (0, true, false);
+    }
+
+    /// Whether the prover has proved since its last fault, and only this job counts against it.
+    pub fn is_sound_but_for(&self, job: Uuid) -> bool {
+        self.has_proved && self.all.iter().all(|&strike| strike == Some(job))
     }
 
     pub fn credit(&mut self) {
+        self.has_proved = true;
         (self.in_a_row, self.proofs) = (0, (self.proofs + 1) % PROOFS_PER_STRIKE);
         if self.proofs == 0 {
             self.all.pop_front();
@@ -95,11 +103,11 @@ impl Strikes {
     /// How long it must be set aside now, if at all. Each further strike doubles it. A prover that
     /// still proves between its faults is better than none, so its scattered
     /// faults count only if another prover can stand in for it.
-    pub fn take_pause(&mut self, has_stand_in: bool) -> Option<Duration> {
+    pub fn take_rest(&mut self, has_stand_in: bool) -> Option<Duration> {
         let strikes = if has_stand_in { self.all.len() } else { self.in_a_row };
         let fresh = std::mem::take(&mut self.fresh);
         let beyond = strikes.checked_sub(STRIKES).filter(|_| fresh)?;
-        Some((FIRST_PAUSE * (1 << beyond.min(16))).min(LONGEST_PAUSE))
+        Some((FIRST_REST * (1 << beyond.min(16))).min(LONGEST_REST))
     }
 }
 
@@ -107,21 +115,33 @@ impl Strikes {
 mod tests {
     use super::*;
 
-    /// The pause after each of four faults, with this many proofs between them.
-    fn pauses(proofs: usize, has_stand_in: bool) -> [u64; 4] {
+    /// The rest after each of four faults, with this many proofs between them.
+    fn rests(proofs: usize, has_stand_in: bool) -> [u64; 4] {
         let mut strikes = Strikes::default();
         [(); 4].map(|()| {
             (0..proofs).for_each(|_| strikes.credit());
             strikes.add(Some(Uuid::new_v4()));
-            strikes.take_pause(has_stand_in).unwrap_or_default().as_secs()
+            strikes.take_rest(has_stand_in).unwrap_or_default().as_secs()
         })
     }
 
     #[test]
     fn a_flaky_prover_is_set_aside_if_another_can_do_its_work() {
-        assert_eq!(pauses(0, false), [0, 0, 10, 20]);
-        assert_eq!(pauses(3, true), [0, 0, 10, 20]);
-        assert_eq!(pauses(3, false), [0; 4]);
-        assert_eq!(pauses(PROOFS_PER_STRIKE, true), [0; 4]);
+        assert_eq!(rests(0, false), [0, 0, 10, 20]);
+        assert_eq!(rests(3, true), [0, 0, 10, 20]);
+        assert_eq!(rests(3, false), [0; 4]);
+        assert_eq!(rests(PROOFS_PER_STRIKE, true), [0; 4]);
+    }
+
+    #[test]
+    fn a_prover_is_sound_once_it_has_proved_and_if_no_other_job_has_failed_on_it() {
+        let (mut strikes, [job, other]) = (Strikes::default(), [1, 2].map(Uuid::from_u128));
+        assert!(!strikes.is_sound_but_for(job));
+        strikes.credit();
+        assert!(strikes.is_sound_but_for(job));
+        strikes.add(Some(job));
+        assert!(!strikes.is_sound_but_for(job));
+        strikes.credit();
+        assert!(strikes.is_sound_but_for(job) && !strikes.is_sound_but_for(other));
     }
 }

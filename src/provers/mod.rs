@@ -2,7 +2,8 @@
 
 mod health;
 mod laps;
-mod pause;
+mod life;
+mod obstacles;
 mod placement;
 mod preload;
 mod scheduler;
@@ -11,14 +12,14 @@ mod supervisor;
 mod task;
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, bail};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::sleep};
 use uuid::Uuid;
 
 pub use self::{
@@ -35,13 +36,17 @@ use self::{
     task::{Purpose, Task},
 };
 use crate::{
-    failure::Failure,
+    failure::{Failure, JobError},
     filecoin::{Circuit, Invalid, Kind, Statement},
     groth16::Need,
-    keys::{KeyFolder, KeyId},
+    health::Dependency,
+    keys::{KeyId, WatchedKeys},
     queue::Rank,
     worker::Launch,
 };
+
+/// How long the service's start waits for the other provers, once one has a worker.
+const STRAGGLER_TIME: Duration = Duration::from_secs(10);
 
 pub struct Settings {
     /// How long a worker may be silent about a task before it counts as hung.
@@ -53,7 +58,7 @@ pub struct Settings {
 }
 
 pub struct Provers {
-    pub keys: Arc<KeyFolder>,
+    pub keys: Arc<WatchedKeys>,
     scheduler: Mutex<Scheduler>,
     preloads: Vec<Arc<Preload>>,
     key_idle_timeout: Duration,
@@ -75,10 +80,10 @@ impl Drop for KeyHold<'_> {
 }
 
 impl Provers {
-    /// Returns once each prover has tried to start, and fails if none could. It needs a runtime.
-    pub fn start(
+    /// Returns once the provers have tried to start, and fails if none could.
+    pub async fn start(
         launches: Vec<Launch>,
-        keys: Arc<KeyFolder>,
+        keys: Arc<WatchedKeys>,
         settings: Settings,
     ) -> Result<Arc<Self>> {
         let Settings { task_timeout, mut preload, key_idle_timeout } = settings;
@@ -90,26 +95,79 @@ impl Provers {
             preloads: preload.into_iter().map(|circuit| Arc::new(circuit.into())).collect(),
             key_idle_timeout,
         });
-        let (report, reports) = mpsc::channel();
         for (index, launch) in launches.into_iter().enumerate() {
-            let first_start = Some(report.clone());
-            let supervisor = Supervisor { provers: provers.clone(), index, launch, first_start };
+            let supervisor = Supervisor::new(provers.clone(), index, launch);
             thread::Builder::new().name(format!("prover-{index}")).spawn(|| supervisor.run())?;
         }
-        let starts: Vec<_> = reports.iter().take(provers.count()).collect();
-        let any = starts.into_iter().reduce(|first, next| next.or(first)).context("no device")?;
-        any.map_err(|fault| anyhow!(fault)).context("no prover can start")?;
+        provers.first_starts().await?;
         for index in 0..provers.count() {
             tokio::spawn(provers.clone().keep_warm(index));
         }
         Ok(provers)
     }
 
+    async fn first_starts(&self) -> Result<()> {
+        let has_started = |slot: &Slot| slot.largest_capacity.is_some();
+        let has_tried = |slot: &Slot| has_started(slot) || slot.status.last_fault.is_some();
+        let mut first_start: Option<Instant> = None;
+        loop {
+            sleep(Duration::from_millis(2)).await;
+            let slots = &self.scheduler.lock().slots;
+            let all_have_tried = slots.iter().all(has_tried);
+            if slots.iter().any(has_started) {
+                if all_have_tried
+                    || first_start.get_or_insert_with(Instant::now).elapsed() > STRAGGLER_TIME
+                {
+                    return Ok(());
+                }
+            } else if all_have_tried {
+                bail!(
+                    "no prover can start: {}",
+                    slots[0].status.last_fault.as_deref().unwrap_or_default()
+                );
+            }
+        }
+    }
+
+    /// Returns, with the cause, once no prover has been able to start a worker for `limit`.
+    pub async fn unable_to_start(&self, limit: Duration) -> String {
+        loop {
+            sleep(limit.min(Duration::from_secs(1))).await;
+            let slots = &self.scheduler.lock().slots;
+            if slots.iter().all(|slot| slot.trying_for() >= Some(limit) && !slot.pause_is_asked) {
+                return slots[0].status.last_fault.clone().unwrap_or_default();
+            }
+        }
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let unloadable = Circuit::all().filter(|&circuit| !self.keys.can_load(circuit)).collect();
         let scheduler = &mut *self.scheduler.lock();
+        scheduler.unloadable = unloadable;
         let value = change(scheduler);
         scheduler.dispatch();
         value
+    }
+
+    /// The prover's supervisor does the rest. `None` if there is no such prover.
+    pub fn set_paused(&self, prover: usize, paused: bool) -> Option<ProverStatus> {
+        self.change(|scheduler| {
+            scheduler.slots.get_mut(prover)?.pause_is_asked = paused;
+            if paused {
+                scheduler.skip_loads(prover);
+            }
+            Some(scheduler.slots[prover].activity().status)
+        })
+    }
+
+    /// While a PoSt waits for a prover, those that are set aside are tried again sooner.
+    pub fn set_post_waits(&self, waits: bool) {
+        self.scheduler.lock().post_waits = waits;
+    }
+
+    /// Forgets the workers that a job has cost, once it has ended.
+    pub fn forget(&self, job: Uuid) {
+        self.scheduler.lock().kills.remove(&job);
     }
 
     pub fn count(&self) -> usize {
@@ -133,12 +191,6 @@ impl Provers {
         self.scheduler.lock().check(circuit, need)
     }
 
-    /// Whether a job has shown that no prover can hold this circuit.
-    pub fn are_too_small_for(&self, circuit: Circuit) -> bool {
-        let scheduler = self.scheduler.lock();
-        scheduler.needs.get(&circuit).is_some_and(|&need| scheduler.check(circuit, need).is_err())
-    }
-
     pub fn hold_key(&self, job: Uuid, rank: &Rank, key: KeyId) -> KeyHold<'_> {
         self.scheduler.lock().active_jobs.push(ActiveJob { job, rank: rank.clone(), key });
         KeyHold { provers: self, job }
@@ -149,12 +201,15 @@ impl Provers {
         &self,
         (key, need): (KeyId, Need),
         works: Vec<Work>,
-    ) -> Vec<impl Future<Output = Result<Done, Failure>> + use<>> {
+    ) -> Vec<impl Future<Output = Result<Done, JobError>> + use<>> {
+        let may_generate = self.keys.states.may_generate(key.circuit);
         let put = |scheduler: &mut Scheduler, work: Work| {
             let (reply, result) = oneshot::channel();
-            scheduler.put(Task::new(key, need, Purpose::Prove(work, reply)));
+            scheduler.put(Task::new(key, need, may_generate, Purpose::Prove(work, reply)));
             async {
-                result.await.unwrap_or_else(|_| Err(Failure::Prover("its task was lost".into())))
+                result
+                    .await
+                    .unwrap_or_else(|_| Err(Dependency::Prover.fault("its task was lost").into()))
             }
         };
         self.change(|scheduler| works.into_iter().map(|work| put(scheduler, work)).collect())
@@ -190,7 +245,8 @@ impl Provers {
         });
     }
 
-    pub fn blame(&self, prover: usize, job: Uuid) {
-        self.scheduler.lock().slots[prover].blame(Some(job), "it gave a wrong point".into());
+    /// Gives a prover a strike for its part in a job.
+    pub fn blame(&self, prover: usize, job: Uuid, fault: &str) {
+        self.scheduler.lock().slots[prover].blame(Some(job), fault.into());
     }
 }

@@ -1,7 +1,7 @@
 //! Keys that are loaded for no job: those in `--preload`, and those that a client asks for.
 
 use std::{
-    sync::{Arc, Once, OnceLock},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -10,7 +10,10 @@ use blstrs::{Bls12, G1Affine, G2Affine};
 use group::prime::PrimeCurveAffine;
 
 use futures_util::future::join_all;
-use tokio::{sync::oneshot, task::spawn_blocking, time::sleep};
+use tokio::{
+    sync::{OnceCell, oneshot},
+    time::{sleep, timeout},
+};
 use tracing::error;
 
 use super::{
@@ -19,8 +22,8 @@ use super::{
     task::{Purpose, Task},
 };
 use crate::{
-    failure::Failure,
     filecoin::{Circuit, Kind, ProofType, Request, Statement, sample::Sample},
+    health::{Dependency, Fault, compute},
     keys::KeyId,
 };
 
@@ -29,85 +32,100 @@ const RETRY: Duration = Duration::from_secs(10);
 /// A circuit whose first job must find everything warm.
 pub struct Preload {
     pub circuit: Circuit,
-    sample: OnceLock<Box<dyn Statement>>,
-    verifier: Once,
+    sample: OnceLock<Arc<dyn Statement>>,
+    verifier: OnceCell<()>,
 }
 
 impl From<Circuit> for Preload {
     fn from(circuit: Circuit) -> Self {
-        Self { circuit, sample: OnceLock::new(), verifier: Once::new() }
+        Self { circuit, sample: OnceLock::new(), verifier: OnceCell::new() }
     }
 }
 
 impl Preload {
-    fn sample(&self) -> &dyn Statement {
+    fn sample(&self) -> Arc<dyn Statement> {
         let make = || {
             let sectors = (self.circuit.kind == Kind::WindowPost).then_some(1);
             let sample = Sample { sectors, ..Sample::new(ProofType::current(self.circuit), 0) };
             let request = sample.request().expect("every current type has samples");
-            Request::parse(&request).expect("a sample is valid").statement
+            Request::parse(&request).expect("a sample is valid").statement.into()
         };
-        &**self.sample.get_or_init(make)
-    }
-
-    /// Upstream prepares a verifying key at its first use, which takes seconds for a WindowPoSt.
-    /// A proof that it rejects serves as well as any.
-    fn warm_verifier(&self) {
-        self.verifier.call_once(|| {
-            let (g1, mut bytes) = (G1Affine::generator(), Vec::new());
-            let proof = Proof::<Bls12> { a: g1, b: G2Affine::generator(), c: g1 };
-            proof.write(&mut bytes).expect("a vector takes any bytes");
-            let _ = self.sample().verify(&bytes.repeat(self.sample().partitions()));
-        });
+        self.sample.get_or_init(make).clone()
     }
 }
 
 impl Provers {
-    async fn warm(self: &Arc<Self>, preload: &Arc<Preload>, goal: Goal) -> Result<(), Failure> {
+    /// Upstream prepares a verifying key at its first use, which takes seconds for a WindowPoSt.
+    /// A proof that it rejects serves as well as any.
+    async fn warm_verifier(&self, sample: Arc<dyn Statement>) {
+        let (g1, mut bytes) = (G1Affine::generator(), Vec::new());
+        let proof = Proof::<Bls12> { a: g1, b: G2Affine::generator(), c: g1 };
+        proof.write(&mut bytes).expect("a vector takes any bytes");
+        let proofs = bytes.repeat(sample.partitions());
+        let _ = self.keys.verify(sample, proofs, None).await;
+    }
+
+    async fn warm(self: &Arc<Self>, preload: &Arc<Preload>, goal: Goal) -> Result<(), Fault> {
         let (provers, own, circuit) = (self.clone(), preload.clone(), preload.circuit);
-        let need = spawn_blocking(move || provers.need(own.sample()));
-        let need = need.await.map_err(Failure::prover)??;
-        let load = async |derived: bool| {
-            let ((reply, result), key) = (oneshot::channel(), KeyId { circuit, derived });
-            self.change(|scheduler| {
-                scheduler.put(Task::new(key, need, Purpose::Load(goal, reply)))
-            });
-            result.await.map_err(Failure::prover)?
+        let need =
+            compute(move || provers.need(&*own.sample()).expect("a sample is valid")).await?;
+        let load = async |key: KeyId| {
+            let (reply, result) = oneshot::channel();
+            let may_generate = self.keys.states.may_generate(circuit);
+            let task = Task::new(key, need, may_generate, Purpose::Load(goal, reply));
+            self.change(|scheduler| scheduler.put(task));
+            result.await.map_err(|error| Dependency::Prover.fault(error))?
         };
-        let derived = self.keys.has_derived(circuit);
-        match load(derived).await {
-            // The first job sets the derived key aside, and says why.
-            Err(Failure::Key(_)) if derived => load(false).await?,
-            outcome => outcome?,
+        // If the derived key does not load, the first job sets it aside, and says why.
+        let load_either = async {
+            let mut outcome = Ok(());
+            for key in self.keys.states.choices(circuit) {
+                outcome = load(key).await;
+                if !outcome.as_ref().is_err_and(|fault| fault.dependency == Dependency::Key) {
+                    break;
+                }
+            }
+            outcome
+        };
+        tokio::select! {
+            biased;
+            fault = self.unloadable(circuit) => return Err(fault),
+            loaded = load_either => loaded?,
         }
-        let (keys, preload) = (self.keys.clone(), preload.clone());
-        let warm = spawn_blocking(move || keys.check(circuit).map(|()| preload.warm_verifier()));
-        warm.await.map_err(Failure::prover)?.map_err(Failure::key)
+        preload.verifier.get_or_init(|| self.warm_verifier(preload.sample())).await;
+        Ok(())
     }
 
     /// Loads every preloaded key that a prover has room for, and again when it may have lost one.
+    /// A key that does not load holds up no other, and is tried again.
     pub(super) async fn keep_warm(self: Arc<Self>, prover: usize) {
-        let rewarm = self.scheduler.lock().slots[prover].rewarm.clone();
+        let (rewarm, mut pause) =
+            (self.scheduler.lock().slots[prover].rewarm.clone(), Duration::MAX);
         loop {
-            rewarm.notified().await;
+            let _ = timeout(pause, rewarm.notified()).await;
+            pause = Duration::MAX;
             for preload in &self.preloads {
-                while let Err(failure) = self.warm(preload, Goal::Preload(prover)).await {
-                    error!("cannot preload: {failure}");
-                    self.scheduler.lock().slots[prover].status.last_fault =
-                        Some(failure.to_string());
-                    sleep(RETRY).await;
+                if let Err(fault) = self.warm(preload, Goal::Preload(prover)).await {
+                    error!("cannot preload: {fault}");
+                    if fault.dependency == Dependency::Key && self.keys.can_load(preload.circuit) {
+                        self.keys.states.note_fault(preload.circuit, &fault);
+                    }
+                    pause = RETRY;
                 }
             }
             self.scheduler.lock().slots[prover].finish_preloading();
         }
     }
 
+    /// The circuits in `--preload`.
+    pub fn preloaded(&self) -> impl Iterator<Item = Circuit> {
+        self.preloads.iter().map(|preload| preload.circuit)
+    }
+
     /// Returns when the key is on every prover that can hold it and is neither set aside nor paused.
-    pub async fn load(self: &Arc<Self>, circuit: Circuit) -> Result<(), Failure> {
-        let (keys, preload) = (self.keys.clone(), Arc::new(circuit.into()));
-        let inspected = spawn_blocking(move || keys.inspect(circuit)).await;
-        inspected.map_err(Failure::prover)?.map_err(Failure::key)?;
-        let serving = (0..).zip(self.activities());
+    pub async fn load(self: &Arc<Self>, circuit: Circuit) -> Result<(), Fault> {
+        self.keys.survey().await;
+        let (preload, serving) = (Arc::new(circuit.into()), (0..).zip(self.activities()));
         let serving = serving.filter(|(_, prover)| !prover.status.state.is_out());
         let loads = serving.map(|(prover, _)| self.warm(&preload, Goal::Load(prover)));
         join_all(loads).await.into_iter().collect()

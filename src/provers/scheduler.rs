@@ -1,6 +1,6 @@
 //! The tasks that wait and the provers that there are. Every change ends in the moves that it allows.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use tracing::Span;
 use uuid::Uuid;
@@ -15,13 +15,16 @@ use crate::{
     failure::Failure,
     filecoin::Circuit,
     groth16::Need,
+    health::Dependency,
     keys::KeyId,
     queue::Rank,
     worker::{Answer, CallError, Outcome},
 };
 
-/// How many workers one task may cost before its job fails.
+/// How many workers a task may cost in a row before its job goes back to the queue.
 const MOST_FAULTS: u32 = 3;
+/// How many sound provers a job may kill before it fails.
+const MOST_KILLS: u32 = 3;
 
 /// A job that has tasks, or is making them.
 pub struct ActiveJob {
@@ -35,44 +38,57 @@ pub struct Scheduler {
     /// A job has an entry for each of its batches.
     pub active_jobs: Vec<ActiveJob>,
     pub needs: HashMap<Circuit, Need>,
+    /// The circuits whose keys cannot be read now.
+    pub unloadable: Vec<Circuit>,
+    /// Whether a PoSt waits that no prover in service can take.
+    pub post_waits: bool,
+    /// For each job that has gone back to the queue for its lost workers, or has killed a sound
+    /// prover: how many it has killed.
+    pub kills: HashMap<Uuid, u32>,
     /// The tasks that wait for a prover, each with the span of its wait.
     waiting: Vec<(Task, Span)>,
 }
 
 impl Scheduler {
     pub fn new(slots: Vec<Slot>) -> Self {
-        let (active_jobs, needs, waiting) = Default::default();
-        Self { slots, active_jobs, needs, waiting }
+        let (active_jobs, needs, unloadable, post_waits, kills, waiting) = Default::default();
+        Self { slots, active_jobs, needs, unloadable, post_waits, kills, waiting }
     }
 
-    /// Refuses what no prover can hold, whether or not it is in service now.
+    /// Refuses what no prover could ever hold. One that has yet to start may hold anything.
     pub fn check(&self, circuit: Circuit, need: Need) -> Result<(), Failure> {
-        let largest = self.slots.iter().max_by_key(|slot| slot.status.capacity_bytes);
-        match largest.filter(|largest| !largest.can_hold(circuit, need)) {
-            None => Ok(()),
-            Some(Slot { status, .. }) => Err(Failure::TooLarge {
-                what: format!("a {circuit}"),
-                memory: format!("memory on {}", status.name),
-                needed: need.least_bytes(),
-                available: share(status.capacity_bytes, circuit.kind),
-            }),
+        let capacity = |slot: &Slot| slot.largest_capacity.unwrap_or(u64::MAX);
+        let largest =
+            self.slots.iter().max_by_key(|slot| capacity(slot)).expect("there is a prover");
+        let (needed, available) = (need.least_bytes(), share(capacity(largest), circuit.kind));
+        if needed <= available {
+            return Ok(());
         }
+        let (what, memory) = (format!("a {circuit}"), format!("memory on {}", largest.status.name));
+        Err(Failure::TooLarge { what, memory, needed, available })
     }
 
-    /// Whether only paused provers can hold a circuit that has had a job.
-    pub fn is_paused_for(&self, circuit: Circuit) -> bool {
-        let Some(&need) = self.needs.get(&circuit) else { return false };
-        let mut capable = self.slots.iter().filter(|slot| slot.can_hold(circuit, need)).peekable();
-        capable.peek().is_some() && capable.all(|slot| slot.is_paused)
+    /// The key of a job's task that waits for a prover, or seems to wait for the disk.
+    pub fn awaited_key(&self, job: Uuid) -> Option<KeyId> {
+        let waiting = self.waiting.iter().map(|(task, _)| task);
+        let mut tasks = waiting.chain(self.slots.iter().flat_map(Slot::silent_streams));
+        Some(tasks.find(|task| task.work().is_some_and(|work| work.job == job))?.key)
     }
 
-    pub fn is_held_up_by_pause(&self, job: Uuid) -> bool {
-        self.waiting.iter().any(|(task, _)| {
-            task.work().is_some_and(|work| work.job == job) && self.is_paused_for(task.key.circuit)
-        })
+    /// How long a prover's new strikes have it set aside, if at all.
+    pub fn take_rest(&mut self, prover: usize) -> Option<Duration> {
+        let mut others = (0..).zip(&self.slots).filter(|&(index, _)| index != prover);
+        let capacity = self.slots[prover].status.capacity_bytes;
+        let has_stand_in =
+            others.any(|(_, slot)| slot.in_service() && 2 * slot.status.capacity_bytes >= capacity);
+        self.slots[prover].strikes.take_rest(has_stand_in)
     }
 
-    pub fn put(&mut self, task: Task) {
+    /// The task of a job that has cost workers before runs alone, and gets one try.
+    pub fn put(&mut self, mut task: Task) {
+        if task.faults == 0 && task.work().is_some_and(|work| self.kills.contains_key(&work.job)) {
+            task.faults = MOST_FAULTS - 1;
+        }
         let wait = task.work().map_or_else(Span::none, |work| work.wait_span());
         self.waiting.push((task, wait));
     }
@@ -93,6 +109,7 @@ impl Scheduler {
             most: task.need.most_bytes(),
             avoid: task.work().map_or(&[], |work| &work.avoid),
             alone: task.runs_alone(),
+            may_load: task.work().is_none() || !self.unloadable.contains(&task.key.circuit),
             behind: task
                 .work()
                 .map_or(0, |work| jobs.iter().take_while(|other| other.job != work.job).count()),
@@ -107,13 +124,7 @@ impl Scheduler {
 
     /// Makes every move that can be made.
     pub fn dispatch(&mut self) {
-        for (task, wait) in std::mem::take(&mut self.waiting) {
-            match self.check(task.key.circuit, task.need) {
-                _ if task.is_abandoned() => {}
-                Ok(()) => self.waiting.push((task, wait)),
-                Err(failure) => task.fail(failure),
-            }
-        }
+        self.waiting.retain(|(task, _)| !task.is_abandoned());
         self.waiting.sort_by_cached_key(|(task, _)| task.order());
         while let Some(next) = self.next_move() {
             match next {
@@ -168,8 +179,8 @@ impl Scheduler {
     ) -> Result<Option<KeyId>, String> {
         let outcome = match outcome {
             Ok(answered) => Ok(answered),
-            Err(CallError::Failed(failure)) => Err(failure),
-            Err(CallError::Fault(fault)) => return Err(fault),
+            Err(CallError::Fault(fault)) => Err(fault),
+            Err(CallError::Broken(why)) => return Err(why),
         };
         let residency = match outcome {
             Ok((Answer::Loaded(residency), _)) => Some(residency),
@@ -182,8 +193,8 @@ impl Scheduler {
                 let caused = self.waiting.iter_mut().filter(|(task, _)| task.id == id);
                 caused.for_each(|(task, _)| task.loading += start.elapsed());
             }
-            (CallKind::Load { task: id, .. }, Err(failure)) => {
-                self.take(id).into_iter().for_each(|task| task.fail(failure.clone()))
+            (CallKind::Load { task: id, .. }, Err(fault)) => {
+                self.take(id).into_iter().for_each(|task| task.give_up(fault.clone()))
             }
             (CallKind::Prove { task, .. }, Ok((answer, laps))) => {
                 if let Purpose::Prove(work, reply) = task.purpose {
@@ -196,12 +207,12 @@ impl Scheduler {
                     let _ = reply.send(Ok(Done { answer, prover, loading, proving }));
                 }
             }
-            (CallKind::Prove { task, .. }, Err(failure)) => {
+            (CallKind::Prove { task, .. }, Err(fault)) => {
                 // The prover has the damaged file open, and would not see one that replaces it.
-                if matches!(failure, Failure::Key(_)) {
+                if fault.dependency == Dependency::Key {
                     self.slots[prover].mark_for_eviction(|_, held, _| held == key);
                 }
-                task.fail(failure)
+                task.give_up(fault)
             }
             (CallKind::Evict, _) => {}
         }
@@ -211,8 +222,9 @@ impl Scheduler {
     /// Takes a prover out of service, and has its tasks wait again. With a `fault`, each of them may
     /// have been the cause, and this returns the job of the likeliest.
     pub fn withdraw(&mut self, prover: usize, fault: Option<&str>) -> Option<Uuid> {
-        self.slots[prover].status.restarts += 1;
-        let calls = self.slots[prover].leave_service().into_iter();
+        let slot = &mut self.slots[prover];
+        slot.status.restarts += u64::from(fault.is_some() || !slot.pause_is_asked);
+        let calls = slot.disconnect().into_iter();
         let mut tasks: Vec<Task> = calls
             .filter_map(|call| match call.kind {
                 CallKind::Load { task, .. } => self.take(task),
@@ -222,21 +234,36 @@ impl Scheduler {
             .collect();
         tasks.sort_by_key(|task| task.faults);
         let suspect = tasks.iter().rev().find_map(|task| Some(task.work()?.job));
+        let Some(fault) = fault else {
+            tasks.into_iter().for_each(|task| self.put(task));
+            return suspect;
+        };
+        // A GPU that has gone bad loses a worker to any job, so only a sound one shows the job's fault.
+        let was_alone =
+            |job: &Uuid| tasks.iter().all(|task| task.work().is_some_and(|work| work.job == *job));
+        let killer = suspect
+            .filter(was_alone)
+            .filter(|&job| self.slots[prover].strikes.is_sound_but_for(job));
+        let kills = killer
+            .map_or(0, |job| *self.kills.entry(job).and_modify(|kills| *kills += 1).or_insert(1));
         for mut task in tasks {
-            let Some(fault) = fault else {
-                self.put(task);
-                continue;
-            };
             task.faults += 1;
-            match &mut task.purpose {
-                Purpose::Prove(work, _) if task.faults < MOST_FAULTS => {
+            match task.purpose {
+                Purpose::Prove(_, reply) if kills >= MOST_KILLS => {
+                    let why =
+                        format!("it has killed {kills} sound provers; the last time, {fault}");
+                    drop(reply.send(Err(Failure::Deadly(why).into())));
+                }
+                Purpose::Prove(ref mut work, _) if task.faults < MOST_FAULTS => {
                     work.avoid.push(prover);
                     self.put(task);
                 }
-                Purpose::Prove(..) => task.fail(Failure::Prover(format!(
-                    "{MOST_FAULTS} workers were lost to this job; the last time, {fault}"
-                ))),
-                Purpose::Load(..) => task.fail(Failure::Prover(fault.into())),
+                _ => {
+                    task.work().inspect(|work| _ = self.kills.entry(work.job).or_default());
+                    task.give_up(
+                        Dependency::Prover.fault(format_args!("a worker was lost: {fault}")),
+                    );
+                }
             }
         }
         suspect
@@ -254,7 +281,7 @@ impl Scheduler {
 
 #[cfg(test)]
 mod tests {
-    use std::{sync::Arc, time::Duration};
+    use std::sync::Arc;
 
     use blstrs::{G1Projective, Scalar};
     use group::Group;
@@ -289,7 +316,7 @@ mod tests {
             witnesses: vec![Arc::new(witness)],
             avoid: Vec::new(),
         };
-        scheduler.put(Task::new(KEY, NEED, Purpose::Prove(work, reply)));
+        scheduler.put(Task::new(KEY, NEED, false, Purpose::Prove(work, reply)));
         scheduler.dispatch();
         (id, result)
     }
@@ -301,7 +328,7 @@ mod tests {
         let workers = [0, 1].map(|prover| {
             let (caller, calls) = Caller::recorded();
             let state = State { capacity_bytes: 1 << 30, ..State::default() };
-            scheduler.slots[prover].enter_service(0, caller, state);
+            scheduler.slots[prover].connect(0, caller, state);
             calls
         });
         let heard = |prover: usize| -> Vec<_> {

@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use super::{
     health::{ProverState, ProverStatus, Strikes},
+    life::Life,
     placement::{Goal, Held, ProverView, RECENT_TASKS, is_winning, share},
     task::{SharedWitness, Task},
 };
@@ -27,6 +28,10 @@ use crate::{
 
 /// A load may generate a key, or read tens of GiB from a slow disk.
 const LOAD_TIMEOUTS: u32 = 15;
+/// How long jobs wait for a prover's new worker before they count it as absent.
+const RESTART_TIME: Duration = Duration::from_secs(10);
+/// A call that streams its key reports each piece, so after this long it waits for the disk.
+const STREAM_SILENCE: Duration = Duration::from_secs(5);
 
 /// A prover, with its keys and their bytes, and the job of its most urgent task.
 pub struct Activity {
@@ -110,7 +115,14 @@ pub struct Slot {
     /// Tells its preloader that a key may be missing.
     pub rewarm: Arc<Notify>,
     /// Whether an operator has taken it out.
-    pub is_paused: bool,
+    pub pause_is_asked: bool,
+    /// The most memory that any of its workers has had. `None` until one has started.
+    pub largest_capacity: Option<u64>,
+    life: Life,
+    /// As [`Life::trying_since`].
+    trying_since: Option<Instant>,
+    /// When the keys' disk last had a fault. The calls that read it get their time anew from then.
+    excused: Instant,
     has_preloaded: bool,
     /// The prover's worker, until that is told to go.
     caller: Option<Caller>,
@@ -124,14 +136,17 @@ pub struct Slot {
 
 impl Slot {
     pub fn new(index: usize, task_timeout: Duration, has_preloaded: bool) -> Self {
-        let (name, state) = (format!("prover {index}"), ProverState::Restarting);
         Self {
             index,
             task_timeout,
-            status: ProverStatus { name, state, ..ProverStatus::default() },
+            status: ProverStatus { name: format!("prover {index}"), ..ProverStatus::default() },
             strikes: Strikes::default(),
             rewarm: Arc::default(),
-            is_paused: false,
+            pause_is_asked: false,
+            largest_capacity: None,
+            life: Life::Starting,
+            trying_since: Some(Instant::now()),
+            excused: Instant::now(),
             has_preloaded,
             caller: None,
             counted: Default::default(),
@@ -142,8 +157,48 @@ impl Slot {
         }
     }
 
+    pub fn life(&self) -> Life {
+        self.life
+    }
+
+    /// A prover that comes back from a pause may have been repaired, so it starts with no strikes.
+    pub fn enter(&mut self, life: Life) {
+        if mem::replace(&mut self.life, life) == Life::Paused {
+            self.strikes = Strikes::default();
+        }
+        self.trying_since = life.trying_since(self.trying_since, Instant::now());
+    }
+
+    /// For how long it has been unable to start a worker.
+    pub fn trying_for(&self) -> Option<Duration> {
+        self.trying_since.map(|since| since.elapsed())
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.caller.is_some()
+    }
+
+    /// Whether it takes tasks.
     pub fn in_service(&self) -> bool {
-        self.caller.is_some() && !self.is_paused
+        self.is_connected() && !self.pause_is_asked
+    }
+
+    /// Whether it takes tasks, or is about to after a restart.
+    pub fn is_available(&self) -> bool {
+        let is_restarting = matches!(self.life, Life::Starting | Life::Stopping { rest: None });
+        let is_soon = self.trying_for().is_none_or(|time| time < RESTART_TIME);
+        self.in_service() || (is_restarting && is_soon && !self.pause_is_asked)
+    }
+
+    fn state(&self) -> ProverState {
+        match self.life {
+            Life::Paused if self.pause_is_asked => ProverState::Paused,
+            _ if self.pause_is_asked => ProverState::Pausing,
+            Life::Serving if self.has_preloaded => ProverState::Ready,
+            Life::Serving => ProverState::Preloading,
+            Life::Starting | Life::Stopping { .. } | Life::Paused => ProverState::Restarting,
+            Life::Stuck { .. } | Life::SetAside { .. } => ProverState::SetAside,
+        }
     }
 
     pub fn has_calls(&self) -> bool {
@@ -154,26 +209,21 @@ impl Slot {
         share(self.status.capacity_bytes, circuit.kind) >= need.least_bytes()
     }
 
-    pub fn enter_service(&mut self, pid: u32, caller: Caller, state: State) {
+    pub fn connect(&mut self, pid: u32, caller: Caller, state: State) {
         (self.caller, self.status.pid, self.counted) =
             (Some(caller), Some(pid), Default::default());
-        self.status.state =
-            if self.has_preloaded { ProverState::Ready } else { ProverState::Preloading };
+        self.largest_capacity = self.largest_capacity.max(Some(state.capacity_bytes));
         self.note(state);
         self.rewarm.notify_one();
     }
 
     pub fn finish_preloading(&mut self) {
         self.has_preloaded = true;
-        if self.status.state == ProverState::Preloading {
-            self.status.state = ProverState::Ready;
-        }
     }
 
     /// Returns the calls that its worker leaves unanswered.
-    pub fn leave_service(&mut self) -> Vec<Pending> {
+    pub fn disconnect(&mut self) -> Vec<Pending> {
         (self.caller, self.status.pid) = (None, None);
-        self.status.state = ProverState::Restarting;
         self.keys.clear();
         mem::take(&mut self.calls).into_values().collect()
     }
@@ -197,13 +247,7 @@ impl Slot {
     }
 
     pub fn activity(&self) -> Activity {
-        let mut status = self.status.clone();
-        status.state = match (self.is_paused, status.state) {
-            (true, ProverState::Paused) => ProverState::Paused,
-            (true, _) => ProverState::Pausing,
-            (false, ProverState::Paused) => ProverState::Restarting,
-            (false, state) => state,
-        };
+        let mut status = ProverStatus { state: self.state(), ..self.status.clone() };
         status.reserved_bytes = self.loaded().map(|(_, bytes)| bytes).sum();
         status.resident_keys = self.loaded().map(|(key, _)| key.to_string()).collect();
         status.resident_keys.sort();
@@ -259,7 +303,7 @@ impl Slot {
     }
 
     pub fn load(&mut self, task: &Task, room: u64) {
-        let (&Task { id, key, need, .. }, worker) = (task, self.index);
+        let (&Task { id, key, need, may_generate: generate, .. }, worker) = (task, self.index);
         let span = task.work().map_or_else(
             Span::none,
             |work| debug_span!(parent: &work.span, "key_load", worker, circuit = %key),
@@ -274,7 +318,7 @@ impl Slot {
             span,
             tries,
         );
-        self.call(&Call::Load { key, need, room }, &[], pending);
+        self.call(&Call::Load { key, need, room, generate }, &[], pending);
     }
 
     pub fn prove(&mut self, task: Task) {
@@ -368,12 +412,39 @@ impl Slot {
         }
     }
 
+    fn reads_disk(&self, call: &Pending) -> bool {
+        match call.kind {
+            CallKind::Load { .. } => true,
+            CallKind::Prove { .. } => self.keys.iter().any(|held| {
+                held.key == call.key && held.residency.is_some_and(|residency| residency.streams)
+            }),
+            CallKind::Evict => false,
+        }
+    }
+
+    pub fn excuse_disk_calls(&mut self) {
+        self.excused = Instant::now();
+    }
+
+    /// The tasks that stream their keys, and have not been heard of for a while.
+    pub fn silent_streams(&self) -> impl Iterator<Item = &Task> {
+        let is_silent =
+            |call: &&Pending| self.reads_disk(call) && call.heard.elapsed() > STREAM_SILENCE;
+        self.calls.values().filter(is_silent).filter_map(|call| match &call.kind {
+            CallKind::Prove { task, .. } => Some(&**task),
+            CallKind::Load { .. } | CallKind::Evict => None,
+        })
+    }
+
     /// The limit of a call that has hung, if one has.
     pub fn overdue(&self) -> Option<Duration> {
         let most_urgent = self.calls.values().filter_map(Pending::urgency).max();
         let runs = |call: &&Pending| call.urgency().is_none() || call.urgency() == most_urgent;
-        let is_late =
-            |call: &&Pending| call.heard.elapsed().saturating_sub(call.held_up) > call.limit;
+        let is_late = |call: &&Pending| {
+            let since =
+                if self.reads_disk(call) { call.heard.max(self.excused) } else { call.heard };
+            since.elapsed().saturating_sub(call.held_up) > call.limit
+        };
         self.calls.values().filter(runs).find(is_late).map(|call| call.limit)
     }
 

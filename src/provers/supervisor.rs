@@ -1,7 +1,7 @@
-//! A thread for each prover, which listens to its worker and replaces one that dies or hangs.
+//! A thread for each prover, which watches its worker and carries out the steps of its life.
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -11,176 +11,192 @@ use tracing::{error, info, warn};
 
 use super::{
     Provers,
-    health::{ProverState, Strikes},
+    life::{Event, Facts, Life},
     placement::is_winning,
     scheduler::Scheduler,
 };
-use crate::worker::{Launch, Message, Worker};
+use crate::worker::{Launch, Message, State, Worker};
 
 /// How often a prover that hears nothing looks at its calls and its keys.
 const TICK: Duration = Duration::from_millis(250);
-/// A driver frees even the largest card's memory well within this.
-const STOP_LIMIT: Duration = Duration::from_secs(10);
+/// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
+const START_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Supervisor {
-    pub provers: Arc<Provers>,
-    pub index: usize,
-    pub launch: Launch,
-    /// Learns how the first start went.
-    pub first_start: Option<mpsc::Sender<Result<(), String>>>,
+    provers: Arc<Provers>,
+    index: usize,
+    launch: Launch,
+    worker: Option<Worker>,
+}
+
+/// What a tick's wait for the worker has brought.
+enum News {
+    Nothing,
+    Started(State),
+    Heard(Message),
+    Lost(String),
+    Gone,
 }
 
 impl Supervisor {
+    pub fn new(provers: Arc<Provers>, index: usize, launch: Launch) -> Self {
+        Self { provers, index, launch, worker: None }
+    }
+
     pub fn run(mut self) -> ! {
-        let mut has_started = false;
+        let (provers, mut life, mut since) = (self.provers.clone(), Life::Starting, Instant::now());
         loop {
-            let mut worker = Worker::spawn(&self.launch).map_err(|error| format!("{error:#}"));
-            let pause = match worker
-                .as_mut()
-                .map_err(|error| error.clone())
-                .and_then(|worker| Ok((worker.started()?, worker)))
-            {
-                Ok((state, worker)) => {
-                    if !std::mem::replace(&mut has_started, true) {
-                        let (name, capacity) = (&state.name, state.capacity_bytes);
-                        info!("proving on {name}, with {} for keys and work", ByteSize(capacity));
-                        self.launch.setup.device = self.launch.setup.device.again(capacity);
-                    }
-                    self.provers.change(|scheduler| {
-                        scheduler.slots[self.index].enter_service(
-                            worker.pid(),
-                            worker.caller(),
-                            state,
-                        )
-                    });
-                    self.report(Ok(()));
-                    self.serve(worker)
-                }
-                Err(fault) => {
-                    warn!("prover {} cannot start a worker: {fault}", self.index);
-                    self.provers.scheduler.lock().slots[self.index].blame(None, fault.clone());
-                    self.report(Err(fault));
-                    None
-                }
-            };
-            if let Ok(worker) = worker {
-                self.reap(worker);
+            let news = self.wait(life, since.elapsed());
+            let next = provers.change(|scheduler| self.step(scheduler, news, since.elapsed()));
+            if next != life {
+                (life, since) = (next, Instant::now());
             }
-            if let Some(pause) =
-                pause.or_else(|| self.take_pause(&mut self.provers.scheduler.lock()))
-            {
-                self.set_aside(&format!("keeps failing, and is set aside for {pause:?}"));
-                let start = Instant::now();
-                while start.elapsed() < pause && !self.is_paused() {
-                    thread::sleep(TICK);
-                }
-            }
-            self.wait_while_paused();
         }
     }
 
-    fn is_paused(&self) -> bool {
-        self.provers.scheduler.lock().slots[self.index].is_paused
-    }
-
-    /// A prover that comes back may have been repaired, so it starts with no strikes.
-    fn wait_while_paused(&self) {
-        if self.is_paused() {
-            self.provers.scheduler.lock().slots[self.index].status.state = ProverState::Paused;
-            info!("prover {} is paused, and has no worker", self.index);
-            while self.is_paused() {
+    /// Takes about a tick at most. It starts the worker, or kills it, if `life` calls for that.
+    fn wait(&mut self, life: Life, elapsed: Duration) -> News {
+        let news = match (life, &mut self.worker) {
+            (Life::Starting, None) => match Worker::spawn(&self.launch) {
+                Ok(worker) => {
+                    self.worker = Some(worker);
+                    Ok(None)
+                }
+                Err(error) => Err(format!("{error:#}")),
+            },
+            (Life::Starting, _) if elapsed > START_LIMIT => {
+                Err(format!("the worker gave no answer within {START_LIMIT:?}"))
+            }
+            (Life::Starting, Some(worker)) => worker.started(TICK).map(|at| at.map(News::Started)),
+            (Life::Serving, Some(worker)) => worker.listen(TICK).map(|at| at.map(News::Heard)),
+            (Life::Stopping { .. } | Life::Stuck { .. }, worker) => {
+                worker.take_if(|worker| worker.stop(TICK));
+                Ok(worker.is_none().then_some(News::Gone))
+            }
+            (Life::Serving | Life::SetAside { .. } | Life::Paused, _) => {
                 thread::sleep(TICK);
+                Ok(None)
             }
-            let slot = &mut self.provers.scheduler.lock().slots[self.index];
-            (slot.status.state, slot.strikes) = (ProverState::Restarting, Strikes::default());
-        }
+        };
+        news.map_or_else(News::Lost, |news| news.unwrap_or(News::Nothing))
     }
 
-    fn report(&mut self, outcome: Result<(), String>) {
-        // This fails only if the service has given up starting.
-        let _ = self.first_start.take().map(|report| report.send(outcome));
-    }
-
-    fn take_pause(&self, scheduler: &mut Scheduler) -> Option<Duration> {
-        let mut others = (0..).zip(&scheduler.slots).filter(|&(index, _)| index != self.index);
-        let capacity = scheduler.slots[self.index].status.capacity_bytes;
-        let has_stand_in =
-            others.any(|(_, slot)| slot.in_service() && 2 * slot.status.capacity_bytes >= capacity);
-        scheduler.slots[self.index].strikes.take_pause(has_stand_in)
-    }
-
-    fn set_aside(&self, why: &str) {
-        self.provers.change(|scheduler| {
-            error!("{} {why}", scheduler.slots[self.index].status.name);
-            scheduler.slots[self.index].status.state = ProverState::SetAside;
-            scheduler.skip_loads(self.index);
+    /// Returns the prover's next state, which it has entered.
+    fn step(&mut self, scheduler: &mut Scheduler, news: News, elapsed: Duration) -> Life {
+        let (index, life) = (self.index, scheduler.slots[self.index].life());
+        let outcome = match news {
+            News::Started(state) => Ok(self.connect(scheduler, state)),
+            News::Lost(fault) => Err(fault),
+            News::Gone => Ok(Event::Gone),
+            News::Heard(message) => {
+                self.hear(scheduler, message).and_then(|()| self.attend(scheduler))
+            }
+            News::Nothing => self.attend(scheduler),
+        };
+        let event = outcome.unwrap_or_else(|fault| {
+            self.lose(scheduler, life, fault);
+            Event::Lost
         });
-    }
-
-    /// Returns once the worker has gone, so that the next finds the device's memory free.
-    fn reap(&self, mut worker: Worker) {
-        if !worker.stop(STOP_LIMIT) {
-            let fault = format!("its worker, process {}, does not end when killed", worker.pid());
-            self.provers.scheduler.lock().slots[self.index].status.last_fault = Some(fault.clone());
-            self.set_aside(&format!("is set aside, since {fault}"));
-            while !worker.stop(STOP_LIMIT) {}
+        let has_worker = life == Life::Serving || event == Event::Lost;
+        let rest = if has_worker { scheduler.take_rest(index) } else { None };
+        let slot = &scheduler.slots[index];
+        let facts = Facts {
+            elapsed,
+            pause_is_asked: slot.pause_is_asked,
+            has_calls: slot.has_calls(),
+            rest,
+            post_waits: scheduler.post_waits,
+        };
+        let next = life.step(event, facts);
+        if next != life {
+            self.enter(scheduler, next);
         }
+        next
     }
 
-    /// Returns when the worker must go, with the pause that is already known to follow.
-    fn serve(&self, worker: &mut Worker) -> Option<Duration> {
-        loop {
-            let heard = worker.listen(TICK);
-            let ended = self.provers.change(|scheduler| {
-                match heard.and_then(|heard| self.attend(scheduler, heard)) {
-                    Ok(()) if scheduler.slots[self.index].is_paused => {
-                        let slot = &mut scheduler.slots[self.index];
-                        (!slot.has_calls()).then(|| slot.leave_service()).map(|_| None)
-                    }
-                    Ok(()) => {
-                        let pause = self.take_pause(scheduler)?;
-                        scheduler.withdraw(self.index, None);
-                        Some(Some(pause))
-                    }
-                    Err(fault) => {
-                        let job = scheduler.withdraw(self.index, Some(&fault));
-                        let slot = &mut scheduler.slots[self.index];
-                        let name = &slot.status.name;
-                        warn!(job = job.map(|job| job.to_string()), "restarting {name}: {fault}");
-                        slot.blame(job, fault);
-                        Some(None)
-                    }
-                }
-            });
-            if let Some(pause) = ended {
-                return pause;
+    fn connect(&mut self, scheduler: &mut Scheduler, state: State) -> Event {
+        let (slot, worker) = (&mut scheduler.slots[self.index], self.worker.as_ref());
+        if slot.largest_capacity.is_none() {
+            let (name, capacity) = (&state.name, state.capacity_bytes);
+            info!("proving on {name}, with {} for keys and work", ByteSize(capacity));
+            self.launch.setup.device = self.launch.setup.device.again(capacity);
+        }
+        let worker = worker.expect("it has just answered");
+        slot.connect(worker.pid(), worker.caller(), state);
+        Event::Started
+    }
+
+    fn lose(&self, scheduler: &mut Scheduler, life: Life, fault: String) {
+        let job =
+            (life == Life::Serving).then(|| scheduler.withdraw(self.index, Some(&fault))).flatten();
+        let slot = &mut scheduler.slots[self.index];
+        match life {
+            Life::Serving => {
+                warn!(
+                    job = job.map(|job| job.to_string()),
+                    "restarting {}: {fault}", slot.status.name
+                )
             }
+            _ => warn!("prover {} cannot start a worker: {fault}", self.index),
         }
+        slot.blame(job, fault);
+    }
+
+    fn enter(&self, scheduler: &mut Scheduler, life: Life) {
+        let index = self.index;
+        if matches!(life, Life::Stopping { .. }) && scheduler.slots[index].is_connected() {
+            scheduler.withdraw(index, None);
+        }
+        let slot = &mut scheduler.slots[index];
+        slot.enter(life);
+        let name = &slot.status.name;
+        match life {
+            Life::Stuck { .. } => {
+                let pid = self.worker.as_ref().map_or(0, Worker::pid);
+                let fault = format!("its worker, process {pid}, does not end when killed");
+                error!("{name} is set aside, since {fault}");
+                slot.status.last_fault = Some(fault);
+            }
+            Life::SetAside { rest } => {
+                error!("{name} keeps failing, and is set aside for {rest:?}")
+            }
+            Life::Paused => info!("prover {index} is paused, and has no worker"),
+            Life::Starting | Life::Serving | Life::Stopping { .. } => return,
+        }
+        scheduler.skip_loads(index);
     }
 
     /// The error is the worker's fault.
-    fn attend(&self, scheduler: &mut Scheduler, heard: Option<Message>) -> Result<(), String> {
-        let Provers { keys, preloads, key_idle_timeout, .. } = &*self.provers;
-        if let Some(Message { call, outcome, state }) = heard {
-            scheduler.slots[self.index].note(state);
-            scheduler.slots[self.index].hear(call);
-            let loaded = outcome.map(|outcome| scheduler.answer(self.index, call, outcome));
-            if let Some(key) = loaded.transpose()?.flatten() {
-                let keys = keys.clone();
-                thread::spawn(move || keys.audit(key.circuit).map_err(|error| error!("{error:#}")));
-            }
+    fn hear(&self, scheduler: &mut Scheduler, message: Message) -> Result<(), String> {
+        let Message { call, outcome, state } = message;
+        scheduler.slots[self.index].note(state);
+        scheduler.slots[self.index].hear(call);
+        let loaded = outcome.map(|outcome| scheduler.answer(self.index, call, outcome));
+        if let Some(key) = loaded.transpose()?.flatten() {
+            self.provers.keys.start_audit(key.circuit);
         }
+        Ok(())
+    }
+
+    /// Evicts idle keys. The error is that the worker has hung.
+    fn attend(&self, scheduler: &mut Scheduler) -> Result<Event, String> {
+        let Provers { keys, preloads, key_idle_timeout, .. } = &*self.provers;
         let slot = &mut scheduler.slots[self.index];
         let is_idle = |_, key, unused: Duration| {
             unused > *key_idle_timeout
                 && !is_winning(key)
+                && keys.can_load(key.circuit)
                 && preloads.iter().all(|preload| preload.circuit != key.circuit)
                 && scheduler.active_jobs.iter().all(|job| job.key != key)
         };
         if slot.mark_for_eviction(is_idle) {
             slot.rewarm.notify_one();
         }
-        slot.overdue()
-            .map_or(Ok(()), |limit| Err(format!("the worker gave no answer within {limit:?}")))
+        // A new worker would hang as well, and would have lost the keys that this one has.
+        if keys.disk.fault().is_some() {
+            slot.excuse_disk_calls();
+        }
+        let hung = |limit| Err(format!("the worker gave no answer within {limit:?}"));
+        slot.overdue().map_or(Ok(Event::Nothing), hung)
     }
 }

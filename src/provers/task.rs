@@ -16,8 +16,9 @@ use uuid::Uuid;
 
 use super::placement::{Goal, is_winning};
 use crate::{
-    failure::Failure,
+    failure::JobError,
     groth16::Need,
+    health::Fault,
     keys::KeyId,
     queue::Rank,
     r1cs::Witness,
@@ -58,9 +59,9 @@ pub struct Work {
 }
 
 pub enum Purpose {
-    Prove(Work, oneshot::Sender<Result<Done, Failure>>),
+    Prove(Work, oneshot::Sender<Result<Done, JobError>>),
     /// A task that only loads the key, if there is room.
-    Load(Goal, oneshot::Sender<Result<(), Failure>>),
+    Load(Goal, oneshot::Sender<Result<(), Fault>>),
 }
 
 pub struct Task {
@@ -68,6 +69,8 @@ pub struct Task {
     pub key: KeyId,
     pub need: Need,
     pub purpose: Purpose,
+    /// Whether a load for it may make a missing development key.
+    pub may_generate: bool,
     /// How many workers have been lost under it.
     pub faults: u32,
     /// The time of the loads that it has caused.
@@ -105,13 +108,14 @@ impl Drop for Work {
 }
 
 impl Task {
-    pub fn new(key: KeyId, need: Need, purpose: Purpose) -> Self {
+    pub fn new(key: KeyId, need: Need, may_generate: bool, purpose: Purpose) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self {
             id: IDS.fetch_add(1, Relaxed),
             key,
             need,
             purpose,
+            may_generate,
             faults: 0,
             loading: Duration::ZERO,
         }
@@ -152,10 +156,10 @@ impl Task {
     }
 
     /// Sending fails only if it is abandoned.
-    pub fn fail(self, failure: Failure) {
+    pub fn give_up(self, fault: Fault) {
         match self.purpose {
-            Purpose::Prove(_, reply) => drop(reply.send(Err(failure))),
-            Purpose::Load(_, reply) => drop(reply.send(Err(failure))),
+            Purpose::Prove(_, reply) => drop(reply.send(Err(fault.into()))),
+            Purpose::Load(_, reply) => drop(reply.send(Err(fault))),
         }
     }
 }

@@ -1,62 +1,54 @@
-//! Claiming jobs, and what the holder of a claim can do with its job.
+//! A claim on a job, and what its holder can do with the job.
 
-use std::{
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, Instant},
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
 };
-
-use futures_util::future::join_all;
-use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
-use tracing::{debug, warn};
+use tracing::warn;
+use uuid::Uuid;
 
 use super::{
-    Queue, jittered,
+    Queue, STORE_PAUSE,
     job::{Job, State},
-    offer::{Offer, STEP},
-    rank::{Class, Rank, stored_urgency},
+    rank::{Class, Rank},
     store::{Claimed, Lease},
 };
-use crate::failure::Failure;
+use crate::{
+    failure::{Failure, JobError},
+    health::{Dependency, Fault},
+};
 
-/// The pauses after a notice, in steps. They also cover the jobs that came too soon to be announced.
-const LOOKS: [u32; 4] = [1, 1, 1, 3];
-/// The database is asked for an overdue job at most once in this many ticks.
-const TICKS_BETWEEN_OVERDUE_CLAIMS: u32 = 5;
 /// A job that brings the service down would otherwise do so after every restart.
 const MAX_STARTS: u32 = 10;
-
-/// What runs the jobs that a replica claims.
-pub trait Claimant: Send + Sync {
-    /// `held` has the class and the host memory of each job that the replica holds already.
-    fn offer(&self, held: &[(Class, u64)]) -> Offer;
-
-    /// The least urgent class that it takes now. Its offer must agree.
-    fn least_class(&self) -> Class {
-        Class::Sealing
-    }
-
-    /// Starts the job, and returns at once.
-    fn run(self: &Arc<Self>, claim: Claim);
-}
+/// From this start on, a job first waits, for a step longer each time. A service that keeps dying
+/// for another cause then does so without it, and the job is not blamed.
+const FIRST_DOUBTED_START: u32 = 4;
+const DOUBT_STEP: Duration = Duration::from_secs(10);
+/// How long a PoSt waits for its start to be stored.
+const POST_START_PATIENCE: Duration = Duration::from_millis(20);
 
 /// The queue's record of a [`Claim`].
 #[derive(Clone)]
 pub(super) struct Held {
-    pub lease: Lease,
+    pub lease: Option<Lease>,
     pub job: watch::Receiver<Job>,
     pub lost: CancellationToken,
     /// Cancelled when the claim is dropped.
     pub dropped: CancellationToken,
-    rank: Rank,
-    host_bytes: u64,
+    pub rank: Rank,
+    pub host_bytes: u64,
 }
 
 /// A job that this replica holds. Its lease is renewed until this is dropped.
 pub struct Claim {
     queue: Arc<Queue>,
-    lease: Lease,
+    id: Uuid,
+    /// `None` for a PoSt that is claimed from memory.
+    lease: Option<Lease>,
     job: watch::Sender<Job>,
     pub rank: Rank,
     /// Cancelled when the job is, or when it has become another replica's.
@@ -65,21 +57,52 @@ pub struct Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(held) = self.queue.held.lock().remove(&self.lease.id) {
+        if let Some(held) = self.queue.held.lock().remove(&self.id) {
             held.dropped.cancel();
         }
         self.queue.claim_dropped.notify_one();
+        self.queue.posts_changed.notify_one();
     }
 }
 
 impl Claim {
+    /// `None` if this replica holds the job already: a PoSt that it has from memory and the store at once.
+    pub(super) fn new(queue: &Arc<Queue>, claimed: Claimed) -> Option<Self> {
+        let Claimed { job, lease, arrival, host_bytes } = claimed;
+        let (id, rank) = (job.borrow().id, Rank::of(&job.borrow(), arrival));
+        let lost = CancellationToken::new();
+        let mut all = queue.held.lock();
+        if let Some(held) = all.get_mut(&id) {
+            held.lease = held.lease.or(lease);
+            return None;
+        }
+        let (changes, dropped) = (job.subscribe(), CancellationToken::new());
+        all.insert(
+            id,
+            Held {
+                lease,
+                job: changes,
+                lost: lost.clone(),
+                dropped,
+                rank: rank.clone(),
+                host_bytes,
+            },
+        );
+        drop(all);
+        // A cancellation since the claim has found nothing to stop.
+        if job.borrow().has_ended() {
+            lost.cancel();
+        }
+        Some(Self { queue: queue.clone(), id, lease, job, rank, lost })
+    }
+
     pub fn job(&self) -> Job {
         self.job.borrow().clone()
     }
 
-    /// How many times the job has been started, this time included.
+    /// How many times the job has been started, this time included, unless it was handed back.
     pub fn starts(&self) -> u32 {
-        self.lease.starts
+        self.lease.map_or(1, |lease| lease.starts)
     }
 
     /// Records progress. A job that has been cancelled meanwhile stays as it ended.
@@ -93,167 +116,76 @@ impl Claim {
         });
     }
 
-    /// Marks the job as running, unless it has been started too often.
-    pub async fn start(&self) -> Result<(), Failure> {
-        if self.lease.starts > MAX_STARTS {
-            let why = format!("the service stopped {MAX_STARTS} times while it ran this job");
-            return Err(Failure::Prover(why));
+    /// How long the job is to wait before this start, if the service has often died under it.
+    fn doubt(&self) -> Option<Duration> {
+        let steps = self.starts().checked_sub(FIRST_DOUBTED_START)?;
+        (!self.queue.setbacks.has(self.id)).then_some(DOUBT_STEP * (steps + 1))
+    }
+
+    /// Marks the job as running, unless the service has died under it too often.
+    pub async fn start(&self) -> Result<(), JobError> {
+        let why =
+            || format!("the service stopped {} times while it ran this job", self.starts() - 1);
+        if self.starts() > MAX_STARTS {
+            return Err(Failure::Deadly(why()).into());
         }
-        self.update(|job| (job.state, job.timings.queued_ms) = (State::Running, job.age_ms()));
-        if let Err(failure) = self.queue.store.start(self.lease).await {
-            // The proof is still worth making: the disk may have room by its end.
-            warn!("its start is not stored: {failure}");
+        if self.doubt().is_some() {
+            return Err(Dependency::Host.fault(why()).into());
+        }
+        self.update(|job| {
+            (job.state, job.timings.queued_ms, job.setback) = (State::Running, job.age_ms(), None)
+        });
+        let Some(lease) = self.lease else { return Ok(()) };
+        let queue = self.queue.clone();
+        let stored = tokio::spawn(async move { queue.store.start(lease).await });
+        let is_post = self.rank.class() != Class::Sealing;
+        if let Ok(Ok(Err(fault))) =
+            timeout(if is_post { POST_START_PATIENCE } else { Duration::MAX }, stored).await
+        {
+            // The proof is still worth making: the store may be sound by its end.
+            warn!("its start is not stored: {fault}");
         }
         Ok(())
     }
 
-    /// The file that holds the job's request.
-    pub async fn request(&self) -> Result<PathBuf, Failure> {
-        self.queue.store.request(&self.job()).await
-    }
-
-    /// Whether a job that has failed here should be handed back for another replica to try.
-    pub fn may_succeed_elsewhere(&self, failure: &Failure) -> bool {
-        let most_starts = match failure {
-            Failure::Invalid(_) => 0,
-            Failure::Storage(_) | Failure::Database(_) | Failure::TooLarge { .. } => MAX_STARTS,
-            _ => 3,
-        };
-        self.queue.has_other_replicas() && self.lease.starts < most_starts
-    }
-
-    /// Queues the job again. If it `failed` here, other replicas have a lease's time to take it.
-    pub async fn hand_back(self, failed: bool) {
-        if failed {
-            self.queue.given_up.lock().insert(self.lease.id, Instant::now());
+    pub async fn request(&self) -> Result<Bytes, JobError> {
+        match self.queue.posts.request(self.id) {
+            Some(request) => Ok(request),
+            None => self.queue.store.request(&self.job()).await,
         }
-        self.queue.hand_back(self.lease, failed).await;
+    }
+
+    /// Queues the job again, in its old place. After a fault, it says that it waits for that, and
+    /// this replica leaves it to others for a while.
+    pub async fn hand_back(self, fault: Option<Fault>) {
+        if let Some(fault) = &fault {
+            let least = self.doubt().unwrap_or_default();
+            let pause = self.queue.setbacks.add(self.id, self.rank.class(), least);
+            warn!(fault = ?fault.detail, "queued again, and not tried here for {pause:?}");
+        }
+        let job = Job { setback: fault, ..self.job().requeued() };
+        let lease = self.queue.held.lock().get(&self.id).and_then(|held| held.lease);
+        self.queue.posts.hand_back(job.clone());
+        let (Some(lease), queue) = (lease, self.queue.clone()) else { return };
+        // A lease that ran out would count as a crash under this job.
+        let store = tokio::spawn(async move {
+            while queue.store.hand_back(lease, &job).await.is_err() {
+                sleep(STORE_PAUSE).await;
+            }
+        });
+        let _ = timeout(STORE_PAUSE, store).await;
     }
 
     /// Ends the job. Returns it, unless it had ended already or the lease is lost.
     pub async fn end(self, state: State) -> Option<Job> {
-        let job = self.queue.end(self.job(), state, Some(self.lease)).await?;
+        let waits = |fault: Fault| self.update(|job| job.setback = Some(fault));
+        let job = self.queue.end(self.job(), state, self.lease, waits).await?;
         let (queue, arrival) = (self.queue.clone(), self.rank.arrival());
-        drop(self);
         if matches!(job.state, State::Succeeded(_)) {
-            queue.age(arrival);
+            queue.ageing.lock().note_success(arrival);
         }
+        drop(self);
+        queue.promote_oldest();
         Some(job)
-    }
-}
-
-impl Queue {
-    /// Claims jobs as they arrive, until `stop`.
-    pub async fn keep_claiming(
-        self: &Arc<Self>,
-        claimant: &Arc<impl Claimant>,
-        stop: &CancellationToken,
-    ) {
-        let mut looks = LOOKS.iter();
-        while !stop.is_cancelled() {
-            self.claim_available(claimant, stop).await;
-            tokio::select! {
-                () = self.job_queued.notified() => looks = LOOKS.iter(),
-                () = self.claim_dropped.notified() => {}
-                () = sleep(looks.next().map_or(jittered(self.tick()), |&steps| steps * STEP)) => {}
-                () = stop.cancelled() => {}
-            }
-        }
-    }
-
-    /// Whether a replica with this many provers would claim a new job with no delay.
-    pub fn claims_at_once(&self, provers: usize) -> bool {
-        !self.has_other_replicas() || self.held.lock().len() < provers
-    }
-
-    /// Claims every job that the claimant has room for now, unless `stop` is cancelled.
-    pub async fn claim_available(
-        self: &Arc<Self>,
-        claimant: &Arc<impl Claimant>,
-        stop: &CancellationToken,
-    ) {
-        let mut last_overdue_claim = self.last_overdue_claim.lock().await;
-        let overdue_before = self.ageing.lock().overdue_before();
-        if let Some(before) = overdue_before
-            && last_overdue_claim.elapsed() >= TICKS_BETWEEN_OVERDUE_CLAIMS * self.tick()
-            && !stop.is_cancelled()
-        {
-            *last_overdue_claim = Instant::now();
-            let before = self.oldest_held().map_or(before, |oldest| before.min(oldest.arrival()));
-            if let Some(claim) = self.claim(&**claimant, Some(before)).await {
-                self.promote_oldest();
-                claimant.run(claim);
-            }
-        }
-        while !stop.is_cancelled()
-            && let Some(claim) = self.claim(&**claimant, None).await
-        {
-            claimant.run(claim);
-        }
-    }
-
-    async fn claim(
-        self: &Arc<Self>,
-        claimant: &impl Claimant,
-        overdue_before: Option<i64>,
-    ) -> Option<Claim> {
-        let room = || {
-            let held: Vec<Held> = self.held.lock().values().cloned().collect();
-            let load: Vec<_> =
-                held.iter().map(|held| (held.rank.class(), held.host_bytes)).collect();
-            let urgencies = held.iter().map(|held| stored_urgency(&held.job.borrow())).collect();
-            let mut room = claimant.offer(&load).room(urgencies, overdue_before);
-            let given_up = &mut *self.given_up.lock();
-            given_up.retain(|_, time| time.elapsed() < self.store.lease_time());
-            room.except.extend(held.iter().map(|held| &held.lease.id).chain(given_up.keys()));
-            room
-        };
-        let claimed = self.store.claim(claimant.least_class(), room).await;
-        let Claimed { job, lease, arrival, host_bytes } =
-            claimed.inspect_err(|failure| debug!("no claim: {failure}")).ok()??;
-        let (rank, lost) = (Rank::of(&job.borrow(), arrival), CancellationToken::new());
-        let held = Held {
-            lease,
-            job: job.subscribe(),
-            lost: lost.clone(),
-            dropped: CancellationToken::new(),
-            rank: rank.clone(),
-            host_bytes,
-        };
-        self.held.lock().insert(lease.id, held);
-        // A cancellation since the claim has found nothing to stop.
-        if job.borrow().has_ended() {
-            lost.cancel();
-        }
-        Some(Claim { queue: self.clone(), lease, job, rank, lost })
-    }
-
-    fn oldest_held(&self) -> Option<Rank> {
-        self.held.lock().values().map(|held| &held.rank).min_by_key(|rank| rank.arrival()).cloned()
-    }
-
-    /// Counts a job's success against the jobs that arrived before it.
-    fn age(&self, succeeded: i64) {
-        self.ageing.lock().note_success(succeeded);
-        self.promote_oldest();
-    }
-
-    /// Promotes the oldest job that this replica holds, if it is overdue.
-    fn promote_oldest(&self) {
-        let Some(before) = self.ageing.lock().overdue_before() else { return };
-        self.oldest_held().filter(|oldest| oldest.arrival() < before).inspect(Rank::promote);
-    }
-
-    async fn hand_back(&self, lease: Lease, counts_as_start: bool) {
-        if let Err(failure) = self.store.hand_back(lease, counts_as_start).await {
-            warn!(job = %lease.id, "it waits for its lease to run out: {failure}");
-        }
-    }
-
-    /// Hands back every job of a replica that is about to exit, so that none waits for its lease to run out.
-    pub async fn hand_all_back(&self, patience: Duration) {
-        let leases: Vec<Lease> = self.held.lock().values().map(|held| held.lease).collect();
-        let all = join_all(leases.into_iter().map(|lease| self.hand_back(lease, false)));
-        let _ = tokio::time::timeout(patience, all).await;
     }
 }

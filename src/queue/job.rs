@@ -9,7 +9,8 @@ use uuid::Uuid;
 
 use crate::{
     failure::Failure,
-    filecoin::{Kind, Priority, Subject},
+    filecoin::{Circuit, Kind, Priority, ProofType, Subject},
+    health::Fault,
 };
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]
@@ -115,6 +116,26 @@ pub struct Job {
     /// The request's CRC-32. Earlier releases stored none.
     #[serde(default)]
     pub body_checksum: Option<u32>,
+    /// The [`key_name`] of the key that it is to be proved with. Earlier releases stored none in SQLite.
+    #[serde(default)]
+    pub key: Option<String>,
+    /// The digest of the verifying key that accepted its proof. Earlier releases stored none.
+    #[serde(default)]
+    pub verifying_key: Option<String>,
+    /// The fault for which it was last queued again, or for which its end waits.
+    #[serde(default)]
+    pub setback: Option<Fault>,
+    /// Whether it is, as it stands, only in this process's memory.
+    #[serde(skip)]
+    pub is_volatile: bool,
+}
+
+const DEV_SUFFIX: &str = ":dev";
+
+/// How the queue names a key. A service with development keys must never take a job that was meant
+/// for the network's: its own verifier would accept the proof.
+pub fn key_name(Circuit { kind, size }: Circuit, is_dev: bool) -> String {
+    format!("{}:{size}{}", name(kind), if is_dev { DEV_SUFFIX } else { "" })
 }
 
 impl Job {
@@ -139,7 +160,27 @@ impl Job {
             witness_bytes: 0,
             stored_witness_bytes: None,
             body_checksum: None,
+            key: None,
+            verifying_key: None,
+            setback: None,
+            is_volatile: false,
         }
+    }
+
+    /// `None` for a job of the first release.
+    pub fn circuit(&self) -> Option<Circuit> {
+        Some(ProofType::find(self.kind, self.subject.registered_proof.as_ref()?).ok()?.circuit)
+    }
+
+    /// Whether a service with `--dev-params` accepted it, if that is known.
+    pub fn is_dev(&self) -> Option<bool> {
+        Some(self.key.as_ref()?.ends_with(DEV_SUFFIX))
+    }
+
+    /// The job as it is once it waits again.
+    pub fn requeued(mut self) -> Self {
+        (self.state, self.progress.partitions_done) = (State::Queued, 0);
+        self
     }
 
     pub fn status(&self) -> JobStatus {

@@ -5,16 +5,21 @@
 //! nothing of each other: whatever they must agree on is one statement in the database.
 
 mod claim;
+mod claiming;
 mod job;
 mod offer;
+mod posts;
 mod rank;
+mod repeats;
 mod reserve;
+mod retention;
+mod setbacks;
 mod spool;
 mod store;
 mod upkeep;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -22,39 +27,55 @@ use std::{
 use parking_lot::Mutex;
 use rand::Rng;
 use tokio::{
-    sync::Notify,
+    sync::{Notify, watch},
     time::{sleep, timeout},
 };
 use tracing::{Instrument, warn};
 use uuid::Uuid;
 
-use self::{claim::Held, rank::Ageing, store::Lease};
 pub use self::{
-    claim::{Claim, Claimant},
-    job::{Job, JobStatus, Progress, State, Timings, ms, name},
+    claim::Claim,
+    claiming::Claimant,
+    job::{Job, JobStatus, Progress, State, Timings, key_name, ms, name},
     offer::{Offer, OfferedKey},
     rank::{Class, Level, Rank},
-    store::{Entry, Filter, Fingerprint, Inserted, Postgres, Store},
+    repeats::{Idempotency, Repeats, Submitted},
+    spool::{Spool, SpoolFile},
+    store::{Entry, Filter, Fingerprint, Postgres, Store, checksum},
 };
-use crate::failure::Failure;
+use self::{
+    claim::Held,
+    posts::Posts,
+    rank::Ageing,
+    setbacks::Setbacks,
+    store::{Count, Lease},
+};
+use crate::{
+    filecoin::Circuit,
+    health::{Dependency, Fault},
+};
 
 /// How long a cancellation waits for its end to be stored.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
+/// Between two tries at a store that has a fault.
+const STORE_PAUSE: Duration = Duration::from_secs(1);
 
 /// One replica's view of the queue.
 pub struct Queue {
     pub store: Store,
+    pub posts: Posts,
     /// Called for each job that this replica ends, before any client sees the end.
     on_end: Box<dyn Fn(&Job) + Send + Sync>,
     /// The jobs that this replica has claimed.
     held: Mutex<HashMap<Uuid, Held>>,
-    /// The jobs that failed here and were left to other replicas, and when.
-    given_up: Mutex<HashMap<Uuid, Instant>>,
+    setbacks: Setbacks,
     ageing: Mutex<Ageing>,
     /// When the database was last asked for an overdue job. A round of claims holds this lock.
     last_overdue_claim: tokio::sync::Mutex<Instant>,
     job_queued: Notify,
     claim_dropped: Notify,
+    /// Wakes the claims from memory.
+    posts_changed: Notify,
     renewal_wanted: Notify,
 }
 
@@ -70,7 +91,9 @@ impl Queue {
             store,
             on_end: Box::new(on_end),
             held: Mutex::default(),
-            given_up: Mutex::default(),
+            posts: Posts::default(),
+            setbacks: Setbacks::default(),
+            posts_changed: Notify::new(),
             ageing: Mutex::default(),
             last_overdue_claim: Instant::now().into(),
             job_queued: Notify::new(),
@@ -100,16 +123,85 @@ impl Queue {
             .count()
     }
 
+    /// The jobs that have not ended, by kind. A PoSt that is only in memory is among them.
+    pub fn census(&self) -> Vec<Count> {
+        let mut census = self.store.census();
+        for job in self.posts.volatile().iter().filter(|job| !job.has_ended()) {
+            if census.iter().all(|count| count.kind != job.kind) {
+                census.push(Count { kind: job.kind, queued: 0, running: 0 });
+            }
+            for count in census.iter_mut().filter(|count| count.kind == job.kind) {
+                *if job.status() == JobStatus::Queued {
+                    &mut count.queued
+                } else {
+                    &mut count.running
+                } += 1;
+            }
+        }
+        census
+    }
+
+    /// The waiting jobs that no other replica can take: a single service's, and the volatile PoSts.
+    pub fn waiting_here(&self) -> Vec<Job> {
+        let posts =
+            self.posts.volatile().into_iter().filter(|job| job.status() == JobStatus::Queued);
+        self.store.waiting_here().into_iter().chain(posts).collect()
+    }
+
+    /// The circuits of the PoSts among those.
+    pub fn posts_waiting_here(&self) -> Vec<Circuit> {
+        let posts =
+            self.waiting_here().into_iter().filter(|job| Class::from(job.kind) != Class::Sealing);
+        posts.filter_map(|job| job.circuit()).collect()
+    }
+
+    /// In a fleet: for each key, the stored jobs that wait and that no replica can take.
+    pub fn stranded_in_fleet(&self) -> BTreeMap<String, usize> {
+        self.store.shared().map(|db| db.last_survey.lock().stranded.clone()).unwrap_or_default()
+    }
+
+    /// Whether a replica of the fleet has lately said that it can prove with this key.
+    pub fn fleet_offers(&self, key: &str) -> bool {
+        self.store
+            .shared()
+            .is_some_and(|db| db.last_survey.lock().offered.iter().any(|at| at == key))
+    }
+
+    /// The job and its changes. They stop at its end, or earlier if the store has been replaced.
+    pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Fault> {
+        match self.posts.follow(id) {
+            Some(changes) => Ok(Some(changes)),
+            None => self.store.follow(id).await,
+        }
+    }
+
     /// The job, as soon as it has ended or `wait` is up.
-    pub async fn job(&self, id: Uuid, wait: Duration) -> Result<Option<Job>, Failure> {
-        let Some(mut job) = self.store.follow(id).await? else { return Ok(None) };
-        let _ = timeout(wait, job.wait_for(Job::has_ended)).await;
-        Ok(Some(job.borrow().clone()))
+    pub async fn job(&self, id: Uuid, wait: Duration) -> Result<Option<Job>, Fault> {
+        let start = Instant::now();
+        loop {
+            let Some(mut job) = self.follow(id).await? else { return Ok(None) };
+            let left = wait.saturating_sub(start.elapsed());
+            if !matches!(timeout(left, job.wait_for(Job::has_ended)).await, Ok(Err(_)))
+                || left.is_zero()
+            {
+                return Ok(Some(job.borrow().clone()));
+            }
+            sleep(left.min(STORE_PAUSE)).await;
+        }
+    }
+
+    /// Stops this replica's work on a job, if it holds that, and returns once it has let go.
+    async fn stop_holder(&self, id: Uuid) {
+        let held = self.held.lock().get(&id).map(|held| (held.lost.clone(), held.dropped.clone()));
+        if let Some((lost, dropped)) = held {
+            lost.cancel();
+            dropped.cancelled().await;
+        }
     }
 
     /// Ends a job, unless it has ended already, and returns it. The replica that holds the job loses
     /// its lease, and stops. If that is this replica, it has stopped when this returns.
-    pub async fn cancel(self: &Arc<Self>, id: Uuid) -> Result<Option<Job>, Failure> {
+    pub async fn cancel(self: &Arc<Self>, id: Uuid) -> Result<Option<Job>, Fault> {
         let job = match self.job(id, Duration::ZERO).await? {
             Some(job) if !job.has_ended() => job,
             ended_or_missing => return Ok(ended_or_missing),
@@ -118,16 +210,8 @@ impl Queue {
         // A task of its own, so that the job also ends if the caller hangs up.
         let cancel = tokio::spawn(
             async move {
-                queue.end(job, State::Cancelled, None).await;
-                let held = queue
-                    .held
-                    .lock()
-                    .get(&id)
-                    .map(|held| (held.lost.clone(), held.dropped.clone()));
-                if let Some((lost, dropped)) = held {
-                    lost.cancel();
-                    dropped.cancelled().await;
-                }
+                queue.end(job, State::Cancelled, None, drop).await;
+                queue.stop_holder(id).await;
             }
             .in_current_span(),
         );
@@ -135,29 +219,52 @@ impl Queue {
         let _ = timeout(CANCEL_PATIENCE, cancel).await;
         // If the job has just ended otherwise, that end may not be announced yet.
         match self.job(id, CANCEL_PATIENCE.saturating_sub(start.elapsed())).await? {
-            Some(job) if !job.has_ended() => {
-                Err(Failure::Storage("the job's end is not stored yet".into()))
-            }
+            Some(job) if !job.has_ended() => Err(self
+                .store
+                .fault()
+                .unwrap_or_else(|| Dependency::DataDisk.fault("the job's end is not stored yet"))),
             job => Ok(job),
         }
     }
 
-    /// Stores a job's end, however long that takes, and returns the job unless it had ended already
-    /// or the lease is lost. Nobody sees an end before it is stored, since after a crash the job could
-    /// end otherwise.
-    async fn end(&self, mut job: Job, state: State, lease: Option<Lease>) -> Option<Job> {
-        const PAUSE: Duration = Duration::from_secs(1);
-        (job.state, job.timings.total_ms) = (state, job.age_ms());
+    /// Ends a job, and returns it unless it had ended already or the lease is lost.
+    ///
+    /// Nobody sees the end of sealing before it is stored, however long that takes, since after a
+    /// crash the job could end otherwise. `waits` learns what it waits for meanwhile.
+    async fn end(
+        self: &Arc<Self>,
+        unended: Job,
+        state: State,
+        lease: Option<Lease>,
+        waits: impl Fn(Fault),
+    ) -> Option<Job> {
+        let mut job = Job { state, setback: None, is_volatile: false, ..unended.clone() };
+        job.timings.total_ms = job.age_ms();
+        self.setbacks.forget(job.id);
+        if Class::from(job.kind) != Class::Sealing {
+            return self.end_post(&unended, job).await;
+        }
         for attempt in 0u64.. {
             match self.store.end(&job, lease).await {
                 Ok(true) => break,
+                // A try that gave no answer may have stored it after all.
+                Ok(false) if attempt > 0 => match self.store.stored(job.id).await {
+                    Ok(Some(stored)) if stored.has_ended() => {
+                        job = stored;
+                        break;
+                    }
+                    Ok(_) => return None,
+                    Err(_) => {}
+                },
                 Ok(false) => return None,
-                Err(failure) if attempt.is_multiple_of(60) => {
-                    warn!(job = %job.id, "its end waits to be stored: {failure}")
+                Err(fault) => {
+                    if attempt.is_multiple_of(60) {
+                        warn!(job = %job.id, "its end waits to be stored: {fault}");
+                    }
+                    waits(fault);
                 }
-                Err(_) => {}
             }
-            sleep(PAUSE).await;
+            sleep(STORE_PAUSE).await;
         }
         (self.on_end)(&job);
         self.store.announce_end(&job);

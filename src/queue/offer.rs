@@ -1,8 +1,12 @@
-//! Which jobs a replica of a fleet takes, and which it leaves to the others.
+//! Which jobs a replica takes, and which it leaves in the queue.
 
 use std::time::Duration;
 
-use super::store::{Room, Want};
+use super::{
+    rank::Class,
+    store::{Room, Want},
+};
+use crate::filecoin::Kind;
 
 /// A new job is left to better replicas for a step by one whose provers are all busy, and for two by
 /// one that would have to load its key.
@@ -10,9 +14,10 @@ pub const STEP: Duration = Duration::from_millis(100);
 /// An overdue job is worth a change of keys once it has waited this long.
 const STARVED: Duration = Duration::from_mins(10);
 
-/// A key that a replica has.
+/// A key that a replica can prove with.
 pub struct OfferedKey {
     pub name: String,
+    pub kind: Kind,
     pub loaded: bool,
     /// The host memory that a job for it could have now.
     pub host_bytes: u64,
@@ -20,57 +25,89 @@ pub struct OfferedKey {
 
 /// What a replica can do now.
 pub struct Offer {
-    /// How many provers are in service.
+    /// How many provers it has, and how many of them are ready.
     pub provers: usize,
+    pub ready: usize,
     pub keys: Vec<OfferedKey>,
 }
 
+/// Who else could take the jobs that a replica chooses from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rivals {
+    None,
+    OtherReplicas,
+}
+
 impl Offer {
-    /// A replica holds a job for each prover and one to prepare, not counting those of less urgency.
-    /// `held` has the stored urgencies of its jobs.
-    pub(super) fn room(self, mut held: Vec<i16>, overdue_before: Option<i64>) -> Room {
-        let Self { provers, keys } = self;
-        held.sort_by(|a, b| b.cmp(a));
-        let busy = u32::from(held.len() >= provers);
-        let want = |OfferedKey { name, loaded, host_bytes }: OfferedKey| {
+    /// Of each class, a replica of a fleet holds a job for each prover and one to prepare, not
+    /// counting those of less urgency. With no rival it holds one more, which is being verified, and
+    /// it has no better replica to wait for. `held` has the classes and stored urgencies of its jobs.
+    pub(super) fn room(
+        self,
+        held: &[(Class, i16)],
+        rivals: Rivals,
+        overdue_before: Option<i64>,
+    ) -> Room {
+        let Self { provers, ready, keys } = self;
+        let most_held = if rivals == Rivals::None { provers + 2 } else { ready + 1 };
+        let want = |OfferedKey { name, kind, loaded, host_bytes }: OfferedKey| {
+            let peers = held.iter().filter(|&&(class, _)| class == kind.into());
+            let mut urgencies: Vec<i16> = peers.map(|&(_, urgency)| urgency).collect();
+            urgencies.sort_by(|a, b| b.cmp(a));
+            let outranked = urgencies.get(most_held - 1).filter(|_| overdue_before.is_none());
+            let least_urgency = outranked.map_or(0, |urgency| urgency + 1);
             let cold = if overdue_before.is_some() { STARVED } else { 2 * STEP };
-            let patience = busy * STEP + u32::from(!loaded) * cold;
-            Want { key: name, loaded, host_bytes, patience }
+            let patience = u32::from(held.len() >= ready) * STEP + u32::from(!loaded) * cold;
+            let patience = if rivals == Rivals::None { Duration::ZERO } else { patience };
+            Want { key: name, kind, loaded, host_bytes, least_urgency, patience }
         };
-        let outranked = held.get(provers).filter(|_| overdue_before.is_none());
-        Room {
-            wants: keys.into_iter().filter(|_| provers > 0).map(want).collect(),
-            least_urgency: outranked.map_or(0, |urgency| urgency + 1),
-            except: Vec::new(),
-            overdue_before,
-        }
+        let wants = keys.into_iter().filter(|_| rivals == Rivals::None || ready > 0).map(want);
+        Room { wants: wants.collect(), except: Vec::new(), overdue_before }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Class::*, Rivals::OtherReplicas, *};
 
-    fn room_of(provers: usize, held: &[i16], overdue: bool) -> (i16, Vec<Duration>) {
-        let keys =
-            [true, false].map(|loaded| OfferedKey { name: String::new(), loaded, host_bytes: 0 });
-        let room = Offer { provers, keys: keys.into() }.room(held.into(), overdue.then_some(1));
-        (room.least_urgency, room.wants.iter().map(|want| want.patience).collect())
+    /// What it wants of a loaded PoRep key and a cold WindowPoSt key.
+    fn wants(ready: usize, held: &[(Class, i16)], rivals: Rivals, overdue: bool) -> Vec<Want> {
+        let keys = [(Kind::Porep, true), (Kind::WindowPost, false)]
+            .map(|(kind, loaded)| OfferedKey { name: String::new(), kind, loaded, host_bytes: 0 });
+        Offer { provers: 2, ready, keys: keys.into() }
+            .room(held, rivals, overdue.then_some(1))
+            .wants
+    }
+
+    fn least_urgencies(sealing: &[i16], rivals: Rivals, overdue: bool) -> Vec<i16> {
+        let held: Vec<_> = sealing.iter().map(|&urgency| (Sealing, urgency)).collect();
+        wants(2, &held, rivals, overdue).iter().map(|want| want.least_urgency).collect()
     }
 
     #[test]
-    fn a_full_replica_takes_only_what_overtakes() {
+    fn a_full_replica_takes_only_what_overtakes_or_is_of_another_class() {
         for (held, least) in [(&[1, 1][..], 0), (&[1, 1, 1], 2), (&[0, 2, 1, 4, 2], 3)] {
-            assert_eq!(room_of(2, held, false).0, least);
+            assert_eq!(least_urgencies(held, OtherReplicas, false), [least, 0]);
         }
-        assert_eq!(room_of(2, &[3, 3, 3], true).0, 0);
-        assert!(room_of(0, &[], false).1.is_empty());
+        assert_eq!(least_urgencies(&[3, 3, 3], OtherReplicas, true), [0, 0]);
+        assert!(wants(0, &[], OtherReplicas, false).is_empty());
+    }
+
+    #[test]
+    fn with_no_rival_it_holds_one_more_and_waits_for_nothing() {
+        assert_eq!(least_urgencies(&[1; 3], Rivals::None, false), [0, 0]);
+        assert_eq!(least_urgencies(&[1; 4], Rivals::None, false), [2, 0]);
+        let wants = wants(0, &[(Sealing, 1)], Rivals::None, true);
+        assert_eq!(wants.iter().map(|want| want.patience).collect::<Vec<_>>(), [Duration::ZERO; 2]);
     }
 
     #[test]
     fn a_loaded_key_counts_for_more_than_an_idle_prover() {
-        assert_eq!(room_of(1, &[], false).1, [Duration::ZERO, 2 * STEP]);
-        assert_eq!(room_of(1, &[0], false).1, [STEP, 3 * STEP]);
-        assert_eq!(room_of(1, &[], true).1, [Duration::ZERO, STARVED]);
+        let patience = |held: &[(Class, i16)], overdue: bool| -> Vec<_> {
+            wants(1, held, OtherReplicas, overdue).iter().map(|want| want.patience).collect()
+        };
+        assert_eq!(patience(&[], false), [Duration::ZERO, 2 * STEP]);
+        assert_eq!(patience(&[(Sealing, 0)], false), [STEP, 3 * STEP]);
+        assert_eq!(patience(&[], true), [Duration::ZERO, STARVED]);
     }
 }

@@ -1,22 +1,30 @@
-//! Where requests wait, so that a waiting job takes no memory.
+//! Where requests arrive and wait, so that a waiting job takes no memory.
 
 use std::{
     ffi::OsStr,
     fs::{self, File},
-    io,
+    io::{self, Write},
+    ops::Range,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    sync::Arc,
     thread,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use bytesize::ByteSize;
 use jiff::Timestamp;
 use tempfile::{NamedTempFile, TempPath};
 use tracing::warn;
 use uuid::Uuid;
 
+use crate::health::{Disk, Fault};
+
 /// Sealing leaves this much of the disk free for PoSt, or an eighth of a smaller disk.
 const POST_BYTES: u64 = 1 << 30;
+/// A disk with less than this free is full.
+const LEAST_FREE_BYTES: u64 = 256 << 10;
 
 /// What the store knows of a request that is in the spool at the start.
 pub enum Fate {
@@ -26,8 +34,19 @@ pub enum Fate {
     Doubtful,
 }
 
+/// Its methods block, unless they are async.
 #[derive(Clone)]
-pub struct Spool(PathBuf);
+pub struct Spool {
+    dir: Arc<Path>,
+    disk: Arc<Disk>,
+}
+
+/// A body in the spool. The file is removed when this is dropped, unless a job has adopted it.
+pub struct SpoolFile {
+    /// `None` once this is dropped.
+    file: Option<Arc<NamedTempFile>>,
+    spool: Spool,
+}
 
 /// Moves a file of the data folder to where nothing reads or deletes it.
 pub fn set_aside(data_dir: &Path, path: &Path) -> io::Result<()> {
@@ -39,42 +58,69 @@ pub fn set_aside(data_dir: &Path, path: &Path) -> io::Result<()> {
 }
 
 impl Spool {
+    pub fn new(data_dir: &Path, disk: Arc<Disk>) -> Self {
+        Self { dir: data_dir.join("spool").into(), disk }
+    }
+
     /// Removes the uploads that were cut off, and deals with each job's request as its `fate` says.
-    pub fn open(data_dir: &Path, fate: impl Fn(Uuid) -> Result<Fate>) -> Result<Self> {
-        let spool = Self(data_dir.join("spool"));
-        fs::create_dir_all(&spool.0)?;
-        for entry in fs::read_dir(&spool.0)? {
+    pub fn tidy(&self, fate: impl Fn(Uuid) -> Result<Fate>) -> Result<()> {
+        self.restore()?;
+        for entry in fs::read_dir(&self.dir)? {
             let path = entry?.path();
             let name = path.file_name().and_then(OsStr::to_str);
             let Some(stem) = name.and_then(|name| name.strip_suffix(".request")) else { continue };
             match stem.parse().map_or(Ok(Fate::Spent), &fate)? {
                 Fate::Needed => {}
                 Fate::Spent => fs::remove_file(path)?,
-                Fate::Doubtful => set_aside(data_dir, &path)
-                    .unwrap_or_else(|error| warn!("cannot move {}: {error}", path.display())),
+                Fate::Doubtful => {
+                    set_aside(self.dir.parent().expect("it is in the data folder"), &path)
+                        .unwrap_or_else(|error| warn!("cannot move {}: {error}", path.display()))
+                }
             }
         }
-        Ok(spool)
+        Ok(())
     }
 
-    /// A file that is removed when it is dropped.
-    pub fn create(&self) -> io::Result<NamedTempFile> {
+    /// Makes the folder, unless it is there.
+    pub fn restore(&self) -> Result<()> {
+        match fs::create_dir(&self.dir) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            made => made.with_context(|| format!("cannot make {}", self.dir.display())),
+        }
+    }
+
+    fn temporary_file(&self) -> Result<NamedTempFile> {
         self.restore()?;
-        tempfile::Builder::new().suffix(".request").tempfile_in(&self.0)
+        Ok(tempfile::Builder::new().suffix(".request").tempfile_in(&self.dir)?)
     }
 
-    /// Makes the folder again, if it has been deleted.
-    pub fn restore(&self) -> io::Result<()> {
-        fs::create_dir_all(&self.0)
+    /// An empty file, unless the disk has a fault.
+    pub async fn create(&self) -> Result<SpoolFile, Fault> {
+        if let Some(fault) = self.disk.fault() {
+            return Err(fault);
+        }
+        let spool = self.clone();
+        let create = move || Ok(SpoolFile { file: Some(spool.temporary_file()?.into()), spool });
+        self.disk.call(0, create).await
     }
 
-    /// Fails if the disk's last room is all that is left.
-    pub fn ensure_room_for_post(&self) -> Result<()> {
-        let disk = rustix::fs::statvfs(&self.0)?;
-        let [free, all] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize);
+    /// The disk's free bytes, and all of them.
+    fn room(&self) -> Result<[u64; 2]> {
+        let disk = rustix::fs::statvfs(&*self.dir)?;
+        Ok([disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize))
+    }
+
+    pub fn ensure_not_full(&self) -> Result<()> {
+        ensure!(self.room()?[0] >= LEAST_FREE_BYTES, "its disk is full");
+        Ok(())
+    }
+
+    /// Fails if `bytes` more would take of the room that is kept for PoSt.
+    pub fn ensure_room_for_post(&self, bytes: u64) -> Result<()> {
+        let [free, all] = self.room()?;
         let kept = POST_BYTES.min(all / 8);
         ensure!(
-            free >= kept,
+            free >= kept + bytes,
             "its disk is nearly full, and the last {} are for PoSt",
             ByteSize(kept)
         );
@@ -82,24 +128,60 @@ impl Spool {
     }
 
     pub fn path(&self, id: Uuid) -> PathBuf {
-        self.0.join(format!("{id}.request"))
+        self.dir.join(format!("{id}.request"))
     }
 
-    /// Deletes a job's request. If that fails, the next start deletes it.
-    pub async fn discard(&self, id: Uuid) {
-        let _ = tokio::fs::remove_file(self.path(id)).await;
-    }
-
-    /// Makes an upload a job's durable request. It is still removed when it is dropped.
-    pub fn adopt(&self, upload: TempPath, id: Uuid) -> io::Result<TempPath> {
-        upload.persist(self.path(id))?;
-        let request = TempPath::try_from_path(self.path(id))?;
-        let sync = |path: &Path| File::open(path)?.sync_all();
+    /// Makes a job's durable request: of `spooled`, if that holds it already, or else of `request`.
+    /// The file is still removed when its path is dropped.
+    pub fn keep(&self, id: Uuid, request: &[u8], spooled: Option<&SpoolFile>) -> Result<TempPath> {
+        let write = || -> Result<_> {
+            let mut file = self.temporary_file()?;
+            file.write_all(request)?;
+            Ok(Arc::new(file))
+        };
+        let file = spooled.map_or_else(write, |spooled| Ok(spooled.file()))?;
+        fs::rename(file.path(), self.path(id))?;
+        let kept = TempPath::try_from_path(self.path(id))?;
         // Side by side, since on a busy disk each sync waits behind the reads of a key.
         thread::scope(|scope| {
-            let folder = thread::Builder::new().spawn_scoped(scope, || sync(&self.0))?;
-            sync(&request).and(folder.join().expect("a sync does not panic"))
+            let sync_folder = || File::open(&self.dir)?.sync_all();
+            let folder = thread::Builder::new().spawn_scoped(scope, sync_folder)?;
+            file.as_file().sync_all().and(folder.join().expect("a sync does not panic"))
         })?;
-        Ok(request)
+        Ok(kept)
+    }
+}
+
+impl Drop for SpoolFile {
+    fn drop(&mut self) {
+        self.spool.disk.discard(self.file.take());
+    }
+}
+
+impl SpoolFile {
+    fn file(&self) -> Arc<NamedTempFile> {
+        self.file.clone().expect("only its drop takes it")
+    }
+
+    /// Only a PoSt's bytes may take the disk's last room.
+    pub async fn append(&self, bytes: Bytes, is_post: bool) -> Result<(), Fault> {
+        let (file, spool, count) = (self.file(), self.spool.clone(), bytes.len() as u64);
+        let write = move || {
+            if !is_post {
+                spool.ensure_room_for_post(count)?;
+            }
+            Ok(file.as_file().write_all(&bytes)?)
+        };
+        self.spool.disk.call(count, write).await
+    }
+
+    pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>, Fault> {
+        let (file, count) = (self.file(), range.end - range.start);
+        let read = move || {
+            let mut bytes = vec![0; count as usize];
+            file.as_file().read_exact_at(&mut bytes, range.start)?;
+            Ok(bytes)
+        };
+        self.spool.disk.call(count, read).await
     }
 }

@@ -6,40 +6,60 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::join4;
-use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 use super::{
     Claimant, Offer, Queue,
     claim::Held,
     jittered,
+    retention::Retention,
     store::{Notice, Postgres},
 };
+
+const PROBE_PERIOD: Duration = Duration::from_secs(1);
 
 impl Queue {
     /// Deletes each job `retention` after its end. Never returns.
     pub async fn forget_old_jobs(self: Arc<Self>, retention: Duration) {
-        let period = retention.clamp(Duration::from_millis(100), Duration::from_secs(60));
+        let period = (retention / 4).clamp(Duration::from_millis(100), Duration::from_secs(60));
+        let (start, mut rule) = (Instant::now(), None);
         loop {
-            let oldest = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
-            if let Err(failure) = self.store.forget_ended_before(oldest).await {
-                warn!("old jobs stay for now: {failure}");
+            self.posts.forget(retention);
+            let forget = async {
+                let (now, latest_end) = self.store.clock().await?;
+                let rule = rule.get_or_insert_with(|| {
+                    Retention::new(retention, latest_end.unwrap_or(now).min(now))
+                });
+                self.store.forget_ended_before(rule.cut_off(start.elapsed(), now)).await
+            };
+            if let Err(fault) = forget.await {
+                warn!("old jobs stay for now: {fault}");
             }
             sleep(period).await;
         }
     }
 
-    /// Learns what other replicas do to the queue, and keeps this one's leases; or else watches
-    /// the data folder.
+    /// Watches the data folder. In a fleet it also learns what other replicas do to the queue, and
+    /// keeps this one's leases.
     pub(super) async fn keep_in_touch(self: Arc<Self>) {
-        if let Some(db) = self.store.shared() {
-            join4(self.listen(db), self.renew(db), self.survey(db), db.refresh_followers()).await;
-        }
-        loop {
-            self.store.check().await;
-            sleep(self.tick()).await;
+        let watch_disk = async {
+            loop {
+                sleep(PROBE_PERIOD).await;
+                self.store.probe_disk().await;
+            }
+        };
+        match self.store.shared() {
+            Some(db) => {
+                tokio::join!(
+                    watch_disk,
+                    self.listen(db),
+                    self.renew(db),
+                    self.survey(db),
+                    db.refresh_followers()
+                );
+            }
+            None => watch_disk.await,
         }
     }
 
@@ -48,9 +68,11 @@ impl Queue {
     pub async fn find_stranded_jobs(&self, claimant: &impl Claimant) {
         let Some(db) = self.store.shared() else { return };
         loop {
-            let Offer { provers, keys } = claimant.offer(&[]);
+            let Offer { ready, keys, .. } = claimant.offer(&[]);
             let look = async {
-                db.offer(if provers > 0 { &keys } else { &[] }, db.lease / 2).await?;
+                db.offer(if ready > 0 { &keys } else { &[] }, db.lease / 2).await?;
+                let offered = db.offered(2 * db.lease).await?;
+                db.last_survey.lock().offered = offered;
                 db.stranded(2 * db.lease).await
             };
             // The survey reports an outage.
@@ -78,8 +100,8 @@ impl Queue {
             }
         };
         loop {
-            let Err(failure) = db.listen(hear).await;
-            debug!("not listening: {failure}");
+            let Err(fault) = db.listen(hear).await;
+            debug!("not listening: {fault}");
             sleep(jittered(self.tick())).await;
         }
     }
@@ -90,12 +112,16 @@ impl Queue {
         loop {
             let _ = timeout(jittered(self.tick()), self.renewal_wanted.notified()).await;
             let held: Vec<Held> = self.held.lock().values().cloned().collect();
-            let leases: Vec<_> =
-                held.iter().map(|held| (held.lease, held.job.borrow().clone())).collect();
+            let leases: Vec<_> = held
+                .iter()
+                .filter_map(|held| Some((held.lease?, held.job.borrow().clone())))
+                .collect();
             if !leases.is_empty()
                 && let Ok(kept) = db.renew(&leases).await
             {
-                let lost = held.iter().filter(|held| !kept.contains(&held.lease.id));
+                let lost = held
+                    .iter()
+                    .filter(|held| held.lease.is_some_and(|lease| !kept.contains(&lease.id)));
                 lost.for_each(|held| held.lost.cancel());
             }
         }
@@ -107,6 +133,10 @@ impl Queue {
         let mut in_touch_since: Option<Instant> = None;
         loop {
             let look = async {
+                if db.health.fault().is_some() {
+                    in_touch_since = None;
+                }
+                db.probe().await?;
                 if in_touch_since.is_some_and(|time| time.elapsed() >= db.lease)
                     && let count @ 1.. = db.requeue_abandoned().await?
                 {
@@ -116,10 +146,10 @@ impl Queue {
             };
             let outage = look.await.map(|census| db.last_survey.lock().census = census).err();
             in_touch_since = outage.is_none().then(|| in_touch_since.unwrap_or_else(Instant::now));
-            match (mem::replace(&mut db.last_survey.lock().outage, outage.clone()), outage) {
-                (None, Some(failure)) => warn!("{failure}"),
-                (Some(_), None) => info!("the database answers again"),
-                _ => {}
+            if outage.is_some() {
+                db.health.set(outage);
+                sleep(jittered(self.tick())).await;
+                continue;
             }
             // A large fleet's look costs more, and has more replicas to take turns at it.
             let running: usize = self.store.census().iter().map(|count| count.running).sum();

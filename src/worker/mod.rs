@@ -3,12 +3,16 @@
 
 mod channel;
 mod device;
+#[cfg(feature = "fault-injection")]
+mod injected;
 mod process;
 mod protocol;
 #[cfg(feature = "fault-injection")]
 mod remembered;
 mod server;
 
+#[cfg(feature = "fault-injection")]
+pub use self::injected::Injected;
 pub use self::{
     device::{Device, WithBackend},
     process::{Caller, Launch, Worker},

@@ -25,8 +25,6 @@ use super::{
 };
 use crate::log;
 
-/// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
-const START_LIMIT: Duration = Duration::from_secs(600);
 /// How long the rest of a message may take once it has begun, in either direction.
 const MESSAGE_LIMIT: Duration = Duration::from_secs(30);
 
@@ -84,10 +82,9 @@ impl Worker {
         Ok(Self { child: command.spawn()?, socket: socket.into() })
     }
 
-    /// Waits until it has opened its device. The error says why it has not.
-    pub fn started(&mut self) -> Result<State, String> {
-        let first = self.receive::<Result<State, String>>(START_LIMIT)?;
-        first.unwrap_or_else(|| Err(format!("the worker gave no answer within {START_LIMIT:?}")))
+    /// Its state, if it has opened its device within `patience`. The error says why it never will.
+    pub fn started(&mut self, patience: Duration) -> Result<Option<State>, String> {
+        self.receive::<Result<State, String>>(patience)?.transpose()
     }
 
     pub fn pid(&self) -> u32 {

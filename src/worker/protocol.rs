@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Device;
 use crate::{
-    failure::Failure,
     groth16::{Header, Lap, Need, Sums},
+    health::Fault,
     keys::KeyId,
     r1cs::Shape,
 };
@@ -20,9 +20,8 @@ pub struct Setup {
     pub dev_params: bool,
     pub params_dir: OsString,
     pub data_dir: OsString,
-    /// Makes every answer wrong, as a faulty GPU might.
     #[cfg(feature = "fault-injection")]
-    pub wrong_points: bool,
+    pub injected: super::Injected,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -43,8 +42,9 @@ pub struct Sent {
 /// Each call is sent with a number, which its [`Message`]s repeat. Calls run side by side.
 #[derive(Deserialize, Serialize)]
 pub enum Call {
-    /// Reads a key that is not loaded into at most `room` bytes.
-    Load { key: KeyId, need: Need, room: u64 },
+    /// Reads a key that is not loaded into at most `room` bytes. With `generate`, a missing
+    /// development key is made first.
+    Load { key: KeyId, need: Need, room: u64, generate: bool },
     /// Frees a key that no call uses.
     Evict(KeyId),
     /// It stands still while a call of a higher `urgency` computes.
@@ -75,10 +75,10 @@ pub enum Answer {
 
 #[derive(Deserialize, Serialize)]
 pub enum CallError {
-    /// Another worker would do no better.
-    Failed(Failure),
+    /// The fault of a key or of the host, with which another worker would do no better.
+    Fault(Fault),
     /// The worker must be replaced.
-    Fault(String),
+    Broken(String),
 }
 
 #[derive(Default, Deserialize, Serialize)]

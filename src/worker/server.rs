@@ -18,15 +18,15 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use tracing::{debug, info};
 
 #[cfg(feature = "fault-injection")]
-use super::remembered::Remembered;
+use super::{Injected, remembered::Remembered};
 use super::{
     WithBackend, channel,
     protocol::{Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, State, Step},
 };
 use crate::{
     backend::Backend,
-    failure::Failure,
     groth16::{Ahead, Key, Lap, Need, Task, Unreadable},
+    health::Dependency,
     keys::{KeyFolder, KeyId},
     r1cs::Witness,
 };
@@ -61,6 +61,8 @@ struct Session<'a> {
 
 impl WithBackend for Session<'_> {
     fn run<B: Backend>(self, device: B) -> Result<()> {
+        #[cfg(feature = "fault-injection")]
+        self.setup.injected.start()?;
         let Self { socket, keys, .. } = self;
         let (loaded, replies) = (Mutex::default(), Mutex::new(socket.try_clone()?));
         let server = Arc::new(Server {
@@ -69,7 +71,7 @@ impl WithBackend for Session<'_> {
             keys,
             replies,
             #[cfg(feature = "fault-injection")]
-            wrong_points: self.setup.wrong_points,
+            injected: self.setup.injected.clone(),
             #[cfg(feature = "fault-injection")]
             remembered: Remembered::from_environment(),
         });
@@ -87,7 +89,7 @@ impl WithBackend for Session<'_> {
             running.insert(number, Arc::downgrade(&ahead));
             thread::Builder::new().spawn(move || {
                 let answer = AssertUnwindSafe(|| server.answer(number, call, files, ahead));
-                let panicked = |_| Err(CallError::Fault("the worker panicked".into()));
+                let panicked = |_| Err(CallError::Broken("the worker panicked".into()));
                 server.tell(number, Some(panic::catch_unwind(answer).unwrap_or_else(panicked)));
             })?;
         }
@@ -101,7 +103,7 @@ struct Server<B: Backend> {
     keys: KeyFolder,
     replies: Mutex<UnixStream>,
     #[cfg(feature = "fault-injection")]
-    wrong_points: bool,
+    injected: Injected,
     #[cfg(feature = "fault-injection")]
     remembered: Option<Remembered>,
 }
@@ -114,15 +116,13 @@ fn numbered(witnesses: &[Sent], files: Vec<File>) -> Vec<(u64, Witness)> {
         .collect()
 }
 
-/// An error is a fault if it is the device's, and otherwise a `failure` of the job.
-fn call_error<B: Backend>(
-    error: anyhow::Error,
-    failure: fn(anyhow::Error) -> Failure,
-) -> CallError {
+/// An error breaks the worker if it is the device's. Any other is a fault of the key if that could
+/// not be read, and else of `cause`.
+fn call_error<B: Backend>(error: anyhow::Error, cause: Dependency) -> CallError {
     match error {
-        _ if B::is_fault(&error) => CallError::Fault(format!("{error:#}")),
-        _ if error.is::<Unreadable>() => CallError::Failed(Failure::key(error)),
-        _ => CallError::Failed(failure(error)),
+        _ if B::is_fault(&error) => CallError::Broken(format!("{error:#}")),
+        _ if error.is::<Unreadable>() => CallError::Fault(Dependency::Key.fault(error)),
+        _ => CallError::Fault(cause.fault(error)),
     }
 }
 
@@ -146,10 +146,12 @@ impl<B: Backend> Server<B> {
 
     fn answer(&self, number: u64, call: Call, files: Vec<File>, ahead: Arc<Ahead>) -> Outcome {
         match call {
-            Call::Load { key, need, room } => match self.load(key, need, room) {
-                Ok(answer) => Ok((answer, Vec::new())),
-                Err(error) => Err(call_error::<B>(error, Failure::key)),
-            },
+            Call::Load { key, need, room, generate } => {
+                match self.load(key, need, room, generate) {
+                    Ok(answer) => Ok((answer, Vec::new())),
+                    Err(error) => Err(call_error::<B>(error, Dependency::Key)),
+                }
+            }
             Call::Evict(key) => {
                 let evicted = self.loaded.lock().remove(&key);
                 drop(evicted);
@@ -157,19 +159,24 @@ impl<B: Backend> Server<B> {
             }
             Call::Prove { step, key, witnesses, urgency } => {
                 if files.len() != witnesses.len() {
-                    return Err(CallError::Fault("the worker cannot receive its witnesses".into()));
+                    return Err(CallError::Broken(
+                        "the worker cannot receive its witnesses".into(),
+                    ));
                 }
                 let (own, ahead) = (&numbered(&witnesses, files), &*ahead);
                 let task = Task { own, ahead, urgency, progress: &|| self.tell(number, None) };
                 self.prove(step, key, &task)
-                    .map_err(|error| call_error::<B>(error, Failure::prover))
+                    .map_err(|error| call_error::<B>(error, Dependency::Host))
             }
             Call::Ahead(_) => unreachable!("it goes to a call that runs"),
         }
     }
 
-    fn load(&self, id: KeyId, need: Need, room: u64) -> Result<Answer> {
-        let plan = self.keys.plan(id, &self.device)?;
+    fn load(&self, id: KeyId, need: Need, room: u64, generate: bool) -> Result<Answer> {
+        if generate && self.keys.generate(id.circuit, &self.device)?.is_some() {
+            self.keys.write_verifying_key(id.circuit)?;
+        }
+        let plan = self.keys.plan(id)?;
         let (layout, bytes) = plan.lay_out(need, room)?;
         debug!(?layout, bytes, "loading the {id} key");
         let key = plan.load(&self.device, layout)?;
@@ -201,18 +208,7 @@ impl<B: Backend> Server<B> {
         };
         let (answer, laps) = compute()?;
         #[cfg(feature = "fault-injection")]
-        let answer = if self.wrong_points { with_a_wrong_point(answer) } else { answer };
+        let answer = self.injected.spoil(id, answer);
         Ok((answer, laps))
     }
-}
-
-#[cfg(feature = "fault-injection")]
-fn with_a_wrong_point(mut answer: Answer) -> Answer {
-    let error = <blstrs::G1Projective as group::Group>::generator();
-    match &mut answer {
-        Answer::Sums(_, sums) => sums[0].l += error,
-        Answer::Quotient(h) => *h += error,
-        _ => {}
-    }
-    answer
 }

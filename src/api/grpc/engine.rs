@@ -91,7 +91,7 @@ pub async fn status(
             .unwrap_or_default(),
         current_proof_kind: task.map(|(_, key)| kind_name(key.circuit.kind)).unwrap_or_default(),
     });
-    let queues = service.queue.store.census().into_iter().map(|count| QueueLength {
+    let queues = service.queue.census().into_iter().map(|count| QueueLength {
         proof_kind: kind_name(count.kind),
         pending: count.queued as u32,
         in_progress: count.running as u32,

@@ -1,11 +1,8 @@
 //! The fuzzers' target for the messages that submit a job.
 
-use std::fs;
-
 use axum::body::Bytes;
 use prost::Message;
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
 use super::{
     messages::{ProofKind, ProveRequest, SubmitRequest},
@@ -48,13 +45,11 @@ fn submit_request(kind: Kind, proof_kind: ProofKind) -> SubmitRequest {
 
 /// What is stored of a message that is read must be read again, as it is after a restart.
 fn read(method: Method, message: &[u8]) -> bool {
-    let (out, remarks) = (NamedTempFile::new().unwrap(), Remarks::default());
-    let Ok((request, upload)) = frugally(message, || parse(method, message.into(), out, &remarks))
-    else {
-        return false;
-    };
-    let stored = Request::parse(&fs::read(&upload.path).unwrap()).unwrap();
-    assert_eq!(stored.statement.circuit(), request.statement.circuit());
+    let decoded =
+        frugally(message, || parse(method, Bytes::copy_from_slice(message), &Remarks::default()));
+    let Ok(decoded) = decoded else { return false };
+    let stored = Request::parse(&decoded.json).unwrap();
+    assert_eq!(stored.statement.circuit(), decoded.request.statement.circuit());
     true
 }
 

@@ -1,11 +1,15 @@
 //! The calls that submit, await and cancel jobs.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use axum::{
     Extension,
     extract::{Request, State},
 };
+use tokio::time::sleep;
 use uuid::Uuid;
 
 use super::{
@@ -18,9 +22,12 @@ use crate::{
         error::ApiError,
         upload::{Uploads, caller_context},
     },
-    pipeline::{Identity, Repeats, Service},
+    pipeline::{Identity, Service},
     queue::{self, Job, JobStatus},
 };
+
+/// Between two reads of a job from a store that has a fault.
+const STORE_PAUSE: Duration = Duration::from_secs(1);
 
 async fn accept(
     service: &Service,
@@ -31,7 +38,7 @@ async fn accept(
 ) -> Result<Job, ApiError> {
     let parent = caller_context(request.headers());
     let receive = submission::receive(&service.intake, uploads, method, request.into_body());
-    service.submit(identity.clone(), parent, Repeats::UntilFailure, Arc::default(), receive).await
+    service.submit(identity.clone(), parent, Arc::default(), receive).await
 }
 
 async fn outcome(
@@ -40,8 +47,13 @@ async fn outcome(
     id: Uuid,
     wait: Duration,
 ) -> Result<Outcome, ApiError> {
-    let Job { state, timings, .. } =
-        service.job(identity, id, wait).await?.ok_or(ApiError::NoSuchJob)?;
+    let start = Instant::now();
+    let Job { state, timings, .. } = loop {
+        match service.job(identity, id, wait.saturating_sub(start.elapsed())).await {
+            Err(_) if start.elapsed() + STORE_PAUSE < wait => sleep(STORE_PAUSE).await,
+            job => break job?.ok_or(ApiError::NoSuchJob)?,
+        }
+    };
     let (status, proof, error_message) = match state {
         queue::State::Succeeded(proof) => (Ending::Completed, proof, String::new()),
         queue::State::Failed(failure) => (Ending::Failed, Vec::new(), describe(&failure.into())),
@@ -73,7 +85,7 @@ pub async fn submit(
     Extension(uploads): Extension<Arc<Uploads>>,
     request: Request,
 ) -> Reply<SubmitReply> {
-    let waiting = service.queue.store.census().iter().map(|count| count.queued as u32).sum();
+    let waiting = service.queue.census().iter().map(|count| count.queued as u32).sum();
     let job = accept(&service, &identity, &uploads, Method::Submit, request).await?;
     Ok(Message(SubmitReply { job_id: job.id.to_string(), queue_position: waiting }))
 }

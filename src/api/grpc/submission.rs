@@ -1,33 +1,31 @@
 //! From a call that submits a job to its request.
 //!
-//! The message goes to the disk as it arrives, and is decoded only once the budget has room for it.
+//! The message is decoded only once the budget has room for that.
 
-use std::{
-    fs,
-    io::{BufWriter, Write},
-    time::Duration,
-};
+use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use futures_util::{StreamExt, stream};
 use http_body_util::Limited;
 use prost::{
     DecodeError, Message, decode_length_delimiter,
-    encoding::{DecodeContext, WireType, decode_key, skip_field},
+    encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
 };
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
-use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tokio::time::timeout;
 
 use super::messages::{self, ProofKind, ProveRequest, SubmitRequest};
 use crate::{
-    api::{error::ApiError, upload::Uploads},
-    failure::Failure,
+    api::{
+        error::ApiError,
+        upload::{Turn, Uploads},
+    },
     filecoin::{
-        Binary, Invalid, Kind, List, MOST_ITEMS, MOST_REQUEST_ID_BYTES, Priority, Remarks, Request,
+        Binary, Invalid, Kind, List, MOST_ITEMS, MOST_REQUEST_ID_BYTES, Priority, Remarks,
         RequestBody, Text, fields, json,
     },
-    pipeline::{Intake, Submission, Upload},
+    pipeline::{Decoded, Format, Intake, Submission},
+    queue::Repeats,
 };
 
 /// A flag for compression, and the message's length.
@@ -128,16 +126,41 @@ fn decode(method: Method, message: Bytes) -> Result<SubmitRequest, Invalid> {
     }
 }
 
+fn kind_of(proof_kind: i32) -> Option<Kind> {
+    match proof_kind.try_into().ok()? {
+        ProofKind::Porep => Some(Kind::Porep),
+        ProofKind::Snap => Some(Kind::Snap),
+        ProofKind::WindowPost => Some(Kind::WindowPost),
+        ProofKind::WinningPost => Some(Kind::WinningPost),
+        ProofKind::Unspecified => None,
+    }
+}
+
+/// The `proof_kind` in the start of a `SubmitRequest`, which encoders write before the vanilla proofs.
+fn kind_of_submit_head(mut head: &[u8]) -> Option<Kind> {
+    const PROOF_KIND: u32 = 2;
+    loop {
+        match decode_key(&mut head).ok()? {
+            (PROOF_KIND, WireType::Varint) => {
+                return kind_of(decode_varint(&mut head).ok()?.try_into().ok()?);
+            }
+            (tag, wire_type) => {
+                skip_field(wire_type, tag, &mut head, DecodeContext::default()).ok()?
+            }
+        }
+    }
+}
+
+/// The same for a `ProveRequest`, whose one field is a `SubmitRequest`.
+fn kind_of_prove_head(mut head: &[u8]) -> Option<Kind> {
+    decode_key(&mut head).and_then(|_| decode_length_delimiter(&mut head)).ok()?;
+    kind_of_submit_head(head)
+}
+
 fn stored<'a>(given: &'a SubmitRequest, remarks: &Remarks) -> Result<Stored<'a>, Invalid> {
     let unknown =
         |name: &str, number: i32| Invalid::Malformed(format!("{name} {number} is unknown"));
-    let kind = match given.proof_kind() {
-        ProofKind::Porep => Kind::Porep,
-        ProofKind::Snap => Kind::Snap,
-        ProofKind::WindowPost => Kind::WindowPost,
-        ProofKind::WinningPost => Kind::WinningPost,
-        ProofKind::Unspecified => return Err(unknown("proof_kind", given.proof_kind)),
-    };
+    let kind = kind_of(given.proof_kind).ok_or_else(|| unknown("proof_kind", given.proof_kind))?;
     remarks.kind.get_or_init(|| kind);
     let priority =
         match given.priority.try_into().map_err(|_| unknown("priority", given.priority))? {
@@ -181,23 +204,17 @@ fn digits(name: &str, bytes: &[u8]) -> Result<String, Invalid> {
     }
 }
 
-/// A message's request, and its stored form in `out`. The idempotency key is the `request_id`.
-pub(super) fn parse(
-    method: Method,
-    message: Vec<u8>,
-    out: NamedTempFile,
-    remarks: &Remarks,
-) -> Result<(Request, Upload), Failure> {
-    let given = decode(method, message.into())?;
-    let (stored, mut writer) =
-        (stored(&given, remarks)?, BufWriter::with_capacity(64 << 10, out.as_file()));
-    serde_json::to_writer(&mut writer, &stored).map_err(Failure::storage)?;
-    writer.flush().map_err(Failure::storage)?;
-    drop(writer);
+/// The idempotency key is the `request_id`.
+pub(super) fn parse(method: Method, message: Bytes, remarks: &Remarks) -> Result<Decoded, Invalid> {
+    let mut json = Vec::with_capacity(message.len() / 2 * 3);
+    let given = decode(method, message)?;
+    let stored = stored(&given, remarks)?;
+    serde_json::to_writer(&mut json, &stored).expect("it has no map");
+    json.shrink_to_fit();
     let label = &given.request_id[..given.request_id.floor_char_boundary(MOST_REQUEST_ID_BYTES)];
     let request = RequestBody { request_id: Some(label.into()), ..stored.into() }.check()?;
-    let key = Some(given.request_id.into_bytes()).filter(|key| !key.is_empty());
-    Ok((request, Upload::new(out.into_temp_path(), key).map_err(Failure::storage)?))
+    let idempotency_key = Some(given.request_id.into_bytes()).filter(|key| !key.is_empty());
+    Ok(Decoded { request, json, idempotency_key })
 }
 
 /// The message's length, and a body of it alone.
@@ -216,21 +233,29 @@ async fn unframe(body: Body) -> Result<(u64, Body), ApiError> {
     Ok((length.into(), Body::new(Limited::new(message, length as usize))))
 }
 
-/// Writes the message to the spool. The permit is for a large one, until its answer.
+/// Curio tries a failed `Prove` again only a few times, and at once, so that call waits out a fault.
 pub async fn receive(
     intake: &Intake,
     uploads: &Uploads,
     method: Method,
-    body: Body,
-) -> Result<(Submission, Option<OwnedSemaphorePermit>), ApiError> {
-    let (bytes, body) = unframe(body).await?;
-    let (path, turn) = uploads.spool(intake, Some(bytes), body).await?;
-    let decode = Box::new(move |out: NamedTempFile, remarks: &Remarks| {
-        let message = fs::read(path).map_err(Failure::storage)?;
-        match message.len() as u64 == bytes {
-            true => parse(method, message, out, remarks),
-            false => Err(Invalid::Malformed("the message ends early".into()).into()),
-        }
-    });
-    Ok((Submission::Encoded { bytes, decode }, turn))
+    stream: Body,
+) -> Result<(Submission, Turn), ApiError> {
+    let (body, format) = match method {
+        Method::Submit => (
+            intake.new_body(kind_of_submit_head),
+            Format::Other(|message, remarks| parse(Method::Submit, message, remarks)),
+        ),
+        Method::Prove => (
+            intake.new_body(kind_of_prove_head),
+            Format::Other(|message, remarks| parse(Method::Prove, message, remarks)),
+        ),
+    };
+    let (bytes, stream) = unframe(stream).await?;
+    let body = uploads.gather(body, Some(bytes), stream).await?;
+    if body.len != bytes {
+        return Err(ApiError::malformed("the message ends early"));
+    }
+    let (turn, is_patient) =
+        (uploads.turn(body.class(), bytes).await, matches!(method, Method::Prove));
+    Ok((Submission { body, format, repeats: Repeats::UntilFailure, is_patient }, turn))
 }

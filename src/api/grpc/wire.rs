@@ -14,7 +14,12 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
-use crate::{api::error::ApiError, failure::Failure, pipeline::Reason};
+use crate::{
+    api::error::ApiError,
+    failure::Failure,
+    health::{Dependency, Fault},
+    pipeline::{Reason, ServiceError},
+};
 
 /// The size limit of a message that holds no vanilla proof.
 const SMALL_BYTES: usize = 16 << 10;
@@ -59,13 +64,16 @@ pub fn describe(error: &ApiError) -> String {
 
 fn code_of(error: &ApiError) -> Code {
     match error {
-        ApiError::Failure(failure) => match failure {
-            Failure::Invalid(_) => Code::InvalidArgument,
-            Failure::Key(_) | Failure::TooLarge { .. } => Code::FailedPrecondition,
-            Failure::Forbidden(_) => Code::PermissionDenied,
-            Failure::QueueFull { .. } => Code::ResourceExhausted,
-            Failure::Draining | Failure::Storage(_) | Failure::Database(_) => Code::Unavailable,
-            Failure::KeyReused | Failure::Prover(_) | Failure::Rejected => Code::Internal,
+        ApiError::Service(error) => match error {
+            ServiceError::Failure(Failure::Invalid(_)) => Code::InvalidArgument,
+            ServiceError::Failure(Failure::TooLarge { .. })
+            | ServiceError::Fault(Fault { dependency: Dependency::Key, .. }) => {
+                Code::FailedPrecondition
+            }
+            ServiceError::Forbidden(_) => Code::PermissionDenied,
+            ServiceError::QueueFull { .. } => Code::ResourceExhausted,
+            ServiceError::Draining | ServiceError::Fault(_) => Code::Unavailable,
+            ServiceError::KeyReused | ServiceError::Failure(_) => Code::Internal,
         },
         ApiError::Unauthorized(_) => Code::Unauthenticated,
         ApiError::NoSuchJob => Code::NotFound,
@@ -84,8 +92,8 @@ impl From<ApiError> for Refusal {
     }
 }
 
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
-        ApiError::from(failure).into()
+impl From<Fault> for Refusal {
+    fn from(fault: Fault) -> Self {
+        ApiError::from(fault).into()
     }
 }

@@ -8,8 +8,8 @@ use uuid::Uuid;
 
 use super::problem::Problem;
 use crate::{
-    failure::Failure,
     filecoin::{Kind, Priority, Subject},
+    health::Fault,
     pipeline::Service,
     queue::{self, JobStatus, Progress, State, Timings},
 };
@@ -19,7 +19,7 @@ use crate::{
     "id": "6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f", "kind": "porep", "miner_id": 1000, "priority": "normal",
     "registered_proof": "StackedDrg32GiBV1_1", "sector_number": 7, "partition_index": null, "request_id": "seal-7", "caller": null,
     "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "queue_position": null, "estimated_end": null,
-    "proof": null, "error": null,
+    "waiting_for": null, "durable": true, "dev_params": false, "proof": null, "error": null,
     "progress": {"partitions_done": 4, "partitions": 10}, "trace_id": "0af7651916cd43dd8448eb211c80319c",
     "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 480, "key_ms": 0, "prove_ms": 2760, "verify_ms": 0, "total_ms": 0},
 }))]
@@ -41,6 +41,12 @@ pub struct Job {
     /// With `queue_position`, once a job of its kind and of each kind before it has succeeded.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub estimated_end: Option<Timestamp>,
+    /// The fault of the machine that it waits for, if it waits for more than its turn.
+    pub waiting_for: Option<Fault>,
+    /// False for a PoSt that, as it stands here, is only in one process's memory and would not outlast its restart.
+    pub durable: bool,
+    /// Whether a service with `--dev-params` accepted it. Null if an earlier release did not record that.
+    pub dev_params: Option<bool>,
     /// Base64 of the bytes that upstream's matching call returns, once its verifier has accepted them.
     pub proof: Option<String>,
     pub error: Option<Problem>,
@@ -51,11 +57,8 @@ pub struct Job {
 
 impl Job {
     /// The jobs, and for those that wait their places and ends.
-    pub async fn with_forecasts(
-        service: &Service,
-        jobs: Vec<queue::Job>,
-    ) -> Result<Vec<Self>, Failure> {
-        let (forecasts, now) = (service.forecasts(&jobs).await?, Timestamp::now());
+    pub async fn with_forecasts(service: &Service, jobs: Vec<queue::Job>) -> Vec<Self> {
+        let (forecasts, now) = (service.forecasts(&jobs).await, Timestamp::now());
         let show = |job: queue::Job| {
             let forecast = forecasts.get(&job.id);
             Self {
@@ -65,13 +68,13 @@ impl Job {
                 ..job.into()
             }
         };
-        Ok(jobs.into_iter().map(show).collect())
+        jobs.into_iter().map(show).collect()
     }
 }
 
 impl From<queue::Job> for Job {
     fn from(job: queue::Job) -> Self {
-        let (status, miner_id) = (job.status(), job.miner());
+        let (status, miner_id, dev_params) = (job.status(), job.miner(), job.is_dev());
         let queue::Job {
             id,
             kind,
@@ -83,6 +86,8 @@ impl From<queue::Job> for Job {
             progress,
             timings,
             trace_id,
+            setback,
+            is_volatile,
             ..
         } = job;
         let (proof, error) = match state {
@@ -101,6 +106,9 @@ impl From<queue::Job> for Job {
             status,
             queue_position: None,
             estimated_end: None,
+            waiting_for: setback,
+            durable: !is_volatile,
+            dev_params,
             proof,
             error,
             progress,

@@ -4,6 +4,7 @@ mod auth;
 mod job;
 mod maintenance;
 mod page;
+mod probes;
 mod problem;
 mod proofs;
 mod warnings;
@@ -33,8 +34,7 @@ use utoipa_swagger_ui::{Config, SwaggerUi};
 pub use self::{job::Job, page::TraceUrl, problem::Problem};
 use super::{guard::Guard, tokens::Tokens, upload::Uploads};
 use crate::{
-    failure::Failure,
-    pipeline::{Identity, Service, Status},
+    pipeline::{Identity, Service, ServiceError, Status},
     timeline,
 };
 
@@ -68,28 +68,9 @@ async fn metrics(State(service): State<Arc<Service>>, headers: HeaderMap) -> imp
 async fn recent_lines(Extension(identity): Extension<Arc<Identity>>) -> Result<String, Problem> {
     if identity.is_limited() {
         let detail = "the timeline has every miner's jobs, and this token is for some miners only";
-        return Err(Failure::Forbidden(detail.into()).into());
+        return Err(ServiceError::Forbidden(detail.into()).into());
     }
     Ok(timeline::recent_events().iter().map(|event| format!("{event}\n")).collect())
-}
-
-/// Whether the service is up
-#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "It is", body = str)))]
-async fn health() -> &'static str {
-    "ok\n"
-}
-
-/// Whether a job would start without delay
-#[utoipa::path(
-    get,
-    path = "/readyz",
-    responses(
-        (status = 200, description = "It does", body = str),
-        (status = 503, description = "It is stopping or preloading, no job can be stored, or every prover is set aside or paused", body = Problem, content_type = "application/problem+json"),
-    )
-)]
-async fn ready(State(service): State<Arc<Service>>) -> Result<&'static str, Problem> {
-    Problem::of_unready(&service).map_or(Ok("ok\n"), Err)
 }
 
 /// The routes that need a token, each of which may answer 401 or 403.
@@ -130,8 +111,10 @@ pub fn router(
 ) -> Router {
     let guard = Guard { tokens, metrics: service.metrics.clone() };
     let (router, mut document) = guarded(guard.clone()).split_for_parts();
-    let (probes, theirs) =
-        OpenApiRouter::new().routes(routes!(health)).routes(routes!(ready)).split_for_parts();
+    let (probes, theirs) = OpenApiRouter::new()
+        .routes(routes!(probes::health))
+        .routes(routes!(probes::ready))
+        .split_for_parts();
     document.merge(theirs);
     let login = middleware::from_fn_with_state(guard, auth::require_in_browser);
     // Its default validator is a service on the internet.

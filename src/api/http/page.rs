@@ -1,6 +1,6 @@
 //! The status page. It is drawn here and reloads itself, so it has no script and no other asset.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Extension,
@@ -17,13 +17,14 @@ use uuid::Uuid;
 use super::{job::Job, problem::Problem};
 use crate::{
     filecoin::{Kind, Subject},
-    pipeline::{Identity, KeyStatus, Refusal, Service, Status},
+    pipeline::{Identity, KeyStatus, Purpose, Refusal, Service, Status},
     provers::ProverStatus,
     queue::{Filter, JobStatus, name},
     timeline::{self, Report, Timeline, Waterfall},
 };
 
 const WINDOW_MS: u64 = 60_000;
+const LIST_PATIENCE: Duration = Duration::from_secs(3);
 
 const STYLE: &str = "
 body { font: 14px/1.4 system-ui, sans-serif; color: #1c2330; max-width: 1080px; margin: 1rem auto; padding: 0 1rem }
@@ -60,8 +61,10 @@ fn figures(status: &Status) -> Markup {
         }
         @if status.sealing_paused { p.bad { "Sealing is paused: PoReps and SnapDeals wait." } }
         @for (key, count) in &status.stranded {
-            p.bad { (count) " jobs wait for " (key) ", and no replica can take them." }
+            p.bad { (count) " jobs wait for " (key) ", and no prover can take them." }
         }
+        @for fault in &status.faults { p.bad { "A fault: " (fault) } }
+        @if status.volatile_posts > 0 { p.bad { (status.volatile_posts) " PoSts are only in memory, and would not outlast a restart." } }
     }
 }
 
@@ -160,6 +163,9 @@ fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
                             @match (&job.error, job.status) {
                                 (Some(problem), _) => { (problem.code) ": " (problem.detail) }
                                 (_, JobStatus::Succeeded) => { (format!("{:.1} s", job.timings.total_ms as f64 / 1e3)) }
+                                _ if job.waiting_for.is_some() => {
+                                    @for fault in job.waiting_for.iter() { span.bad { "It waits: " (fault) } }
+                                }
                                 (_, JobStatus::Queued) => {
                                     @if let Some(place) = job.queue_position { "place " (place) }
                                     @if let Some(end) = job.estimated_end { ", to end about " (end.strftime("%T")) }
@@ -204,9 +210,10 @@ pub async fn show(
         ("Recent failures", Some(JobStatus::Failed)),
         ("Latest jobs", None),
     ] {
-        let (found, _) =
-            service.list(&identity, Filter { status, limit: 10, ..Filter::default() }).await?;
-        lists.push((title, Job::with_forecasts(&service, found).await?));
+        // The page is needed most when the store is not well, and then says so in place of its lists.
+        let list = service.list(&identity, Filter { status, limit: 10, ..Filter::default() });
+        let Ok(Ok((found, _))) = tokio::time::timeout(LIST_PATIENCE, list).await else { break };
+        lists.push((title, Job::with_forecasts(&service, found).await));
     }
     // The timeline has every miner's jobs.
     let is_limited = identity.is_limited();
@@ -225,9 +232,8 @@ pub async fn show(
             header {
                 h1 { a href="?" { "proofd" } }
                 span { "version " (status.version) }
-                @match Problem::of_unready(&service) {
+                @match Problem::of_unready(&service, Purpose::Everything) {
                     Some(problem) => span.bad { (problem.detail) },
-                    None if status.keys.iter().all(|key| key.fault.is_some()) => span.bad { "no usable key" },
                     None => span.good { "ready" },
                 }
                 nav { @if live { a href="?paused" { "Pause" } } @else { a href="?" { "Live" } } a href="docs/" { "API" } }
@@ -240,6 +246,7 @@ pub async fn show(
             @if let Some(drawn) = drawn { (drawn) }
             (refusals(&status.refusals))
             @for (title, list) in &lists { h2 { (title) } (jobs(list, &url)) }
+            @if lists.is_empty() { p.bad { "The store gives no list of jobs." } }
             (keys(&status.keys))
         }
     };

@@ -10,9 +10,10 @@ use utoipa::ToSchema;
 
 use crate::{
     api::error::ApiError,
-    failure::Failure,
+    failure::{Failure, Retired},
     filecoin::Invalid,
-    pipeline::{Reason, Service},
+    health::Fault,
+    pipeline::{Purpose, Reason, Service, ServiceError},
 };
 
 /// The `Retry-After` of a 503, whose cause gives no hint of how long it lasts.
@@ -53,15 +54,13 @@ impl Problem {
     }
 
     /// Why the service is not ready, if it is not.
-    pub fn of_unready(service: &Service) -> Option<Self> {
-        match service.is_draining() {
-            true => Some(Failure::Draining.into()),
-            false => Some(Self::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "not_ready",
-                service.unreadiness()?,
-            )),
-        }
+    pub fn of_unready(service: &Service, purpose: Purpose) -> Option<Self> {
+        Some(match service.readiness(purpose).err()? {
+            ServiceError::Fault(fault) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", fault)
+            }
+            other => other.into(),
+        })
     }
 
     pub fn no_such_job() -> Self {
@@ -75,18 +74,24 @@ impl Problem {
 
 fn status_of(error: &ApiError) -> StatusCode {
     match error {
-        ApiError::Failure(failure) => match failure {
-            Failure::Invalid(Invalid::Malformed(_)) => StatusCode::BAD_REQUEST,
-            Failure::Invalid(_) | Failure::TooLarge { .. } | Failure::Key(_) => {
-                StatusCode::UNPROCESSABLE_ENTITY
-            }
-            Failure::Forbidden(_) => StatusCode::FORBIDDEN,
-            Failure::KeyReused => StatusCode::CONFLICT,
-            Failure::QueueFull { .. } => StatusCode::TOO_MANY_REQUESTS,
-            Failure::Draining | Failure::Storage(_) | Failure::Database(_) => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-            Failure::Prover(_) | Failure::Rejected => StatusCode::INTERNAL_SERVER_ERROR,
+        ApiError::Service(error) => match error {
+            ServiceError::Failure(failure) => match failure {
+                Failure::Invalid(Invalid::Malformed(_)) => StatusCode::BAD_REQUEST,
+                Failure::Invalid(_)
+                | Failure::TooLarge { .. }
+                | Failure::Retired(Retired::Key(_)) => StatusCode::UNPROCESSABLE_ENTITY,
+                Failure::KeysChanged => StatusCode::GONE,
+                Failure::RequestLost(_) | Failure::Retired(Retired::Database(_)) => {
+                    StatusCode::SERVICE_UNAVAILABLE
+                }
+                Failure::Deadly(_) | Failure::Retired(Retired::Rejected) => {
+                    StatusCode::INTERNAL_SERVER_ERROR
+                }
+            },
+            ServiceError::Forbidden(_) => StatusCode::FORBIDDEN,
+            ServiceError::KeyReused => StatusCode::CONFLICT,
+            ServiceError::QueueFull { .. } => StatusCode::TOO_MANY_REQUESTS,
+            ServiceError::Draining | ServiceError::Fault(_) => StatusCode::SERVICE_UNAVAILABLE,
         },
         ApiError::Unauthorized(_) => StatusCode::UNAUTHORIZED,
         ApiError::NoSuchJob => StatusCode::NOT_FOUND,
@@ -100,10 +105,11 @@ impl From<ApiError> for Problem {
     fn from(error: ApiError) -> Self {
         let mut problem = Self::new(status_of(&error), error.code(), &error);
         match error {
-            ApiError::Failure(Failure::Invalid(Invalid::BadSectors { sectors, .. })) => {
-                problem.sectors = sectors
-            }
-            ApiError::Failure(Failure::QueueFull { retry_after_seconds, .. }) => {
+            ApiError::Service(ServiceError::Failure(Failure::Invalid(Invalid::BadSectors {
+                sectors,
+                ..
+            }))) => problem.sectors = sectors,
+            ApiError::Service(ServiceError::QueueFull { retry_after_seconds, .. }) => {
                 problem.retry_after_seconds = Some(retry_after_seconds)
             }
             _ => {}
@@ -115,6 +121,18 @@ impl From<ApiError> for Problem {
 impl From<Failure> for Problem {
     fn from(failure: Failure) -> Self {
         ApiError::from(failure).into()
+    }
+}
+
+impl From<Fault> for Problem {
+    fn from(fault: Fault) -> Self {
+        ApiError::from(fault).into()
+    }
+}
+
+impl From<ServiceError> for Problem {
+    fn from(error: ServiceError) -> Self {
+        ApiError::from(error).into()
     }
 }
 

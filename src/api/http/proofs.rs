@@ -30,7 +30,7 @@ use crate::{
     api::upload::{Uploads, caller_context},
     failure::Failure,
     filecoin::{self, Invalid, Kind, ProofType, Remarks, RequestBody, Subject},
-    pipeline::{Identity, Repeats, Service},
+    pipeline::{Identity, Service},
     queue::{Filter, JobStatus},
 };
 
@@ -57,15 +57,15 @@ fn parsed(id: Id) -> Result<Uuid, Problem> {
     )),
     params(("Idempotency-Key" = Option<String>, Header, min_length = 1, max_length = 255, description = "With the same body, it gives the same job")),
     responses(
-        (status = 202, description = "The job, which is on the disk", body = Job, headers(("Location" = String, description = "The job's path"))),
+        (status = 202, description = "The job. It is on the disk, unless it is a PoSt and `durable` is false", body = Job, headers(("Location" = String, description = "The job's path"))),
         (status = 400, description = "Malformed", body = Problem, content_type = "application/problem+json"),
         (status = 408, description = "The upload stalled, or took too long", body = Problem, content_type = "application/problem+json"),
         (status = 409, description = "The Idempotency-Key came before with another body", body = Problem, content_type = "application/problem+json"),
         (status = 413, description = "The body is over the limit", body = Problem, content_type = "application/problem+json"),
         (status = 415, description = "The Content-Encoding is not gzip or zstd", body = Problem, content_type = "application/problem+json"),
-        (status = 422, description = "Inconsistent, too large for this machine, or without a usable key", body = Problem, content_type = "application/problem+json"),
+        (status = 422, description = "Inconsistent, or too large ever to fit this machine", body = Problem, content_type = "application/problem+json"),
         (status = 429, description = "The queue is full", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
-        (status = 503, description = "The service is stopping and takes only PoSts, or cannot store the job", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
+        (status = 503, description = "Sealing, while the service is stopping or cannot store the job", body = Problem, content_type = "application/problem+json", headers(("Retry-After" = u32))),
     )
 )]
 pub async fn submit(
@@ -79,13 +79,7 @@ pub async fn submit(
     let remarks = Arc::<Remarks>::default();
     warnings::note_query(&remarks, &uri, &[]);
     let receive = uploads.receive(&service.intake, &headers, body);
-    let job = service.submit(
-        identity,
-        caller_context(&headers),
-        Repeats::Always,
-        remarks.clone(),
-        receive,
-    );
+    let job = service.submit(identity, caller_context(&headers), remarks.clone(), receive);
     let answer = job.await.map(|job| {
         let location = [(header::LOCATION, format!("/proofs/{}", job.id))];
         (StatusCode::ACCEPTED, location, Json(Job::from(job)))
@@ -124,7 +118,7 @@ pub async fn read(
     let wait = seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     let wait = wait.ok_or_else(|| Problem::malformed("wait is not a number of seconds".into()))?;
     let job = service.job(&identity, parsed(id)?, wait).await?.ok_or_else(Problem::no_such_job)?;
-    let job = Job::with_forecasts(&service, vec![job]).await?.remove(0);
+    let job = Job::with_forecasts(&service, vec![job]).await.remove(0);
     Ok((warnings::of_query::<Wait>(&uri), Json(job)))
 }
 
@@ -169,7 +163,8 @@ pub async fn events(
     let mut changes =
         service.follow(&identity, parsed(id)?).await?.ok_or_else(Problem::no_such_job)?;
     let first = changes.borrow_and_update().clone();
-    let events = stream::unfold((Some(first), changes), |(first, mut changes)| async {
+    let events = stream::unfold(Some((Some(first), changes, service)), |state| async {
+        let (first, mut changes, service) = state?;
         let job = match first {
             Some(job) => job,
             None => {
@@ -177,7 +172,9 @@ pub async fn events(
                 changes.borrow_and_update().clone()
             }
         };
-        Some((Event::default().json_data(Job::from(job)), (None, changes)))
+        let (goes_on, event) =
+            (!job.has_ended(), Event::default().json_data(Job::from(service.show(job))));
+        Some((event, goes_on.then_some((None, changes, service))))
     });
     Ok(Sse::new(events).keep_alive(KeepAlive::default()))
 }
@@ -267,6 +264,6 @@ pub async fn list(
     let Query(listing) = query.map_err(|error| Problem::malformed(error.body_text()))?;
     let filter = Filter::try_from(listing).map_err(Failure::from)?;
     let (jobs, next_cursor) = service.list(&identity, filter).await?;
-    let page = Page { jobs: Job::with_forecasts(&service, jobs).await?, next_cursor };
+    let page = Page { jobs: Job::with_forecasts(&service, jobs).await, next_cursor };
     Ok((warnings::of_query::<Listing>(&uri), Json(page)))
 }

@@ -13,8 +13,8 @@ use crate::{
     filecoin::Circuit,
     groth16::KeyFile,
     keys::{
-        fetch_command,
-        inventory::{Inventory, Item, Role, State},
+        KeyFolder, fetch_command,
+        judge::{Item, Role, State},
     },
     provers::share,
 };
@@ -36,16 +36,16 @@ struct Finding {
 }
 
 impl Candidate<'_> {
-    fn key_finding(&self, item: &Item, inventory: &Inventory) -> Option<Finding> {
-        let fetch = format!("run `{}`", fetch_command(self.circuit, &inventory.dir));
-        let can_write = writable(&inventory.dir).is_ok();
+    fn key_finding(&self, item: &Item, keys: &KeyFolder) -> Option<Finding> {
+        let fetch = format!("run `{}`", fetch_command(self.circuit, &keys.dir));
+        let can_write = writable(&keys.dir).is_ok();
         let (state, fix) = match (item.state, item.role) {
             (State::Sound | State::Present, _) => return None,
+            // The service takes the verifying key from the start of the `.params` file.
+            (_, Role::Vk) => return None,
             // The service makes these itself.
-            (State::Missing, role) if can_write && (self.dev_params || role == Role::Vk) => {
-                return None;
-            }
-            (State::Development, role) if self.dev_params || role == Role::Vk => return None,
+            (State::Missing, _) if can_write && self.dev_params => return None,
+            (State::Development, _) if self.dev_params => return None,
             (State::Missing, _) => ("missing".into(), fetch),
             (State::Development, _) => (
                 "not the network's".into(),
@@ -119,10 +119,10 @@ impl Candidate<'_> {
     }
 
     /// Whether it can be proved, and why. `otherwise` is the verdict if it cannot.
-    pub fn check(&self, inventory: &Inventory, otherwise: Verdict) -> Result<(bool, Check)> {
-        let items = inventory.survey(&[self.circuit.kind], self.circuit.size)?;
+    pub fn check(&self, keys: &KeyFolder, otherwise: Verdict) -> Result<(bool, Check)> {
+        let items = keys.survey(&[self.circuit.kind], self.circuit.size)?;
         let mut findings: Vec<_> =
-            items.iter().filter_map(|item| self.key_finding(item, inventory)).collect();
+            items.iter().filter_map(|item| self.key_finding(item, keys)).collect();
         findings.extend(self.memory_findings());
         if self.provers.is_empty() {
             let (detail, fix) = ("no device works".into(), "see the checks above".into());
@@ -146,10 +146,7 @@ impl Candidate<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        filecoin::{Kind, SectorSize},
-        keys::Manifest,
-    };
+    use crate::filecoin::{Kind, SectorSize};
 
     #[test]
     fn one_prover_that_holds_a_circuit_is_enough() {
@@ -157,8 +154,7 @@ mod tests {
             tempfile::tempdir().unwrap(),
             Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 },
         );
-        let inventory =
-            Inventory { dir: dir.path().into(), manifest: Manifest::read(&[]).unwrap() };
+        let keys = KeyFolder::at(dir.path().into(), false);
         let needs = Needs::of(circuit).unwrap();
         let check = |capacities: [u64; 2], dev_params: bool| {
             let provers = &[0, 1].map(|index| Passed {
@@ -168,7 +164,7 @@ mod tests {
             });
             let candidate =
                 Candidate { circuit, needs, provers, job_bytes: needs.job_bytes, dev_params };
-            let (provable, check) = candidate.check(&inventory, Verdict::Failed).unwrap();
+            let (provable, check) = candidate.check(&keys, Verdict::Failed).unwrap();
             assert_eq!(provable, check.status == Verdict::Ok);
             (provable, check.detail)
         };

@@ -22,7 +22,7 @@ use self::{
 use super::{hardware::Hardware, output, params::ParamsDir};
 use crate::{
     filecoin::{Circuit, Kind, SectorSize},
-    keys::{KeyFolder, Manifest, inventory::Inventory},
+    keys::KeyFolder,
     progress,
 };
 
@@ -56,8 +56,7 @@ pub struct Args {
 
 impl Args {
     fn examine(&self) -> Result<Report> {
-        let dir = KeyFolder::new(false).dir().into();
-        let inventory = Inventory { dir, manifest: Manifest::read(&[])? };
+        let keys = KeyFolder::new(false);
         let asked = |kind: &&Kind| self.kind.is_empty() || self.kind.contains(kind);
         let circuit = |&kind: &Kind| Circuit { kind, size: self.sector_size };
         let circuits: Vec<_> = Kind::value_variants().iter().filter(asked).map(circuit).collect();
@@ -81,7 +80,7 @@ impl Args {
                 format!("{}, {source}{}", ByteSize(memory), share.unwrap_or_default()),
             ),
             machine::data_folder(&self.data_dir, largest),
-            machine::key_folder(&inventory.dir),
+            machine::key_folder(&keys.dir),
         ]);
 
         let mut can_prove = Vec::new();
@@ -90,17 +89,16 @@ impl Args {
             let (provers, job_bytes) = (&passed[..], job_bytes.unwrap_or(memory));
             let candidate =
                 Candidate { circuit, needs, provers, job_bytes, dev_params: self.dev_params };
-            let (provable, check) =
-                candidate.check(&inventory, otherwise).unwrap_or_else(|error| {
-                    let check = Check::ok(circuit.to_string(), format!("{error:#}"));
-                    (
-                        false,
-                        check.needing(
-                            otherwise,
-                            "let this user read the keys, or choose another --params-dir",
-                        ),
-                    )
-                });
+            let (provable, check) = candidate.check(&keys, otherwise).unwrap_or_else(|error| {
+                let check = Check::ok(circuit.to_string(), format!("{error:#}"));
+                (
+                    false,
+                    check.needing(
+                        otherwise,
+                        "let this user read the keys, or choose another --params-dir",
+                    ),
+                )
+            });
             can_prove.extend(provable.then_some(circuit.kind));
             checks.push(check);
         }

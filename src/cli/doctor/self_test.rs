@@ -16,7 +16,7 @@ use crate::{
     backend::Backend,
     cli::output,
     filecoin::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample},
-    keys::{KeyFolder, upstream_variables},
+    keys::{KeyFolder, KeyStates, upstream_variables},
     standalone::engine,
     worker::{Device, WithBackend},
 };
@@ -44,11 +44,11 @@ impl SelfTest {
     pub fn run(self) -> Result<()> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         let device: Device = serde_json::from_str(&self.device)?;
-        device.open(false, Trial(KeyFolder::new(true)))
+        device.open(false, Trial(KeyStates::new(KeyFolder::new(true))))
     }
 }
 
-struct Trial(KeyFolder);
+struct Trial(KeyStates);
 
 impl WithBackend for Trial {
     fn run<B: Backend>(self, backend: B) -> Result<()> {

@@ -65,6 +65,8 @@ pub struct Shares {
     pub devices: Vec<Device>,
     /// The host memory that jobs share.
     pub job_bytes: u64,
+    /// The host memory for arriving bodies, and for the requests of PoSts.
+    pub body_bytes: u64,
 }
 
 /// The most that any one prover may have, if provers with these limits are to fit in `bytes`. What
@@ -104,8 +106,9 @@ impl Hardware {
         self.share_or(|why| warn!("proving on the CPU, since {why:#}"))
     }
 
-    /// An eighth of the memory is left for the program itself and for recording matrices. Jobs get
-    /// the rest, except that on the CPU the provers' keys and vectors take five eighths.
+    /// An eighth of the memory is left for the program itself and for recording matrices, and
+    /// an eighth is for bodies. Jobs get the rest. On the CPU, bodies get a sixteenth and jobs a quarter,
+    /// and the provers' keys and vectors take the rest.
     /// `fall_back` learns why the CPU stands in for GPUs, if it does.
     pub fn share_or(&self, fall_back: impl FnOnce(anyhow::Error)) -> Result<Shares> {
         let eighth = self.memory()?.0 / 8;
@@ -115,7 +118,13 @@ impl Hardware {
         }
         if self.backend != Choice::Cpu {
             match self.gpus() {
-                Ok(gpus) => return Ok(Shares { devices: gpus?, job_bytes: 7 * eighth }),
+                Ok(gpus) => {
+                    return Ok(Shares {
+                        devices: gpus?,
+                        job_bytes: 6 * eighth,
+                        body_bytes: eighth,
+                    });
+                }
                 Err(why) if self.backend == Choice::Cuda => {
                     return Err(why).context("no GPU can be used");
                 }
@@ -126,9 +135,9 @@ impl Hardware {
         let limits =
             if self.backend == Choice::Cpu { self.limits(provers)? } else { vec![None; provers] };
         let limits: Vec<_> = limits.into_iter().map(|limit| limit.unwrap_or(u64::MAX)).collect();
-        let most = ceiling(limits.clone(), 5 * eighth);
+        let most = ceiling(limits.clone(), 9 * eighth / 2);
         let devices = limits.into_iter().map(|limit| Device::Cpu { capacity: limit.min(most) });
-        Ok(Shares { devices: devices.collect(), job_bytes: 2 * eighth })
+        Ok(Shares { devices: devices.collect(), job_bytes: 2 * eighth, body_bytes: eighth / 2 })
     }
 
     /// The `--gpu-memory-limit` of each prover.

@@ -10,8 +10,9 @@ use crate::{
     cli::{exit::Exit, serve::duration},
     filecoin::{Kind, SectorSize},
     keys::{
+        KeyFolder,
         fetch::{self, Gateway, Patience},
-        inventory::{Inventory, Item, Role, State},
+        judge::{Item, Role, State},
     },
 };
 
@@ -70,9 +71,9 @@ fn first_named(lists: [&str; 3]) -> Vec<&str> {
 }
 
 /// Other programs read this folder too, and take all its keys for one set.
-fn refuse_mixing(inventory: &Inventory) -> Result<()> {
+fn refuse_mixing(keys: &KeyFolder) -> Result<()> {
     for &size in SectorSize::value_variants() {
-        let items = inventory.survey(Kind::value_variants(), size)?;
+        let items = keys.survey(Kind::value_variants(), size)?;
         if let Some(item) = items.iter().find(|item| item.state == State::Development) {
             return Err(Exit::Keys.with(anyhow!(
                 "{} is a development key, or another that the manifest does not list, so nothing is fetched into its folder: choose another --params-dir, or delete it",
@@ -94,41 +95,40 @@ impl Args {
     }
 
     /// The files that are not sound. Those whose digests are not remembered are hashed.
-    fn wanted(&self, inventory: &Inventory) -> Result<Vec<Item>> {
-        let mut items = inventory.survey(&self.kind, self.sector_size)?;
+    fn wanted(&self, keys: &KeyFolder) -> Result<Vec<Item>> {
+        let mut items = keys.survey(&self.kind, self.sector_size)?;
         items.retain(|item| item.role != Role::Derived);
-        items = list::read_through(inventory, items, |item| item.state == State::Present)?;
+        items = list::read_through(keys, items, |item| item.state == State::Present)?;
         items.retain(|item| item.state != State::Sound);
         Ok(items)
     }
 
-    fn fetch(&self, inventory: &Inventory, gateways: &mut [Gateway]) -> Result<()> {
-        let dir = inventory.dir.display();
-        refuse_mixing(inventory)?;
+    fn fetch(&self, keys: &KeyFolder, gateways: &mut [Gateway]) -> Result<()> {
+        let dir = keys.dir.display();
+        refuse_mixing(keys)?;
         let _lock =
-            fetch::lock_folder(&inventory.dir).with_context(|| format!("cannot write in {dir}"))?;
-        let wanted = self.wanted(inventory)?;
-        if let Some(item) = wanted.iter().find(|item| inventory.manifest.get(&item.path).is_none())
-        {
+            fetch::lock_folder(&keys.dir).with_context(|| format!("cannot write in {dir}"))?;
+        let wanted = self.wanted(keys)?;
+        if let Some(item) = wanted.iter().find(|item| keys.manifest.get(&item.path).is_none()) {
             return Err(Exit::Usage.with(anyhow!("the manifest does not list the {item}")));
         }
-        fetch::download(inventory, &wanted, gateways, self.connections.into())
+        fetch::download(keys, &wanted, gateways, self.connections.into())
     }
 
     pub fn run(self) -> Result<()> {
-        let inventory = self.folder.inventory()?;
+        let keys = self.folder.keys()?;
         let mut gateways = self.gateways().map_err(|error| Exit::Usage.with(error))?;
         // Sound keys need no lock, so their folder may be read-only.
-        if !self.wanted(&inventory)?.is_empty() {
-            self.fetch(&inventory, &mut gateways)?;
+        if !self.wanted(&keys)?.is_empty() {
+            self.fetch(&keys, &mut gateways)?;
         }
         // In a folder that cannot keep records, a survey would not know what has just been hashed.
         let sound = |item: Item| match item.role {
             Role::Derived => item,
             _ => Item { state: State::Sound, ..item },
         };
-        let items = inventory.survey(&self.kind, self.sector_size)?.into_iter().map(sound);
-        list::print(&inventory, &items.collect::<Vec<_>>(), self.json)
+        let items = keys.survey(&self.kind, self.sector_size)?.into_iter().map(sound);
+        list::print(&keys, &items.collect::<Vec<_>>(), self.json)
     }
 }
 

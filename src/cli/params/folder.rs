@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     cli::exit::Exit,
-    keys::{KeyFolder, Manifest, inventory::Inventory},
+    keys::{KeyFolder, Manifest},
 };
 
 /// Except for `serve`, `cli::main` puts this folder in the environment, where [`KeyFolder::new`] and
@@ -30,8 +30,8 @@ pub struct Folder {
 }
 
 impl Folder {
-    pub fn inventory(&self) -> Result<Inventory> {
+    pub fn keys(&self) -> Result<KeyFolder> {
         let manifest = Manifest::read(&self.manifest).map_err(|error| Exit::Usage.with(error))?;
-        Ok(Inventory { dir: KeyFolder::new(false).dir().into(), manifest })
+        Ok(KeyFolder::new(false).with_manifest(manifest))
     }
 }

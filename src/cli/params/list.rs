@@ -11,8 +11,8 @@ use crate::{
     cli::{exit::Exit, output},
     filecoin::{Kind, SectorSize},
     keys::{
-        fetch_command,
-        inventory::{Inventory, Item, Role, State},
+        KeyFolder, fetch_command,
+        judge::{Item, Role, State},
     },
     progress::Meter,
 };
@@ -45,7 +45,7 @@ pub struct Verify {
     dev_params: bool,
 }
 
-pub fn print(inventory: &Inventory, items: &[Item], json: bool) -> Result<()> {
+pub fn print(keys: &KeyFolder, items: &[Item], json: bool) -> Result<()> {
     if json {
         let file = |item: &Item| {
             let size = (item.role != Role::Srs).then(|| item.circuit.size.to_string());
@@ -55,7 +55,7 @@ pub fn print(inventory: &Inventory, items: &[Item], json: bool) -> Result<()> {
             })
         };
         let files: Vec<_> = items.iter().map(file).collect();
-        return output::json(&json!({"dir": inventory.dir.to_string_lossy(), "files": files}));
+        return output::json(&json!({"dir": keys.dir.to_string_lossy(), "files": files}));
     }
     let row = |item: &Item| {
         let bytes = item.bytes.map(|bytes| ByteSize(bytes).to_string());
@@ -67,63 +67,63 @@ pub fn print(inventory: &Inventory, items: &[Item], json: bool) -> Result<()> {
             damage.unwrap_or_default(),
         ]
     };
-    output::line(format_args!("In {}:", inventory.dir.display()))?;
+    output::line(format_args!("In {}:", keys.dir.display()))?;
     output::table(&items.iter().map(row).collect::<Vec<_>>())
 }
 
 /// Reads the `chosen` items through, side by side.
 pub fn read_through(
-    inventory: &Inventory,
+    keys: &KeyFolder,
     items: Vec<Item>,
     chosen: impl Fn(&Item) -> bool + Sync,
 ) -> Result<Vec<Item>> {
-    let hashed = items.iter().filter(|item| chosen(item) && inventory.is_hashed(item));
+    let hashed = items.iter().filter(|item| chosen(item) && keys.is_hashed(item));
     let meter =
         Meter::new("checking keys".into(), 0, Some(hashed.filter_map(|item| item.bytes).sum()));
     let read = |item: Item| match chosen(&item) {
-        true => inventory.read_through(item, |file| meter.watch(file)),
+        true => keys.read_through(item, |file| meter.watch(file)),
         false => Ok(item),
     };
     items.into_par_iter().map(read).collect()
 }
 
 impl List {
-    fn survey(&self, inventory: &Inventory) -> Result<Vec<Item>> {
+    fn survey(&self, keys: &KeyFolder) -> Result<Vec<Item>> {
         let kinds = if self.kind.is_empty() { Kind::value_variants() } else { &self.kind };
         let mut items: Vec<Item> = Vec::new();
         for &size in
             self.sector_size.as_ref().map_or(SectorSize::value_variants(), std::slice::from_ref)
         {
-            let mut of_size = inventory.survey(kinds, size)?;
+            let mut of_size = keys.survey(kinds, size)?;
             if of_size.iter().any(|item| item.role != Role::Srs && item.state != State::Missing) {
                 of_size.retain(|item| items.iter().all(|earlier| earlier.path != item.path));
                 items.extend(of_size);
             }
         }
         match items.is_empty() {
-            true => inventory.survey(kinds, self.sector_size.unwrap_or(SectorSize::GiB32)),
+            true => keys.survey(kinds, self.sector_size.unwrap_or(SectorSize::GiB32)),
             false => Ok(items),
         }
     }
 
     pub fn run(self) -> Result<()> {
-        let inventory = self.folder.inventory()?;
-        print(&inventory, &self.survey(&inventory)?, self.json)
+        let keys = self.folder.keys()?;
+        print(&keys, &self.survey(&keys)?, self.json)
     }
 }
 
 impl Verify {
     pub fn run(self) -> Result<()> {
         let Self { list, dev_params } = self;
-        let inventory = list.folder.inventory()?;
-        let items = read_through(&inventory, list.survey(&inventory)?, |_| true)?;
-        print(&inventory, &items, list.json)?;
+        let keys = list.folder.keys()?;
+        let items = read_through(&keys, list.survey(&keys)?, |_| true)?;
+        print(&keys, &items, list.json)?;
 
         // Unless keys are named, a folder may hold only some.
         let named = !list.kind.is_empty() || list.sector_size.is_some();
         let needed = named || items.iter().all(|item| item.state == State::Missing);
         let fault = |item: &Item| {
-            let fetch = format!("run `{}`", fetch_command(item.circuit, &inventory.dir));
+            let fetch = format!("run `{}`", fetch_command(item.circuit, &keys.dir));
             let (state, fix) = match item.state {
                 State::Damaged if item.role == Role::Derived => {
                     ("damaged", "delete it, and derive it again")

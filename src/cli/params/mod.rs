@@ -137,17 +137,20 @@ impl WithBackend for (&Generate, KeyFolder) {
         if args.derived {
             // A key whose trapdoor is gone is reported before minutes go to another.
             for circuit in circuits.clone() {
-                keys.inspect_pair(circuit).map_err(|error| Exit::Keys.with(error))?;
+                keys.has_pair(circuit).map_err(|error| Exit::Keys.with(error))?;
             }
         }
         let generate = |circuit: Circuit| {
             if args.derived {
                 keys.generate_pair(circuit, &backend)?;
-            } else if keys.inspect(circuit).map_err(|error| Exit::Keys.with(error))?.is_none() {
-                keys.open(circuit, &backend)?;
+            } else {
+                keys.open(circuit).map_err(|error| Exit::Keys.with(error))?;
+                keys.generate(circuit, &backend)?;
             }
+            keys.write_verifying_key(circuit).map_err(|error| Exit::Keys.with(error))?;
             if circuit.kind == Kind::Porep {
-                keys.ensure_srs()?;
+                keys.generate_srs()?;
+                keys.read_srs()?;
             }
             keys.params_path(circuit)
         };
@@ -164,9 +167,13 @@ impl WithBackend for (&Derive, KeyFolder) {
         let circuits = args.kind.iter().map(|&kind| Circuit { kind, size: args.sector_size });
         // A missing key is reported before minutes go to another.
         for circuit in circuits.clone() {
-            keys.inspect(circuit).map_err(|error| Exit::Keys.with(error))?;
+            if keys.open(circuit).map_err(|error| Exit::Keys.with(error))?.is_none() && !keys.is_dev
+            {
+                return Err(Exit::Keys.with(anyhow!(keys.missing(circuit))));
+            }
         }
         let derive = |circuit: Circuit| {
+            keys.generate(circuit, &backend)?;
             let bar = progress::bar("transforms");
             bar.set_length(DERIVE_STEPS.into());
             keys.derive(circuit, &backend, |steps| {

@@ -19,10 +19,7 @@ use parking_lot::Mutex;
 
 use super::gateway::{Gateway, GatewayError, Transfer, UNKNOWN};
 use crate::{
-    keys::{
-        digests::digest,
-        inventory::{Inventory, Item},
-    },
+    keys::{KeyFolder, digests::digest, judge::Item},
     progress::Meter,
 };
 
@@ -121,7 +118,7 @@ impl Download<'_> {
     }
 
     /// Gets what is lacking, and renames the file into place if its digest is the manifest's.
-    pub fn run(&self, inventory: &Inventory, gateway: &Gateway, connections: usize) -> Result<()> {
+    pub fn run(&self, keys: &KeyFolder, gateway: &Gateway, connections: usize) -> Result<()> {
         let (path, known) = (self.path(), Some(self.size).filter(|&size| size != UNKNOWN));
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
         let file = file.with_context(|| self.unwritable())?;
@@ -135,12 +132,12 @@ impl Download<'_> {
         let meter = Meter::new(format!("checking the {}", self.item), 0, Some(size));
         let found = digest(meter.watch((&file).take(size)));
         let found = found.with_context(|| format!("cannot read {}", path.display()))?;
-        if let Err(error) = inventory.by_digest(&self.item.path, &found) {
+        if let Err(error) = keys.by_digest(&self.item.path, &found) {
             fs::remove_file(&path)?;
             let error = error.context(format!("what {} sent is wrong", gateway.name));
             return Err(GatewayError::WrongBytes(error).into());
         }
         file.set_len(size).with_context(|| self.unwritable())?;
-        inventory.install(self.item, &path, &found).with_context(|| self.unwritable())
+        keys.install(self.item, &path, &found).with_context(|| self.unwritable())
     }
 }

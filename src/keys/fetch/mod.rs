@@ -14,10 +14,7 @@ use tracing::{info, warn};
 
 pub use self::gateway::{Gateway, GatewayError, Patience};
 use self::{download::Download, gateway::UNKNOWN};
-use super::{
-    OWN_FOLDER,
-    inventory::{Inventory, Item},
-};
+use super::{KeyFolder, OWN_FOLDER, judge::Item};
 
 /// What this user may still write on a folder's disk.
 pub fn free_bytes(dir: &Path) -> Result<u64> {
@@ -49,27 +46,27 @@ pub fn lock_folder(dir: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// Downloads `items` into the inventory's folder, if its disk has room for them all.
+/// Downloads `items` into the folder, if its disk has room for them all.
 pub fn download(
-    inventory: &Inventory,
+    keys: &KeyFolder,
     items: &[Item],
     gateways: &mut [Gateway],
     connections: usize,
 ) -> Result<()> {
     let mut downloads = Vec::new();
     for item in items {
-        let listed = inventory.manifest.get(&item.path).context("the manifest does not list it")?;
+        let listed = keys.manifest.get(&item.path).context("the manifest does not list it")?;
         let size = from_any(gateways, |gateway| gateway.size(&listed.cid));
         let size = size.with_context(|| format!("cannot fetch the {item}"))?;
         downloads.push(Download { item, cid: &listed.cid, digest: &listed.digest, size });
     }
     let needed = downloads.iter().map(Download::room).fold(0, u64::saturating_add);
-    let free = free_bytes(&inventory.dir)?;
+    let free = free_bytes(&keys.dir)?;
     ensure!(
         needed <= free,
         "the keys need {} more, and {} has {} free: make room, or choose another --params-dir",
         ByteSize(needed),
-        inventory.dir.display(),
+        keys.dir.display(),
         ByteSize(free)
     );
     for download in downloads {
@@ -80,7 +77,7 @@ pub fn download(
         let size = if size == UNKNOWN { "size unknown".into() } else { ByteSize(size).to_string() };
         let once = |gateway: &Gateway| {
             info!("fetching the {item} ({size}) from {}", gateway.name);
-            download.run(inventory, gateway, connections)
+            download.run(keys, gateway, connections)
         };
         // Wrong bytes may be a passing fault, or an earlier run's.
         let fetched = from_any(gateways, |gateway| match once(gateway) {

@@ -67,6 +67,8 @@ pub struct Want<'a> {
     pub avoid: &'a [usize],
     /// A worker was lost under the task. Run alone, the task shows whether it was the cause.
     pub alone: bool,
+    /// Whether the key's file can be read. If not, only the provers that hold the key can serve.
+    pub may_load: bool,
     /// How many jobs rank before its own.
     pub behind: usize,
 }
@@ -207,7 +209,10 @@ impl Round<'_> {
                 Goal::Prove(_) => true,
                 Goal::Load(only) | Goal::Preload(only) => prover == only,
             };
-            is_meant && view.in_service && share(view.capacity, want.key.circuit.kind) >= want.least
+            is_meant
+                && view.in_service
+                && (want.may_load || view.holding(want.key).is_some())
+                && share(view.capacity, want.key.circuit.kind) >= want.least
         });
         let (avoided, preferred): (Vec<_>, Vec<_>) =
             capable.partition(|at| want.avoid.contains(at));
@@ -270,6 +275,7 @@ impl Round<'_> {
         {
             let large = || views[prover].large_keys();
             let grows = matches!(want.goal, Goal::Prove(_))
+                && want.may_load
                 && views[prover].has_outgrown(held)
                 && large()
                     .all(|(_, other)| other.key == want.key || self.may_evict(other.key, want));
@@ -287,7 +293,7 @@ impl Round<'_> {
             eligible.iter().filter(|&&prover| self.reserved_for[prover] == Some(want.key));
         let coming =
             reserved.count() + holders.iter().filter(|(_, at)| at.residency.is_none()).count();
-        if earlier < coming {
+        if earlier < coming || !want.may_load {
             return None;
         }
         let is_first = holders.is_empty() && coming == 0;

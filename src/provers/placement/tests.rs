@@ -10,7 +10,7 @@ fn key(kind: Kind) -> KeyId {
 fn want(kind: Kind) -> Want<'static> {
     let (least, most) = if kind == WinningPost { (GIB / 16, 2 * GIB) } else { (6 * GIB, 75 * GIB) };
     let goal = Goal::Prove(Step::Quotient);
-    Want { goal, key: key(kind), least, most, avoid: &[], alone: false, behind: 0 }
+    Want { goal, key: key(kind), least, most, avoid: &[], alone: false, may_load: true, behind: 0 }
 }
 
 fn idle(kind: Kind, bytes: u64) -> Held {
@@ -153,4 +153,14 @@ fn a_preload_takes_only_free_room_and_a_load_on_request_evicts() {
     assert_eq!(next(Goal::Preload(1)), Some(Move::Skip { task: 0 }));
     assert_eq!(next(Goal::Load(1)), evict(1, &[0]));
     assert_eq!(next(Goal::Load(2)), Some(Move::Skip { task: 0 }));
+}
+
+#[test]
+fn a_key_that_cannot_be_read_stays_where_it_is_and_is_loaded_nowhere_else() {
+    let (unread, jobs) =
+        (&[Want { may_load: false, avoid: &[0], ..want(Porep) }], &[key(Porep); 2]);
+    assert_eq!(place(&[view(23, [busy(Porep, 8 * GIB)]), view(23, [])], unread, jobs), None);
+    let recent = vec![key(Porep); MAJORITY];
+    let outgrown = ProverView { recent, ..view(80, [idle(Porep, 8 * GIB)]) };
+    assert_eq!(place(&[outgrown, view(23, [])], unread, jobs), run(0, 0));
 }

@@ -1,84 +1,113 @@
 //! Jobs, their requests and their results: in SQLite and a spool folder for one replica, or in
 //! PostgreSQL for several. What a method has written survives a crash of the machine.
 
+mod folder;
 mod postgres;
 mod sqlite;
 #[cfg(test)]
 mod suite;
 mod types;
 
-use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow};
+use bytes::Bytes;
+use flate2::Crc;
 use jiff::Timestamp;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use uuid::Uuid;
 
-use self::sqlite::Sqlite;
+use self::{folder::DataFolder, sqlite::Sqlite};
 pub use self::{
     postgres::{Notice, Postgres},
     types::{Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, Room, Want},
 };
-use super::{
-    job::Job,
-    rank::Class,
-    spool::{Fate, Spool},
+use super::{job::Job, spool::Spool};
+use crate::{
+    failure::{Failure, JobError},
+    health::{Dependency, Disk, Fault, compute},
 };
-use crate::failure::Failure;
 
-enum Database {
-    Sqlite(Arc<Sqlite>),
-    Postgres(Postgres),
-}
+const DISK_LIMIT: Duration = Duration::from_secs(10);
+
+/// A store that no wait will make usable. The service does not start with one.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unsuitable(String);
 
 pub struct Store {
     pub spool: Spool,
-    database: Database,
-    _lock: File,
+    /// The data folder's. A fleet's replica needs it only for bodies that it has no memory for.
+    pub disk: Arc<Disk>,
+    folder: Arc<DataFolder>,
+    postgres: Option<Postgres>,
+    /// Lists take turns, so that they leave threads and connections for the jobs.
+    listing: Semaphore,
+}
+
+/// A request's CRC-32, as a job keeps it.
+pub fn checksum(request: &[u8]) -> u32 {
+    let mut crc = Crc::new();
+    crc.update(request);
+    crc.sum()
+}
+
+fn is_intact(job: &Job, request: &[u8]) -> bool {
+    job.body_checksum.is_none_or(|stored| stored == checksum(request))
 }
 
 impl Store {
-    /// Takes the data folder for this process. Without `postgres`, the jobs are in that folder.
-    pub fn open(data_dir: &Path, postgres: Option<Postgres>) -> Result<Self> {
-        let attempt = || -> Result<Self> {
-            fs::create_dir_all(data_dir)?;
-            let lock = File::open(data_dir)?;
-            lock.try_lock().context("another proofd is using it")?;
-            let (spool, database) = match postgres {
-                None => {
-                    let sqlite = Sqlite::open(data_dir)?;
-                    (Spool::open(data_dir, |id| sqlite.fate(id))?, Database::Sqlite(sqlite.into()))
-                }
-                Some(postgres) => {
-                    let own =
-                        data_dir.join(sqlite::FILE_NAME).exists().then(|| Sqlite::open(data_dir));
-                    let counts = own.transpose()?.map(|own| own.census()).unwrap_or_default();
-                    let left: usize = counts.iter().map(|count| count.queued).sum();
-                    ensure!(
-                        left == 0,
-                        "{left} of its own jobs have not ended: serve without --database-url until they have, or choose another --data-dir"
-                    );
-                    // A replica's spool has only copies.
-                    (Spool::open(data_dir, |_| Ok(Fate::Spent))?, Database::Postgres(postgres))
-                }
-            };
-            Ok(Self { spool, database, _lock: lock })
-        };
-        attempt().with_context(|| format!("cannot use the data folder {}", data_dir.display()))
+    /// Takes the data folder for this process. Without `postgres`, the jobs are in that folder. If
+    /// its disk has a fault, the store has that fault until a later probe can open it.
+    pub async fn open(data_dir: &Path, postgres: Option<Postgres>) -> Result<Self> {
+        let disk = Disk::new(Dependency::DataDisk, DISK_LIMIT)?;
+        let spool = Spool::new(data_dir, disk.clone());
+        let folder = Arc::new(DataFolder::new(data_dir, spool.clone(), postgres.is_none()));
+        let own = folder.clone();
+        if let Ok(Err(error)) = disk.call(0, move || Ok(own.open())).await
+            && error.is::<Unsuitable>()
+        {
+            return Err(anyhow!("cannot use the data folder {error:#}"));
+        }
+        let store = Self { spool, disk, folder, postgres, listing: Semaphore::new(1) };
+        store.probe_disk().await;
+        Ok(store)
+    }
+
+    /// Brings the data disk's state up to date.
+    pub(super) async fn probe_disk(&self) {
+        let folder = self.folder.clone();
+        self.disk.probe(move || folder.probe()).await;
+    }
+
+    /// Why jobs cannot be stored, if they cannot.
+    pub fn fault(&self) -> Option<Fault> {
+        self.shared().map_or_else(|| self.disk.fault(), |db| db.health.fault())
+    }
+
+    /// The fault, if it is such that no write is even tried. A disk that is only full still takes ends.
+    pub fn hang(&self) -> Option<Fault> {
+        self.shared().map_or_else(|| self.disk.hang(), |db| db.health.fault())
     }
 
     /// The database, if other replicas may use it too.
     pub(super) fn shared(&self) -> Option<&Postgres> {
-        match &self.database {
-            Database::Sqlite(_) => None,
-            Database::Postgres(db) => Some(db),
-        }
+        self.postgres.as_ref()
+    }
+
+    /// Runs a method of SQLite's store, which moves about `bytes`, on the disk's threads.
+    async fn sqlite<T: Send + 'static>(
+        &self,
+        bytes: u64,
+        method: impl FnOnce(&Sqlite) -> Result<T> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let Some(db) = self.folder.sqlite() else {
+            return Err(self
+                .disk
+                .fault()
+                .unwrap_or_else(|| Dependency::DataDisk.fault("it is not open")));
+        };
+        self.disk.call(bytes, move || method(&db)).await
     }
 
     /// How long a claim lasts without being renewed. On SQLite it lasts as long as the process.
@@ -86,106 +115,116 @@ impl Store {
         self.shared().map_or(Duration::MAX, |db| db.lease)
     }
 
-    /// The job that this submission has already made.
-    pub async fn repeated(&self, fingerprint: Fingerprint) -> Result<Option<Job>, Failure> {
-        match &self.database {
-            Database::Sqlite(db) => db.call(move |db| db.repeated(&fingerprint)).await,
-            Database::Postgres(db) => db.repeated(&fingerprint).await,
+    /// The job that has this idempotency key, and whether it has this body too.
+    pub(super) async fn holder_of(
+        &self,
+        fingerprint: Fingerprint,
+    ) -> Result<Option<(Job, bool)>, Fault> {
+        match self.shared() {
+            Some(db) => db.holder_of(&fingerprint).await,
+            None => self.sqlite(0, move |db| db.holder_of(&fingerprint)).await,
         }
     }
 
     /// Stores a new job and its request.
-    pub async fn insert(&self, entry: Entry) -> Result<Inserted, Failure> {
-        let spool = self.spool.clone();
-        match &self.database {
-            Database::Sqlite(db) => db.call(move |db| db.insert(entry, &spool)).await,
-            Database::Postgres(db) => db.insert(&entry).await,
+    pub async fn insert(&self, entry: Entry) -> Result<Inserted, Fault> {
+        if let Some(db) = self.shared() {
+            return db.insert(&entry).await;
         }
+        let inserted = self.sqlite(entry.request.len() as u64, move |db| db.insert(entry)).await;
+        if inserted.is_err() && self.disk.fault().is_none() {
+            self.probe_disk().await;
+        }
+        inserted
     }
 
-    /// Leases the first job, by rank, that nobody holds. PostgreSQL passes over those that `room`
-    /// leaves to other replicas. SQLite has no other replica, so it passes over only the classes below `least`.
-    pub(super) async fn claim(
-        &self,
-        least: Class,
-        room: impl FnOnce() -> Room,
-    ) -> Result<Option<Claimed>, Failure> {
-        match &self.database {
-            Database::Sqlite(db) => Ok(db.claim(least)),
-            Database::Postgres(db) => db.claim(&room()).await,
+    /// Leases the first job, by rank, that nobody holds and that `room` takes.
+    pub(super) async fn claim(&self, room: &Room) -> Result<Option<Claimed>, Fault> {
+        if let Some(fault) = self.hang() {
+            return Err(fault);
+        }
+        match self.shared() {
+            Some(db) => db.claim(room).await,
+            None => Ok(self.folder.sqlite().and_then(|db| db.claim(room))),
         }
     }
 
     /// Stores that a claimed job has started. In PostgreSQL, its claim has done that.
-    pub(super) async fn start(&self, lease: Lease) -> Result<(), Failure> {
-        match &self.database {
-            Database::Sqlite(db) => db.call(move |db| db.start(lease)).await,
-            Database::Postgres(_) => Ok(()),
-        }
+    pub(super) async fn start(&self, lease: Lease) -> Result<(), Fault> {
+        let Some(db) = self.folder.sqlite() else { return Ok(()) };
+        db.start(lease);
+        self.sqlite(0, move |db| db.write_status(lease.id)).await
     }
 
-    /// The file that holds a claimed job's request, until the job ends or is handed back.
-    pub(super) async fn request(&self, job: &Job) -> Result<PathBuf, Failure> {
-        let path = self.spool.path(job.id);
-        if let Database::Postgres(db) = &self.database {
-            self.spool.restore().map_err(Failure::storage)?;
-            db.download(job, &path).await?;
-        }
-        Ok(path)
+    /// A claimed job's request.
+    pub(super) async fn request(&self, job: &Job) -> Result<Bytes, JobError> {
+        let own = job.clone();
+        let read = match self.shared() {
+            Some(db) => {
+                let request = db.download(job).await?;
+                let intact =
+                    compute(move || request.filter(|request| is_intact(&own, request))).await?;
+                intact.ok_or_else(|| "the database has lost or changed the job's request".into())
+            }
+            None => self.sqlite(job.body_bytes, move |db| db.request(&own)).await?,
+        };
+        Ok(read.map_err(Failure::RequestLost)?.into())
     }
 
-    /// Queues a job again, in its old place, if the lease holds.
-    pub(super) async fn hand_back(
-        &self,
-        lease: Lease,
-        counts_as_start: bool,
-    ) -> Result<(), Failure> {
-        match &self.database {
-            Database::Sqlite(db) => db.call(move |db| db.hand_back(lease, counts_as_start)).await,
-            Database::Postgres(db) => {
-                self.spool.discard(lease.id).await;
-                db.hand_back(lease, counts_as_start).await
+    /// Queues a job again as `job`, in its old place, if the lease holds. That start then does not count.
+    pub(super) async fn hand_back(&self, lease: Lease, job: &Job) -> Result<(), Fault> {
+        match self.shared() {
+            Some(db) => db.hand_back(lease, job).await,
+            None => {
+                self.folder.sqlite().inspect(|db| db.hand_back(lease, job));
+                self.sqlite(0, move |db| db.write_status(lease.id)).await
             }
         }
     }
 
     /// Stores how a job ended, and drops its request. Returns false, and stores nothing, if it has
     /// ended already or the lease is lost. With no lease, it ends the job whoever holds it.
-    pub(super) async fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Failure> {
+    pub(super) async fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Fault> {
         let own = job.clone();
-        let ended = match &self.database {
-            Database::Sqlite(db) => db.call(move |db| db.end(&own, lease)).await?,
-            Database::Postgres(db) => db.end(job, lease).await?,
-        };
-        // A lost lease takes a replica's copy of the request with it, but never the only copy.
-        if ended || self.shared().is_some() {
-            self.spool.discard(job.id).await;
+        match self.shared() {
+            Some(db) => db.end(job, lease).await,
+            None => self.sqlite(0, move |db| db.end(&own, lease)).await,
         }
-        Ok(ended)
     }
 
-    /// Tells this process's followers of a job about the end that [`Self::end`] has stored.
+    /// Tells this process's followers of a job about its end.
     pub(super) fn announce_end(&self, job: &Job) {
-        match &self.database {
-            Database::Sqlite(db) => db.announce_end(job),
-            Database::Postgres(db) => db.refresh_soon(job.id),
+        match self.shared() {
+            Some(db) => db.announce_end(job),
+            None => drop(self.folder.sqlite().inspect(|db| db.announce_end(job))),
+        }
+    }
+
+    /// A job as the database has it, which may lack its latest progress.
+    pub(super) async fn stored(&self, id: Uuid) -> Result<Option<Job>, Fault> {
+        match self.shared() {
+            Some(db) => Ok(db.get(&[id]).await?.pop()),
+            None => self.sqlite(0, move |db| db.stored(id)).await,
         }
     }
 
     /// The job and its changes, the last of which is its end.
-    pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Failure> {
-        match &self.database {
-            Database::Sqlite(db) => db.follow(id).await,
-            Database::Postgres(db) => db.follow(id).await,
+    pub(super) async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Fault> {
+        if let Some(db) = self.shared() {
+            return db.follow(id).await;
+        }
+        match self.folder.sqlite().and_then(|db| db.follow_unfinished(id)) {
+            Some(changes) => Ok(Some(changes)),
+            None => self.sqlite(0, move |db| db.follow(id)).await,
         }
     }
 
     /// A page of jobs, and the cursor of the next if there is one.
-    pub async fn list(&self, filter: Filter) -> Result<(Vec<Job>, Option<i64>), Failure> {
-        let limit = usize::from(filter.limit);
-        let mut page = match &self.database {
-            Database::Sqlite(db) => db.call(move |db| db.page_and_one_more(filter)).await?,
-            Database::Postgres(db) => db.page_and_one_more(filter).await?,
+    pub async fn list(&self, filter: Filter) -> Result<(Vec<Job>, Option<i64>), Fault> {
+        let (limit, _turn) = (usize::from(filter.limit), self.listing.acquire().await);
+        let mut page = match self.shared() {
+            Some(db) => db.page_and_one_more(filter).await?,
+            None => self.sqlite(0, move |db| db.page_and_one_more(filter)).await?,
         };
         let next = page.get(limit).map(|&(number, _)| number);
         page.truncate(limit);
@@ -193,45 +232,47 @@ impl Store {
     }
 
     /// The jobs that have not ended. In a fleet, the counts are a few seconds old.
-    pub fn census(&self) -> Vec<Count> {
-        match &self.database {
-            Database::Sqlite(db) => db.census(),
-            Database::Postgres(db) => db.last_survey.lock().census.clone(),
+    pub(super) fn census(&self) -> Vec<Count> {
+        match self.shared() {
+            Some(db) => db.last_survey.lock().census.clone(),
+            None => self.folder.sqlite().map(|db| db.census()).unwrap_or_default(),
         }
+    }
+
+    /// A single service's jobs that wait. A fleet's are too many to hold.
+    pub(super) fn waiting_here(&self) -> Vec<Job> {
+        self.folder.sqlite().map(|db| db.waiting()).unwrap_or_default()
     }
 
     /// In a fleet it is up to a second old, and has only the first ten thousand.
-    pub async fn line(&self) -> Result<Line, Failure> {
-        match &self.database {
-            Database::Sqlite(db) => Ok(db.line()),
-            Database::Postgres(db) => db.line().await,
+    pub async fn line(&self) -> Result<Line, Fault> {
+        match self.shared() {
+            Some(db) => db.line().await,
+            None => Ok(self.folder.sqlite().map(|db| db.line()).unwrap_or_default()),
         }
     }
 
-    /// For each key, the waiting jobs that no replica of the fleet can take.
-    pub fn stranded(&self) -> BTreeMap<String, usize> {
-        self.shared().map(|db| db.last_survey.lock().stranded.clone()).unwrap_or_default()
+    /// The time by the clock that stamps the ends, and the latest of those.
+    pub(super) async fn clock(&self) -> Result<(Timestamp, Option<Timestamp>), Fault> {
+        let (now, latest_end) = match self.shared() {
+            Some(db) => db.clock().await?,
+            None => {
+                self.sqlite(0, |db| Ok((Timestamp::now().as_millisecond(), db.latest_end()?)))
+                    .await?
+            }
+        };
+        let time = |ms: i64| Timestamp::from_millisecond(ms).unwrap_or(Timestamp::MAX);
+        Ok((time(now), latest_end.map(time)))
     }
 
-    /// Why no job could be stored at the last look, if none could.
-    pub fn outage(&self) -> Option<Failure> {
-        match &self.database {
-            Database::Sqlite(db) => db.outage.lock().clone(),
-            Database::Postgres(db) => db.last_survey.lock().outage.clone(),
-        }
-    }
-
-    /// Takes that look at SQLite. A fleet's survey takes it at PostgreSQL.
-    pub(super) async fn check(&self) {
-        if let Database::Sqlite(db) = &self.database {
-            let _noted = db.call(Sqlite::check).await;
-        }
-    }
-
-    pub(super) async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {
-        match &self.database {
-            Database::Sqlite(db) => db.call(move |db| db.forget_ended_before(time)).await,
-            Database::Postgres(db) => db.forget_ended_before(time).await,
+    /// In pieces, so that no job waits long behind it.
+    pub(super) async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Fault> {
+        match self.shared() {
+            Some(db) => db.forget_ended_before(time).await,
+            None => {
+                while self.sqlite(0, move |db| db.forget_some_ended_before(time)).await? {}
+                Ok(())
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 #[path = "../../../tests/service/cluster.rs"]
 mod cluster;
 
-use std::{fs, io::Write, time::Duration};
+use std::{fs, time::Duration};
 
 use futures_util::future::join_all;
 use rand::{RngCore, SeedableRng};
@@ -12,7 +12,6 @@ use tempfile::TempDir;
 
 use self::cluster::Cluster;
 use super::{types::encode, *};
-use crate::queue::Class;
 use crate::{
     filecoin::{
         Kind,
@@ -33,29 +32,23 @@ async fn open(dir: &TempDir, cluster: Option<&Cluster>) -> Store {
         }
         None => None,
     };
-    Store::open(dir.path(), fleet).unwrap()
+    Store::open(dir.path(), fleet).await.unwrap()
 }
 
-fn entry(store: &Store, request: &[u8]) -> Entry {
-    let mut file = store.spool.create().unwrap();
-    file.write_all(request).unwrap();
+fn entry(request: &[u8]) -> Entry {
     let job = Job {
         miner_id: u64::MAX,
         body_bytes: request.len() as u64,
+        body_checksum: Some(checksum(request)),
+        key: Some("a".into()),
         ..Job::blank(Kind::Porep, Normal, 2)
     };
-    Entry {
-        job,
-        request: file.into_temp_path(),
-        fingerprint: None,
-        key: "a".into(),
-        host_bytes: 1,
-        max_waiting: 1000,
-    }
+    let request = Bytes::copy_from_slice(request);
+    Entry { job, request, spooled: None, fingerprint: None, host_bytes: 1, max_waiting: 1000 }
 }
 
 async fn add(store: &Store, change: impl FnOnce(&mut Entry)) -> Job {
-    let mut entry = entry(store, b"{}");
+    let mut entry = entry(b"{}");
     change(&mut entry);
     let job = entry.job.clone();
     assert!(matches!(store.insert(entry).await.unwrap(), Inserted::New));
@@ -83,7 +76,7 @@ async fn requests_outlive_the_process_until_the_job_ends(dir: &TempDir, cluster:
     for length in [1, 1 << 20, (5 << 19) + 3] {
         let mut request = vec![0; length];
         ChaCha8Rng::seed_from_u64(1).fill_bytes(&mut request);
-        let entry = entry(&store, &request);
+        let entry = entry(&request);
         stored.push((entry.job.clone(), request));
         store.insert(entry).await.unwrap();
     }
@@ -91,7 +84,7 @@ async fn requests_outlive_the_process_until_the_job_ends(dir: &TempDir, cluster:
     let store = open(dir, cluster).await;
     for (job, request) in stored {
         assert_eq!(encode(&get(&store, job.id).await.unwrap()), encode(&job));
-        assert!(fs::read(store.request(&job).await.unwrap()).unwrap() == request);
+        assert!(store.request(&job).await.unwrap() == request);
         assert!(end(&store, &Job { state: State::Cancelled, ..job }, None).await);
     }
     assert_eq!(fs::read_dir(dir.path().join("spool")).unwrap().count(), 0);
@@ -101,24 +94,58 @@ async fn requests_outlive_the_process_until_the_job_ends(dir: &TempDir, cluster:
 async fn one_key_makes_one_job(store: &Store) {
     let given =
         |digest: u8| Fingerprint { idempotency_key: vec![0, 255], body_digest: vec![digest] };
-    let keyed = |digest: u8| Entry { fingerprint: Some(given(digest)), ..entry(store, b"{}") };
-    assert!(store.repeated(given(1)).await.unwrap().is_none());
-    let answers = join_all((0..8).map(|_| store.insert(keyed(1)))).await;
-    let earlier: Vec<Uuid> = answers
-        .into_iter()
-        .filter_map(|answer| match answer.unwrap() {
-            Inserted::Repeated(job) => Some(job.id),
-            _ => None,
-        })
-        .collect();
-    assert_eq!(earlier, [store.repeated(given(1)).await.unwrap().unwrap().id; 7]);
-    assert!(matches!(store.repeated(given(2)).await, Err(Failure::KeyReused)));
-    assert!(matches!(store.insert(keyed(2)).await, Err(Failure::KeyReused)));
+    let keyed = |digest: u8| Entry { fingerprint: Some(given(digest)), ..entry(b"{}") };
+    assert!(store.holder_of(given(1)).await.unwrap().is_none());
+    let entries = [1; 8].map(keyed);
+    let answers = join_all(entries.iter().map(|entry| store.insert(entry.clone()))).await;
+    let is_new = |(_, answer): &(&Entry, Result<Inserted, Fault>)| match answer.as_ref().unwrap() {
+        Inserted::New => true,
+        Inserted::KeyTaken => false,
+        Inserted::QueueFull { .. } => panic!("the queue has room"),
+    };
+    let new: Vec<Uuid> =
+        entries.iter().zip(answers).filter(is_new).map(|(entry, _)| entry.job.id).collect();
+    for digest in [1, 2] {
+        let (job, has_same_body) = store.holder_of(given(digest)).await.unwrap().unwrap();
+        assert_eq!((vec![job.id], has_same_body), (new.clone(), digest == 1));
+    }
+    assert!(matches!(store.insert(keyed(2)).await, Ok(Inserted::KeyTaken)));
+}
+
+async fn a_job_may_be_stored_after_its_end(store: &Store) {
+    let job = Job { state: State::Succeeded(vec![2]), ..entry(b"").job };
+    assert!(!end(store, &job, None).await && store.stored(job.id).await.unwrap().is_none());
+    assert!(matches!(store.insert(Entry::ended(job.clone())).await, Ok(Inserted::New)));
+    assert_eq!(encode(&get(store, job.id).await.unwrap()), encode(&job));
+    assert!(!end(store, &job, None).await && store.claim(&room()).await.unwrap().is_none());
+}
+
+async fn a_claim_takes_only_what_there_is_room_for(store: &Store) {
+    let add = async |key: &str, priority: Priority| {
+        add(store, |new| (new.job.key, new.job.priority) = (Some(key.into()), priority)).await
+    };
+    let (other, oldest) = (add("other", Critical).await, add("a", Low).await);
+    let (normal, high) = (add("a", Normal).await, add("b", High).await);
+    let claim = async |room: Room| {
+        let claimed = store.claim(&room).await.unwrap()?;
+        let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
+        assert!(end(store, &job, claimed.lease).await);
+        Some(job.id)
+    };
+    let mut urgent = Room { except: vec![high.id], ..room() };
+    urgent.wants.iter_mut().for_each(|want| want.least_urgency = 2);
+    assert_eq!(claim(urgent).await, None);
+    assert_eq!(claim(Room { overdue_before: Some(0), ..room() }).await, None);
+    assert_eq!(claim(Room { overdue_before: Some(i64::MAX), ..room() }).await, Some(oldest.id));
+    for expected in [Some(high.id), Some(normal.id), None] {
+        assert_eq!(claim(room()).await, expected);
+    }
+    assert!(end(store, &Job { state: State::Cancelled, ..other }, None).await);
 }
 
 async fn a_job_ends_once(store: &Store) {
     let job = add(store, |_| ()).await;
-    let ends = [State::Failed(Failure::Prover("'\0é".into())), State::Succeeded(vec![1])]
+    let ends = [State::Failed(Failure::Deadly("'\0é".into())), State::Succeeded(vec![1])]
         .map(|state| Job { state, ..job.clone() });
     assert!(end(store, &ends[0], None).await && !end(store, &ends[1], None).await);
     assert_eq!(encode(&get(store, job.id).await.unwrap()), encode(&ends[0]));
@@ -181,25 +208,25 @@ async fn claims_go_by_rank_and_the_queue_has_a_limit(store: &Store) {
         (Kind::WindowPost, Critical, None),
         (Kind::WinningPost, Critical, None),
     ] {
-        let job = Job { deadline, ..Job::blank(kind, priority, 1) };
+        let job = Job { deadline, key: Some("a".into()), ..Job::blank(kind, priority, 1) };
         expected.insert(0, add(store, |new| new.job = job).await.id);
     }
     expected.insert(4, add(store, |_| ()).await.id);
-    let refused = store.insert(Entry { max_waiting: 6, ..entry(store, b"{}") }).await.unwrap();
+    let refused = store.insert(Entry { max_waiting: 6, ..entry(b"{}") }).await.unwrap();
     assert!(matches!(refused, Inserted::QueueFull { waiting: 6 }));
 
     for id in expected {
-        let claimed = store.claim(Class::Sealing, room).await.unwrap().unwrap();
+        let claimed = store.claim(&room()).await.unwrap().unwrap();
         let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
-        assert!(job.id == id && end(store, &job, Some(claimed.lease)).await);
+        assert!(job.id == id && end(store, &job, claimed.lease).await);
     }
-    assert!(store.claim(Class::Sealing, room).await.unwrap().is_none());
+    assert!(store.claim(&room()).await.unwrap().is_none());
 }
 
 async fn only_the_latest_lease_ends_a_job(store: &Store) {
-    let ended = Job { state: State::Succeeded(vec![1]), ..add(store, |_| ()).await };
-    let claim =
-        async || store.claim(Class::Sealing, room).await.unwrap().map(|claimed| claimed.lease);
+    let job = add(store, |_| ()).await;
+    let ended = Job { state: State::Succeeded(vec![1]), ..job.clone() };
+    let claim = async || store.claim(&room()).await.unwrap().and_then(|claimed| claimed.lease);
     let first = claim().await.unwrap();
     store.start(first).await.unwrap();
     assert_eq!(claim().await, None);
@@ -207,22 +234,22 @@ async fn only_the_latest_lease_ends_a_job(store: &Store) {
         ids(store, Filter { status: Some(JobStatus::Running), ..every_job() }).await,
         [ended.id]
     );
-    store.hand_back(first, true).await.unwrap();
+    store.hand_back(first, &job).await.unwrap();
     assert!(!end(store, &ended, Some(first)).await);
     assert_eq!(get(store, ended.id).await.unwrap().status(), JobStatus::Queued);
 
     let second = claim().await.unwrap();
-    store.hand_back(first, true).await.unwrap();
+    store.hand_back(first, &job).await.unwrap();
     assert!(claim().await.is_none() && !end(store, &ended, Some(first)).await);
-    store.hand_back(second, false).await.unwrap();
+    store.hand_back(second, &job).await.unwrap();
     let third = claim().await.unwrap();
-    assert_eq!([first, second, third].map(|lease| lease.starts), [1, 2, 2]);
-    assert_eq!(fs::read(store.request(&ended).await.unwrap()).unwrap(), b"{}");
+    assert_eq!([first, second, third].map(|lease| lease.starts), [1, 1, 1]);
+    assert_eq!(store.request(&ended).await.unwrap(), "{}");
 
     // A cancellation needs no lease, and takes the holder's away.
     assert!(end(store, &Job { state: State::Cancelled, ..ended.clone() }, None).await);
     assert!(!end(store, &ended, Some(third)).await);
-    store.hand_back(third, false).await.unwrap();
+    store.hand_back(third, &job).await.unwrap();
     assert_eq!(claim().await, None);
 }
 
@@ -232,6 +259,8 @@ async fn suite(cluster: Option<&Cluster>) {
     let store = open(&dir, cluster).await;
     claims_go_by_rank_and_the_queue_has_a_limit(&store).await;
     only_the_latest_lease_ends_a_job(&store).await;
+    a_claim_takes_only_what_there_is_room_for(&store).await;
+    a_job_may_be_stored_after_its_end(&store).await;
     store.forget_ended_before(Timestamp::now() + Duration::from_secs(1)).await.unwrap();
     one_key_makes_one_job(&store).await;
     a_job_ends_once(&store).await;
@@ -254,6 +283,8 @@ async fn on_postgres() {
 fn room() -> Room {
     let want = |key: &str| Want {
         key: key.into(),
+        kind: Kind::Porep,
+        least_urgency: 0,
         loaded: key == "a",
         host_bytes: 9,
         patience: Duration::ZERO,
@@ -262,7 +293,7 @@ fn room() -> Room {
 }
 
 async fn claim(db: &Postgres, room: Room) -> Option<Uuid> {
-    db.claim(&room).await.unwrap().map(|claimed| claimed.lease.id)
+    db.claim(&room).await.unwrap().map(|claimed| claimed.job.borrow().id)
 }
 
 #[tokio::test]
@@ -273,7 +304,7 @@ async fn postgres_gives_each_job_to_one_claim_in_order() {
     let db = store.shared().unwrap();
     let add = async |key: &str, priority: Priority, change: fn(&mut Entry)| {
         let change = |new: &mut Entry| {
-            (new.key, new.job.priority) = (key.into(), priority);
+            (new.job.key, new.job.priority) = (Some(key.into()), priority);
             change(new)
         };
         add(&store, change).await.id
@@ -289,7 +320,9 @@ async fn postgres_gives_each_job_to_one_claim_in_order() {
     let mut patient = room();
     patient.wants.iter_mut().for_each(|want| want.patience = Duration::from_mins(1));
     assert_eq!(claim(db, patient).await, None);
-    assert_eq!(claim(db, Room { least_urgency: 4, except: vec![winning], ..room() }).await, None);
+    let mut urgent = Room { except: vec![winning], ..room() };
+    urgent.wants.iter_mut().for_each(|want| want.least_urgency = 4);
+    assert_eq!(claim(db, urgent).await, None);
     assert_eq!(claim(db, Room { overdue_before: Some(3), ..room() }).await, None);
     assert_eq!(claim(db, Room { overdue_before: Some(4), ..room() }).await, Some(oldest));
     for expected in [winning, critical, high, due, warm, cold, low] {
@@ -316,7 +349,7 @@ async fn postgres_fences_a_lease_that_has_run_out() {
     let store = open(&dir, Some(&cluster)).await;
     let (mut db, mut job) = (store.shared().unwrap().clone(), add(&store, |_| ()).await);
     let (id, status) = (job.id, async |id| get(&store, id).await.unwrap().status());
-    let first = db.claim(&room()).await.unwrap().unwrap().lease;
+    let first = db.claim(&room()).await.unwrap().unwrap().lease.unwrap();
     cluster.sql("UPDATE proofd_jobs SET lease_ends_at = now()");
     // The server is younger than a lease.
     assert_eq!(db.requeue_abandoned().await.unwrap(), 0);
@@ -328,16 +361,41 @@ async fn postgres_fences_a_lease_that_has_run_out() {
     cluster.sql("UPDATE proofd_jobs SET lease_ends_at = now()");
     assert_eq!((db.requeue_abandoned().await.unwrap(), status(id).await), (1, JobStatus::Queued));
 
-    let second = db.claim(&room()).await.unwrap().unwrap().lease;
+    let second = db.claim(&room()).await.unwrap().unwrap().lease.unwrap();
     let ended = Job { state: State::Succeeded(vec![1]), ..job.clone() };
-    db.hand_back(first, false).await.unwrap();
-    assert!(db.renew(&[(first, job)]).await.unwrap().is_empty());
+    db.hand_back(first, &job).await.unwrap();
+    assert!(db.renew(&[(first, job.clone())]).await.unwrap().is_empty());
     assert!(!db.end(&ended, Some(first)).await.unwrap() && status(id).await == JobStatus::Running);
 
-    db.hand_back(second, false).await.unwrap();
-    let third = db.claim(&room()).await.unwrap().unwrap().lease;
+    db.hand_back(second, &job).await.unwrap();
+    let third = db.claim(&room()).await.unwrap().unwrap().lease.unwrap();
     assert_eq!([first, second, third].map(|lease| lease.starts), [1, 2, 2]);
     assert!(
         !db.end(&ended, Some(second)).await.unwrap() && db.end(&ended, Some(third)).await.unwrap()
     );
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL's programs"]
+async fn postgres_strands_no_job_when_its_clock_is_set_back() {
+    let (dir, cluster) = (TempDir::new().unwrap(), Cluster::start());
+    let store = open(&dir, Some(&cluster)).await;
+    let (mut db, job) = (store.shared().unwrap().clone(), add(&store, |_| ()).await);
+    let set_back = || {
+        cluster.sql(
+            "UPDATE proofd_jobs SET accepted_at = accepted_at + '1 day', renewed_at = renewed_at + '1 day',
+                                    lease_ends_at = lease_ends_at + '1 day'",
+        )
+    };
+    let mut patient = room();
+    patient.wants.iter_mut().for_each(|want| want.patience = Duration::from_mins(1));
+    set_back();
+    assert_eq!(claim(&db, patient).await, Some(job.id));
+
+    db.lease = Duration::ZERO;
+    assert_eq!(db.requeue_abandoned().await.unwrap(), 0);
+    set_back();
+    assert_eq!(db.requeue_abandoned().await.unwrap(), 1);
+    cluster.sql("INSERT INTO proofd_offers VALUES ('a', 9, now() + '1 day')");
+    assert_eq!(db.stranded(Duration::from_mins(1)).await.unwrap().get("a"), Some(&1));
 }

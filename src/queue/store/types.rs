@@ -2,14 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tempfile::TempPath;
+use bytes::Bytes;
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::{
-    failure::Failure,
     filecoin::{Kind, Subject},
-    queue::job::{Job, JobStatus},
+    queue::{
+        job::{Job, JobStatus},
+        rank::stored_urgency,
+        spool::SpoolFile,
+    },
 };
 
 /// What tells a repeated submission from a new one.
@@ -20,22 +23,31 @@ pub struct Fingerprint {
 }
 
 /// A job to store.
+#[derive(Clone)]
 pub struct Entry {
     pub job: Job,
-    /// In the spool.
-    pub request: TempPath,
+    pub request: Bytes,
+    /// A file that holds the request already.
+    pub spooled: Option<Arc<SpoolFile>>,
     pub fingerprint: Option<Fingerprint>,
-    /// What a fleet's replica must have to claim it: this key, and this much host memory.
-    pub key: String,
+    /// The host memory that a fleet's replica must have to claim it.
     pub host_bytes: u64,
     /// The job is refused if this many wait already.
     pub max_waiting: usize,
 }
 
+impl Entry {
+    /// For a job that has ended before it could be stored.
+    pub fn ended(job: Job) -> Self {
+        let (request, spooled, fingerprint, host_bytes) = Default::default();
+        Self { job, request, spooled, fingerprint, host_bytes, max_waiting: usize::MAX }
+    }
+}
+
 pub enum Inserted {
     New,
-    /// The job that an earlier submission with the same fingerprint has made.
-    Repeated(Box<Job>),
+    /// Another job has its idempotency key.
+    KeyTaken,
     QueueFull {
         waiting: usize,
     },
@@ -78,10 +90,11 @@ pub struct Lease {
 pub struct Claimed {
     /// What its holder sends here is the job's progress.
     pub job: watch::Sender<Job>,
-    pub lease: Lease,
+    /// `None` for a PoSt that is claimed from memory.
+    pub lease: Option<Lease>,
     /// The job's number in the order of arrival.
     pub arrival: i64,
-    /// The host memory that the job's [`Entry`] gave. SQLite keeps none, since its one replica takes every job.
+    /// The host memory that the job's [`Entry`] gave. Only PostgreSQL keeps it.
     pub host_bytes: u64,
 }
 
@@ -89,21 +102,34 @@ pub struct Claimed {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Want {
     pub key: String,
-    /// Among jobs of one urgency and deadline, those for a loaded key go first.
+    pub kind: Kind,
+    pub least_urgency: i16,
+    /// The rest only choose among a fleet's replicas. Among jobs of one urgency and deadline, those for a loaded key go first.
     pub loaded: bool,
     pub host_bytes: u64,
     /// How long a job must have waited for a better replica.
     pub patience: Duration,
 }
 
-/// The jobs that a replica of a fleet would take.
+/// The jobs that a replica would take.
 #[derive(Debug, Default, PartialEq)]
 pub struct Room {
     pub wants: Vec<Want>,
-    pub least_urgency: i16,
     pub except: Vec<Uuid>,
     /// Take the oldest job, whatever its rank, if it arrived before this.
     pub overdue_before: Option<i64>,
+}
+
+impl Room {
+    /// For a job that has no other replica to go to. One that an earlier release stored names no
+    /// key, so any of its kind may do.
+    pub fn takes(&self, job: &Job) -> bool {
+        let wants = |want: &Want| {
+            job.key.as_ref().map_or(want.kind == job.kind, |key| *key == want.key)
+                && stored_urgency(job) >= want.least_urgency
+        };
+        self.wants.iter().any(wants) && !self.except.contains(&job.id)
+    }
 }
 
 /// The jobs of one kind that have not ended.
@@ -114,16 +140,10 @@ pub struct Count {
     pub running: usize,
 }
 
-pub fn decode(json: &str) -> Result<Job, Failure> {
-    serde_json::from_str(json).map_err(Failure::storage)
+pub fn decode(json: &str) -> serde_json::Result<Job> {
+    serde_json::from_str(json)
 }
 
 pub fn encode(job: &Job) -> String {
     serde_json::to_string(job).expect("a job has no map")
-}
-
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
-    tokio::task::spawn_blocking(work).await.map_err(Failure::storage)?
 }

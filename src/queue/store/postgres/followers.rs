@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::Postgres;
 use crate::{
-    failure::Failure,
+    health::Fault,
     queue::{jittered, job::Job},
 };
 
@@ -25,7 +25,7 @@ pub struct Followers {
 
 impl Postgres {
     /// The job, and the changes that [`Self::refresh_followers`] finds.
-    pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Failure> {
+    pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Fault> {
         let Some(job) = self.get(&[id]).await?.pop() else { return Ok(None) };
         if job.has_ended() {
             return Ok(Some(watch::channel(job).1));
@@ -41,6 +41,14 @@ impl Postgres {
         if self.followers.jobs.lock().contains_key(&id) {
             self.followers.stale.notify_one();
         }
+    }
+
+    pub fn announce_end(&self, job: &Job) {
+        self.followers
+            .jobs
+            .lock()
+            .remove(&job.id)
+            .inspect(|sender| drop(sender.send_replace(job.clone())));
     }
 
     /// Never returns.
@@ -60,7 +68,7 @@ impl Postgres {
             for id in ids {
                 let goes_on = found.remove(&id).is_some_and(|job| {
                     let goes_on = !job.has_ended();
-                    update(&jobs[&id], job);
+                    jobs.get(&id).inspect(|sender| update(sender, job));
                     goes_on
                 });
                 if !goes_on {
@@ -72,7 +80,7 @@ impl Postgres {
 }
 
 fn update(sender: &watch::Sender<Job>, job: Job) {
-    let outline = |job: &Job| (job.status(), job.progress.partitions_done);
+    let outline = |job: &Job| (job.status(), job.progress.partitions_done, job.setback.clone());
     sender.send_if_modified(|known| {
         let changed = outline(known) != outline(&job);
         *known = job;

@@ -6,17 +6,18 @@ use clap::ValueEnum;
 use sqlx::{Row, postgres::PgRow, query};
 use tokio::sync::Mutex;
 
-use super::Postgres;
-use crate::{failure::Failure, filecoin::Kind, queue::store::types::Line};
+use super::{Postgres, session::fault};
+use crate::{filecoin::Kind, health::Fault, queue::store::types::Line};
 
 const FRESH: Duration = Duration::from_secs(1);
 const MOST_JOBS: i32 = 10_000;
 
 #[derive(Default)]
-pub struct LastLine(Mutex<Option<(Instant, Result<Line, Failure>)>>);
+pub struct LastLine(Mutex<Option<(Instant, Result<Line, Fault>)>>);
 
 impl Postgres {
-    pub async fn line(&self) -> Result<Line, Failure> {
+    pub async fn line(&self) -> Result<Line, Fault> {
+        self.ensure_sound()?;
         let mut last = self.last_line.0.lock().await;
         if let Some((_, line)) = last.as_ref().filter(|(time, _)| time.elapsed() < FRESH) {
             return line.clone();
@@ -26,13 +27,10 @@ impl Postgres {
              ORDER BY urgency DESC, deadline_ms, number LIMIT $1",
         );
         let read = |row: &PgRow| {
-            Ok((
-                row.try_get(0)?,
-                Kind::from_str(row.try_get(1)?, false).map_err(Failure::Database)?,
-            ))
+            Ok((row.try_get(0)?, Kind::from_str(row.try_get(1)?, false).map_err(fault)?))
         };
         let rows = self.clients.rows(select.bind(MOST_JOBS)).await;
-        let line: Result<Line, Failure> = rows.and_then(|rows| rows.iter().map(read).collect());
+        let line: Result<Line, Fault> = rows.and_then(|rows| rows.iter().map(read).collect());
         *last = Some((Instant::now(), line.clone()));
         line
     }

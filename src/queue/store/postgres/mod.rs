@@ -1,5 +1,6 @@
 //! A fleet's jobs in PostgreSQL.
 
+mod connecting;
 mod followers;
 mod leases;
 mod line;
@@ -8,46 +9,40 @@ mod offers;
 mod requests;
 mod session;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
-use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use sqlx::{
-    ConnectOptions, Row, SqlSafeStr,
-    migrate::{MigrateError, Migration, MigrationType, Migrator},
-    postgres::{PgConnectOptions, PgRow},
-    query,
-};
-use tokio::time::timeout;
+use sqlx::{Row, postgres::PgRow, query};
 use uuid::Uuid;
 
 pub use self::notices::Notice;
 use self::{
     followers::Followers,
     line::LastLine,
-    session::{PATIENCE, Pool, Query},
+    session::{Pool, Query, fault},
 };
 use super::types::{Count, Entry, Filter, Fingerprint, Inserted, Lease, decode, encode};
 use crate::{
-    failure::Failure,
     filecoin::Subject,
+    health::{Fault, Health},
     queue::{
         job::{Job, State, name},
         rank::stored_urgency,
     },
 };
 
-/// A released migration never changes. The table `proofd_migrations` lists those that have run.
-const MIGRATIONS: &[&str] = &[include_str!("1.sql"), include_str!("2.sql"), include_str!("3.sql")];
-
 /// What a replica last learnt of the whole fleet.
 #[derive(Default)]
 pub struct Survey {
     /// From the last look that got an answer.
     pub census: Vec<Count>,
-    /// Why the look after that got none.
-    pub outage: Option<Failure>,
+    /// The keys that some replica can prove with.
+    pub offered: Vec<String>,
     /// For each key, the waiting jobs that no replica can take.
     pub stranded: BTreeMap<String, usize>,
 }
@@ -60,16 +55,18 @@ pub struct Postgres {
     work: Pool,
     /// How long a claim lasts without being renewed.
     pub lease: Duration,
+    pub health: Arc<Health>,
+    is_migrated: Arc<AtomicBool>,
     followers: Arc<Followers>,
     last_line: Arc<LastLine>,
     pub last_survey: Arc<Mutex<Survey>>,
 }
 
-/// From the columns `job` and `status`. Only the second says whether a replica holds it now.
-fn job_of(row: &PgRow) -> Result<Job, Failure> {
-    let mut job = decode(row.try_get("job")?)?;
+/// From the columns `job`, `key` and `status`. Only the last says whether a replica holds it now.
+fn job_of(row: &PgRow) -> Result<Job, Fault> {
+    let mut job = Job { key: row.try_get("key")?, ..decode(row.try_get("job")?).map_err(fault)? };
     match row.try_get("status")? {
-        "queued" => (job.state, job.progress.partitions_done) = (State::Queued, 0),
+        "queued" => job = job.requeued(),
         "running" => job.state = State::Running,
         _ => {}
     }
@@ -86,67 +83,23 @@ fn with_subject<'a>(query: Query<'a>, subject: &Subject) -> Query<'a> {
         .bind(request_id.map(String::into_bytes))
 }
 
-/// Replicas that start together take turns, under an advisory lock.
-async fn migrate(options: &PgConnectOptions) -> Result<()> {
-    let mut connection = timeout(PATIENCE, options.connect()).await.context("no answer")??;
-    let migrations = (1..).zip(MIGRATIONS).map(|(version, &sql)| {
-        Migration::new(version, "".into(), MigrationType::Simple, sql.into_sql_str(), false)
-    });
-    let mut migrator = Migrator::with_migrations(migrations.collect());
-    match migrator.dangerous_set_table_name("proofd_migrations").run(&mut connection).await {
-        Err(MigrateError::VersionMissing(_)) => bail!("a later release of proofd has written it"),
-        outcome => Ok(outcome?),
-    }
-}
-
 impl Postgres {
-    /// Connects and migrates. No error quotes the URL, which may hold a password.
-    pub async fn connect(url: &str, lease: Duration) -> Result<Self> {
-        let url = url.trim();
-        ensure!(
-            url.starts_with("postgres://") || url.starts_with("postgresql://"),
-            "--database-url is not of the form postgres://USER:PASSWORD@HOST/DATABASE"
-        );
-        let options: PgConnectOptions = url.parse().context(
-            "--database-url cannot be read; in a password, write / as %2F, # as %23 and ? as %3F",
-        )?;
-        let options = options.application_name("proofd").disable_statement_logging();
-        // sqlx's errors already quote their causes.
-        if let Err(error) = migrate(&options).await {
-            bail!(
-                "cannot use the database at {}:{}: {error}",
-                options.get_host(),
-                options.get_port()
-            );
-        }
-        Ok(Self {
-            clients: Pool::new(&options, 4),
-            work: Pool::new(&options, 2),
-            lease,
-            followers: Arc::default(),
-            last_line: Arc::default(),
-            last_survey: Arc::default(),
-        })
-    }
-
-    pub(super) async fn repeated(&self, given: &Fingerprint) -> Result<Option<Job>, Failure> {
+    pub(super) async fn holder_of(
+        &self,
+        given: &Fingerprint,
+    ) -> Result<Option<(Job, bool)>, Fault> {
+        self.ensure_sound()?;
         let select = query(
-            "SELECT job, status, body_digest = $2 AS same FROM proofd_jobs WHERE idempotency_key = $1",
+            "SELECT job, key, status, body_digest = $2 AS same FROM proofd_jobs WHERE idempotency_key = $1",
         );
-        match self
-            .clients
-            .rows(select.bind(&given.idempotency_key).bind(&given.body_digest))
-            .await?
-            .pop()
-        {
-            Some(row) if row.try_get("same")? => job_of(&row).map(Some),
-            Some(_) => Err(Failure::KeyReused),
-            None => Ok(None),
-        }
+        let rows =
+            self.clients.rows(select.bind(&given.idempotency_key).bind(&given.body_digest)).await?;
+        rows.first().map(|row| Ok((job_of(row)?, row.try_get("same")?))).transpose()
     }
 
-    pub async fn insert(&self, entry: &Entry) -> Result<Inserted, Failure> {
-        let Entry { job, request, fingerprint, key, host_bytes, max_waiting } = entry;
+    pub async fn insert(&self, entry: &Entry) -> Result<Inserted, Fault> {
+        self.ensure_sound()?;
+        let Entry { job, request, fingerprint, host_bytes, max_waiting, .. } = entry;
         let waiting = self.queued(*max_waiting).await?;
         if waiting >= *max_waiting {
             return Ok(Inserted::QueueFull { waiting });
@@ -156,12 +109,14 @@ impl Postgres {
         let insert = query(
             "INSERT INTO proofd_jobs (id, job, kind, miner_id, idempotency_key, body_digest,
                                       key, host_bytes, urgency, deadline_ms,
-                                      registered_proof, sector_number, partition_index, request_id)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $12, $13, $14, $15)
+                                      registered_proof, sector_number, partition_index, request_id,
+                                      status, ended_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $13, $14, $15, $16,
+                     $12, CASE WHEN $12 <> 'queued' THEN now() END)
              ON CONFLICT (idempotency_key) DO NOTHING
              RETURNING CASE WHEN $11 OR NOT EXISTS (
                  SELECT FROM (SELECT accepted_at FROM proofd_jobs ORDER BY number DESC LIMIT 1) last
-                 WHERE last.accepted_at > clock_timestamp() - interval '250 ms'
+                 WHERE last.accepted_at BETWEEN clock_timestamp() - interval '250 ms' AND clock_timestamp()
              ) THEN pg_notify('proofd', '') END",
         )
         .bind(job.id)
@@ -170,23 +125,21 @@ impl Postgres {
         .bind(job.miner_id.to_string())
         .bind(fingerprint.as_ref().map(|given| &given.idempotency_key))
         .bind(fingerprint.as_ref().map(|given| &given.body_digest))
-        .bind(key)
+        .bind(job.key.as_deref().unwrap_or_default())
         .bind(*host_bytes as i64)
         .bind(stored_urgency(job))
         .bind(job.deadline.unwrap_or(Timestamp::MAX).as_millisecond())
-        .bind(notices::is_urgent(job));
-        match (session.rows(with_subject(insert, &job.subject)).await?.is_empty(), fingerprint) {
-            (true, Some(fingerprint)) => {
-                drop(session);
-                let gone = || Failure::Database("the job with this key has just expired".into());
-                Ok(Inserted::Repeated(self.repeated(fingerprint).await?.ok_or_else(gone)?.into()))
-            }
-            _ => session.commit().await.map(|()| Inserted::New),
+        .bind(notices::is_urgent(job))
+        .bind(name(job.status()));
+        match session.rows(with_subject(insert, &job.subject)).await?.is_empty() {
+            true => Ok(Inserted::KeyTaken),
+            false => session.commit().await.map(|()| Inserted::New),
         }
     }
 
     /// Without a lease it ends the job whoever holds it, and tells them.
-    pub async fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Failure> {
+    pub async fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Fault> {
+        self.ensure_sound()?;
         let end = query(
             "WITH ended AS (
                  UPDATE proofd_jobs SET job = $2, status = $3, ended_at = now()
@@ -195,7 +148,8 @@ impl Postgres {
                  RETURNING id
              ), dropped AS (DELETE FROM proofd_requests WHERE id IN (SELECT id FROM ended))
              SELECT CASE WHEN $5 OR coalesce(
-                 (SELECT max(ended_at) FROM proofd_jobs) < now() - interval '250 ms', true
+                 (SELECT max(ended_at) FROM proofd_jobs) NOT BETWEEN now() - interval '250 ms' AND clock_timestamp(),
+                 true
              ) THEN pg_notify('proofd', id::text) END FROM ended",
         )
         .bind(job.id)
@@ -206,15 +160,15 @@ impl Postgres {
         Ok(!self.work.rows(end).await?.is_empty())
     }
 
-    pub async fn get(&self, ids: &[Uuid]) -> Result<Vec<Job>, Failure> {
-        let select = query("SELECT job, status FROM proofd_jobs WHERE id = ANY($1)").bind(ids);
+    pub async fn get(&self, ids: &[Uuid]) -> Result<Vec<Job>, Fault> {
+        let select = query("SELECT job, key, status FROM proofd_jobs WHERE id = ANY($1)").bind(ids);
         self.clients.rows(select).await?.iter().map(job_of).collect()
     }
 
-    pub async fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>, Failure> {
+    pub async fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>, Fault> {
         let Filter { status, kind, cursor, limit, .. } = filter;
         let select = query(
-            "SELECT number, job, status FROM proofd_jobs
+            "SELECT number, job, key, status FROM proofd_jobs
              WHERE number <= $1 AND ($2 IS NULL OR status = $2) AND ($3 IS NULL OR kind = $3)
                AND ($4 IS NULL OR miner_id = ANY($4)) AND ($6 IS NULL OR registered_proof = $6)
                AND ($7 IS NULL OR sector_number = $7) AND ($8 IS NULL OR partition_index = $8)
@@ -236,8 +190,19 @@ impl Postgres {
             .collect()
     }
 
+    /// The server's time and its latest end, in milliseconds of Unix time.
+    pub(super) async fn clock(&self) -> Result<(i64, Option<i64>), Fault> {
+        self.ensure_sound()?;
+        let select = query(
+            "SELECT (1000 * extract(epoch FROM now()))::bigint,
+                    (1000 * extract(epoch FROM max(ended_at)))::bigint FROM proofd_jobs",
+        );
+        let rows = self.clients.rows(select).await?;
+        Ok((rows[0].try_get(0)?, rows[0].try_get(1)?))
+    }
+
     /// In pieces, so that no statement runs long and no replica waits for another's.
-    pub(super) async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {
+    pub(super) async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Fault> {
         const PIECE: i32 = 5000;
         let delete = "DELETE FROM proofd_jobs WHERE number = ANY(ARRAY(
                           SELECT number FROM proofd_jobs WHERE ended_at < to_timestamp($1)

@@ -12,8 +12,11 @@ use sqlx::{
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::{Postgres, session::in_time};
-use crate::{failure::Failure, filecoin::Priority, queue::job::Job};
+use super::{
+    Postgres,
+    session::{fault, in_time},
+};
+use crate::{filecoin::Priority, health::Fault, queue::job::Job};
 
 /// After this, the connection is asked whether it is still there.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -29,8 +32,8 @@ pub fn is_urgent(job: &Job) -> bool {
 
 impl Postgres {
     /// Passes on notices until the connection is lost.
-    pub async fn listen(&self, hear: impl Fn(Notice)) -> Result<Infallible, Failure> {
-        let options = self.work.0.connect_options().as_ref().clone();
+    pub async fn listen(&self, hear: impl Fn(Notice)) -> Result<Infallible, Fault> {
+        let options = self.work.connections.connect_options().as_ref().clone();
         let own = PgPoolOptions::new().max_connections(1).connect_lazy_with(options);
         let mut listener = in_time(PgListener::connect_with(&own)).await?;
         listener.eager_reconnect(false);
@@ -40,7 +43,7 @@ impl Postgres {
                 in_time(listener.execute("SELECT")).await?;
                 continue;
             };
-            let notice = heard?.ok_or_else(|| Failure::Database("it has hung up".into()))?;
+            let notice = heard?.ok_or_else(|| fault("it has hung up"))?;
             hear(notice.payload().parse().map_or(Notice::Queued, Notice::Ended));
         }
     }

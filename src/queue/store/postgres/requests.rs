@@ -1,59 +1,47 @@
-//! Requests, streamed between the spool and the database a part at a time.
+//! Requests, between memory and the database a part at a time.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    path::Path,
-    sync::Arc,
-};
-
+use bytes::Bytes;
 use sqlx::{Row, query};
 use uuid::Uuid;
 
-use super::{Postgres, session::Session};
+use super::{
+    Postgres,
+    session::{Session, fault},
+};
 use crate::{
-    failure::Failure,
-    queue::{job::Job, store::types::blocking},
+    health::{Fault, compute},
+    queue::job::Job,
 };
 
-const PART_BYTES: u64 = 1 << 20;
+const PART_BYTES: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = 1;
 
-/// The next part of a file, compressed, unless the file has ended.
-fn read_part(file: &File) -> io::Result<Option<Vec<u8>>> {
-    let mut part = Vec::with_capacity(PART_BYTES as usize);
-    file.take(PART_BYTES).read_to_end(&mut part)?;
-    (!part.is_empty()).then(|| zstd::bulk::compress(&part, ZSTD_LEVEL)).transpose()
-}
-
-pub async fn upload(session: &mut Session, id: Uuid, path: &Path) -> Result<(), Failure> {
-    let file = Arc::new(File::open(path).map_err(Failure::storage)?);
-    for part in 0i32.. {
-        let file = file.clone();
-        let Some(bytes) = blocking(move || read_part(&file).map_err(Failure::storage)).await?
-        else {
-            break;
-        };
+pub async fn upload(session: &mut Session, id: Uuid, request: &Bytes) -> Result<(), Fault> {
+    for (part, bytes) in (0i32..).zip(request.chunks(PART_BYTES)) {
+        let bytes = request.slice_ref(bytes);
+        let packed =
+            compute(move || zstd::bulk::compress(&bytes, ZSTD_LEVEL)).await?.map_err(fault)?;
         let insert = query("INSERT INTO proofd_requests VALUES ($1, $2, $3)");
-        session.rows(insert.bind(id).bind(part).bind(bytes)).await?;
+        session.rows(insert.bind(id).bind(part).bind(packed)).await?;
     }
     Ok(())
 }
 
 impl Postgres {
-    pub async fn download(&self, job: &Job, path: &Path) -> Result<(), Failure> {
-        let file = Arc::new(File::create(path).map_err(Failure::storage)?);
-        for part in 0..job.body_bytes.div_ceil(PART_BYTES) as i32 {
+    /// `None` if a part is gone or damaged.
+    pub async fn download(&self, job: &Job) -> Result<Option<Vec<u8>>, Fault> {
+        let mut request = Vec::with_capacity(job.body_bytes as usize);
+        for part in 0..(job.body_bytes as usize).div_ceil(PART_BYTES) as i32 {
             let select = query("SELECT bytes FROM proofd_requests WHERE id = $1 AND part = $2");
-            let row = self.work.rows(select.bind(job.id).bind(part)).await?.pop();
-            let row = row.ok_or_else(|| Failure::Database("the job's request is gone".into()))?;
-            let file = file.clone();
-            blocking(move || {
-                zstd::stream::copy_decode(row.try_get::<&[u8], _>(0)?, &*file)
-                    .map_err(Failure::storage)
-            })
-            .await?;
+            let Some(row) = self.work.rows(select.bind(job.id).bind(part)).await?.pop() else {
+                return Ok(None);
+            };
+            let packed: Vec<u8> = row.try_get(0)?;
+            match compute(move || zstd::bulk::decompress(&packed, PART_BYTES)).await? {
+                Ok(bytes) => request.extend(bytes),
+                Err(_) => return Ok(None),
+            }
         }
-        Ok(())
+        Ok(Some(request))
     }
 }

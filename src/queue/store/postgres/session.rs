@@ -1,6 +1,6 @@
 //! Statements with a time limit, since a connection that is cut off gives no error.
 
-use std::time::Duration;
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use sqlx::{
     Connection, PgPool,
@@ -10,28 +10,36 @@ use sqlx::{
 };
 use tokio::time::timeout;
 
-use crate::failure::Failure;
+use crate::health::{Dependency, Fault, Health};
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
 pub type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
 
-impl From<sqlx::Error> for Failure {
+pub fn fault(error: impl Display) -> Fault {
+    Dependency::Database.fault(error)
+}
+
+impl From<sqlx::Error> for Fault {
     fn from(error: sqlx::Error) -> Self {
-        Self::Database(error.to_string())
+        fault(error)
     }
 }
 
-pub async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Failure> {
-    let late = |_| Failure::Database(format!("it gave no answer in {PATIENCE:?}"));
+pub async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Fault> {
+    let late = |_| fault(format_args!("it gave no answer in {PATIENCE:?}"));
     Ok(timeout(PATIENCE, work).await.map_err(late)??)
 }
 
 #[derive(Clone)]
-pub struct Pool(pub PgPool);
+pub struct Pool {
+    pub connections: PgPool,
+    /// Learns of every error, unless this is `None`.
+    health: Option<Arc<Health>>,
+}
 
 impl Pool {
-    pub fn new(options: &PgConnectOptions, connections: u32) -> Self {
+    pub fn new(options: &PgConnectOptions, connections: u32, health: Option<Arc<Health>>) -> Self {
         let pool = PgPoolOptions::new()
             .max_connections(connections)
             .acquire_timeout(PATIENCE)
@@ -47,16 +55,21 @@ impl Pool {
                     Ok(true)
                 })
             });
-        Self(pool.connect_lazy_with(options.clone()))
+        Self { connections: pool.connect_lazy_with(options.clone()), health }
     }
 
-    pub async fn rows(&self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
-        Session(Some(self.0.acquire().await?)).last(query).await
+    pub async fn rows(&self, query: Query<'_>) -> Result<Vec<PgRow>, Fault> {
+        let rows =
+            async { Session(Some(self.connections.acquire().await?)).last(query).await }.await;
+        if let (Err(fault), Some(health)) = (&rows, &self.health) {
+            health.set(Some(fault.clone()));
+        }
+        rows
     }
 
     /// The server ends the transaction of a replica that falls silent, and frees its locks.
-    pub async fn begin(&self) -> Result<Session, Failure> {
-        let mut session = Session(Some(self.0.acquire().await?));
+    pub async fn begin(&self) -> Result<Session, Fault> {
+        let mut session = Session(Some(self.connections.acquire().await?));
         session.rows(query("BEGIN")).await?;
         session.rows(query("SET LOCAL idle_in_transaction_session_timeout = '30s'")).await?;
         Ok(session)
@@ -74,16 +87,16 @@ impl Drop for Session {
 }
 
 impl Session {
-    pub async fn rows(&mut self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
+    pub async fn rows(&mut self, query: Query<'_>) -> Result<Vec<PgRow>, Fault> {
         in_time(query.fetch_all(&mut **self.0.as_mut().expect("only its end takes it"))).await
     }
 
-    pub async fn commit(self) -> Result<(), Failure> {
+    pub async fn commit(self) -> Result<(), Fault> {
         self.last(query("COMMIT")).await.map(drop)
     }
 
     /// Returns the connection to the pool if the statement succeeds.
-    async fn last(mut self, query: Query<'_>) -> Result<Vec<PgRow>, Failure> {
+    async fn last(mut self, query: Query<'_>) -> Result<Vec<PgRow>, Fault> {
         let rows = self.rows(query).await?;
         self.0 = None;
         Ok(rows)

@@ -1,113 +1,118 @@
-//! One replica's jobs in SQLite. The methods that return a `Result` and are not async block.
+//! One replica's jobs in SQLite. The methods that return a `Result` block, as does `ensure_indexes`.
 
+mod lists;
 mod unfinished;
 
 use std::{
-    fs,
+    fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use rusqlite::{Connection, OptionalExtension, Params, params, params_from_iter, types::Value};
+use rusqlite::{Connection, OptionalExtension, Params, config::DbConfig, params};
 use rusqlite_migration::{M, Migrations};
-use serde::Serialize;
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::warn;
 use uuid::Uuid;
 
 use self::unfinished::Unfinished;
-use super::types::{
-    Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, blocking, decode, encode,
-};
-use crate::{
-    failure::Failure,
-    filecoin::Subject,
-    queue::{
-        job::{Job, name},
-        rank::Class,
-        reserve::Reserve,
-        spool::{Fate, Spool, set_aside},
+use super::{
+    Unsuitable, is_intact,
+    types::{
+        Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, Room, decode, encode,
     },
+};
+use crate::queue::{
+    job::{Job, name},
+    rank::Class,
+    reserve::Reserve,
+    spool::{Fate, Spool, set_aside},
 };
 
 /// A released migration never changes. SQLite's `user_version` counts those that have run.
 const MIGRATIONS: &[M] = &[M::up(include_str!("1.sql")), M::up(include_str!("2.sql"))];
 
-pub struct Sqlite {
-    writer: Mutex<Connection>,
-    /// A connection of its own, so that no read waits for a write to reach the disk.
-    reader: Mutex<Connection>,
-    unfinished: Mutex<Unfinished>,
-    reserve: Reserve,
-    /// The database and its log, with their inodes. SQLite goes on writing to a deleted file.
-    files: [(PathBuf, Option<u64>); 2],
-    /// Why the last check found that no job could be stored, if it did.
-    pub outage: Mutex<Option<Failure>>,
-}
+/// How many jobs one statement deletes. The pages that it writes fit in the reserve's room.
+const FORGOTTEN_AT_ONCE: usize = 50;
 
 pub const FILE_NAME: &str = "jobs.sqlite";
 
-/// Of a file that holds something.
-fn inode(path: &Path) -> Option<u64> {
-    fs::metadata(path).ok().filter(|file| file.len() > 0).map(|file| file.ino())
+pub struct Sqlite {
+    writer: Mutex<Connection>,
+    /// Connections of their own, so that no read of one job waits for a write or a list.
+    reader: Mutex<Connection>,
+    lister: Mutex<Connection>,
+    unfinished: Mutex<Unfinished>,
+    spool: Spool,
+    reserve: Reserve,
+    has_indexes: AtomicBool,
+    /// The database and its log, with their inodes. SQLite goes on writing to a deleted file.
+    files: [(PathBuf, u64); 2],
 }
 
-/// As `encode` writes it within a job, and `->` reads it from there.
-fn json(value: impl Serialize) -> String {
-    serde_json::to_string(&value).expect("it has no map")
+fn has_content(path: &Path) -> io::Result<bool> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        file => Ok(file?.len() > 0),
+    }
+}
+
+/// A connection that leaves the files alone when it closes, since by then they may be another store's.
+fn connect(path: &Path) -> Result<Connection> {
+    let connection = Connection::open(path)?;
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    Ok(connection)
 }
 
 /// The jobs that a query's end selects, with their numbers.
-fn select(
-    connection: &Connection,
-    rest: &str,
-    values: impl Params,
-) -> Result<Vec<(i64, Job)>, Failure> {
+fn select(connection: &Connection, rest: &str, values: impl Params) -> Result<Vec<(i64, Job)>> {
     let mut query = connection.prepare_cached(&format!("SELECT number, job FROM jobs {rest}"))?;
     let rows = query
         .query_and_then(values, |row| Ok((row.get(0)?, decode(&row.get::<_, String>(1)?)?)))?;
     rows.collect()
 }
 
-fn repeated(connection: &Connection, fingerprint: &Fingerprint) -> Result<Option<Job>, Failure> {
+fn stored(connection: &Connection, id: Uuid) -> Result<Option<Job>> {
+    Ok(select(connection, "WHERE id = ?", [id.to_string()])?.pop().map(|(_, job)| job))
+}
+
+fn holder_of(connection: &Connection, fingerprint: &Fingerprint) -> Result<Option<(Job, bool)>> {
     let found = connection.query_one(
         "SELECT job, body_digest = ? FROM jobs WHERE idempotency_key = ?",
         [&fingerprint.body_digest, &fingerprint.idempotency_key],
         |row| Ok((row.get::<_, String>(0)?, row.get(1)?)),
     );
-    match found.optional()? {
-        Some((job, true)) => decode(&job).map(Some),
-        Some((_, false)) => Err(Failure::KeyReused),
-        None => Ok(None),
-    }
-}
-
-impl From<rusqlite::Error> for Failure {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::storage(error)
-    }
+    found.optional()?.map(|(job, has_same_body)| Ok((decode(&job)?, has_same_body))).transpose()
 }
 
 impl Sqlite {
     /// The leases of the last process have ended with it, so every unfinished job is queued.
-    pub fn open(data_dir: &Path) -> Result<Self> {
+    pub fn open(data_dir: &Path, spool: Spool) -> Result<Self> {
         let [path, log] = ["", "-wal"].map(|end| data_dir.join(format!("{FILE_NAME}{end}")));
         // SQLite would delete the log of an empty database, with the latest jobs in it.
-        if inode(&path).is_none() && inode(&log).is_some() {
+        if !has_content(&path)? && has_content(&log)? {
             set_aside(data_dir, &log)?;
         }
         let reserve = Reserve::new(data_dir);
         reserve.release();
-        let mut writer = Connection::open(&path)?;
+        let mut writer = connect(&path)?;
         let version: u32 = writer.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        ensure!(version as usize <= MIGRATIONS.len(), "a later release of proofd has written it");
+        if version as usize > MIGRATIONS.len() {
+            bail!(Unsuitable("a later release of proofd has written it".into()));
+        }
+        ensure!(!writer.is_readonly("main")?, "{FILE_NAME} is read-only");
+        if version == 0 {
+            // So that deleting jobs can give room back to the disk. It can be set only now.
+            writer.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
+        }
         writer.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
         Migrations::from_slice(MIGRATIONS).to_latest(&mut writer)?;
-        let requeue = "UPDATE jobs SET status = 'queued' WHERE status = 'running'";
+        let requeue =
+            "UPDATE jobs SET status = 'queued' WHERE ended_at IS NULL AND status = 'running'";
         if let Err(error) = writer.execute(requeue, []) {
             warn!("jobs that were running stay listed as such: {error}");
         }
@@ -120,138 +125,185 @@ impl Sqlite {
             unfinished.add(decode(&job)?, arrival, starts);
         }
         drop(query);
+        let inode = |path: PathBuf| Ok::<_, io::Error>((path.clone(), fs::metadata(path)?.ino()));
         Ok(Self {
             writer: writer.into(),
-            reader: Connection::open(&path)?.into(),
+            reader: connect(&path)?.into(),
+            lister: connect(&path)?.into(),
             unfinished: unfinished.into(),
+            spool,
             reserve,
-            files: [path, log]
-                .map(|path| (path.clone(), fs::metadata(path).ok().map(|at| at.ino()))),
-            outage: None.into(),
+            has_indexes: AtomicBool::new(false),
+            files: [inode(path)?, inode(log)?],
         })
     }
 
+    /// Makes the lists' indexes, unless they are there. If that fails, it is not tried again until the next start.
+    pub fn ensure_indexes(&self) {
+        if !self.has_indexes.swap(true, Relaxed) {
+            let writer = self.writer.lock();
+            if let Err(error) = lists::ensure_indexes(&writer) {
+                warn!("until the next start, a list may read every job: {error}");
+            }
+            let _ = writer.pragma_update(None, "wal_checkpoint", "TRUNCATE");
+        }
+    }
+
+    /// Lets the followers of its jobs go, once another store has taken this one's place.
+    pub fn abandon(&self) {
+        *self.unfinished.lock() = Unfinished::default();
+    }
+
     pub fn fate(&self, id: Uuid) -> Result<Fate> {
-        Ok(match select(&self.reader.lock(), "WHERE id = ?", [id.to_string()])?.pop() {
-            Some((_, job)) if job.has_ended() => Fate::Spent,
+        Ok(match self.stored(id)? {
+            Some(job) if job.has_ended() => Fate::Spent,
             Some(_) => Fate::Needed,
             None => Fate::Doubtful,
         })
     }
 
-    /// Fails if a new job would not outlast a restart, or might leave no room for the others' ends.
-    pub fn check(&self) -> Result<(), Failure> {
-        let is_lost = |(path, own): &&(PathBuf, Option<u64>)| {
-            fs::metadata(path).ok().map(|file| file.ino()) != *own
-        };
-        let (database, _) = &self.files[0];
-        let lost = self.files.iter().find(is_lost).map(|(path, _)| path);
-        let checked = match lost.or(inode(database).is_none().then_some(database)) {
-            Some(path) => Err(Failure::Storage(format!(
-                "{} has been deleted, emptied or replaced: restart the service",
+    /// Fails unless the files at their paths are those that it has open.
+    fn ensure_in_place(&self) -> Result<()> {
+        for (index, (path, own)) in self.files.iter().enumerate() {
+            let found = match fs::metadata(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                found => Some(found.with_context(|| format!("cannot read {}", path.display()))?),
+            };
+            // The log may be empty.
+            let found = found.filter(|file| index > 0 || file.len() > 0);
+            ensure!(
+                found.map(|file| file.ino()) == Some(*own),
+                "{} has been deleted, emptied or replaced: put it back, or restart the service",
                 path.display()
-            ))),
-            None => self.reserve.restore().map_err(Failure::storage),
-        };
-        match (self.outage.lock().is_some(), &checked) {
-            (false, Err(failure)) => warn!("no job is accepted, since {failure}"),
-            (true, Ok(())) => info!("jobs are accepted again"),
-            _ => {}
+            );
         }
-        *self.outage.lock() = checked.clone().err();
-        checked
+        Ok(())
     }
 
-    /// Runs a method off the runtime's threads.
-    pub async fn call<T: Send + 'static>(
-        self: &Arc<Self>,
-        method: impl FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T, Failure> {
-        let own = self.clone();
-        blocking(move || method(&own)).await
+    /// Fails if a new job would not outlast a restart, or might leave no room for the others' ends.
+    pub fn check(&self) -> Result<()> {
+        self.ensure_in_place()?;
+        Ok(self.reserve.restore()?)
+    }
+
+    /// Tries a write, and after an error tries it again in the reserve's room.
+    fn with_reserve<T>(
+        &self,
+        writer: &Connection,
+        write: impl Fn() -> rusqlite::Result<T>,
+    ) -> Result<T> {
+        Ok(write().or_else(|_| {
+            self.reserve.release();
+            // If this fails, the reserve's room may still do.
+            let _ = writer.pragma_update(None, "wal_checkpoint", "TRUNCATE");
+            write()
+        })?)
     }
 
     /// A stored job with its progress, which is only in memory.
     fn current(&self, stored: Job) -> Job {
-        self.unfinished.lock().follow(stored.id).map_or(stored, |job| job.borrow().clone())
+        self.follow_unfinished(stored.id).map_or(stored, |job| job.borrow().clone())
     }
 
-    pub fn repeated(&self, fingerprint: &Fingerprint) -> Result<Option<Job>, Failure> {
-        let earlier = repeated(&self.reader.lock(), fingerprint)?;
-        Ok(earlier.map(|job| self.current(job)))
+    pub fn holder_of(&self, fingerprint: &Fingerprint) -> Result<Option<(Job, bool)>> {
+        let earlier = holder_of(&self.reader.lock(), fingerprint)?;
+        Ok(earlier.map(|(job, has_same_body)| (self.current(job), has_same_body)))
     }
 
-    pub fn insert(&self, entry: Entry, spool: &Spool) -> Result<Inserted, Failure> {
-        let (job, fingerprint) = (entry.job, entry.fingerprint.as_ref());
+    pub fn insert(&self, entry: Entry) -> Result<Inserted> {
+        let Entry { job, request, spooled, fingerprint, max_waiting, .. } = entry;
         self.check()?;
-        let mut request = spool.adopt(entry.request, job.id).map_err(Failure::storage)?;
+        if Class::from(job.kind) == Class::Sealing {
+            self.spool.ensure_room_for_post(if spooled.is_some() {
+                0
+            } else {
+                request.len() as u64
+            })?;
+        }
+        let keep = || self.spool.keep(job.id, &request, spooled.as_deref());
+        let request = (!job.has_ended()).then(keep).transpose()?;
         let writer = self.writer.lock();
-        if let Some(earlier) = fingerprint.map_or(Ok(None), |given| repeated(&writer, given))? {
-            return Ok(Inserted::Repeated(self.current(earlier).into()));
+        if fingerprint.as_ref().map_or(Ok(None), |given| holder_of(&writer, given))?.is_some() {
+            return Ok(Inserted::KeyTaken);
         }
         let waiting = self.census().iter().map(|count| count.queued).sum();
-        if waiting >= entry.max_waiting {
+        if waiting >= max_waiting {
             return Ok(Inserted::QueueFull { waiting });
         }
         let (key, digest) =
-            fingerprint.map(|given| (&given.idempotency_key, &given.body_digest)).unzip();
+            fingerprint.map(|given| (given.idempotency_key, given.body_digest)).unzip();
+        let ended_at = job.has_ended().then(|| Timestamp::now().as_millisecond());
         writer.execute(
-            "INSERT INTO jobs (job, status, idempotency_key, body_digest)
-             VALUES (?, 'queued', ?, coalesce(?, x''))",
-            params![encode(&job), key, digest],
+            "INSERT INTO jobs (job, status, ended_at, idempotency_key, body_digest)
+             VALUES (?, ?, ?, ?, coalesce(?, x''))",
+            params![encode(&job), name(job.status()), ended_at, key, digest],
         )?;
-        request.disable_cleanup(true);
-        self.unfinished.lock().add(job, writer.last_insert_rowid(), 0);
+        if let Some(mut request) = request {
+            request.disable_cleanup(true);
+            self.unfinished.lock().add(job, writer.last_insert_rowid(), 0);
+        }
         Ok(Inserted::New)
     }
 
-    pub fn claim(&self, least: Class) -> Option<Claimed> {
-        self.unfinished.lock().claim(least)
+    pub fn claim(&self, room: &Room) -> Option<Claimed> {
+        self.unfinished.lock().claim(room)
     }
 
-    /// The start outlasts the process but is not synced, since the job waits for it. If the machine
-    /// stops first, the job is queued again as it would be anyway, with one start fewer.
-    pub fn start(&self, lease: Lease) -> Result<(), Failure> {
+    pub fn start(&self, lease: Lease) {
+        self.unfinished.lock().start(lease);
+    }
+
+    pub fn hand_back(&self, lease: Lease, job: &Job) {
+        self.unfinished.lock().hand_back(lease, job);
+    }
+
+    /// Stores whether an unfinished job runs, and its starts. That outlasts the process but is not
+    /// synced: if the machine stops first, the job is queued again as it would be anyway.
+    pub fn write_status(&self, id: Uuid) -> Result<()> {
         let writer = self.writer.lock();
-        if self.unfinished.lock().holds(lease) {
-            let update =
-                "UPDATE jobs SET status = 'running', starts = ? WHERE id = ? AND ended_at IS NULL";
-            writer.pragma_update(None, "synchronous", "NORMAL")?;
-            let updated = writer.execute(update, params![lease.starts, lease.id.to_string()]);
-            writer.pragma_update(None, "synchronous", "FULL")?;
-            updated?;
-        }
-        Ok(())
+        let Some((status, starts)) = self.unfinished.lock().status(id) else { return Ok(()) };
+        let update = "UPDATE jobs SET status = ?, starts = ? WHERE id = ? AND ended_at IS NULL";
+        writer.pragma_update(None, "synchronous", "NORMAL")?;
+        let updated = writer.execute(update, params![name(status), starts, id.to_string()]);
+        writer.pragma_update(None, "synchronous", "FULL")?;
+        Ok(updated.map(drop)?)
     }
 
-    pub fn hand_back(&self, lease: Lease, counts_as_start: bool) -> Result<(), Failure> {
-        let (writer, starts) = (self.writer.lock(), lease.starts - u32::from(!counts_as_start));
-        if self.unfinished.lock().hand_back(lease, starts) {
-            let update =
-                "UPDATE jobs SET status = 'queued', starts = ? WHERE id = ? AND status = 'running'";
-            writer.execute(update, params![starts, lease.id.to_string()])?;
-        }
-        Ok(())
+    /// The inner error says how the request was lost. That is so only if it is missing or has changed
+    /// on two readings, while the store is in place: a disk that is away has lost nothing.
+    pub fn request(&self, job: &Job) -> Result<Result<Vec<u8>, String>> {
+        let path = self.spool.path(job.id);
+        let read = || -> Result<_> {
+            let loss = match fs::read(&path) {
+                Ok(request) if is_intact(job, &request) => return Ok(Ok(request)),
+                Ok(_) => "has changed on the disk since it was stored",
+                Err(error) if error.kind() == io::ErrorKind::NotFound => "is gone",
+                Err(error) => return Err(error).context(format!("cannot read {}", path.display())),
+            };
+            self.ensure_in_place()?;
+            Ok(Err(format!("{} {loss}", path.display())))
+        };
+        read()?.map_or_else(|_| read(), |request| Ok(Ok(request)))
     }
 
-    pub fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Failure> {
+    pub fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool> {
         let writer = self.writer.lock();
         if lease.is_some_and(|lease| !self.unfinished.lock().holds(lease)) {
             return Ok(false);
         }
+        self.ensure_in_place()?;
         let (status, now) = (name(job.status()), Timestamp::now().as_millisecond());
-        let update = || {
+        let changed = self.with_reserve(&writer, || {
             writer.execute(
                 "UPDATE jobs SET job = ?, status = ?, ended_at = ? WHERE id = ? AND ended_at IS NULL",
                 params![encode(job), status, now, job.id.to_string()],
             )
-        };
-        let changed = update().or_else(|_| {
-            self.reserve.release();
-            // If this fails, the reserve's room may still do.
-            let _ = writer.pragma_update(None, "wal_checkpoint", "TRUNCATE");
-            update()
         })?;
+        drop(writer);
+        if changed > 0 {
+            // If this fails, the next start deletes it.
+            let _ = fs::remove_file(self.spool.path(job.id));
+        }
         Ok(changed > 0)
     }
 
@@ -259,67 +311,63 @@ impl Sqlite {
         self.unfinished.lock().end(job);
     }
 
-    pub async fn follow(
-        self: &Arc<Self>,
-        id: Uuid,
-    ) -> Result<Option<watch::Receiver<Job>>, Failure> {
-        if let Some(changes) = self.unfinished.lock().follow(id) {
-            return Ok(Some(changes));
-        }
-        self.call(move |db| {
-            let mut found = select(&db.reader.lock(), "WHERE id = ?", [id.to_string()])?;
-            if found.first().is_some_and(|(_, job)| !job.has_ended()) {
-                // A new job's row is visible a moment before the job is in memory, so wait for its insert.
-                let writer = db.writer.lock();
-                if let Some(changes) = db.unfinished.lock().follow(id) {
-                    return Ok(Some(changes));
-                }
-                found = select(&writer, "WHERE id = ?", [id.to_string()])?;
+    pub fn stored(&self, id: Uuid) -> Result<Option<Job>> {
+        stored(&self.reader.lock(), id)
+    }
+
+    pub fn follow_unfinished(&self, id: Uuid) -> Option<watch::Receiver<Job>> {
+        self.unfinished.lock().follow(id)
+    }
+
+    pub fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>> {
+        let mut found = self.stored(id)?;
+        if found.as_ref().is_some_and(|job| !job.has_ended()) {
+            // A new job's row is visible a moment before the job is in memory, so wait for its insert.
+            let writer = self.writer.lock();
+            if let Some(changes) = self.follow_unfinished(id) {
+                return Ok(Some(changes));
             }
-            Ok(found.pop().map(|(_, job)| watch::channel(job).1))
-        })
-        .await
+            found = stored(&writer, id)?;
+        }
+        Ok(found.map(|job| watch::channel(job).1))
     }
 
     pub fn census(&self) -> Vec<Count> {
         self.unfinished.lock().census()
     }
 
+    pub fn waiting(&self) -> Vec<Job> {
+        self.unfinished.lock().waiting()
+    }
+
     pub fn line(&self) -> Line {
         self.unfinished.lock().line()
     }
 
-    pub fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>, Failure> {
-        let miners = filter.miner_texts();
-        let Filter { status, kind, subject, cursor, limit, .. } = filter;
-        let Subject { registered_proof, sector_number, partition_index, request_id } = subject;
-        let conditions = [
-            ("status = ?", status.map(name)),
-            ("kind = ?", kind.map(name)),
-            ("miner_id IN (SELECT value FROM json_each(?))", miners.map(json)),
-            ("registered_proof = ?", registered_proof.map(json)),
-            ("sector_number = ?", sector_number.map(json)),
-            ("partition_index = ?", partition_index.map(json)),
-            ("request_id = ?", request_id.map(json)),
-        ];
-        // Only those that are given, since SQLite uses no index for a condition that may not apply.
-        let given =
-            conditions.into_iter().filter_map(|(sql, value)| Some((format!(" AND {sql}"), value?)));
-        let (given, values): (String, Vec<String>) = given.unzip();
-        let values = values.into_iter().map(Value::Text);
-        let first = Value::Integer(cursor.unwrap_or(i64::MAX));
-        let page = select(
-            &self.reader.lock(),
-            &format!("WHERE number <= ?{given} ORDER BY number DESC LIMIT ? + 1"),
-            params_from_iter([first].into_iter().chain(values).chain([limit.into()])),
-        )?;
+    pub fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>> {
+        let page = lists::page_and_one_more(&self.lister.lock(), filter)?;
         Ok(page.into_iter().map(|(number, job)| (number, self.current(job))).collect())
     }
 
-    pub fn forget_ended_before(&self, time: Timestamp) -> Result<(), Failure> {
-        self.writer
-            .lock()
-            .execute("DELETE FROM jobs WHERE ended_at < ?", [time.as_millisecond()])?;
-        Ok(())
+    /// In milliseconds of Unix time.
+    pub fn latest_end(&self) -> Result<Option<i64>> {
+        Ok(self.reader.lock().query_one("SELECT max(ended_at) FROM jobs", [], |row| row.get(0))?)
+    }
+
+    /// Returns whether there may be more. On a disk that is short of room, it gives theirs back.
+    pub fn forget_some_ended_before(&self, time: Timestamp) -> Result<bool> {
+        let writer = self.writer.lock();
+        let delete =
+            "DELETE FROM jobs WHERE number IN (SELECT number FROM jobs WHERE ended_at < ? LIMIT ?)";
+        let values = params![time.as_millisecond(), FORGOTTEN_AT_ONCE as i64];
+        let count = self.with_reserve(&writer, || writer.execute(delete, values))?;
+        if count > 0 && self.spool.ensure_room_for_post(0).is_err() {
+            let vacuum = || {
+                writer.pragma(None, "incremental_vacuum", 4 * FORGOTTEN_AT_ONCE as i64, |_| Ok(()))
+            };
+            self.with_reserve(&writer, vacuum)?;
+            writer.pragma_update(None, "wal_checkpoint", "TRUNCATE")?;
+        }
+        Ok(count == FORGOTTEN_AT_ONCE)
     }
 }

@@ -10,9 +10,9 @@ use uuid::Uuid;
 use crate::{
     filecoin::Kind,
     queue::{
-        job::{Job, JobStatus, State},
-        rank::{Class, Order, Rank},
-        store::types::{Claimed, Count, Lease, Line},
+        job::{Job, JobStatus},
+        rank::{Order, Rank},
+        store::types::{Claimed, Count, Lease, Line, Room},
     },
 };
 
@@ -21,6 +21,7 @@ struct Record {
     rank: Rank,
     claims: i32,
     starts: u32,
+    has_started: bool,
 }
 
 #[derive(Default)]
@@ -33,20 +34,29 @@ impl Unfinished {
     pub fn add(&mut self, job: Job, arrival: i64, starts: u32) {
         let (id, rank) = (job.id, Rank::of(&job, arrival));
         self.unclaimed.insert(rank.order(), id);
-        self.records.insert(id, Record { job: watch::Sender::new(job), rank, claims: 0, starts });
+        self.records.insert(
+            id,
+            Record { job: watch::Sender::new(job), rank, claims: 0, starts, has_started: false },
+        );
     }
 
-    /// The first job of class `least` or a more urgent one.
-    pub fn claim(&mut self, least: Class) -> Option<Claimed> {
-        let wanted = |(_, id): &(&Order, &Uuid)| self.records[id].rank.class() >= least;
-        let (&order, &id) = self.unclaimed.iter().find(wanted)?;
+    /// There is no other replica to leave a job to, so only rank decides among those that `room` takes.
+    pub fn claim(&mut self, room: &Room) -> Option<Claimed> {
+        let mut wanted = self.unclaimed.iter().filter(|&(&(.., arrival), id)| {
+            room.overdue_before.is_none_or(|before| arrival < before)
+                && room.takes(&self.records[id].job.borrow())
+        });
+        let (&order, &id) = match room.overdue_before {
+            Some(_) => wanted.min_by_key(|&(&(.., arrival), _)| arrival),
+            None => wanted.next(),
+        }?;
         self.unclaimed.remove(&order);
         let record = self.records.get_mut(&id).expect("an unclaimed job has a record");
         record.claims += 1;
         let lease = Lease { id, fence: record.claims, starts: record.starts + 1 };
         Some(Claimed {
             job: record.job.clone(),
-            lease,
+            lease: Some(lease),
             arrival: record.rank.arrival(),
             host_bytes: 0,
         })
@@ -58,16 +68,29 @@ impl Unfinished {
         })
     }
 
-    /// Returns false if the lease is lost.
-    pub fn hand_back(&mut self, lease: Lease, starts: u32) -> bool {
+    fn leased(&mut self, lease: Lease) -> Option<&mut Record> {
         let holds = self.holds(lease);
-        let Some(record) = self.records.get_mut(&lease.id).filter(|_| holds) else { return false };
-        record.starts = starts;
-        record
-            .job
-            .send_modify(|job| (job.state, job.progress.partitions_done) = (State::Queued, 0));
-        self.unclaimed.insert(record.rank.order(), lease.id);
-        true
+        self.records.get_mut(&lease.id).filter(|_| holds)
+    }
+
+    pub fn start(&mut self, lease: Lease) {
+        if let Some(record) = self.leased(lease) {
+            (record.starts, record.has_started) = (lease.starts, true);
+        }
+    }
+
+    pub fn hand_back(&mut self, lease: Lease, job: &Job) {
+        let Some(record) = self.leased(lease) else { return };
+        (record.starts, record.has_started) = (lease.starts - 1, false);
+        record.job.send_replace(job.clone());
+        let order = record.rank.order();
+        self.unclaimed.insert(order, lease.id);
+    }
+
+    /// What a job's row is to say: whether it runs, and how often it has been started.
+    pub fn status(&self, id: Uuid) -> Option<(JobStatus, u32)> {
+        let Record { has_started, starts, .. } = *self.records.get(&id)?;
+        Some((if has_started { JobStatus::Running } else { JobStatus::Queued }, starts))
     }
 
     /// Sends a job's followers its end, and forgets it.
@@ -80,6 +103,10 @@ impl Unfinished {
 
     pub fn follow(&self, id: Uuid) -> Option<watch::Receiver<Job>> {
         self.records.get(&id).map(|record| record.job.subscribe())
+    }
+
+    pub fn waiting(&self) -> Vec<Job> {
+        self.unclaimed.values().map(|id| self.records[id].job.borrow().clone()).collect()
     }
 
     pub fn line(&self) -> Line {

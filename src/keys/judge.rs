@@ -1,4 +1,4 @@
-//! What a folder holds of each key, held against a manifest.
+//! The one judge of a key's files, for the service, the library and the commands. It changes no key.
 
 use std::{
     fmt,
@@ -7,22 +7,26 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
-use storage_proofs_core::parameter_cache::{parameter_cache_srs_key_path, parameter_id};
 
 use super::{
-    Manifest,
+    KeyFolder,
+    aggregation::{self, most_aggregated},
     digests::{Record, digest},
-    folder::{most_aggregated, srs_powers},
+    fetch_command,
 };
 use crate::{
     filecoin::{Circuit, Kind, SectorSize},
     groth16::{KeyFile, Plan},
 };
 
-/// Named as its extension is.
+const FOR_TESTING: &str = "or use --dev-params to make forgeable keys for testing";
+const NOT_THEIRS: &str =
+    "get the network's into another folder with `proofd params fetch`, or use --dev-params";
+
+/// Which of a circuit's files one is, named as its extension is.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
@@ -81,20 +85,71 @@ impl Item {
     }
 }
 
-pub struct Inventory {
-    pub dir: PathBuf,
-    pub manifest: Manifest,
-}
+impl KeyFolder {
+    /// A circuit's key, if it is whole and this folder accepts it. `None` if it is missing.
+    pub fn open(&self, circuit: Circuit) -> Result<Option<KeyFile>> {
+        let path = self.params_path(circuit)?;
+        let unusable = || format!("the {circuit} key {} is unusable", path.display());
+        if !path.try_exists().with_context(unusable)? {
+            return Ok(None);
+        }
+        let (file, state) = self.read_header(&path).with_context(unusable)?;
+        ensure!(
+            self.is_dev || state != State::Development,
+            "{} is not the network's {circuit} key: {NOT_THEIRS}",
+            path.display()
+        );
+        Ok(Some(file))
+    }
 
-impl Inventory {
+    /// What to say of a circuit that has no key.
+    pub fn missing(&self, circuit: Circuit) -> String {
+        let path = self.params_path(circuit).unwrap_or_default();
+        let missing = format!("the {circuit} key {} is missing", path.display());
+        match self.is_dev {
+            true => missing,
+            false => format!(
+                "{missing}: get it with `{}`, {FOR_TESTING}",
+                fetch_command(circuit, &self.dir)
+            ),
+        }
+    }
+
+    /// What upstream reads of the key for aggregation, if this folder accepts that.
+    pub fn read_srs(&self) -> Result<Vec<u8>> {
+        let path = self.srs_path();
+        ensure!(
+            path.try_exists()?,
+            "the aggregation key {} is missing: get it with `proofd params fetch` for the kind porep, {FOR_TESTING}",
+            path.display()
+        );
+        let read = || {
+            let bytes = aggregation::abridged(&File::open(&path)?)?;
+            let is_accepted = self.is_dev || self.manifest.lists(&path, &self.digests.of(&path)?);
+            ensure!(is_accepted, "it is not the network's: {NOT_THEIRS}");
+            Ok(bytes)
+        };
+        read().with_context(|| format!("the aggregation key {} is unusable", path.display()))
+    }
+
+    /// What is wrong with a network's key, going by its whole digest. The first call for a file takes
+    /// about a second a GiB.
+    pub fn audit(&self, circuit: Circuit) -> Result<Option<String>> {
+        let path = self.params_path(circuit)?;
+        let found = self.digests.of(&path);
+        let found = found.with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(self.by_digest(&path, &found).err().map(|damage| {
+            format!("{} is damaged: {damage}; `proofd params fetch` replaces it", path.display())
+        }))
+    }
+
     /// These kinds' files, as far as their headers and remembered digests tell. A derived key is
     /// among them only if it exists.
     pub fn survey(&self, kinds: &[Kind], size: SectorSize) -> Result<Vec<Item>> {
         let mut items = Vec::new();
         for &kind in Kind::value_variants().iter().filter(|kind| kinds.contains(kind)) {
             let circuit = Circuit { kind, size };
-            let params = self.dir.join(parameter_id(&circuit.identifier()?));
-            let srs = parameter_cache_srs_key_path("", 0);
+            let params = self.params_path(circuit)?;
             let paths = [
                 (Role::Params, Some(params.clone())),
                 (Role::Vk, Some(params.with_extension("vk"))),
@@ -102,10 +157,7 @@ impl Inventory {
                     Role::Derived,
                     Some(params.with_extension("derived")).filter(|path| path.exists()),
                 ),
-                (
-                    Role::Srs,
-                    srs.file_name().filter(|_| kind == Kind::Porep).map(|n| self.dir.join(n)),
-                ),
+                (Role::Srs, (kind == Kind::Porep).then(|| self.srs_path())),
             ];
             for (role, path) in paths.into_iter().filter_map(|(role, path)| Some((role, path?))) {
                 let (state, bytes, damage) = (State::Missing, None, None);
@@ -130,24 +182,27 @@ impl Inventory {
         Ok(Item { bytes: Some(file.metadata()?.len()), ..item.found(state) })
     }
 
-    /// The verifying key at the start of a `.params` file, if it is not the manifest's.
-    fn foreign(&self, params: &Path) -> Result<Option<Vec<u8>>> {
-        let key = KeyFile::open(params)?.verifying_key;
-        Ok((!self.manifest.lists(&params.with_extension("vk"), &digest(&key[..])?)).then_some(key))
+    /// The verifying key decides which proofs are accepted, so its digest is what tells the
+    /// manifest's keys from others. A damaged point elsewhere can only have a proof rejected.
+    fn read_header(&self, params: &Path) -> Result<(KeyFile, State)> {
+        let file = KeyFile::open(params)?;
+        let found = digest(&file.verifying_key[..])?;
+        let is_listed = self.manifest.lists(&params.with_extension("vk"), &found);
+        Ok((file, if is_listed { State::Present } else { State::Development }))
     }
 
     fn by_header(&self, Item { role, path, .. }: &Item, file: &File) -> Result<State> {
         Ok(match role {
-            Role::Params if self.foreign(path)?.is_some() => State::Development,
-            Role::Vk => match self.foreign(&path.with_extension("params")) {
-                Ok(Some(key)) => {
-                    anyhow::ensure!(key == fs::read(path)?, "it is not its .params file's");
+            Role::Params => self.read_header(path)?.1,
+            Role::Vk => match self.read_header(&path.with_extension("params")) {
+                Ok((key, State::Development)) => {
+                    ensure!(key.verifying_key == fs::read(path)?, "it is not its .params file's");
                     State::Development
                 }
                 _ => self.by_digest(path, &digest(file)?)?,
             },
             // The network's is thousands of times as long.
-            Role::Srs if srs_powers(file)? == 2 * most_aggregated() => {
+            Role::Srs if aggregation::lists(file)?[3].1 == 2 * most_aggregated() => {
                 self.by_digest(path, &digest(file)?).unwrap_or(State::Development)
             }
             _ => State::Present,
@@ -156,7 +211,7 @@ impl Inventory {
 
     pub fn by_digest(&self, path: &Path, found: &str) -> Result<State> {
         let listed = self.manifest.get(path).context("the manifest does not list it")?;
-        anyhow::ensure!(
+        ensure!(
             self.manifest.lists(path, found),
             "its digest is {found}, and the manifest has {}",
             listed.digest
@@ -191,18 +246,5 @@ impl Inventory {
         record.write(&found);
         let state = self.by_digest(&item.path, &found);
         Ok(item.found(state))
-    }
-
-    /// Renames a file, whose digest was `found` to be the manifest's, into the item's place.
-    pub fn install(&self, item: &Item, from: &Path, found: &str) -> Result<()> {
-        let file = File::open(from)?;
-        file.sync_all()?;
-        fs::rename(from, &item.path)?;
-        File::open(&self.dir)?.sync_all()?;
-        // A verifying key is hashed whenever it is read.
-        if item.role != Role::Vk {
-            Record::beside(&item.path, &file)?.write(found);
-        }
-        Ok(())
     }
 }

@@ -1,0 +1,177 @@
+//! A prover's life cycle. [`Life::step`] is a function of its arguments alone.
+
+use std::time::{Duration, Instant};
+
+use super::health::FIRST_REST;
+
+/// A driver frees even the largest card's memory well within this.
+const STOP_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    /// A new worker opens the device.
+    Starting,
+    Serving,
+    /// The worker has been killed, and holds the device's memory until it has gone. `rest` is how
+    /// long the prover is then set aside.
+    Stopping {
+        rest: Option<Duration>,
+    },
+    /// The killed worker does not go, as when its GPU has fallen off the bus.
+    Stuck {
+        rest: Option<Duration>,
+    },
+    /// The prover has failed too often, and has no worker for this long.
+    SetAside {
+        rest: Duration,
+    },
+    /// An operator has taken the prover out, and it has no worker.
+    Paused,
+}
+
+/// What has become of the worker since the last step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Nothing,
+    Started,
+    /// It cannot start, or it has died, hung or broken.
+    Lost,
+    /// Its process has ended.
+    Gone,
+}
+
+/// What else a step goes by.
+#[derive(Clone, Copy, Default)]
+pub struct Facts {
+    /// How long the prover has been in its state.
+    pub elapsed: Duration,
+    pub pause_is_asked: bool,
+    pub has_calls: bool,
+    /// How long its new strikes would have it set aside.
+    pub rest: Option<Duration>,
+    /// Whether a PoSt waits that no prover in service can take.
+    pub post_waits: bool,
+}
+
+impl Life {
+    pub fn step(self, event: Event, facts: Facts) -> Self {
+        let Facts { elapsed, pause_is_asked, has_calls, rest, post_waits } = facts;
+        match (self, event) {
+            (Self::Starting | Self::Serving, Event::Lost) => Self::Stopping { rest },
+            (Self::Starting | Self::Serving, _) if pause_is_asked && !has_calls => {
+                Self::Stopping { rest: None }
+            }
+            (Self::Starting, Event::Started) => Self::Serving,
+            (Self::Serving, _) if rest.is_some() && !pause_is_asked => Self::Stopping { rest },
+            (Self::Stopping { rest: earlier } | Self::Stuck { rest: earlier }, Event::Gone) => {
+                match (pause_is_asked, earlier) {
+                    (true, _) => Self::Paused,
+                    (false, Some(rest)) => Self::SetAside { rest },
+                    (false, None) => Self::Starting,
+                }
+            }
+            (Self::Stopping { rest }, _) if elapsed >= STOP_LIMIT => Self::Stuck { rest },
+            (Self::SetAside { .. }, _) if pause_is_asked => Self::Paused,
+            // For a PoSt, a prover that may fail is better than none.
+            (Self::SetAside { rest }, _)
+                if elapsed >= if post_waits { FIRST_REST } else { rest } =>
+            {
+                Self::Starting
+            }
+            (Self::Paused, _) if !pause_is_asked => Self::Starting,
+            _ => self,
+        }
+    }
+
+    /// Since when a prover in this state has been trying in vain to have a worker, given the same
+    /// for its state before.
+    pub fn trying_since(self, before: Option<Instant>, now: Instant) -> Option<Instant> {
+        match self {
+            Self::Serving | Self::Paused => None,
+            Self::Starting | Self::Stuck { .. } => before.or(Some(now)),
+            Self::Stopping { .. } | Self::SetAside { .. } => before,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Event::*, Life::*, *};
+
+    const REST: Duration = Duration::from_secs(80);
+    const RESTARTING: Life = Stopping { rest: None };
+
+    fn after(seconds: u64) -> Facts {
+        Facts { elapsed: Duration::from_secs(seconds), ..Facts::default() }
+    }
+
+    fn walk<const N: usize>(mut life: Life, steps: [(Event, Facts); N]) -> [Life; N] {
+        steps.map(|(event, facts)| {
+            life = life.step(event, facts);
+            life
+        })
+    }
+
+    #[test]
+    fn a_lost_worker_is_replaced_once_it_has_gone() {
+        let steps = [Started, Nothing, Lost, Nothing, Gone, Lost].map(|event| (event, after(1)));
+        let lives = [Serving, Serving, RESTARTING, RESTARTING, Starting, RESTARTING];
+        assert_eq!(walk(Starting, steps), lives);
+    }
+
+    #[test]
+    fn strikes_set_a_prover_aside_whether_or_not_its_worker_lives() {
+        let struck = Facts { rest: Some(REST), has_calls: true, ..after(0) };
+        for (life, event) in [(Serving, Nothing), (Serving, Lost), (Starting, Lost)] {
+            let steps =
+                [(event, struck), (Gone, after(0)), (Nothing, after(79)), (Nothing, after(80))];
+            let aside = SetAside { rest: REST };
+            assert_eq!(walk(life, steps), [Stopping { rest: Some(REST) }, aside, aside, Starting]);
+        }
+    }
+
+    #[test]
+    fn a_waiting_post_shortens_the_rest_to_the_first_one() {
+        let (aside, wanted) =
+            (SetAside { rest: REST }, |at| Facts { post_waits: true, ..after(at) });
+        assert_eq!(walk(aside, [(Nothing, wanted(9)), (Nothing, wanted(10))]), [aside, Starting]);
+    }
+
+    #[test]
+    fn a_worker_that_does_not_go_is_waited_for_and_its_rest_is_kept() {
+        let rest = Some(REST);
+        let steps = [(Nothing, after(10)), (Nothing, after(9999)), (Gone, after(0))];
+        let lives = [Stuck { rest }, Stuck { rest }, SetAside { rest: REST }];
+        assert_eq!(walk(Stopping { rest }, steps), lives);
+    }
+
+    #[test]
+    fn a_pause_waits_for_the_calls_and_ends_any_other_state() {
+        let asked = Facts { pause_is_asked: true, ..after(0) };
+        let busy = Facts { has_calls: true, rest: Some(REST), ..asked };
+        let steps = [
+            (Nothing, busy),
+            (Nothing, asked),
+            (Gone, asked),
+            (Nothing, asked),
+            (Nothing, after(0)),
+        ];
+        assert_eq!(walk(Serving, steps), [Serving, RESTARTING, Paused, Paused, Starting]);
+        assert_eq!(Starting.step(Nothing, asked), RESTARTING);
+        assert_eq!(SetAside { rest: REST }.step(Nothing, asked), Paused);
+        assert_eq!(Stuck { rest: Some(REST) }.step(Gone, asked), Paused);
+    }
+
+    #[test]
+    fn only_starts_that_fail_count_as_trying_in_vain() {
+        let (first, aside) = (Instant::now(), SetAside { rest: REST });
+        let since = |lives: &[Life]| {
+            let times = (0..).map(|seconds| first + Duration::from_secs(seconds));
+            lives.iter().zip(times).fold(None, |before, (life, now)| life.trying_since(before, now))
+        };
+        assert_eq!(since(&[Starting, RESTARTING, aside, Starting]), Some(first));
+        assert_eq!(since(&[Stuck { rest: None }, Starting]), Some(first));
+        assert_eq!(since(&[Starting, Serving, RESTARTING, aside]), None);
+        assert_eq!(since(&[Starting, RESTARTING, Paused]), None);
+    }
+}

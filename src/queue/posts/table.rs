@@ -1,0 +1,265 @@
+//! The PoSts that this process has in its memory.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use super::patience;
+use crate::{
+    filecoin::Kind,
+    queue::{
+        job::{Job, JobStatus},
+        rank::Rank,
+        repeats::{Idempotency, Submitted},
+        store::{Claimed, Room},
+    },
+};
+
+/// How many PoSts whose ends are stored stay, for a client that asks after the store has gone down.
+const MOST_ENDED: usize = 1000;
+/// A WinningPoSt that another replica has not ended by then is proved here too. That replica may
+/// have died, and its lease outlasts the epoch.
+const WINNING_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a stopping service waits for a client to fetch an end that is not stored.
+const FETCH_TIME: Duration = Duration::from_secs(2);
+/// For ranking, a PoSt that is proved from memory has arrived after every stored job.
+const FIRST_ARRIVAL: i64 = i64::MAX / 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The store is to hand it out, or has done so.
+    Offered,
+    /// This process has claimed it from this table, and the store's progress is not its own.
+    Claimed,
+    /// This process has its end, and nothing else may end it here.
+    Ending,
+}
+
+struct Post {
+    job: watch::Sender<Job>,
+    /// Until it ends.
+    request: Option<Bytes>,
+    idempotency: Option<Idempotency>,
+    stage: Stage,
+    rank: Rank,
+    /// When it arrived, and then when it ended.
+    since: Instant,
+    /// Held by whatever writes it to the store, so that its end follows its insert.
+    storing: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Post {
+    fn new(job: Job, number: i64) -> Self {
+        Self {
+            rank: Rank::of(&job, FIRST_ARRIVAL + number),
+            job: watch::Sender::new(job),
+            request: None,
+            idempotency: None,
+            stage: Stage::Offered,
+            since: Instant::now(),
+            storing: Arc::default(),
+        }
+    }
+
+    /// Whether it is to be proved from memory, and no longer left to the store.
+    fn is_due(&self, store: StoreView) -> bool {
+        let (job, age) = (self.job.borrow(), self.since.elapsed());
+        let is_late = match job.is_volatile {
+            true => age >= patience(job.kind),
+            false => store.is_shared && job.kind == Kind::WinningPost && age >= WINNING_PATIENCE,
+        };
+        self.stage == Stage::Offered && self.request.is_some() && (store.has_fault || is_late)
+    }
+
+    fn show(&mut self, job: Job) {
+        if job.has_ended() && self.request.take().is_some() {
+            self.since = Instant::now();
+        }
+        self.job.send_replace(job);
+    }
+}
+
+/// What decides whether a PoSt is left to the store.
+#[derive(Clone, Copy)]
+pub struct StoreView {
+    pub has_fault: bool,
+    pub is_shared: bool,
+}
+
+#[derive(Default)]
+pub struct Posts(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    posts: HashMap<Uuid, Post>,
+    added: i64,
+}
+
+impl Posts {
+    fn with<T>(&self, id: Uuid, change: impl FnOnce(&mut Post) -> T) -> Option<T> {
+        self.0.lock().posts.get_mut(&id).map(change)
+    }
+
+    fn jobs<T>(&self, pick: impl Fn(&Post, &Job) -> Option<T>) -> Vec<T> {
+        self.0.lock().posts.values().filter_map(|post| pick(post, &post.job.borrow())).collect()
+    }
+
+    /// Takes a new PoSt, unless it repeats one that is here, or `max_waiting` others wait unstored.
+    pub(super) fn add(
+        &self,
+        job: Job,
+        request: Bytes,
+        idempotency: Option<Idempotency>,
+        max_waiting: usize,
+    ) -> Result<watch::Receiver<Job>, Submitted> {
+        let Table { posts, added } = &mut *self.0.lock();
+        let repeated = |post: &Post| {
+            idempotency.as_ref()?.against(post.idempotency.as_ref()?, &post.job.borrow())
+        };
+        if let Some(earlier) = posts.values().find_map(repeated) {
+            return Err(earlier);
+        }
+        let waits = |job: &Job| job.is_volatile && job.status() == JobStatus::Queued;
+        let waiting = posts.values().filter(|post| waits(&post.job.borrow())).count();
+        if waiting >= max_waiting {
+            return Err(Submitted::QueueFull { waiting });
+        }
+        *added += 1;
+        let (id, job) = (job.id, Job { is_volatile: true, ..job });
+        let post = Post { request: Some(request), idempotency, ..Post::new(job, *added) };
+        Ok(posts.entry(id).or_insert(post).job.subscribe())
+    }
+
+    /// Takes back a PoSt that turns out not to be accepted, unless it has its end already.
+    pub(super) fn withdraw(&self, id: Uuid) -> bool {
+        let posts = &mut self.0.lock().posts;
+        let is_open = posts.get(&id).is_some_and(|post| post.stage != Stage::Ending);
+        is_open && posts.remove(&id).is_some()
+    }
+
+    pub fn follow(&self, id: Uuid) -> Option<watch::Receiver<Job>> {
+        self.with(id, |post| post.job.subscribe())
+    }
+
+    pub fn request(&self, id: Uuid) -> Option<Bytes> {
+        self.with(id, |post| post.request.clone())?
+    }
+
+    /// The lock on writing a PoSt to the store, and what finds its repeats.
+    pub(super) fn storing(
+        &self,
+        id: Uuid,
+    ) -> Option<(Arc<tokio::sync::Mutex<()>>, Option<Idempotency>)> {
+        self.with(id, |post| (post.storing.clone(), post.idempotency.clone()))
+    }
+
+    /// Whether it is here, and has no end yet.
+    pub(super) fn is_open(&self, id: Uuid) -> bool {
+        self.with(id, |post| post.stage != Stage::Ending && post.request.is_some()) == Some(true)
+    }
+
+    pub fn any_is_open(&self) -> bool {
+        self.0.lock().posts.values().any(|post| post.request.is_some())
+    }
+
+    pub fn any_is_due(&self, store: StoreView) -> bool {
+        self.0.lock().posts.values().any(|post| post.is_due(store))
+    }
+
+    /// The first PoSt, by rank, that is due and that `room` takes. The claim has no lease.
+    pub fn claim(&self, store: StoreView, room: &Room) -> Option<Claimed> {
+        let posts = &mut self.0.lock().posts;
+        let due =
+            posts.values_mut().filter(|post| post.is_due(store) && room.takes(&post.job.borrow()));
+        let post = due.min_by_key(|post| post.rank.order())?;
+        post.stage = Stage::Claimed;
+        Some(Claimed {
+            job: post.job.clone(),
+            lease: None,
+            arrival: post.rank.arrival(),
+            host_bytes: 0,
+        })
+    }
+
+    /// Queues a claimed PoSt again, as `job`.
+    pub fn hand_back(&self, job: Job) {
+        self.with(job.id, |post| {
+            if post.stage == Stage::Claimed && post.request.is_some() {
+                post.stage = Stage::Offered;
+                post.job
+                    .send_modify(|shown| *shown = Job { is_volatile: shown.is_volatile, ..job });
+            }
+        });
+    }
+
+    pub(super) fn set_volatile(&self, id: Uuid, is_volatile: bool) {
+        self.with(id, |post| {
+            let change =
+                |job: &mut Job| std::mem::replace(&mut job.is_volatile, is_volatile) != is_volatile;
+            post.stage != Stage::Ending && post.job.send_if_modified(change)
+        });
+    }
+
+    /// Shows the store's state of a PoSt, unless this process knows better. Returns whether it did.
+    pub(super) fn mirror(&self, stored: Job) -> bool {
+        let mirrored = self.with(stored.id, |post| {
+            let is_news = post.stage == Stage::Offered
+                || (post.stage == Stage::Claimed && stored.has_ended());
+            is_news.then(|| post.show(stored))
+        });
+        mirrored.flatten().is_some()
+    }
+
+    /// Reserves the right to end a PoSt here, unless another has it. One that is not here is added.
+    pub(super) fn begin_end(&self, job: &Job) -> bool {
+        let posts = &mut self.0.lock().posts;
+        let post = posts.entry(job.id).or_insert_with(|| Post::new(job.clone(), 0));
+        let is_first = post.stage != Stage::Ending && !post.job.borrow().has_ended();
+        post.stage = Stage::Ending;
+        is_first
+    }
+
+    pub(super) fn show_end(&self, job: Job) {
+        self.with(job.id, |post| post.show(job));
+    }
+
+    /// The PoSts that the store does not have as they are.
+    pub fn volatile(&self) -> Vec<Job> {
+        self.jobs(|_, job| job.is_volatile.then(|| job.clone()))
+    }
+
+    /// The PoSts that a claim from the store would prove a second time.
+    pub fn taken(&self) -> Vec<Uuid> {
+        self.jobs(|post, job| {
+            let is_settled = job.has_ended() && !job.is_volatile;
+            (post.stage != Stage::Offered && !is_settled).then_some(job.id)
+        })
+    }
+
+    /// Whether a stop now would lose a PoSt, or an end that its client has had no time to fetch.
+    pub fn would_be_lost(&self) -> bool {
+        let is_owed =
+            |post: &Post, job: &Job| !job.has_ended() || post.since.elapsed() < FETCH_TIME;
+        !self.jobs(|post, job| (job.is_volatile && is_owed(post, job)).then_some(())).is_empty()
+    }
+
+    /// Forgets the PoSts that ended over `retention` ago, and the oldest of those whose ends are stored.
+    pub fn forget(&self, retention: Duration) {
+        let mut stored =
+            self.jobs(|post, job| (job.has_ended() && !job.is_volatile).then_some(post.since));
+        stored.sort_by(|a, b| b.cmp(a));
+        let newest_gone = stored.get(MOST_ENDED).copied();
+        self.0.lock().posts.retain(|_, post| {
+            let job = post.job.borrow();
+            let is_crowded_out = !job.is_volatile && Some(post.since) <= newest_gone;
+            !job.has_ended() || !(is_crowded_out || post.since.elapsed() > retention)
+        });
+    }
+}
