@@ -24,7 +24,22 @@ rules:
     for: 10m
     labels: {severity: critical}
     annotations:
-      summary: "{{ $labels.pod }} runs, but gets no requests. Its /readyz says why."
+      summary: "{{ $labels.pod }} runs, but can prove nothing. Its /readyz says why."
+
+  - alert: ProofdDependencyFaulty
+    expr: avg_over_time(proofd_dependency_faulty{SERIES}[2m]) > 0.5
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: The {{ $labels.dependency }} of {{ $labels.pod }} has a fault. Its /readyz says which.
+
+  # A job that keeps meeting a fault is tried at least every 9 minutes.
+  - alert: ProofdJobsSetBack
+    expr: sum by (kind, dependency) (increase(proofd_job_setbacks_total{SERIES}[10m])) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.kind }} jobs keep going back to the queue, for a fault of the {{ $labels.dependency }}."
 
   # A prover that keeps failing is back in service for a moment between its faults.
   - alert: ProofdProverOut
@@ -96,7 +111,7 @@ rules:
     for: 5m
     labels: {severity: critical}
     annotations:
-      summary: "{{ $value }} jobs wait that no replica can take."
+      summary: "{{ $value }} jobs wait that no prover can take."
 
   - alert: ProofdWinningPostSlow
     expr: |-

@@ -3,7 +3,7 @@
   | replace "SERIES" (include "proofd.series" .)
   | replace "NAMESPACE" .Release.Namespace
   | replace "MAX_QUEUED" (toJson .Values.maxQueued)
-  | replace "JOBS_SHARE" (ternary "(2 / 8)" "(7 / 8)" (empty .Values.gpu.count))
+  | replace "JOBS_SHARE" (ternary "(2 / 8)" "(6 / 8)" (empty .Values.gpu.count))
   | fromYaml
 }}
 {{- $names := list }}

@@ -9,6 +9,8 @@ metadata:
   {{- end }}
 spec:
   type: {{ .service.type }}
+  {{- /* With no other replica to go to, a job is better off waiting in this one than refused. */}}
+  publishNotReadyAddresses: {{ empty .root.Values.database.secret }}
   selector: {{- include "proofd.selector" .root | nindent 4 }}
   ports:
     - {name: {{ .port }}, port: {{ int .service.port }}, targetPort: {{ .port }}}

@@ -73,9 +73,9 @@ spec:
             {{- if .Values.grpc.enabled }}
             - {name: grpc, containerPort: 9820}
             {{- end }}
-          {{- range $probe, $path := dict "startup" "/healthz" "liveness" "/healthz" "readiness" "/readyz" }}
+          {{- range $probe, $path := dict "startup" "/healthz" "liveness" "/healthz" "readiness" "/readyz?for=any" }}
           {{ $probe }}Probe:
-            httpGet: {path: {{ $path }}, port: http, scheme: {{ include "proofd.scheme" $ | upper }}}
+            httpGet: {path: {{ quote $path }}, port: http, scheme: {{ include "proofd.scheme" $ | upper }}}
             {{- with get $.Values.probes $probe }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

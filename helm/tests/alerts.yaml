@@ -34,7 +34,7 @@ tests:
       - series: proofd_host_bytes{namespace="n",job="proofd",pod="a"}
         values: 750x90
       - series: proofd_job_budget_bytes{namespace="n",job="proofd",pod="a"}
-        values: 700x90
+        values: 600x90
       - series: up{namespace="other",job="proofd",pod="a"}
         values: 0x90
     promql_expr_test:

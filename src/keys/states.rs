@@ -100,10 +100,11 @@ impl KeyStates {
     /// file's. No other method reads the disk.
     pub fn look(&self, circuit: Circuit, path: &Path) {
         let (params, derived) = (identity(path), identity(&path.with_extension("derived")));
-        let holds = self.with(circuit, |old| {
-            old.params == params
-                && (old.verdict == Verdict::Usable
-                    || params.is_none() && old.verdict == Verdict::Missing)
+        let is_missing = params.is_none() && path.try_exists().is_ok_and(|exists| !exists);
+        let holds = self.with(circuit, |old| match old.verdict {
+            Verdict::Usable => old.params == params,
+            Verdict::Missing => is_missing,
+            Verdict::Unusable(_) => false,
         });
         let judged = (!holds).then(|| self.read_verifying_key(circuit));
         self.with(circuit, |state| {

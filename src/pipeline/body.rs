@@ -133,10 +133,14 @@ enum Place {
     Spool(Arc<SpoolFile>),
 }
 
-/// The class that a body waits in. One that does not name its kind is taken for a PoSt's.
+/// The class that a body waits in. One that does not name its kind is taken for a PoSt's, and a small
+/// PoSt's is too quickly checked to wait behind large ones.
 fn class_of(kind: Option<Kind>, len: u64) -> Class {
-    let by_size = if len > LARGE_BODY_BYTES { Class::Window } else { Class::Winning };
-    kind.map_or(by_size, |kind| Class::from(kind).min(by_size))
+    match kind.map(Class::from) {
+        Some(Class::Sealing) => Class::Sealing,
+        _ if len > LARGE_BODY_BYTES => Class::Window,
+        _ => Class::Winning,
+    }
 }
 
 impl Arriving {
@@ -160,7 +164,7 @@ impl Arriving {
 
     /// Without a kind, a body may be sealing, and so leaves the PoSts their memory and their disk.
     fn class_for_room(&self) -> Class {
-        self.kind.map_or(Class::Sealing, |_| self.class())
+        self.kind.map_or(Class::Sealing, Class::from).min(self.class())
     }
 
     /// The fault is that neither the memory nor the spool can take the bytes.

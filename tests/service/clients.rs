@@ -107,7 +107,8 @@ fn long_polls_leave_the_jobs_their_files() {
 fn slow_senders_keep_no_post_out() {
     let (keys, _stall) = stalled_keys();
     let server = Server::with_keys(keys.path(), &["--dev-params", "--max-uploads=2"]);
-    let drip = [post_head("Content-Length: 9000000"), vec![b' '; 2 << 20]].concat();
+    let start = [post_head("Content-Length: 9000000"), br#"{"kind": "porep""#.into()].concat();
+    let drip = [start, vec![b' '; 2 << 20]].concat();
     let dripping = [(); 2].map(|()| send(&server, &drip));
     until(|| server.spooled() == 2);
 

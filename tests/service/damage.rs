@@ -20,7 +20,7 @@ fn request_file(server: &Server, job: &Answer) -> PathBuf {
 }
 
 #[test]
-fn a_lost_database_stops_intake_and_costs_no_request() {
+fn a_lost_database_stops_sealing_and_costs_no_request() {
     let ((keys, _stall), request) = (stalled_keys(), sample("--kind window_post").to_string());
     let losses: [fn(PathBuf); 2] =
         [|path| fs::remove_file(path).unwrap(), |path| fs::write(path, "").unwrap()];
@@ -28,7 +28,8 @@ fn a_lost_database_stops_intake_and_costs_no_request() {
         let server = Server::with_keys(keys.path(), &["--dev-params"]);
         server.await_running(&server.post(&request));
         lose(server.data.path().join("jobs.sqlite"));
-        server.refuses(&request, "storage_unavailable", "jobs.sqlite has been deleted, emptied");
+        let cause = "jobs.sqlite has been deleted, emptied";
+        server.refuses(sample("--kind porep"), "storage_unavailable", cause);
         assert!(!server.is_ready());
 
         let server = server.restarted(keys.path());
@@ -44,8 +45,10 @@ fn a_damaged_spool_is_named_and_made_again() {
     let ((keys, stall), request) = (stalled_keys(), sample("--kind window_post"));
     let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
     let running = [(); 3].map(|()| server.post(&request));
-    running.iter().for_each(|job| server.await_running(job));
     let waiting = server.post(&request);
+    // Until then it has the PoSts' requests in memory.
+    let server = server.restarted(keys.path());
+    running.iter().for_each(|job| server.await_running(job));
     let mut bytes = fs::read(request_file(&server, &waiting)).unwrap();
     let middle = bytes.len() / 2;
     bytes[middle] = if bytes[middle] == b'A' { b'B' } else { b'A' };
@@ -76,10 +79,11 @@ fn a_full_disk_still_takes_ends_and_a_start() {
     let cancel = |server: &Server, job: &Answer| {
         let answer = Answer::from(server.call("DELETE", job.location(), &[], &[]));
         assert_eq!(answer.body["status"], "cancelled");
+        until(|| server.get(job.location()).body["durable"] == true);
     };
     limit(&server, &log.to_string());
     jobs[..6].iter().for_each(|job| cancel(&server, job));
-    assert_eq!(server.post(&request).refusal(), (503, "storage_unavailable"));
+    assert_eq!(server.post(sample("--kind porep")).refusal(), (503, "storage_unavailable"));
     assert!(!server.is_ready());
 
     let data = server.data.clone();
@@ -114,34 +118,48 @@ fn a_verifier_that_cannot_run_blames_no_prover() {
         file.write_all_at(&[0; 8], IN_GAMMA).unwrap();
     }
     let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
-    server.refuses(sample("--kind window_post"), "key_unavailable", "verifier cannot run");
+    server.waits_for_key(&server.post(sample("--kind window_post")), "verifier cannot run");
     assert_eq!(server.prover(0)["last_fault"], Value::Null);
 }
 
 #[test]
-fn a_refusal_is_logged_counted_and_shown_and_a_repaired_key_needs_no_restart() {
-    let ((keys, key), request) = (own_window_key(), sample("--kind window_post"));
-    let (sound, log) = (fs::read(&key).unwrap(), keys.path().join("log"));
-    fs::write(&key, &sound[..sound.len() / 2]).unwrap();
-    let mut command = serve(keys.path(), &["--dev-params"]);
+fn a_refusal_is_logged_counted_and_shown() {
+    let (dir, mut request) = (TempDir::new().unwrap(), sample("--kind window_post"));
+    let (mut command, log) = (serve(dir.path(), &["--dev-params"]), dir.path().join("log"));
     let server = Server::of(command.env("PROOFD_LOG", "info").stderr(File::create(&log).unwrap()));
-    server.refuses(&request, "key_unavailable", "truncated");
+    request["randomness"] = "x".into();
+    server.refuses(&request, "malformed_request", "randomness");
 
-    let metrics = server.text("/metrics");
-    assert!(metrics.contains(r#"refused_total{kind="window_post",code="key_unavailable"} 1"#));
-    assert!(metrics.contains(r#"proofd_key_usable{kind="window_post",sector_size="2KiB"} 0"#));
-    assert!(window_key_fault(&server).as_str().unwrap().contains("truncated"));
+    assert!(
+        server
+            .text("/metrics")
+            .contains(r#"refused_total{kind="window_post",code="malformed_request"} 1"#)
+    );
     let refusal = &server.get("/status").body["refusals"][0];
     assert_eq!(
         (&refusal["kind"], &refusal["code"]),
-        (&json!("window_post"), &json!("key_unavailable"))
+        (&json!("window_post"), &json!("malformed_request"))
     );
-    assert!(server.text("/").contains("key_unavailable: the 2KiB WindowPoSt key"));
-    until(|| fs::read_to_string(&log).unwrap().contains("refused kind=window_post code=key_un"));
+    assert!(server.text("/").contains("malformed_request: randomness"));
+    until(|| fs::read_to_string(&log).unwrap().contains("refused kind=window_post code=malformed"));
+}
+
+#[test]
+fn a_damaged_key_is_shown_and_its_job_goes_on_once_it_is_repaired() {
+    let (keys, key) = own_window_key();
+    let sound = fs::read(&key).unwrap();
+    fs::write(&key, &sound[..sound.len() / 2]).unwrap();
+    let server = Server::with_keys(keys.path(), &["--dev-params"]);
+    let job = server.post(sample("--kind window_post"));
+    assert!(job.body["waiting_for"]["detail"].as_str().unwrap().contains("truncated"));
+    assert_eq!(server.metric(r#"proofd_key_usable{kind="window_post",sector_size="2KiB"}"#), 0);
+    assert!(window_key_fault(&server).as_str().unwrap().contains("truncated"));
+    assert!(server.text("/").contains("It waits: the 2KiB WindowPoSt key"));
 
     fs::write(&key, sound).unwrap();
-    until(|| window_key_fault(&server).is_null());
-    assert_eq!(server.prove(&request).len(), 192);
+    let job = server.ended(&job);
+    assert!(job["status"] == "succeeded" && job["waiting_for"].is_null(), "{job}");
+    assert!(window_key_fault(&server).is_null());
 }
 
 #[test]
@@ -153,17 +171,19 @@ fn a_key_from_another_setup_is_named_and_blames_no_prover() {
     until(|| server.prover(0)["resident_keys"] == json!([]));
     ["params", "vk"].iter().for_each(|part| fs::remove_file(key.with_extension(part)).unwrap());
     generate_window_key(keys.path());
-    server.refuses(&request, "key_unavailable", "is now from another setup");
+    until(|| window_key_fault(&server).to_string().contains("is now from another setup"));
+    let job = server.post(&request);
+    server.waits_for_key(&job, "is now from another setup");
     assert_eq!(server.prover(0)["last_fault"], Value::Null);
-    assert_eq!(server.restarted(keys.path()).prove(&request).len(), 192);
+    assert_eq!(server.restarted(keys.path()).ended(&job)["status"], "succeeded");
 }
 
 #[test]
 fn a_service_with_no_key_says_so_and_how_to_get_one() {
     let keys = TempDir::with_suffix(" of mine").unwrap();
     let server = Server::with_keys(keys.path(), &[]);
-    assert!(!server.text("/").contains(r#""good">ready"#));
+    assert!(!server.text("/").contains(r#""good">ready"#) && !server.is_ready());
     assert_eq!(server.get("/status").body["keys"], json!([]));
     let advice = format!("--params-dir '{}'", keys.path().display());
-    server.refuses(sample("--kind window_post"), "key_unavailable", &advice);
+    server.waits_for_key(&server.post(sample("--kind window_post")), &advice);
 }

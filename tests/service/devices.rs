@@ -42,8 +42,8 @@ fn each_prover_has_its_own_limit_from_a_flag_a_variable_or_the_file() {
     assert_eq!(capacities(&mut two("--gpu-memory-limit=300MiB,8MiB")), mixed);
     assert_eq!(capacities(two("").env("PROOFD_GPU_MEMORY_LIMIT", "300 MiB , 8MiB")), mixed);
     assert_eq!(capacities(&mut two("--gpu-memory-limit=8MiB")), [8 * MIB; 2]);
-    // The provers share five eighths of the host's budget.
-    assert_eq!(capacities(&mut two("--gpu-memory-limit=1TiB,8MiB")), [492 * MIB, 8 * MIB]);
+    // The provers share nine sixteenths of the host's budget.
+    assert_eq!(capacities(&mut two("--gpu-memory-limit=1TiB,8MiB")), [442 * MIB, 8 * MIB]);
 
     let dir = TempDir::new().unwrap();
     let file = dir.path().join("proofd.toml");
@@ -56,8 +56,8 @@ fn each_prover_has_its_own_limit_from_a_flag_a_variable_or_the_file() {
 #[test]
 fn the_limits_do_not_bind_a_cpu_that_stands_in_for_gpus() {
     let without_gpus = |flags| capacities(service(flags).env("CUDA_VISIBLE_DEVICES", ""));
-    assert_eq!(without_gpus("--devices=0,1 --gpu-memory-limit=8MiB,9MiB"), [250 * MIB; 2]);
-    assert_eq!(without_gpus("--gpu-memory-limit=8MiB,9MiB"), [500 * MIB]);
+    assert_eq!(without_gpus("--devices=0,1 --gpu-memory-limit=8MiB,9MiB"), [225 * MIB; 2]);
+    assert_eq!(without_gpus("--gpu-memory-limit=8MiB,9MiB"), [450 * MIB]);
 }
 
 #[test]

@@ -85,11 +85,16 @@ fn postgres_restarts_one_replica_dies_one_is_cut_off_and_every_job_ends_once() {
     until(|| replicas.iter().all(|replica| figure(replica, "running") == 2));
     assert_eq!(cluster.sql("SELECT count(*) FROM proofd_jobs WHERE status = 'queued'"), "1");
 
+    until(|| sound.text("/timeline").matches("ADMISSION_END").count() == 2);
+    let timeline = sound.text("/timeline");
+    let admissions = timeline.lines().filter(|line| line.contains("ADMISSION_END"));
+    let of_sound: Vec<_> = admissions.filter_map(|line| line.split(',').nth(3)).collect();
+
     cluster.run("pg_ctl", &["stop", "-mimmediate"]);
     drop(doomed);
     let outage = cut.write();
     signal_worker(&cut_off, "CONT");
-    assert_eq!(sound.post(&request).refusal(), (503, "storage_unavailable"));
+    assert_eq!(sound.post(sample("--kind porep")).refusal(), (503, "storage_unavailable"));
     until(|| !sound.is_ready() && !cut_off.is_ready());
     // As in a long recovery, the server runs for more than a lease before it lets anyone in.
     let access = cluster.0.path().join("data/pg_hba.conf");
@@ -98,19 +103,29 @@ fn postgres_restarts_one_replica_dies_one_is_cut_off_and_every_job_ends_once() {
     thread::sleep(Duration::from_secs(4));
     fs::write(&access, "local all all trust").unwrap();
     cluster.run("pg_ctl", &["reload"]);
-    until(|| sound.is_ready() && cut_off.text("/timeline").matches("VERIFY_END").count() == 2);
+    until(|| sound.is_ready() && cut_off.text("/timeline").matches("VERIFY_END").count() >= 2);
 
-    // The replica that was cut off has proofs of its own by now, and may store neither.
+    // The replica that was cut off has proofs of its own by now, which give way to the stored ones.
     signal_worker(&sound, "CONT");
+    until(|| cluster.sql("SELECT count(*) FROM proofd_jobs WHERE status = 'succeeded'") == "7");
+    until(|| sound.metric("proofd_posts_volatile") == 0);
     let ends: Vec<Value> = jobs.iter().map(|job| sound.ended(job)).collect();
     drop(outage);
-    until(|| cut_off.is_ready() && figure(&cut_off, "running") == 0);
+    until(|| {
+        cut_off.is_ready() && figure(&cut_off, "running") + figure(&cut_off, "volatile_posts") == 0
+    });
     for (job, end) in jobs.iter().zip(&ends) {
         assert!(end["status"] == "succeeded" && cut_off.ended(job) == *end, "{end}");
     }
-    assert_eq!((succeeded(&sound), succeeded(&cut_off)), (7, 0));
+    assert_eq!(succeeded(&sound), 7);
     // The sound replica's leases outlasted the database's outage.
-    assert_eq!(cluster.sql("SELECT count(*), sum(claims) FROM proofd_jobs"), "7|11");
+    assert_eq!(
+        cluster.sql(&format!(
+            "SELECT sum(claims) FROM proofd_jobs WHERE id = ANY('{{{}}}')",
+            of_sound.join(",")
+        )),
+        "2"
+    );
 
     drop(sound);
     assert_eq!(cut_off.prove(&request).len(), 192);
@@ -132,9 +147,15 @@ fn postgres_lets_any_replica_answer_for_any_job() {
     busy.await_running(&second);
     let waiting = busy.post(&request);
 
-    // Without --dev-params it takes none of these jobs, though it has a file of their key's name.
+    // Without --dev-params a replica takes none of these jobs, though it has a file of their key's
+    // name. Nor does one whose only prover is too small.
     window_key();
-    let idle = Server::with_keys(&PARAMS, &["--database-url", &cluster.url()]);
+    let _production = Server::with_keys(&PARAMS, &["--database-url", &cluster.url()]);
+    let idle = replica(
+        &cluster.url(),
+        &PARAMS,
+        &["--backend=cpu", "--gpu-memory-limit=4MiB", "--preload=window_post:2KiB"],
+    );
     until(|| figure(&idle, "queued") == 1);
     assert_eq!(keyed(&idle).body["id"], first.body["id"]);
     assert_eq!(busy.post(&request).refusal(), (429, "queue_full"));
@@ -163,15 +184,16 @@ fn postgres_lets_any_replica_answer_for_any_job() {
 
 #[test]
 #[ignore = "needs PostgreSQL's programs"]
-fn postgres_passes_on_a_job_that_failed_for_one_replicas_key() {
+fn postgres_passes_on_a_job_that_meets_one_replicas_fault() {
     let (cluster, (keys, _stall), request) =
         (Cluster::start(), stalled_keys(), sample("--kind window_post"));
     let broken = replica(&cluster.url(), keys.path(), &["--lease=1h"]);
     signal_worker(&broken, "STOP");
     let accepted = broken.post(&request);
+    broken.await_running(&accepted);
     fs::write(keys.path().join(window_key().file_name().unwrap()), "no key").unwrap();
     signal_worker(&broken, "CONT");
-    until(|| cluster.sql("SELECT status, starts FROM proofd_jobs") == "queued|1");
+    until(|| cluster.sql("SELECT status, starts FROM proofd_jobs") == "queued|0");
     let sound = replica(&cluster.url(), &PARAMS, &[]);
     assert_eq!(broken.ended(&accepted)["status"], "succeeded");
 
@@ -221,6 +243,16 @@ fn postgres_is_refused_if_jobs_would_be_lost_or_misread() {
             .exists()
     );
 
+    let refused = complaint(proofd().args([
+        "serve",
+        "--database-url",
+        &(cluster.url() + "&user=nobody&password=secret"),
+    ]));
+    assert!(
+        refused.contains("cannot use the database") && !refused.contains("secret"),
+        "{refused}"
+    );
+
     // Every later release must find this migration as it is.
     let checksum = cluster.sql("SELECT md5(checksum) FROM proofd_migrations WHERE version = 1");
     assert_eq!(checksum, "cb8228ab7a4d11b961b0b1d2845ccce6");
@@ -243,11 +275,10 @@ fn postgres_feeds_the_simulated_provers_each_job_once() {
 fn a_bad_database_url_is_named_without_its_password() {
     let dir = TempDir::new().unwrap();
     for (url, cause) in [
-        ("host=db password=secret".into(), "not of the form postgres://"),
-        ("postgres://me:secret/x@db/jobs".into(), "%2F"),
-        (url_of(dir.path()) + "&password=secret", "cannot use the database"),
+        ("host=db password=secret", "not of the form postgres://"),
+        ("postgres://me:secret/x@db/jobs", "%2F"),
     ] {
-        let error = complaint(proofd().args(["serve", "--database-url", &url]).current_dir(&dir));
+        let error = complaint(proofd().args(["serve", "--database-url", url]).current_dir(&dir));
         assert!(error.contains(cause) && !error.contains("secret"), "{error}");
     }
 }
@@ -283,7 +314,8 @@ fn postgres_shows_a_job_that_no_replica_can_take_until_one_can() {
     let job = small.post(sample("--kind window_post"));
     until(|| small.get("/status").body["stranded"] == json!({"window_post:2KiB:dev": 1}));
     assert!(small.text("/metrics").contains("proofd_jobs_stranded 1\n"));
-    assert!(small.text("/").contains("no replica can take them"));
+    assert!(small.text("/").contains("no prover can take them"));
+    assert!(small.waits(&job, "prover").contains("no prover can hold it"));
 
     let _large = replica(&cluster.url(), &PARAMS, &["--lease=1s"]);
     assert_eq!(small.ended(&job)["status"], "succeeded");

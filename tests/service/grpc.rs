@@ -221,7 +221,7 @@ fn a_slow_message_holds_up_no_other_on_its_connection() {
     let mut large = small.clone().with(99, vec![0; 2 << 20]).framed();
     let rest = large.split_off(100);
     let (_answer, mut slow) = client.start("SubmitProof", large.clone(), false);
-    until(|| server.spooled() == 1);
+    until(|| server.get("/status").body["uploads"] == 1);
     let _others: Vec<_> =
         (0..12).map(|_| client.start("SubmitProof", [&large[..], &rest].concat(), true)).collect();
     client.call("SubmitProof", &small);
@@ -248,7 +248,7 @@ fn connection_window(socket: &Path) -> u32 {
 }
 
 #[test]
-fn messages_wait_on_the_disk_while_every_turn_is_taken() {
+fn messages_wait_in_memory_or_on_the_disk_while_every_turn_is_taken() {
     let (keys, _stall) = stalled_keys();
     let flags = ["--backend=cpu", "--memory-limit=256MiB", "--max-uploads=1"];
     let (server, client, dir) = start(keys.path(), &flags);
@@ -257,6 +257,7 @@ fn messages_wait_on_the_disk_while_every_turn_is_taken() {
         let files = fs::read_dir(server.data.path().join("spool")).unwrap();
         files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len() as usize)).sum::<usize>()
     };
+    let bytes_in_memory = || server.get("/status").body["body_bytes"].as_u64().unwrap() as usize;
 
     // The jobs' 64 MiB hold only one of these two, so the second keeps the turn while it waits for memory.
     let request = sample("--kind window_post");
@@ -266,11 +267,13 @@ fn messages_wait_on_the_disk_while_every_turn_is_taken() {
     let [blocker, call] =
         [12 << 20, 3 << 19].map(|padding| submission(&request, "").with(99, vec![0; padding]));
     let _blocker = client.start("SubmitProof", blocker.framed(), true);
-    let before = padded.len() + blocker.0.len();
-    until(|| spooled_bytes() == before);
+    // The first PoSt is in both places.
+    let before = 2 * padded.len() + blocker.0.len();
+    until(|| spooled_bytes() + bytes_in_memory() == before);
 
     let _calls = [(); 16].map(|()| client.start("SubmitProof", call.framed(), true));
-    until(|| spooled_bytes() == before + 16 * call.0.len());
+    until(|| spooled_bytes() + bytes_in_memory() == before + 16 * call.0.len());
+    assert!(bytes_in_memory() <= 16 << 20);
     client.call("SubmitProof", &submission(&request, ""));
     assert_eq!(server.get("/status").body["uploads"], 17);
     server.call("DELETE", running.location(), &[], &[]);

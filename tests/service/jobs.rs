@@ -4,7 +4,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::support::{Answer, Server, sample, stalled_keys, until};
+use crate::support::{Answer, Server, afresh, sample, serve, stalled_keys, until};
 
 fn ids(page: &Value) -> Vec<Value> {
     page["jobs"].as_array().unwrap().iter().map(|job| job["id"].clone()).collect()
@@ -99,7 +99,7 @@ fn cancelling_frees_all_that_a_job_holds() {
 #[test]
 fn events_follow_a_job_to_its_end() {
     let (keys, stall) = stalled_keys();
-    let server = Server::with_keys(keys.path(), &["--dev-params"]);
+    let server = Server::of(afresh(&mut serve(keys.path(), &["--dev-params"])));
     let accepted = server.post(sample("--kind window_post --sectors 3"));
     let follow = || server.call("GET", &format!("{}/events", accepted.location()), &[], &[]);
     let read = |mut events: ureq::http::Response<ureq::Body>| -> Vec<Value> {

@@ -1,9 +1,6 @@
 //! Key folders: upstream's files, and missing, foreign or damaged ones.
 
-use std::{
-    fs,
-    os::unix::fs::{FileExt, MetadataExt},
-};
+use std::{fs, os::unix::fs::MetadataExt};
 
 use bellperson::groth16::generate_random_parameters;
 use blstrs::Bls12;
@@ -42,12 +39,9 @@ fn we_prove_with_a_key_that_upstream_generated() {
 fn without_dev_params_only_the_networks_keys_are_used() {
     let (dir, path) = own_window_key();
     let server = Server::with_keys(dir.path(), &[]);
-    server.refuses(
-        sample("--kind window_post"),
-        "key_unavailable",
-        &format!("{} is not the network's", path.display()),
-    );
-    server.refuses(sample("--kind winning_post"), "key_unavailable", ".params is missing");
+    let foreign = format!("{} is not the network's", path.display());
+    server.waits_for_key(&server.post(sample("--kind window_post")), &foreign);
+    server.waits_for_key(&server.post(sample("--kind winning_post")), ".params is missing");
     assert!(complaint(proofd().args(["params", "generate"])).contains("--params-dir"));
 }
 
@@ -55,34 +49,37 @@ fn without_dev_params_only_the_networks_keys_are_used() {
 fn a_damaged_key_is_named_and_never_yields_a_proof() {
     let ((dir, path), request) = (own_window_key(), sample("--kind window_post"));
     let (whole, name) = (fs::read(&path).unwrap(), path.display().to_string());
-    let server = Server::with_keys(dir.path(), &["--dev-params"]);
+    // Renamed into place, so that the service sees no file but these.
+    let replace = |bytes: &[u8]| {
+        fs::write(path.with_extension("next"), bytes).unwrap();
+        fs::rename(path.with_extension("next"), &path).unwrap();
+    };
+    replace(&[]);
+    let server = Server::with_keys(dir.path(), &["--dev-params", "--devices=0"]);
+    let job = server.post(&request);
     for length in [0, 500, whole.len() / 2, whole.len() - 1] {
-        fs::write(&path, &whole[..length]).unwrap();
-        server.refuses(
-            &request,
-            "key_unavailable",
-            &format!("{name} is unusable: it is truncated"),
+        replace(&whole[..length]);
+        server.waits_for_key(
+            &job,
+            &format!("{name} is unusable: it is truncated: its {length} bytes"),
         );
     }
 
-    fs::write(&path, &whole).unwrap();
-    let (file, last) = (fs::File::options().write(true).open(&path).unwrap(), whole.len() - 192);
-    file.write_all_at(&[whole[last + 9] ^ 1], last as u64 + 9).unwrap();
-    server.refuses(
-        &request,
-        "key_unavailable",
-        &format!("{name}: the point at byte {last} is not on the curve"),
-    );
+    let (mut damaged, last) = (whole.clone(), whole.len() - 192);
+    damaged[last + 9] ^= 1;
+    replace(&damaged);
+    server.waits_for_key(&job, &format!("{name}: the point at byte {last} is not on the curve"));
 
     // Only the verifier can tell that a point on the curve is the wrong one.
-    file.write_all_at(&whole[last - 192..last], last as u64).unwrap();
-    server.refuses(&request, "proof_rejected", "verifier");
+    damaged.copy_within(last - 192..last, last);
+    replace(&damaged);
+    assert!(server.waits(&job, "prover").contains("verifier rejected"));
 
-    fs::write(&path, &whole).unwrap();
+    // The service reads no .vk file, and writes none.
     fs::write(path.with_extension("vk"), "partial").unwrap();
-    server.refuses(&request, "key_unavailable", ".vk is damaged");
-    fs::remove_file(path.with_extension("vk")).unwrap();
-    assert_eq!(server.prove(&request).len(), 192);
+    replace(&whole);
+    assert_eq!(server.ended(&job)["status"], "succeeded");
+    assert_eq!(fs::read(path.with_extension("vk")).unwrap(), b"partial");
 }
 
 #[test]
@@ -101,7 +98,9 @@ fn a_truncated_or_short_aggregation_key_is_named() {
         (lists([512, 512, 256, 512]), "its lists have [512, 512, 256, 512] points"),
     ] {
         fs::write(dir.path().join("v28-fil-inner-product-v1.srs"), bytes).unwrap();
-        server.refuses(&request, "key_unavailable", &format!(".srs is unusable: {cause}"));
+        let job = server.post(&request);
+        server.waits_for_key(&job, &format!(".srs is unusable: {cause}"));
+        server.call("DELETE", job.location(), &[], &[]);
     }
 }
 
@@ -129,8 +128,7 @@ fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
     running.prove(&request);
     assert_eq!(stdout(derive().arg("--dev-params")).trim(), derived.to_str().unwrap());
     assert!(!resident_keys(&running).contains("derived"));
-    assert_eq!(running.prove(&request).len(), 192);
-    assert!(resident_keys(&running).contains("derived"));
+    until(|| running.prove(&request).len() == 192 && resident_keys(&running).contains("derived"));
 
     let whole = fs::read(&derived).unwrap();
     assert!(whole.starts_with(b"proofd derived key\n\0\0\0\x01") && whole == from_the_trapdoor);
@@ -166,8 +164,9 @@ fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
         } else {
             // It is set aside only until it is repaired.
             fs::write(&derived, &whole).unwrap();
-            let job = server.ended(&server.post(&request));
-            assert!(job["status"] == "succeeded" && resident_keys(&server).contains("derived"));
+            until(|| {
+                server.prove(&request).len() == 192 && resident_keys(&server).contains("derived")
+            });
         }
     }
 }
@@ -217,10 +216,14 @@ fn the_service_is_ready_once_it_has_preloaded_and_keeps_only_those_keys() {
     assert_eq!(resident_keys(&preloading), r#"["2KiB WindowPoSt"]"#);
     assert_eq!(preloading.ended(&preloading.post(&request))["timings"]["key_ms"], 0);
 
+    let keyless = Server::with_keys(keys.path(), &["--preload=snap:32GiB"]);
+    until(|| keyless.prover(0)["state"] == "ready");
+    let detail = keyless.get("/readyz").body["detail"].take();
+    assert!(detail.as_str().unwrap().starts_with("the 32GiB SnapDeals key"), "{detail}");
+
     let refusal = |code: i32, flag: &str| {
         let mut command = serve(keys.path(), &["--listen=127.0.0.1:0", flag, "--data-dir"]);
         exits(code, command.arg(keys.path()))
     };
-    assert!(refusal(4, "--preload=snap:32GiB").contains("cannot preload: the 32GiB SnapDeals key"));
     assert!(refusal(2, "--preload=snap").contains("a colon, and a sector size"));
 }

@@ -1,10 +1,10 @@
 //! The library's API, as another crate uses it.
 
-use std::sync::LazyLock;
+use std::{fs, sync::LazyLock};
 
 use proofd::{Device, ErrorKind, Keys, Prover};
 
-use crate::support::{PARAMS, decode, encode, sample};
+use crate::support::{PARAMS, decode, encode, generate, sample};
 
 fn prover(keys: Keys, memory_limit: u64) -> Prover {
     LazyLock::force(&PARAMS);
@@ -37,4 +37,14 @@ fn an_error_says_what_it_is_about() {
     }
     let missing = Prover::open(Keys::Network, Device::Gpu { number: 99, memory_limit: None });
     assert_eq!(missing.unwrap_err().kind(), ErrorKind::Device);
+}
+
+#[test]
+fn a_damaged_derived_key_gives_way_to_the_public_one() {
+    // No other test minds such a file beside this key: a service falls back from it too.
+    let (size, mut prover) = ("--sector-size=8MiB", prover(Keys::Development, 1 << 30));
+    let [public] = generate(&PARAMS, &["--kind=window_post", size]).try_into().unwrap();
+    fs::write(public.with_extension("derived"), "damaged").unwrap();
+    let request = sample(&format!("--kind window_post {size}")).to_string();
+    assert_eq!(prover.prove(request.as_bytes()).unwrap().len(), 192);
 }

@@ -57,13 +57,13 @@ fn a_prover_is_taken_out_and_put_back_and_no_job_is_lost() {
         Answer::from(server.call("PUT", "/provers/0/pause", &[], &[])).body["state"],
         "pausing"
     );
-    assert_eq!(read(&server, &job, 0.6)["status"], "running");
+    assert!(server.waits(&job, "prover").contains("is paused"));
     assert_eq!(server.prover(0)["pid"], worker);
     signal("CONT", worker);
     assert!(run(&server, "pause prover 0").ends_with("is paused\n"));
     assert!(!Path::new(&format!("/proc/{worker}")).exists());
     assert!(server.get("/readyz").body["detail"].as_str().unwrap().contains("is paused"));
-    assert_eq!(read(&server, &job, 0.0)["status"], "running");
+    assert_eq!(read(&server, &job, 0.0)["status"], "queued");
 
     assert!(run(&server, "resume prover 1").ends_with("is in service\n"));
     assert!(server.ended(&job)["status"] == "succeeded" && server.is_ready());

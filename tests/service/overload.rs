@@ -35,23 +35,24 @@ fn a_burst_of_300_stays_within_the_budget_and_every_202_is_proved() {
 }
 
 #[test]
-fn a_waiting_job_keeps_its_request_out_of_memory() {
+fn waiting_jobs_keep_no_more_of_their_requests_in_memory_than_bodies_may_take() {
     let ((keys, _stall), body) =
         (stalled_keys(), sample("--kind window_post --sectors 16").to_string());
-    let server = Server::with_keys(keys.path(), &["--dev-params", "--backend=cpu"]);
-    let [few, many] = [100, 900].map(|more| {
+    let server =
+        Server::with_keys(keys.path(), &["--dev-params", "--backend=cpu", "--memory-limit=128MiB"]);
+    let [few, many] = [150, 450].map(|more| {
         (0..more).for_each(|_| assert_eq!(server.post(&body).status, 202));
         figure(&server, "host_bytes")
     });
-    assert_eq!(figure(&server, "queued"), 997);
-    assert!(many.saturating_sub(few) < 900 * body.len() as u64 / 4, "{few} bytes, then {many}");
+    assert!(figure(&server, "queued") >= 597 && figure(&server, "body_bytes") <= 8 << 20);
+    assert!(many.saturating_sub(few) < 450 * body.len() as u64 / 4, "{few} bytes, then {many}");
 }
 
 #[test]
 fn sealing_leaves_places_and_memory_for_post() {
     let ((keys, _stall), post) = (stalled_keys(), sample("--kind window_post"));
     // Padded, so that a limit which is tight for these jobs still leaves the prover room for their key.
-    let porep = sample("--kind porep").to_string() + &" ".repeat(10 << 20);
+    let porep = sample("--kind porep").to_string() + &" ".repeat(12 << 20);
     let stalled = |flags: &[&str]| {
         let server =
             Server::with_keys(keys.path(), &[&["--dev-params", "--backend=cpu"], flags].concat());

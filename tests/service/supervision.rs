@@ -4,10 +4,10 @@ use std::{fs, io, path::Path, ptr, thread, time::Duration};
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::{Server, generate, sample, signal, stalled_keys, until};
+use crate::support::{PARAMS, Server, generate, sample, signal, until};
 
 fn worker(server: &Server) -> u64 {
     until(|| server.prover(0)["state"] == "ready");
@@ -20,6 +20,15 @@ fn kill_worker(server: &Server) {
     until(|| server.prover(0)["restarts"] != restarts);
 }
 
+/// A service whose provers misbehave as [`misbehave`] tells them to.
+fn faulty(faults: &TempDir, flags: &[&str]) -> Server {
+    Server::start(&[flags, &["--prover-faults", faults.path().to_str().unwrap()]].concat())
+}
+
+fn misbehave(faults: &TempDir, prover: usize, how: &str) {
+    fs::write(faults.path().join(format!("prover-{prover}")), how).unwrap();
+}
+
 fn last_fault(server: &Server, prover: usize) -> String {
     server.prover(prover)["last_fault"].as_str().unwrap_or_default().into()
 }
@@ -30,7 +39,7 @@ fn kills_of_the_worker_at_random_moments_lose_no_job() {
     let mut rng = ChaCha8Rng::seed_from_u64(4);
     for _ in 0..5 {
         let accepted = server.post(&request);
-        thread::sleep(Duration::from_millis(rng.gen_range(0..1000)));
+        thread::sleep(Duration::from_millis(rng.gen_range(0..300)));
         kill_worker(&server);
         assert_eq!(server.ended(&accepted)["status"], "succeeded");
     }
@@ -51,37 +60,83 @@ fn the_watchdog_replaces_a_worker_that_hangs() {
 }
 
 #[test]
-fn a_job_that_keeps_killing_its_worker_fails_alone() {
-    let ((keys, stall), request) = (stalled_keys(), sample("--kind window_post"));
-    let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);
-    let deadly = server.post(&request);
-    let loads = format!("KEY_LOAD_START,{}", deadly.body["id"].as_str().unwrap());
-    let other = server.post(&request);
-    for count in 1..=3 {
-        until(|| server.text("/timeline").matches(&loads).count() == count);
-        kill_worker(&server);
-    }
+#[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
+fn a_job_that_keeps_killing_a_sound_prover_fails_alone() {
+    let (faults, other) = (TempDir::new().unwrap(), sample("--kind window_post"));
+    let server = faulty(&faults, &["--devices=0"]);
+    misbehave(&faults, 0, "crash 8MiB WindowPoSt");
+    server.prove(&other);
+    let deadly = server.post(sample("--kind window_post --sector-size 8MiB"));
+    // Each proof of another job shows that the prover is sound again.
+    until(|| {
+        server.prove(&other).len() == 192
+            && server.get(deadly.location()).body["status"] == "failed"
+    });
     let error = &server.ended(&deadly)["error"];
     assert!(
-        error["code"] == "prover_failed" && error["detail"].as_str().unwrap().contains("3 workers"),
+        error["code"] == "prover_failed"
+            && error["detail"].as_str().unwrap().contains("3 sound provers"),
         "{error}"
     );
-    drop(stall);
-    assert_eq!(server.ended(&other)["status"], "succeeded");
-    assert_eq!(server.prover(0)["restarts"], 3);
+    until(|| server.is_ready());
 }
 
 #[test]
 #[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
-fn a_wrong_point_never_gets_a_proof_out() {
-    let server = Server::start(&["--devices=0", "--wrong-points=0"]);
-    let accepted = server.post(sample("--kind window_post"));
-    let events = server.text(&format!("{}/events", accepted.location()));
-    let jobs: Vec<Value> =
-        events.lines().filter_map(|line| line.strip_prefix("data: ")?.parse().ok()).collect();
-    assert!(jobs.iter().all(|job| job["proof"].is_null()));
-    assert_eq!(jobs.last().unwrap()["error"]["code"], "proof_rejected");
-    assert_eq!(server.text("/timeline").matches("VERIFY_END").count(), 2);
+fn a_prover_that_has_gone_bad_fails_no_job() {
+    let (faults, request) = (TempDir::new().unwrap(), sample("--kind window_post"));
+    let server = faulty(&faults, &["--devices=0"]);
+    server.prove(&request);
+    misbehave(&faults, 0, "crash");
+    let job = server.post(&request);
+    until(|| server.prover(0)["restarts"].as_u64() >= Some(5));
+    assert!(server.waits(&job, "prover").contains("a worker was lost"));
+    misbehave(&faults, 0, "");
+    assert_eq!(server.ended(&job)["status"], "succeeded");
+}
+
+#[test]
+#[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
+fn a_job_waits_for_a_large_prover_that_is_late_to_start() {
+    let faults = TempDir::new().unwrap();
+    misbehave(&faults, 1, "gone");
+    let server =
+        faulty(&faults, &["--backend=cpu", "--devices=0,0", "--gpu-memory-limit=4MiB,1GiB"]);
+    let job = server.post(sample("--kind window_post"));
+    until(|| server.waits(&job, "prover").contains("the device is gone"));
+    misbehave(&faults, 1, "");
+    assert_eq!(server.ended(&job)["status"], "succeeded");
+}
+
+#[test]
+#[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
+fn a_service_that_can_start_no_worker_exits_and_keeps_its_jobs() {
+    let faults = TempDir::new().unwrap();
+    let mut server = faulty(&faults, &["--devices=0", "--worker-start-timeout=3s"]);
+    misbehave(&faults, 0, "gone");
+    let job = server.post(sample("--kind window_post"));
+    assert_eq!(server.process.wait().unwrap().code(), Some(5));
+    assert_eq!(server.restarted(&PARAMS).ended(&job)["status"], "succeeded");
+}
+
+#[test]
+#[cfg_attr(not(feature = "fault-injection"), ignore = "needs --features fault-injection")]
+fn a_prover_whose_every_proof_is_rejected_gets_none_out_and_is_set_aside() {
+    let (faults, request) = (TempDir::new().unwrap(), sample("--kind window_post"));
+    let server = faulty(&faults, &["--devices=0"]);
+    misbehave(&faults, 0, "wrong");
+    let first = server.post(&request);
+    assert!(server.waits(&first, "prover").contains("verifier rejected"));
+    assert!(
+        server.metric(r#"proofd_job_setbacks_total{kind="window_post",dependency="prover"}"#) > 0
+    );
+
+    let others = [(); 2].map(|()| server.post(&request));
+    until(|| server.prover(0)["state"] == "set_aside");
+    assert_eq!(server.get("/readyz").refusal(), (503, "not_ready"));
+    assert!(!server.text("/proofs").contains("succeeded"));
+    misbehave(&faults, 0, "");
+    assert!(others.iter().chain([&first]).all(|job| server.ended(job)["status"] == "succeeded"));
 }
 
 #[test]

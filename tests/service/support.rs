@@ -81,7 +81,11 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 pub fn until(mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(300), "it never came to hold");
+        assert!(
+            start.elapsed()
+                < Duration::from_secs(std::env::var("UNTIL").map_or(300, |s| s.parse().unwrap())),
+            "it never came to hold"
+        );
         thread::sleep(Duration::from_millis(10));
     }
 }
@@ -246,6 +250,24 @@ impl Server {
 
     pub fn await_running(&self, accepted: &Answer) {
         until(|| self.get(accepted.location()).body["status"] == "running");
+    }
+
+    /// What a job is said to wait for, once it is queued for a fault of this dependency.
+    #[track_caller]
+    pub fn waits(&self, accepted: &Answer, dependency: &str) -> String {
+        let mut job = Value::Null;
+        until(|| {
+            job = self.get(accepted.location()).body;
+            assert!(job["status"] == "queued" || job["status"] == "running", "{job}");
+            job["status"] == "queued" && job["waiting_for"]["dependency"] == dependency
+        });
+        job["waiting_for"]["detail"].as_str().unwrap().into()
+    }
+
+    /// Returns once a job waits for its key, for a cause that has these words.
+    #[track_caller]
+    pub fn waits_for_key(&self, accepted: &Answer, cause: &str) {
+        until(|| self.waits(accepted, "key").contains(cause));
     }
 
     /// The job that a 202 announced, once it has ended.
