@@ -15,6 +15,7 @@
 mod api;
 mod backend;
 mod cli;
+mod client;
 mod failure;
 mod filecoin;
 #[cfg(test)]

@@ -11,7 +11,8 @@ use tempfile::TempDir;
 use ureq::tls::RootCerts;
 use uuid::Uuid;
 
-use super::{client::Client, hardware::Hardware, serve::LISTENING};
+use super::{hardware::Hardware, serve::LISTENING};
+use crate::client::Client;
 
 pub struct ChildService {
     url: String,
@@ -42,7 +43,7 @@ impl ChildService {
         Ok(service)
     }
 
-    pub fn client(&self) -> Client {
+    pub fn client(&self) -> Result<Client> {
         Client::new(&self.url, Some(&self.token), RootCerts::WebPki)
     }
 }

@@ -1,24 +1,14 @@
-//! A client of the HTTP API.
+//! The flags that name a service, and the exit codes of the client's errors.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
-use serde::de::DeserializeOwned;
-use ureq::{
-    Agent, Body, RequestBuilder,
-    http::{Response, header::AUTHORIZATION},
-    tls::{PemItem, RootCerts, TlsConfig, parse_pem},
-};
-use uuid::Uuid;
+use anyhow::{Context, Result, ensure};
+use ureq::tls::{PemItem, RootCerts, parse_pem};
 
 use super::exit::Exit;
 use crate::{
-    api::{
-        http::{Job, Problem},
-        read_pem,
-    },
-    hosts,
-    pipeline::Status,
+    api::{http::Job, read_pem},
+    client::{Client, Error, Fault, Trouble},
     queue::JobStatus,
 };
 
@@ -54,8 +44,9 @@ fn read_roots(path: &Path) -> Result<RootCerts> {
 impl Credentials {
     pub fn client(&self, url: &str) -> Result<Client> {
         let roots = self.ca_cert.as_deref().map_or(Ok(RootCerts::WebPki), read_roots);
-        let roots = roots.map_err(|error| Exit::Usage.with(error))?;
-        Ok(Client::new(url, self.token.first().map(String::as_str), roots))
+        let token = self.token.first().map(String::as_str);
+        let client = roots.and_then(|roots| Client::new(url, token, roots));
+        client.map_err(|error| Exit::Usage.with(error))
     }
 }
 
@@ -75,112 +66,34 @@ impl Remote {
     }
 }
 
-fn refusal(problem: &Problem) -> Error {
-    let exit = match (&*problem.code, problem.status) {
-        ("key_unavailable", _) => Exit::Keys,
-        ("prover_not_found", _) => Exit::Usage,
-        (_, 401 | 403) => Exit::Unauthorized,
-        (_, 408 | 429 | 503) => Exit::Unavailable,
-        ("job_too_large", _) | (_, 500) => Exit::NotProved,
-        (_, 400 | 413 | 422) => Exit::Input,
-        _ => Exit::Failure,
-    };
-    exit.with(anyhow!("{} ({})", problem.detail, problem.code))
+pub fn exit_of(error: &Error) -> Exit {
+    match error {
+        Error::Fault(Fault::Cancelled(_)) => Exit::NotProved,
+        Error::Fault(Fault::Request(problem)) if problem.status >= 500 => Exit::NotProved,
+        Error::Fault(Fault::Request(_)) => Exit::Input,
+        Error::Trouble(Trouble::Unauthorized(_)) => Exit::Unauthorized,
+        Error::Trouble(Trouble::JobLost(_)) => Exit::NotProved,
+        Error::Trouble(Trouble::Unsuited(problem)) => match &*problem.code {
+            "key_unavailable" => Exit::Keys,
+            "prover_not_found" => Exit::Usage,
+            "job_too_large" => Exit::NotProved,
+            _ => Exit::Failure,
+        },
+        Error::Trouble(Trouble::JobWaits { cause, .. }) if cause.dependency == "key" => Exit::Keys,
+        Error::Trouble(
+            Trouble::JobWaits { .. }
+            | Trouble::Unreachable { .. }
+            | Trouble::Foreign { .. }
+            | Trouble::Unavailable { .. },
+        ) => Exit::Unavailable,
+    }
 }
 
 /// A job that has ended, unless it has no proof.
 pub fn succeeded(job: Job) -> Result<Job> {
-    match &job.error {
-        Some(problem) => Err(refusal(problem).context(format!("job {} failed", job.id))),
+    match job.error {
+        Some(problem) => Err(Error::of_job(problem)).context(format!("job {} failed", job.id)),
         None if job.status == JobStatus::Succeeded => Ok(job),
-        None => Err(Exit::NotProved.with(anyhow!("job {} was cancelled", job.id))),
-    }
-}
-
-pub struct Client {
-    agent: Agent,
-    pub url: String,
-    authorization: Option<String>,
-}
-
-impl From<Client> for hosts::Service {
-    fn from(Client { agent, url, authorization }: Client) -> Self {
-        Self { agent, url, authorization }
-    }
-}
-
-impl Client {
-    pub fn new(url: &str, token: Option<&str>, roots: RootCerts) -> Self {
-        let config =
-            Agent::config_builder().tls_config(TlsConfig::builder().root_certs(roots).build());
-        let agent = config.http_status_as_error(false).proxy(None).build().into();
-        let scheme = if url.contains("://") { "" } else { "http://" };
-        let authorization = token.map(|token| format!("Bearer {}", token.trim()));
-        Self { agent, url: format!("{scheme}{}", url.trim_end_matches('/')), authorization }
-    }
-
-    fn authorized<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
-        self.authorization
-            .iter()
-            .fold(request, |request, value| request.header(AUTHORIZATION, value))
-    }
-
-    fn get(&self, path: &str) -> Result<Vec<u8>> {
-        self.answer(self.authorized(self.agent.get(format!("{}{path}", self.url))).call())
-    }
-
-    fn json<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
-        serde_json::from_slice(body)
-            .with_context(|| format!("{} does not answer as proofd does", self.url))
-            .map_err(|error| Exit::Unavailable.with(error))
-    }
-
-    fn answer(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>> {
-        let read = response.and_then(|mut got| Ok((got.status(), got.body_mut().read_to_vec()?)));
-        let read = read.with_context(|| format!("cannot reach proofd at {}", self.url));
-        let (status, body) = read.map_err(|error| Exit::Unavailable.with(error))?;
-        if !status.is_success() {
-            return Err(refusal(&self.json(&body).context(status)?));
-        }
-        Ok(body)
-    }
-
-    pub fn status(&self) -> Result<Status> {
-        self.json(&self.get("/status")?)
-    }
-
-    /// Pauses or resumes what `path` names.
-    pub fn set_paused<T: DeserializeOwned>(&self, path: &str, paused: bool) -> Result<T> {
-        let url = format!("{}{path}/pause", self.url);
-        self.json(&self.answer(match paused {
-            true => self.authorized(self.agent.put(url)).send_empty(),
-            false => self.authorized(self.agent.delete(url)).call(),
-        })?)
-    }
-
-    pub fn timeline(&self) -> Result<String> {
-        Ok(String::from_utf8(self.get("/timeline")?)?)
-    }
-
-    /// The job, once it has ended or after `wait` seconds.
-    pub fn job(&self, id: Uuid, wait: f64) -> Result<Job> {
-        self.json(&self.get(&format!("/proofs/{id}?wait={wait}"))?)
-    }
-
-    /// Submits a request and follows its job until it has ended.
-    pub fn follow(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job> {
-        let post = self.agent.post(format!("{}/proofs", self.url)).content_type("application/json");
-        let mut job: Job = self.json(&self.answer(self.authorized(post).send(request))?)?;
-        loop {
-            watch(&job);
-            match job.status {
-                JobStatus::Queued | JobStatus::Running => job = self.job(job.id, 0.5)?,
-                _ => return Ok(job),
-            }
-        }
-    }
-
-    pub fn prove(&self, request: &[u8], watch: impl FnMut(&Job)) -> Result<Job> {
-        succeeded(self.follow(request, watch)?)
+        None => Err(Error::from(Fault::Cancelled(job.id)).into()),
     }
 }

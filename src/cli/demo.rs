@@ -16,11 +16,14 @@ impl Args {
         let service = ChildService::start(&self.hardware, None)?;
         let circuit = Circuit { kind: Kind::WinningPost, size: SectorSize::KiB2 };
         let request = Sample::new(ProofType::current(circuit), rand::random()).request()?;
-        let client = service.client();
+        let client = service.client()?;
         output::note(format_args!(
             "Posting a {circuit} to {}/proofs; the service first makes a development key for it.",
             client.url
         ));
-        prove::print_proof(&client, &request)
+        let bar = prove::Bar::new();
+        let job = client.follow_once(&request, |job| bar.show(job))?;
+        drop(bar);
+        prove::print_proof(job)
     }
 }

@@ -35,6 +35,9 @@ impl Exit {
     }
 
     pub fn of(error: &Error) -> Self {
+        if let Some(error) = error.downcast_ref() {
+            return super::client::exit_of(error);
+        }
         match (error.downcast_ref(), error.downcast_ref()) {
             (Some(Coded(_, exit)), _) => *exit,
             (_, Some(GatewayError::Unavailable(_))) => Self::Unavailable,

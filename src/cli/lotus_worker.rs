@@ -10,20 +10,27 @@ use tokio::{
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 use ureq::http::uri::Authority;
-use uuid::Uuid;
 
-use super::{client::Remote, exit::Exit, output, serve::LISTENING};
+use super::{
+    client::Remote,
+    exit::Exit,
+    output,
+    serve::{LISTENING, duration, raise_file_limit},
+};
 use crate::{
     api::{ConnectionLimits, Listener, Protocol},
-    hosts::lotus::{self, ApiInfo, CallFolder, Miner, Worker},
+    client::Client,
+    hosts::lotus::{self, ApiInfo, Description, Miner, Worker},
 };
 
 /// The miner closes an idle connection after 90 s, and a call would fail on one that closed under it.
-const CONNECTIONS: ConnectionLimits =
-    ConnectionLimits { most: 256, idle_time: Duration::from_secs(120) };
-/// How long the calls that are arriving get at a stop.
-const LAST_CALLS: Duration = Duration::from_secs(10);
+const IDLE_TIME: Duration = Duration::from_secs(120);
+/// Connections beyond one for each task.
+const SPARE_CONNECTIONS: usize = 256;
+/// How long the requests that are under way get once the listener has closed.
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,9 +45,9 @@ pub struct Args {
     miner_api_info: Option<String>,
 
     // It has no variable, since PROOFD_LISTEN and the settings file's `listen` are the service's.
-    /// Where the miner's calls arrive
-    #[arg(long, default_value = "127.0.0.1:3456", value_name = "IP:PORT")]
-    listen: SocketAddr,
+    /// Where the miner's calls arrive, or systemd:NAME for a socket that systemd passes
+    #[arg(long, default_value = "127.0.0.1:3456", value_name = "IP:PORT", value_parser = listen_address)]
+    listen: String,
 
     /// The address that the miner is told to call [default: that of --listen]
     #[arg(long, env = "PROOFD_ADVERTISE", value_name = "HOST:PORT")]
@@ -58,31 +65,29 @@ pub struct Args {
     #[arg(long, env = "PROOFD_DATA_DIR", default_value = "proofd-data", value_name = "DIR")]
     data_dir: PathBuf,
 
+    /// How long a call that the miner awaits may be missing from the data folder, before the miner is told to repeat its task
+    #[arg(long, env = "PROOFD_LOST_CALL_TIMEOUT", default_value = "10m", value_name = "TIME", value_parser = duration)]
+    lost_call_timeout: Duration,
+
     #[command(flatten)]
     remote: Remote,
+}
+
+fn listen_address(text: &str) -> Result<String> {
+    if !text.starts_with("systemd:") {
+        text.parse::<SocketAddr>()?;
+    }
+    Ok(text.into())
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
         let api = self.api_info().map_err(|error| Exit::Usage.with(error))?;
-        if self.listen.ip().is_unspecified() && self.advertise.is_none() {
-            return Err(Exit::Usage.with(anyhow!(
-                "the miner cannot call {}: give --listen this machine's address, or add --advertise",
-                self.listen
-            )));
-        }
-        let default_name = || format!("proofd@{}", System::host_name().unwrap_or_default());
-        let worker = Worker {
-            miner: Miner::new(api),
-            service: self.remote.client()?.into(),
-            calls: CallFolder::open(&self.data_dir)?,
-            name: self.worker_name.clone().unwrap_or_else(default_name),
-            max_tasks: self.max_tasks,
-            session: Uuid::new_v4(),
-        };
+        let (miner, client) = (Miner::new(api), self.remote.client()?);
+        raise_file_limit()?;
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let served = runtime.block_on(self.serve(worker.into()));
+        let served = runtime.block_on(self.serve(miner, client));
         runtime.shutdown_background();
         served
     }
@@ -95,31 +100,67 @@ impl Args {
         text.parse().context("MINER_API_INFO is not TOKEN:ADDRESS")
     }
 
-    async fn serve(&self, worker: Arc<Worker>) -> Result<()> {
+    fn description(&self, listener: &Listener) -> Result<Description> {
+        let bound = listener.url.strip_prefix("http://").and_then(|text| text.parse().ok());
+        let address = match (&self.advertise, bound) {
+            (Some(address), _) => address.to_string(),
+            (None, Some::<SocketAddr>(bound)) if !bound.ip().is_unspecified() => bound.to_string(),
+            (None, _) => {
+                return Err(Exit::Usage.with(anyhow!(
+                    "the miner cannot call {}: give --listen this machine's address, or add --advertise",
+                    listener.url
+                )));
+            }
+        };
+        let default_name = || format!("proofd@{}", System::host_name().unwrap_or_default());
+        Ok(Description {
+            url: format!("http://{address}/rpc/v0"),
+            name: self.worker_name.clone().unwrap_or_else(default_name),
+            max_tasks: self.max_tasks,
+        })
+    }
+
+    async fn serve(&self, miner: Miner, client: Client) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let listener = Listener::bind(Protocol::Http, &self.listen.to_string(), None)
-            .with_context(|| format!("cannot listen on {}", self.listen))?;
-        let url = match &self.advertise {
-            Some(address) => format!("http://{address}/rpc/v0"),
-            None => format!("{}/rpc/v0", listener.url),
+        let mut signalled = async || {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
         };
-        worker.resume().context("cannot resume the stored calls")?;
+        // The listener comes first, since delivering a stored call brings the miner's next one.
+        let listener = Listener::bind(Protocol::Http, &self.listen, None)
+            .with_context(|| format!("cannot listen on {}", self.listen))?;
+        let worker = Worker::new(self.description(&listener)?, miner, client);
+        worker.keep_calls(&self.data_dir)?;
         output::line(format_args!("{LISTENING}{}", listener.url))?;
 
-        let stop = CancellationToken::new();
-        let router = lotus::router(worker.clone());
-        let mut server = tokio::spawn(listener.serve(router, CONNECTIONS, stop.clone()));
-        tokio::select! {
-            refusal = spawn_blocking(move || worker.stay_joined(&url)) => {
-                return Err(Exit::Unauthorized.with(refusal?));
-            }
+        let (router, close) = (lotus::router(worker.clone()), CancellationToken::new());
+        let most = SPARE_CONNECTIONS + usize::from(self.max_tasks);
+        let limits = ConnectionLimits { most, idle_time: IDLE_TIME };
+        let mut server = tokio::spawn(listener.serve(router, limits, close.clone()));
+        let outcome = tokio::select! {
+            refusal = self.until_refused(&worker) => refusal,
             served = &mut server => return Ok(served??),
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            () = signalled() => Ok(()),
+        };
+        tokio::select! {
+            () = worker.stop() => {}
+            () = signalled() => warn!("stopping at once, for a second signal"),
         }
-        stop.cancel();
-        let _ = timeout(LAST_CALLS, server).await;
-        Ok(())
+        close.cancel();
+        let _ = timeout(LAST_ANSWERS, server).await;
+        outcome
+    }
+
+    /// Keeps the worker joined until the miner or the service refuses its token.
+    async fn until_refused(&self, worker: &Arc<Worker>) -> Result<()> {
+        let (member, watcher, timeout) = (worker.clone(), worker.clone(), self.lost_call_timeout);
+        let refusal = tokio::select! {
+            refusal = spawn_blocking(move || member.stay_joined(timeout)) => refusal?,
+            refusal = spawn_blocking(move || watcher.watch_service()) => refusal?,
+        };
+        Err(Exit::Unauthorized.with(refusal))
     }
 }

@@ -152,7 +152,8 @@ pub unsafe fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Result<()> {
     let _log =
-        matches!(cli.command, Command::Serve(_) | Command::LotusWorker(_)).then(log::never_block);
+        matches!(cli.command, Command::Serve(_) | Command::LotusWorker(_) | Command::Processor(_))
+            .then(log::never_block);
     let _telemetry = telemetry::start(cli.log_format)?;
     // A child's variables are its parent's, which has spoken of them.
     let scratch = env::args_os().any(|word| word == "--scratch");

@@ -4,11 +4,9 @@ use std::{thread, time::Duration};
 
 use anyhow::{Context, Result, bail};
 
-use super::{
-    client::{Client, Remote},
-    output,
-};
+use super::{client::Remote, output};
 use crate::{
+    client::Client,
     pipeline::Status,
     provers::{ProverState, ProverStatus},
 };

@@ -4,20 +4,32 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{client::Remote, serve::duration};
+use super::{
+    client::Remote,
+    exit::Exit,
+    serve::{duration, raise_file_limit},
+};
 use crate::{
     filecoin,
-    hosts::damocles::{Processor, Stage},
+    hosts::damocles::{Processor, Stage, check_upstream_settings},
 };
+
+/// The bounds of the default for `--read-timeout`. Within them it follows `--retry-timeout`.
+const LEAST_READ_TIMEOUT: Duration = Duration::from_secs(10);
+const LONGEST_READ_TIMEOUT: Duration = Duration::from_mins(2);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_enum)]
     stage: Stage,
 
-    /// How long a task waits for a service that is down or full [default: 20s for winning_post, else 10m]
+    /// How long a task waits for a service that is down, full or unable to prove [default: 20s for winning_post, 40m for window_post, else no limit]
     #[arg(long, env = "PROOFD_RETRY_TIMEOUT", value_name = "TIME", value_parser = duration)]
     retry_timeout: Option<Duration>,
+
+    /// How long a PoSt waits for sectors whose storage gives no answer, before they are faulty [default: --retry-timeout, but from 10s to 2m]
+    #[arg(long, env = "PROOFD_READ_TIMEOUT", value_name = "TIME", value_parser = duration)]
+    read_timeout: Option<Duration>,
 
     /// For snap_prove, whose tasks name no miner: the one that its jobs are listed under. A token that is limited to some miners needs it
     #[arg(long, value_name = "ID", value_parser = |text: &str| filecoin::miner_id(&text.into()))]
@@ -29,12 +41,21 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let retry_timeout = self.retry_timeout.unwrap_or(match self.stage {
+        let Self { stage, retry_timeout, read_timeout, miner_id, remote } = self;
+        let retry_timeout = retry_timeout.unwrap_or(match stage {
             // Its epoch lasts 30 s.
             Stage::WinningPost => Duration::from_secs(20),
-            _ => Duration::from_mins(10),
+            // Its challenge is drawn 10 minutes before its deadline opens for 30.
+            Stage::WindowPost => Duration::from_mins(40),
+            Stage::C2 | Stage::SnapProve => Duration::MAX,
         });
-        let service = self.remote.client()?.into();
-        Processor { stage: self.stage, service, retry_timeout, snap_miner_id: self.miner_id }.run()
+        let read_timeout = read_timeout
+            .unwrap_or_else(|| retry_timeout.clamp(LEAST_READ_TIMEOUT, LONGEST_READ_TIMEOUT));
+        if matches!(stage, Stage::WindowPost | Stage::WinningPost) {
+            check_upstream_settings().map_err(|error| Exit::Usage.with(error))?;
+        }
+        raise_file_limit()?;
+        let client = remote.client()?;
+        Processor { stage, client, retry_timeout, read_timeout, snap_miner_id: miner_id }.run()
     }
 }

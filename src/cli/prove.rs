@@ -1,15 +1,17 @@
 //! `proofd prove`
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
+use indicatif::ProgressBar;
 
 use super::{
-    client::{self, Client, Remote},
+    client::{Remote, succeeded},
     input::Sector,
     output,
+    serve::duration,
 };
-use crate::{api::http::Job, progress, queue::JobStatus};
+use crate::{api::http::Job, client::News, progress, queue::JobStatus};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +26,10 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 
+    /// How long to wait for a service that has answered once, and is then down, full or unable to prove [default: no limit]
+    #[arg(long, env = "PROOFD_RETRY_TIMEOUT", value_name = "TIME", value_parser = duration)]
+    retry_timeout: Option<Duration>,
+
     #[command(flatten)]
     remote: Remote,
 }
@@ -31,30 +37,39 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let (client, request) = (self.remote.client()?, self.sector.read_request(&self.file)?);
+        let (bar, retry_timeout) = (Bar::new(), self.retry_timeout.unwrap_or(Duration::MAX));
+        let job = client.follow(&request, retry_timeout, |news| match news {
+            News::Submitted(job) | News::Progress(job) => bar.show(job),
+            News::Trouble(trouble) => bar.0.suspend(|| output::note(format!("Waiting: {trouble}"))),
+        })?;
+        drop(bar);
         if !self.json {
-            return print_proof(&client, &request);
+            return print_proof(job);
         }
-        let job = follow(&client, &request)?;
         output::json(&job)?;
-        client::succeeded(job).map(drop)
+        succeeded(job).map(drop)
     }
 }
 
-fn follow(client: &Client, request: &[u8]) -> Result<Job> {
-    let bar = progress::bar("partitions");
-    client.follow(request, |job| {
-        bar.set_message(if job.status == JobStatus::Queued {
-            "partitions, queued"
-        } else {
-            "partitions"
-        });
-        bar.set_length(job.progress.partitions as u64);
-        bar.set_position(job.progress.partitions_done as u64);
-    })
+/// A job's progress, on a terminal.
+pub struct Bar(ProgressBar);
+
+impl Bar {
+    pub fn new() -> Self {
+        Self(progress::bar("partitions"))
+    }
+
+    pub fn show(&self, job: &Job) {
+        let is_queued = job.status == JobStatus::Queued;
+        self.0.set_message(if is_queued { "partitions, queued" } else { "partitions" });
+        self.0.set_length(job.progress.partitions as u64);
+        self.0.set_position(job.progress.partitions_done as u64);
+    }
 }
 
-pub fn print_proof(client: &Client, request: &[u8]) -> Result<()> {
-    let job = client::succeeded(follow(client, request)?)?;
+/// For a job that has ended.
+pub fn print_proof(job: Job) -> Result<()> {
+    let job = succeeded(job)?;
     output::note(format_args!(
         "Upstream's verifier accepted the proof of job {} after {:.1} s:",
         job.id,

@@ -1,8 +1,8 @@
 //! Clients of the service that stand in for a part of a provider's own software.
+//!
+//! That software turns an error into a lasting loss, so trouble that can pass is waited out here.
 
 pub mod damocles;
 pub mod lotus;
 mod request;
-mod service;
-
-pub use service::{Service, Unproved};
+mod retries;

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     io::{BufRead, BufReader, Lines, Write},
-    process::{Child, ChildStdout, Stdio},
+    process::{Child, ChildStdout, Command, Stdio},
     sync::Arc,
 };
 
@@ -19,8 +19,8 @@ use crate::{
     support::{PARAMS, Server, decode, proofd, sample, serve, stalled_keys, until},
 };
 
-const WINDOW: RegisteredPoStProof = RegisteredPoStProof::StackedDrgWindow2KiBV1_2;
-const WINNING: RegisteredPoStProof = RegisteredPoStProof::StackedDrgWinning2KiBV1;
+pub const WINDOW: RegisteredPoStProof = RegisteredPoStProof::StackedDrgWindow2KiBV1_2;
+pub const WINNING: RegisteredPoStProof = RegisteredPoStProof::StackedDrgWinning2KiBV1;
 /// The chain's randomness, before and after it loses its top two bits.
 const DRAWN: [u8; 32] = [0xff; 32];
 const RANDOMNESS: [u8; 32] = {
@@ -30,33 +30,41 @@ const RANDOMNESS: [u8; 32] = {
 };
 
 pub struct Processor {
-    process: Child,
-    lines: Lines<BufReader<ChildStdout>>,
+    pub process: Child,
+    pub lines: Option<Lines<BufReader<ChildStdout>>>,
 }
 
 impl Processor {
     pub fn start(stage: &str, url: &str, flags: &[&str]) -> Self {
+        Self::of(stage, &mut Self::command(stage, url, flags))
+    }
+
+    pub fn command(stage: &str, url: &str, flags: &[&str]) -> Command {
         let mut command = proofd();
-        command.args(["processor", stage]).args(flags).env("PROOFD_URL", url);
-        command.env("PROOFD_LOG", "off").stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut process = command.spawn().unwrap();
+        command.args(["processor", stage, "--url", url]).args(flags).env("PROOFD_LOG", "off");
+        command
+    }
+
+    pub fn of(stage: &str, command: &mut Command) -> Self {
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         assert_eq!(lines.next().unwrap().unwrap(), format!("{stage} processor ready"));
-        Self { process, lines }
+        Self { process, lines: Some(lines) }
     }
 
     fn write(&mut self, line: &[u8]) {
         self.process.stdin.as_mut().unwrap().write_all(&[line, b"\n"].concat()).unwrap();
     }
 
-    fn send(&mut self, id: u64, task: impl ToString) {
+    pub fn send(&mut self, id: u64, task: impl ToString) {
         self.write(format!(r#"{{"id":{id},"task":{}}}"#, task.to_string()).as_bytes());
     }
 
     /// The next answer, which must be this task's: its output or its error.
     #[track_caller]
-    fn receive(&mut self, id: u64) -> Result<Value, String> {
-        let mut answer: Value = self.lines.next().unwrap().unwrap().parse().unwrap();
+    pub fn receive(&mut self, id: u64) -> Result<Value, String> {
+        let mut answer: Value =
+            self.lines.as_mut().unwrap().next().unwrap().unwrap().parse().unwrap();
         assert_eq!(answer["id"], id, "{answer}");
         match (answer["err_msg"].take(), answer["output"].take()) {
             (Value::Null, output) => Ok(output),
@@ -72,7 +80,7 @@ impl Processor {
     }
 
     #[track_caller]
-    fn fails(&mut self, task: Value, cause: &str) {
+    pub fn fails(&mut self, task: Value, cause: &str) {
         let message = self.process(task).unwrap_err();
         assert!(message.contains(cause), "{message}");
     }
@@ -85,7 +93,7 @@ impl Drop for Processor {
     }
 }
 
-fn post_task(proof_type: RegisteredPoStProof, sectors: &[Sector]) -> Value {
+pub fn post_task(proof_type: RegisteredPoStProof, sectors: &[Sector]) -> Value {
     let replicas = sectors.iter().map(|sector| {
         json!({"sector_id": sector.number, "comm_r": sector.commitments.comm_r,
                "cache_dir": sector.path("cache"), "sealed_file": sector.path("replica")})
@@ -196,7 +204,8 @@ fn bad_input_gets_its_cause_and_other_tasks_go_on() {
     c2.fails(with("sector_id", json!("one")), "the task is invalid at sector_id");
     c2.fails(with("c1out", json!({})), "c1out is invalid: missing field `registered_proof`");
     c2.fails(Value::Null, "the task is missing");
-    Processor::start("c2", &server.url, &[]).fails(task.clone(), "proofd refuses the token");
+    let mut impatient = Processor::start("c2", &server.url, &["--retry-timeout=0s"]);
+    impatient.fails(task.clone(), "proofd refuses the token");
 
     let mut snap = Processor::start("snap_prove", &server.url, &["--token=right"]);
     let zero = [0; 32];
@@ -237,7 +246,7 @@ fn a_task_finds_its_job_again_unless_that_was_cancelled_or_lost() {
     let empty = Arc::new(TempDir::new().unwrap());
     let server = Server::in_folder(&mut serve(&PARAMS, &["--dev-params", &listen]), empty);
     let output = processor.receive(3).unwrap();
-    assert_eq!(impatient.process(&task), Ok(output.clone()));
+    assert_eq!(Processor::start("window_post", &url, &[]).process(&task), Ok(output.clone()));
     assert_eq!(jobs(&server).len(), 1);
     assert_window_post(output, WINDOW, &sectors);
 }

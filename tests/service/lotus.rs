@@ -4,33 +4,35 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 use uuid::Uuid;
 
 use crate::{
-    lotus_miner::{MINERS_TOKEN, Miner, READERS_TOKEN, WORKERS_TOKEN, Worker},
+    log::Log,
+    lotus_miner::{MINERS_TOKEN, Miner, READERS_TOKEN, WORKERS_TOKEN},
     mock::MockService,
-    support::{Server, exits, sample, signal, until},
+    support::{Server, exits, sample, until},
 };
 
 const CID: &str = "bafy2bzacea3wsdh6y3a36tb3skempjoxqpuyompjbmfeyf34fi3uy6uue42v4";
 
-fn sector() -> Value {
+pub fn sector() -> Value {
     json!({"ID": {"Miner": 1000, "Number": 9}, "ProofType": 8})
 }
 
-fn stored_calls(data: &TempDir) -> usize {
-    fs::read_dir(data.path().join("lotus-calls")).unwrap().count()
+pub fn stored_calls(data: &TempDir) -> usize {
+    let files = fs::read_dir(data.path().join("lotus-calls")).into_iter().flatten();
+    files.filter(|file| file.as_ref().unwrap().path().extension().unwrap() == "json").count()
 }
 
 #[test]
 fn it_describes_itself_only_to_an_admin_of_its_miner() {
     let (miner, (service, _), data) =
         (Miner::start(), MockService::start(), TempDir::new().unwrap());
-    let (mut command, log) = (miner.worker_command(&service, data.path()), NamedTempFile::new());
-    let log = log.unwrap();
+    let mut command = miner.worker_command(&service, data.path());
+    let log = Log::of(&mut command);
     command.args(["--max-tasks=5", "--worker-name=prover"]).env("PROOFD_LOG", "trace");
-    let mut worker = miner.joined_by(command.stderr(log.reopen().unwrap()));
+    let worker = miner.joined_by(&mut command);
     assert_eq!(miner.state.lock().joins, [worker.url.clone()]);
 
     assert_eq!(worker.call("Version", json!([])), 0x01_07_00);
@@ -58,10 +60,8 @@ fn it_describes_itself_only_to_an_admin_of_its_miner() {
     for authorization in ["", "Bearer forged", &format!("Bearer {READERS_TOKEN}"), MINERS_TOKEN] {
         assert_eq!(worker.post(authorization, &version), (401, Value::Null));
     }
-    signal("TERM", worker.process.id().into());
-    assert!(worker.process.wait().unwrap().success());
-    let log = fs::read_to_string(log).unwrap();
-    assert!(log.contains("joined the miner"), "{log}");
+    log.await_words("joined the miner");
+    let log = log.text();
     assert!([WORKERS_TOKEN, MINERS_TOKEN, READERS_TOKEN].iter().all(|token| !log.contains(token)));
 }
 
@@ -103,20 +103,18 @@ fn a_call_outlasts_a_full_queue_and_a_restart_of_each_side() {
     let (miner, (url, service), data) =
         (Miner::start(), MockService::start(), TempDir::new().unwrap());
     let start = || miner.joined_by(&mut miner.worker_command(&url, data.path()));
-    service.lock().is_full = true;
+    service.lock().post_refusal = Some((429, "queue_full"));
     let worker = start();
-    let session = worker.call("Session", json!([]));
     let call = worker.call("SealCommit2", json!([sector(), "Bw=="]));
     until(|| service.lock().requests.len() >= 2);
     drop(worker);
 
     fs::write(data.path().join("lotus-calls/cut-off.partial"), "{").unwrap();
     miner.state.lock().refusal = Some("the miner is stopping");
-    service.lock().is_full = false;
+    service.lock().post_refusal = None;
     let worker = start();
-    assert_ne!(worker.call("Session", json!([])), session);
     until(|| miner.state.lock().refused >= 2);
-    assert_eq!(stored_calls(&data), 1);
+    assert_eq!(fs::read_dir(data.path().join("lotus-calls")).unwrap().count(), 1);
 
     *miner.state.lock() = Default::default();
     miner.state.lock().session = Uuid::new_v4();
@@ -174,9 +172,6 @@ fn bad_input_gets_its_cause_and_other_calls_go_on() {
     }
 
     until(|| stored_calls(&data) == 0);
-    fs::remove_dir(data.path().join("lotus-calls")).unwrap();
-    let (_, result) = miner.result_of(&worker.call("SealCommit2", json!([sector(), "Bw=="])));
-    assert_eq!(result[2]["Code"], 102, "{result}");
 }
 
 #[test]
@@ -187,7 +182,8 @@ fn a_wrong_setting_stops_it_with_the_cause() {
         r#"--named-tokens={viewer = {token = "reads", role = "read"}}"#,
     ]);
     let command = || miner.worker_command(&server.url, data.path());
-    let with_info = |code, info: &str| exits(code, command().env("MINER_API_INFO", info));
+    let with_info =
+        |code, info: &str| exits(code, command().arg("--token=right").env("MINER_API_INFO", info));
 
     assert!(exits(2, command().env_remove("MINER_API_INFO")).contains("set MINER_API_INFO"));
     let said = with_info(2, "secret:miner");
@@ -200,7 +196,7 @@ fn a_wrong_setting_stops_it_with_the_cause() {
     assert!(exits(6, command().arg("--token=reads")).contains("proofd refuses the token"));
     assert!(miner.state.lock().joins.is_empty());
 
-    let _first = Worker::start(command().args(["--token=right", "--advertise=worker.example:9"]));
-    until(|| miner.state.lock().joins == ["http://worker.example:9/rpc/v0"]);
+    assert!(exits(2, command().arg("--token=a\nb")).contains("control character"));
+    let _first = miner.joined_by(command().arg("--token=right"));
     assert!(exits(1, &mut command()).contains("give each its own --data-dir"));
 }

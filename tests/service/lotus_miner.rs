@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use ureq::Agent;
 use uuid::Uuid;
 
@@ -32,6 +32,16 @@ pub struct MinerState {
     /// The error with which it answers a result, in place of taking it.
     pub refusal: Option<&'static str>,
     pub refused: usize,
+    /// While this is set, its API answers as a proxy does whose miner is down.
+    pub is_down: bool,
+    /// How many `AuthVerify` calls have come while it was down.
+    pub unverified: usize,
+    /// Whether `WorkerConnect` succeeds without a call to the worker, as when another one has its URL.
+    pub reaches_another: bool,
+    /// How often its scheduler has been woken.
+    pub wakes: usize,
+    /// What `WorkerJobs` gives.
+    pub jobs: Map<String, Value>,
 }
 
 pub struct Miner {
@@ -47,11 +57,24 @@ fn permissions(token: &str) -> Result<Value, &'static str> {
     }
 }
 
+fn post(url: &str, authorization: &str, body: impl ToString) -> (u16, Value) {
+    let agent: Agent =
+        Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+    let post = agent.post(url).header("Authorization", authorization);
+    let mut response = post.send(body.to_string()).unwrap();
+    let body = serde_json::from_slice(&response.body_mut().read_to_vec().unwrap());
+    (response.status().as_u16(), body.unwrap_or_default())
+}
+
 impl MinerState {
     fn answer(&mut self, method: &str, params: &Value) -> Result<Value, &'static str> {
         match method {
             "Filecoin.Session" => return Ok(json!(self.session)),
             "Filecoin.AuthVerify" => return permissions(params[0].as_str().unwrap()),
+            "Filecoin.ActorAddress" => return Ok(json!("f01000")),
+            "Filecoin.ActorSectorSize" if params[0] == "f01000" => return Ok(json!(2048)),
+            "Filecoin.WorkerJobs" => return Ok(json!(self.jobs)),
+            "Filecoin.SealingSchedDiag" => self.wakes += usize::from(params[0] == true),
             "Filecoin.WorkerConnect" => self.joins.push(params[0].as_str().unwrap().into()),
             _ => match self.refusal {
                 Some(message) => {
@@ -75,8 +98,21 @@ impl Miner {
             if permissions(token.unwrap()).is_err() {
                 return (401, Value::Null);
             }
+            let method = call["method"].as_str().unwrap();
+            if shared.lock().is_down {
+                shared.lock().unverified += usize::from(method == "Filecoin.AuthVerify");
+                return (502, Value::Null);
+            }
+            if method == "Filecoin.WorkerConnect" && !shared.lock().reaches_another {
+                let version = json!({"method": "Filecoin.Version"});
+                post(
+                    call["params"][0].as_str().unwrap(),
+                    &format!("Bearer {MINERS_TOKEN}"),
+                    version,
+                );
+            }
             let mut response = json!({"jsonrpc": "2.0", "id": call["id"]});
-            match shared.lock().answer(call["method"].as_str().unwrap(), &call["params"]) {
+            match shared.lock().answer(method, &call["params"]) {
                 Ok(result) => response["result"] = result,
                 Err(message) => response["error"] = json!({"code": 1, "message": message}),
             }
@@ -90,8 +126,12 @@ impl Miner {
     }
 
     pub fn worker_command(&self, service: &str, data: &Path) -> Command {
+        self.worker_command_at("127.0.0.1:0", service, data)
+    }
+
+    pub fn worker_command_at(&self, listen: &str, service: &str, data: &Path) -> Command {
         let mut command = proofd();
-        command.args(["lotus-worker", "--listen=127.0.0.1:0", "--url", service, "--data-dir"]);
+        command.args(["lotus-worker", "--listen", listen, "--url", service, "--data-dir"]);
         command.arg(data).env("MINER_API_INFO", self.api_info(WORKERS_TOKEN));
         command.env("PROOFD_LOG", "error");
         command
@@ -103,6 +143,10 @@ impl Miner {
         let worker = Worker::start(command);
         until(|| self.state.lock().joins.len() > before);
         worker
+    }
+
+    pub fn has_result_of(&self, call: &Value) -> bool {
+        self.state.lock().results.iter().any(|found| found.1[0] == *call)
     }
 
     /// The method and the parameters of the call that brings this call's result.
@@ -127,12 +171,7 @@ impl Worker {
 
     /// The status, and the body if it is JSON.
     pub fn post(&self, authorization: &str, body: impl ToString) -> (u16, Value) {
-        let agent: Agent =
-            Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let post = agent.post(&self.url).header("Authorization", authorization);
-        let mut response = post.send(body.to_string()).unwrap();
-        let body = serde_json::from_slice(&response.body_mut().read_to_vec().unwrap());
-        (response.status().as_u16(), body.unwrap_or_default())
+        post(&self.url, authorization, body)
     }
 
     /// The whole response to a call of the miner's.

@@ -9,8 +9,10 @@ use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
 use rayon::prelude::*;
 
+use super::prove;
 use crate::{
-    cli::{client::Client, exit::Exit, serve::duration},
+    cli::{exit::Exit, serve::duration},
+    client::Client,
     filecoin::{Circuit, Kind, ProofType, sample::Sample},
 };
 
@@ -73,7 +75,7 @@ impl Stream {
         loop {
             let (request, start) =
                 (&self.requests[latencies.len() % self.requests.len()], Instant::now());
-            client.prove(request, |_| ()).with_context(|| format!("a {} of --also", self.kind))?;
+            prove(client, request, |_| ()).with_context(|| format!("a {} of --also", self.kind))?;
             latencies.push(start.elapsed().as_secs_f64());
             let pause = self.every.saturating_sub(start.elapsed());
             if stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {

@@ -15,10 +15,15 @@ use self::{
     workload::Workload,
 };
 use super::{
-    child::ChildService, client::Credentials, exit::Exit, hardware::Hardware, input::Sector,
-    output, sample::Choice,
+    child::ChildService,
+    client::{Credentials, succeeded},
+    exit::Exit,
+    hardware::Hardware,
+    input::Sector,
+    output,
+    sample::Choice,
 };
-use crate::filecoin::Request;
+use crate::{api::http::Job, client::Client, filecoin::Request};
 
 const SAMPLE_FLAGS: [&str; 3] = ["kind", "sector_size", "registered_proof"];
 
@@ -69,6 +74,11 @@ pub struct Args {
     hardware: Hardware,
 }
 
+/// Any trouble ends a run, since a second try would spoil its times.
+fn prove(client: &Client, request: &[u8], watch: impl FnMut(&Job)) -> Result<Job> {
+    succeeded(client.follow_once(request, watch)?)
+}
+
 impl Args {
     pub fn run(self) -> Result<()> {
         let (requests, streams) = self.requests()?;
@@ -76,11 +86,11 @@ impl Args {
             Some(url) => (self.credentials.client(url)?, None),
             None => {
                 let service = ChildService::start(&self.hardware, self.params_dir.as_deref())?;
-                (service.client(), Some(service))
+                (service.client()?, Some(service))
             }
         };
         let start = Instant::now();
-        let kind = client.prove(&requests[0], |_| ())?.kind;
+        let kind = prove(&client, &requests[0], |_| ())?.kind;
         let workload = Workload {
             client: &client,
             kind,

@@ -16,10 +16,11 @@ use uuid::Uuid;
 
 use super::{
     also::Stream,
+    prove,
     report::{Latencies, Run, percentile, steady_interval},
 };
 use crate::{
-    cli::client::Client, filecoin::Kind, pipeline::Status, progress, provers::ProverStatus,
+    client::Client, filecoin::Kind, pipeline::Status, progress, provers::ProverStatus,
     queue::Timings,
 };
 
@@ -59,7 +60,7 @@ fn time_reads(
     while !done() {
         thread::sleep(Duration::from_millis(5));
         let (Some(id), start) = (*latest.lock(), Instant::now()) else { continue };
-        client.job(id, 0.0)?;
+        client.job(id)?;
         seconds.push(start.elapsed().as_secs_f64());
     }
     Ok(seconds)
@@ -101,15 +102,16 @@ impl Workload<'_> {
         let latest = Mutex::new(None);
         let keep_posting = || -> Result<Vec<Proved>> {
             let turns = std::iter::repeat_with(|| taken.fetch_add(1, Ordering::Relaxed) + 1);
-            let prove = |turn: usize| {
+            let take_turn = |turn: usize| {
                 let posted = Instant::now();
-                let job = client
-                    .prove(&requests[turn % requests.len()], |job| *latest.lock() = Some(job.id))?;
+                let job = prove(client, &requests[turn % requests.len()], |job| {
+                    *latest.lock() = Some(job.id)
+                })?;
                 let ended = Instant::now();
                 bar.inc(1);
                 Ok(Proved { posted, ended, timings: job.timings })
             };
-            turns.take_while(|&turn| turn <= proofs).map(prove).collect()
+            turns.take_while(|&turn| turn <= proofs).map(take_turn).collect()
         };
         let (before, start) = (client.status()?, Instant::now());
         let (results, reads) = thread::scope(|scope| {

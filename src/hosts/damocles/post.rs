@@ -1,19 +1,18 @@
 //! The stages `window_post` and `winning_post`, whose vanilla proofs are made here from the sectors' files.
 
-use std::{collections::BTreeMap, fs, panic, path::PathBuf};
+use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use blstrs::Scalar;
-use filecoin_hashers::{Domain, HashFunction, poseidon::PoseidonFunction};
-use filecoin_proofs_api::{PrivateReplicaInfo, RegisteredPoStProof, SectorId, post};
-use rayon::{iter::Either, prelude::*};
+use filecoin_proofs_api::{SectorId, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use storage_proofs_core::cache_key::CacheKey;
-use storage_proofs_porep::stacked::PersistentAux;
 use tracing::warn;
 
+use super::{
+    readers::{Limits, Read, read_all},
+    replica::{Replica, Unread},
+};
 use crate::{
     filecoin::{Binary, Kind, ProofType, fields::prover_id_of},
     hosts::request::{Post, Request, sector_name},
@@ -25,43 +24,6 @@ pub struct Task {
     proof_type: String,
     replicas: Vec<Replica>,
     seed: [u8; 32],
-}
-
-#[derive(Deserialize)]
-struct Replica {
-    sector_id: u64,
-    comm_r: [u8; 32],
-    cache_dir: PathBuf,
-    sealed_file: PathBuf,
-}
-
-impl Replica {
-    fn vanilla_proof(&self, proof_type: RegisteredPoStProof, leaves: &[u64]) -> Result<Vec<u8>> {
-        self.check_commitment()?;
-        let (cache, sealed) = (self.cache_dir.clone(), self.sealed_file.clone());
-        // Upstream's error does not always name the file, and it panics on some damage.
-        let generate = || {
-            let replica = PrivateReplicaInfo::new(proof_type, self.comm_r, cache, sealed);
-            post::generate_single_vanilla_proof(proof_type, self.sector_id.into(), &replica, leaves)
-        };
-        let proof = panic::catch_unwind(generate).unwrap_or_else(|_| Err(anyhow!("it is damaged")));
-        proof.with_context(|| format!("in {:?} or {:?}", self.sealed_file, self.cache_dir))
-    }
-
-    /// Upstream's vanilla proof holds the files against the roots in `p_aux`, but not those against
-    /// `comm_r`. Checking that here lets one answer list every faulty sector.
-    fn check_commitment(&self) -> Result<()> {
-        let path = self.cache_dir.join(CacheKey::PAux.to_string());
-        let bytes = fs::read(&path).with_context(|| format!("cannot read {path:?}"))?;
-        let PersistentAux::<Scalar> { comm_c, comm_r_last } =
-            bincode::deserialize(&bytes).with_context(|| format!("{path:?} is damaged"))?;
-        ensure!(
-            PoseidonFunction::hash2(&comm_c.into(), &comm_r_last.into()).into_bytes()
-                == self.comm_r,
-            "comm_r is not the hash of the roots in {path:?}"
-        );
-        Ok(())
-    }
 }
 
 /// A task's sectors, read.
@@ -77,11 +39,11 @@ struct Opened {
 }
 
 impl Opened {
-    fn new(kind: Kind, task: &Task) -> Result<Self> {
+    fn new(kind: Kind, task: Task, limits: Limits) -> Result<Self> {
         let proof_type = ProofType::find(kind, &task.proof_type).context("proof_type")?;
         // Sorted and without repeats, as the chain has them. A V1 sector's challenges depend on its place.
-        let replicas: BTreeMap<SectorId, &Replica> =
-            task.replicas.iter().map(|replica| (replica.sector_id.into(), replica)).collect();
+        let replicas: BTreeMap<SectorId, Replica> =
+            task.replicas.into_iter().map(|replica| (replica.sector_id.into(), replica)).collect();
         ensure!(!replicas.is_empty(), "replicas is empty");
         ensure!(
             kind == Kind::WindowPost || replicas.len() == 1,
@@ -102,11 +64,22 @@ impl Opened {
             &sectors,
             prover_id_of(task.miner_id),
         )?;
-        let open = |(sector, replica): (SectorId, &Replica)| {
-            let proof = replica.vanilla_proof(proof_type.post(), &leaves[&sector]);
-            proof.map_or_else(|error| Either::Right((replica.sector_id, error)), Either::Left)
-        };
-        let (vanilla_proofs, faults) = replicas.into_par_iter().partition_map(open);
+        let read: Read = Arc::new(move |sector| {
+            replicas[&sector.into()].vanilla_proof(proof_type, &leaves[&sector.into()])
+        });
+        let numbers: Vec<u64> = sectors.into_iter().map(u64::from).collect();
+        let outcomes = read_all(&numbers, &read, limits)?;
+        let is_any_sound = outcomes.values().any(Result::is_ok);
+        let (mut vanilla_proofs, mut faults) = (Vec::new(), BTreeMap::new());
+        for (sector, outcome) in outcomes {
+            match outcome {
+                Ok(proof) => vanilla_proofs.push(proof),
+                Err(Unread::Faulty(cause)) => drop(faults.insert(sector, cause)),
+                // The setting suits another sector, so it is this one's files that differ.
+                Err(Unread::OtherRows(cause)) if is_any_sound => drop(faults.insert(sector, cause)),
+                Err(Unread::OtherRows(cause) | Unread::Shortage(cause)) => return Err(cause),
+            }
+        }
         Ok(Self {
             request_id,
             proof_type,
@@ -129,8 +102,12 @@ impl Opened {
 }
 
 /// With a faulty sector there is no proof: damocles asks again without the sectors in `faults`.
-pub fn window(task: Task, prove: impl Fn(Request) -> Result<Vec<u8>>) -> Result<Value> {
-    let opened = Opened::new(Kind::WindowPost, &task)?;
+pub fn window(
+    task: Task,
+    limits: Limits,
+    prove: impl Fn(Request) -> Result<Vec<u8>>,
+) -> Result<Value> {
+    let opened = Opened::new(Kind::WindowPost, task, limits)?;
     for (sector, error) in &opened.faults {
         warn!(sector, cause = format!("{error:#}"), "a sector is faulty");
     }
@@ -141,8 +118,12 @@ pub fn window(task: Task, prove: impl Fn(Request) -> Result<Vec<u8>>) -> Result<
     Ok(json!({"proofs": [BASE64_STANDARD.encode(proof)], "faults": []}))
 }
 
-pub fn winning(task: Task, prove: impl Fn(Request) -> Result<Vec<u8>>) -> Result<Value> {
-    let mut opened = Opened::new(Kind::WinningPost, &task)?;
+pub fn winning(
+    task: Task,
+    limits: Limits,
+    prove: impl Fn(Request) -> Result<Vec<u8>>,
+) -> Result<Value> {
+    let mut opened = Opened::new(Kind::WinningPost, task, limits)?;
     if let Some((sector, error)) = opened.faults.pop_first() {
         return Err(error.context(format!("sector {sector} is faulty")));
     }

@@ -1,7 +1,8 @@
 //! The exchange of tasks and answers.
 
 use std::{
-    io::{self, BufRead, Write},
+    io::{self, BufRead},
+    sync::Arc,
     thread,
     time::Duration,
 };
@@ -10,14 +11,24 @@ use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
+use tokio_util::task::TaskTracker;
 use tracing::{error, info, info_span, warn};
 use uuid::Uuid;
 
-use super::{post, sealing};
-use crate::{
-    filecoin::json,
-    hosts::{Service, request::Request},
+use super::{
+    pipes::{output_closed, write_line},
+    post,
+    readers::Limits,
+    sealing,
 };
+use crate::{
+    client::Client,
+    filecoin::{Kind, json},
+    hosts::{request::Request, retries::spawn},
+};
+
+/// Between two looks at the service.
+const LOOK_PERIOD: Duration = Duration::from_mins(1);
 
 /// By damocles's names.
 #[derive(Clone, Copy, ValueEnum)]
@@ -29,11 +40,28 @@ pub enum Stage {
     WinningPost,
 }
 
+impl Stage {
+    fn name(self) -> String {
+        self.to_possible_value().expect("no stage is hidden").get_name().into()
+    }
+
+    fn kind(self) -> Kind {
+        match self {
+            Self::C2 => Kind::Porep,
+            Self::SnapProve => Kind::Snap,
+            Self::WindowPost => Kind::WindowPost,
+            Self::WinningPost => Kind::WinningPost,
+        }
+    }
+}
+
 pub struct Processor {
     pub stage: Stage,
-    pub service: Service,
-    /// How long a task waits for a service that is unavailable.
+    pub client: Client,
+    /// How long a task waits out trouble of the service, or of this process.
     pub retry_timeout: Duration,
+    /// How long a PoSt waits for sectors whose storage gives no answer.
+    pub read_timeout: Duration,
     /// The miner of SnapDeals' jobs, whose tasks name none.
     pub snap_miner_id: Option<u64>,
 }
@@ -45,32 +73,57 @@ struct Line<'a> {
     task: Option<&'a RawValue>,
 }
 
-fn write_line(line: impl std::fmt::Display) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    writeln!(out, "{line}").and_then(|()| out.flush())
-}
-
 impl Processor {
     /// Works on all the tasks at once, since damocles limits their number. It returns when standard
-    /// input has ended and every task has its answer.
-    pub fn run(&self) -> Result<()> {
-        let stage = self.stage.to_possible_value().expect("no stage is hidden");
-        let stage = stage.get_name();
-        write_line(format_args!("{stage} processor ready"))
+    /// input has ended, and every task has its answer or nothing reads the answers.
+    pub fn run(self) -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        let (processor, tasks) = (Arc::new(self), TaskTracker::new());
+        write_line(format_args!("{} processor ready", processor.stage.name()))
             .context("cannot write to standard output")?;
-        thread::scope(|scope| {
-            for line in io::stdin().lock().split(b'\n') {
-                let line = line.context("cannot read standard input")?;
-                if !line.trim_ascii().is_empty() {
-                    let task = thread::Builder::new().name("task".into());
-                    task.spawn_scoped(scope, move || self.answer(stage, &line))?;
-                }
+        let watcher = processor.clone();
+        spawn("watcher", move || watcher.watch_service());
+        for line in io::stdin().lock().split(b'\n') {
+            let line = line.context("cannot read standard input")?;
+            if !line.trim_ascii().is_empty() {
+                let (processor, line, token) = (processor.clone(), Arc::new(line), tasks.token());
+                spawn("task", move || {
+                    processor.answer(&line);
+                    drop(token);
+                });
             }
-            Ok(())
-        })
+        }
+        tasks.close();
+        runtime.block_on(async {
+            tokio::select! {
+                () = tasks.wait() => {}
+                () = output_closed() => {}
+            }
+        });
+        Ok(())
     }
 
-    fn answer(&self, stage: &str, line: &[u8]) {
+    /// Logs an error for as long as a task would wait, so that a wrong URL or token shows before one
+    /// comes. The process goes on, since the service may yet be mended, and since damocles-manager
+    /// does not start without its processors, and never restarts one.
+    fn watch_service(&self) {
+        let (_span, kind) =
+            (info_span!("processor", stage = self.stage.name()).entered(), self.stage.kind());
+        let mut was_ready = false;
+        loop {
+            let ready =
+                self.client.check_access().and_then(|()| self.client.check_ready(kind, None));
+            match &ready {
+                Ok(()) if was_ready => {}
+                Ok(()) => info!("proofd at {} can prove a {kind}", self.client.url),
+                Err(cause) => error!(cause = cause.to_string(), "no {kind} can be proved now"),
+            }
+            was_ready = ready.is_ok();
+            thread::sleep(LOOK_PERIOD);
+        }
+    }
+
+    fn answer(&self, line: &[u8]) {
         let Line { id, task } = match json::value("a line of input", line) {
             Ok(line) => line,
             Err(error) => {
@@ -78,7 +131,7 @@ impl Processor {
             }
         };
         // All of damocles's processors write to its own log, and each one's ids start at 1.
-        let _span = info_span!("task", stage, id).entered();
+        let _span = info_span!("task", stage = self.stage.name(), id).entered();
         let output = task.ok_or_else(|| anyhow!("the task is missing"));
         let answer = match output.and_then(|task| self.output(task.get().as_bytes())) {
             Ok(output) => {
@@ -98,15 +151,16 @@ impl Processor {
 
     fn output(&self, task: &[u8]) -> Result<Value> {
         const NAME: &str = "the task";
+        let Self { retry_timeout, read_timeout, .. } = *self;
+        let limits = Limits { read_timeout, retry_timeout };
         let prove = |request: Request| {
-            let request = request.to_json();
-            Ok(self.service.prove(|| Ok(&request), Uuid::new_v4(), self.retry_timeout)?)
+            Ok(self.client.prove(&request.to_json(), Uuid::new_v4(), retry_timeout)?)
         };
         match self.stage {
             Stage::C2 => sealing::c2(json::value(NAME, task)?, prove),
             Stage::SnapProve => sealing::snap(json::value(NAME, task)?, self.snap_miner_id, prove),
-            Stage::WindowPost => post::window(json::value(NAME, task)?, prove),
-            Stage::WinningPost => post::winning(json::value(NAME, task)?, prove),
+            Stage::WindowPost => post::window(json::value(NAME, task)?, limits, prove),
+            Stage::WinningPost => post::winning(json::value(NAME, task)?, limits, prove),
         }
     }
 }

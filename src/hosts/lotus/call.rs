@@ -5,11 +5,12 @@ use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use crate::{
+    client::Fault,
     filecoin::{Binary, Circuit, Invalid, Kind, ProofType, Text, json},
     hosts::request::{Request, sector_name},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
     Commit2,
     ReplicaUpdate2,
@@ -28,6 +29,13 @@ impl Task {
 
     pub fn of_method(method: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|task| task.method() == method)
+    }
+
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Commit2 => Kind::Porep,
+            Self::ReplicaUpdate2 => Kind::Snap,
+        }
     }
 
     /// Its name in the miner's scheduler.
@@ -86,7 +94,7 @@ struct Cid {
     text: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct SectorId {
     pub miner: u64,
@@ -103,7 +111,7 @@ pub struct SectorRef {
 }
 
 /// A call that the miner awaits the result of. Its JSON is Lotus's `CallID`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Call {
     #[serde(skip)]
     pub task: Task,
@@ -113,22 +121,33 @@ pub struct Call {
     pub id: Uuid,
 }
 
-/// The result of a call that gave no proof.
-#[derive(Serialize)]
+/// The result of a call that gave no proof. The service's trouble has no way to become one.
+#[derive(Clone, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct CallError {
     code: u32,
     pub message: String,
 }
 
-impl CallError {
-    /// Lotus's `ErrUnknown`, which its own worker gives for a failed proof.
-    pub fn failed(cause: impl ToString) -> Self {
-        Self { code: 0, message: cause.to_string() }
-    }
+/// Lotus's `ErrUnknown`, which its own worker gives for a failed proof.
+const FAILED: u32 = 0;
+/// Lotus's `ErrTempWorkerRestart`, which its own worker gives for a call that a restart cut off.
+const RESTARTED: u32 = 101;
 
-    /// Lotus's `ErrTempAllocateSpace`.
-    pub fn no_space(cause: impl ToString) -> Self {
-        Self { code: 102, message: cause.to_string() }
+impl CallError {
+    pub fn lost() -> Self {
+        Self { code: RESTARTED, message: "the worker has restarted without this call".into() }
+    }
+}
+
+impl From<Invalid> for CallError {
+    fn from(invalid: Invalid) -> Self {
+        Self { code: FAILED, message: invalid.to_string() }
+    }
+}
+
+impl From<Fault> for CallError {
+    fn from(fault: Fault) -> Self {
+        Self { code: FAILED, message: fault.to_string() }
     }
 }

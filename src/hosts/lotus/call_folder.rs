@@ -1,15 +1,15 @@
-//! The calls whose results the miner has not taken yet.
+//! The open calls on the disk. Every function may block for as long as the disk hangs.
 //!
 //! The miner waits for a call without limit and never repeats it, so a call must outlast the worker's
 //! process. Each is one file, which holds its request and is named `METHOD_MINER_SECTOR_ID.json`.
 
 use std::{
+    collections::HashSet,
     fs::{self, File, TryLockError},
     io::{self, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
-
-use anyhow::{Context, Result, bail};
 
 use super::call::{Call, SectorId, Task};
 
@@ -22,6 +22,10 @@ pub struct CallFolder {
     handle: File,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("another worker uses {}: give each its own --data-dir", .0.display())]
+pub struct InUse(PathBuf);
+
 fn call_named(name: &str) -> Option<Call> {
     let parts: Vec<&str> = name.strip_suffix(".json")?.split('_').collect();
     let [method, miner, number, id] = parts[..] else { return None };
@@ -30,29 +34,31 @@ fn call_named(name: &str) -> Option<Call> {
 }
 
 impl CallFolder {
-    pub fn open(data_dir: &Path) -> Result<Self> {
-        let dir = data_dir.join("lotus-calls");
-        let unusable = || format!("cannot keep calls in {}", dir.display());
-        let handle =
-            fs::create_dir_all(&dir).and_then(|()| File::open(&dir)).with_context(unusable)?;
+    /// Makes the folder if there is none. The error is [`InUse`] if another process has it open.
+    pub fn open(dir: &Path) -> anyhow::Result<Self> {
+        fs::create_dir_all(dir)?;
+        let handle = File::open(dir)?;
         match handle.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                bail!("another worker uses {}: give each its own --data-dir", dir.display())
-            }
-            locked => locked.with_context(unusable)?,
+            Ok(()) => Ok(Self { dir: dir.into(), handle }),
+            Err(TryLockError::WouldBlock) => Err(InUse(dir.into()).into()),
+            Err(TryLockError::Error(error)) => Err(error.into()),
         }
-        // A folder that takes no file would fail every call.
-        tempfile::tempfile_in(&dir).with_context(unusable)?;
-        Ok(Self { dir, handle })
     }
 
-    /// The calls that an earlier process left. The files that it did not finish are removed.
-    pub(super) fn recover(&self) -> io::Result<Vec<Call>> {
-        let mut calls = Vec::new();
+    /// Whether its path still leads to it. It does not after a removal, a mount or an unmount.
+    pub fn is_in_place(&self) -> bool {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        let (here, held) = (fs::metadata(&self.dir), self.handle.metadata());
+        here.is_ok_and(|here| held.is_ok_and(|held| identity(here) == identity(held)))
+    }
+
+    /// The stored calls. It removes any file whose writing was cut off, if the disk allows that.
+    pub fn list(&self) -> io::Result<HashSet<Call>> {
+        let mut calls = HashSet::new();
         for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
             match entry.file_name().to_string_lossy() {
-                name if name.ends_with(PARTIAL) => fs::remove_file(entry.path())?,
+                name if name.ends_with(PARTIAL) => _ = fs::remove_file(entry.path()),
                 name => calls.extend(call_named(&name)),
             }
         }
@@ -64,20 +70,22 @@ impl CallFolder {
     }
 
     /// Returns once the call is on the disk.
-    pub(super) fn insert(&self, call: Call, request: &[u8]) -> io::Result<()> {
-        let mut file = tempfile::Builder::new().suffix(PARTIAL).tempfile_in(&self.dir)?;
-        file.write_all(request)?;
-        file.as_file().sync_all()?;
-        file.persist(self.path(call))?;
+    pub fn write(&self, call: Call, request: &[u8]) -> io::Result<()> {
+        let partial = self.dir.join(format!("call{PARTIAL}"));
+        let mut options = File::options();
+        let mut file =
+            options.write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+        let written = file.write_all(request).and_then(|()| file.sync_all());
+        let renamed = written.and_then(|()| fs::rename(&partial, self.path(call)));
+        renamed.inspect_err(|_| _ = fs::remove_file(&partial))?;
         self.handle.sync_all()
     }
 
-    pub(super) fn request(&self, call: Call) -> io::Result<Vec<u8>> {
+    pub fn read(&self, call: Call) -> io::Result<Vec<u8>> {
         fs::read(self.path(call))
     }
 
-    /// If this fails, the next start delivers the result again, which the miner ignores.
-    pub(super) fn remove(&self, call: Call) {
-        let _ = fs::remove_file(self.path(call));
+    pub fn remove(&self, call: Call) -> io::Result<()> {
+        fs::remove_file(self.path(call))
     }
 }

@@ -1,8 +1,13 @@
 //! A client of the miner's JSON-RPC API. Every call blocks.
 
-use std::time::Duration;
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use clap::ValueEnum;
+use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use ureq::{
@@ -13,8 +18,9 @@ use uuid::Uuid;
 
 use super::{
     ApiInfo,
-    call::{Call, CallError},
+    call::{Call, CallError, SectorId, Task},
 };
+use crate::filecoin::SectorSize;
 
 const CALL_TIME: Duration = Duration::from_secs(30);
 
@@ -28,8 +34,37 @@ pub enum MinerError {
     Unreachable { url: String, cause: String },
     #[error("the miner refuses the token in MINER_API_INFO")]
     Unauthorized,
+    #[error(
+        "the token in MINER_API_INFO lacks the permission admin: use `lotus-miner auth api-info --perm admin`"
+    )]
+    NotAdmin,
     #[error("the miner answers {method} with: {message}")]
     Answered { method: String, message: String },
+}
+
+impl MinerError {
+    pub fn needs_other_token(&self) -> bool {
+        matches!(self, Self::Unauthorized | Self::NotAdmin)
+    }
+}
+
+/// Lotus's `WorkerJob`.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct WorkerJob {
+    #[serde(rename = "ID")]
+    call: CallId,
+    task: String,
+    /// Zero once the worker has answered the call.
+    run_wait: i64,
+}
+
+#[derive(Deserialize)]
+struct CallId {
+    #[serde(rename = "Sector")]
+    sector: SectorId,
+    #[serde(rename = "ID")]
+    id: Uuid,
 }
 
 #[derive(Deserialize)]
@@ -47,12 +82,15 @@ struct ResponseError {
 pub struct Miner {
     agent: Agent,
     api: ApiInfo,
+    /// The tokens that the miner has vouched for, so that its calls are taken while its API is down.
+    admin_tokens: Mutex<HashSet<String>>,
 }
 
 impl Miner {
     pub fn new(api: ApiInfo) -> Self {
         let config = Agent::config_builder().timeout_global(Some(CALL_TIME));
-        Self { agent: config.http_status_as_error(false).proxy(None).build().into(), api }
+        let agent = config.http_status_as_error(false).proxy(None).build().into();
+        Self { agent, api, admin_tokens: Mutex::default() }
     }
 
     fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, MinerError> {
@@ -84,17 +122,53 @@ impl Miner {
         self.call("Session", json!([]))
     }
 
-    /// Whether the miner made this token, with the permission `admin`.
-    pub(super) fn is_admin(&self, token: &str) -> Result<bool, MinerError> {
-        match self.call::<Option<Vec<String>>>("AuthVerify", json!([token])) {
-            Ok(permissions) => Ok(permissions.iter().flatten().any(|name| name == "admin")),
-            Err(MinerError::Answered { .. }) => Ok(false),
-            Err(other) => Err(other),
-        }
+    pub(super) fn sector_size(&self) -> Result<SectorSize, MinerError> {
+        const METHOD: &str = "ActorSectorSize";
+        let address: String = self.call("ActorAddress", json!([]))?;
+        let bytes: u64 = self.call(METHOD, json!([address]))?;
+        let size = SectorSize::value_variants().iter().find(|size| size.bytes() == bytes);
+        size.copied().ok_or_else(|| MinerError::Answered {
+            method: METHOD.into(),
+            message: format!("{bytes}, which is no sector size"),
+        })
     }
 
-    pub(super) fn own_token_is_admin(&self) -> Result<bool, MinerError> {
-        self.is_admin(&self.api.token)
+    /// Whether the miner made this token, with the permission `admin`.
+    pub(super) fn is_admin(&self, token: &str) -> Result<bool, MinerError> {
+        if self.admin_tokens.lock().contains(token) {
+            return Ok(true);
+        }
+        let is_admin = match self.call::<Option<Vec<String>>>("AuthVerify", json!([token])) {
+            Ok(permissions) => permissions.iter().flatten().any(|name| name == "admin"),
+            Err(MinerError::Answered { .. }) => false,
+            Err(other) => return Err(other),
+        };
+        self.admin_tokens.lock().extend(is_admin.then(|| token.to_owned()));
+        Ok(is_admin)
+    }
+
+    /// For when the miner has restarted, which is the only time that it can revoke tokens.
+    pub(super) fn forget_tokens(&self) {
+        self.admin_tokens.lock().clear();
+    }
+
+    pub(super) fn check_own_token(&self) -> Result<(), MinerError> {
+        self.is_admin(&self.api.token)?.then_some(()).ok_or(MinerError::NotAdmin)
+    }
+
+    /// Has the scheduler try to assign its waiting tasks, as `lotus-miner sealing sched-diag --force-sched` does.
+    pub(super) fn wake_scheduler(&self) -> Result<(), MinerError> {
+        self.call::<Value>("SealingSchedDiag", json!([true])).map(drop)
+    }
+
+    /// The calls that the worker with this session has answered, and whose results the miner awaits.
+    pub(super) fn awaited_calls(&self, session: Uuid) -> Result<Vec<Call>, MinerError> {
+        let mut by_worker: HashMap<Uuid, Vec<WorkerJob>> = self.call("WorkerJobs", json!([]))?;
+        let awaited = |WorkerJob { call: CallId { sector, id }, task, run_wait }| {
+            let task = Task::ALL.into_iter().find(|known| known.task_type() == task)?;
+            (run_wait == 0).then_some(Call { task, sector, id })
+        };
+        Ok(by_worker.remove(&session).into_iter().flatten().filter_map(awaited).collect())
     }
 
     /// Returns once the miner has called the worker at `url`, and added it.

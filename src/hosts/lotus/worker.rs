@@ -1,67 +1,41 @@
-//! The worker's life: it stays joined to the miner, and takes each call to its delivered result.
+//! Takes each call to its delivered result, and stops without failing one.
 
-use std::{io, sync::Arc, thread, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::{Duration, Instant},
+};
 
-use anyhow::{Error, Result, anyhow};
+use tokio::time::sleep;
 use tracing::{Span, info, info_span, warn};
-use uuid::Uuid;
 
 use super::{
-    CallFolder, Miner,
+    Description, Miner,
+    availability::Availability,
     call::{Call, CallError, SectorId},
-    miner::MinerError,
+    keeper::DISK_TIME,
+    open_calls::{OpenCalls, Request, Storage},
 };
 use crate::{
+    client::{self, Client},
     filecoin::Invalid,
-    hosts::{Service, Unproved},
+    hosts::retries::{keep_trying, spawn},
 };
 
-/// Between two looks at the miner's session, and between two tries of anything else.
-const PAUSE: Duration = Duration::from_secs(1);
-/// Each try with a token that the service refuses may upload a request.
-const REFUSED_TOKEN_PAUSE: Duration = Duration::from_secs(30);
+/// How often a wait for quiet looks at the calls.
+const LOOK_PERIOD: Duration = Duration::from_millis(20);
+/// How long a stop waits for the miner to fall quiet.
+const STOP_TIME: Duration = Duration::from_mins(1);
 
 pub struct Worker {
-    pub miner: Miner,
-    pub service: Service,
-    pub calls: CallFolder,
-    /// What the miner lists this worker as.
-    pub name: String,
-    /// How many calls the miner may have open at once.
-    pub max_tasks: u16,
-    /// The miner's id for this process.
-    pub session: Uuid,
-}
-
-/// Why the worker has not joined the miner.
-enum NotJoined {
-    /// Only another token can help.
-    Refused(Error),
-    Later(Error),
-}
-
-impl From<MinerError> for NotJoined {
-    fn from(error: MinerError) -> Self {
-        match error {
-            MinerError::Unauthorized => Self::Refused(error.into()),
-            _ => Self::Later(error.into()),
-        }
-    }
-}
-
-/// Logs a failure that repeats only when its cause changes.
-#[derive(Default)]
-struct Retries(Option<String>);
-
-impl Retries {
-    fn pause(&mut self, what: &str, cause: impl ToString) {
-        let cause = cause.to_string();
-        if self.0.as_ref() != Some(&cause) {
-            warn!(cause, "{what}, and keeps trying");
-        }
-        self.0 = Some(cause);
-        thread::sleep(PAUSE);
-    }
+    pub(super) description: Description,
+    pub(super) miner: Miner,
+    pub(super) client: Client,
+    pub(super) availability: Availability,
+    pub(super) calls: OpenCalls,
+    /// Whether every file in the call folder has been read.
+    pub(super) knows_stored_calls: AtomicBool,
+    /// Set by each call of `Version`.
+    pub(super) was_asked_version: AtomicBool,
 }
 
 fn span_of(Call { task, sector: SectorId { miner, number }, id }: Call) -> Span {
@@ -69,98 +43,109 @@ fn span_of(Call { task, sector: SectorId { miner, number }, id }: Call) -> Span 
 }
 
 impl Worker {
-    /// Takes up the calls that an earlier process left.
-    pub fn resume(self: &Arc<Self>) -> io::Result<()> {
-        self.calls.recover()?.into_iter().try_for_each(|call| {
-            span_of(call).in_scope(|| info!("resumed"));
-            self.spawn(call, Ok(()))
+    pub fn new(description: Description, miner: Miner, client: Client) -> Arc<Self> {
+        Arc::new(Self {
+            description,
+            miner,
+            client,
+            availability: Availability::default(),
+            calls: OpenCalls::default(),
+            knows_stored_calls: false.into(),
+            was_asked_version: false.into(),
         })
     }
 
-    /// Has the miner call this worker at `url`, and again whenever it has restarted. It returns only
-    /// when a token is refused.
-    pub fn stay_joined(&self, url: &str) -> Error {
-        let (mut joined, mut retries) = (None, Retries::default());
-        loop {
-            match self.join(url, joined) {
-                Ok(session) => {
-                    (joined, retries) = (Some(session), Retries::default());
-                    thread::sleep(PAUSE);
-                }
-                Err(NotJoined::Later(error)) => retries.pause("the worker cannot join", error),
-                Err(NotJoined::Refused(error)) => return error,
-            }
+    /// Starts on a call, once it is stored if the disk allows that. A fault of its input becomes its
+    /// result, since the call itself must not fail.
+    pub(super) fn accept(self: &Arc<Self>, call: Call, request: Result<Vec<u8>, Invalid>) {
+        let request = request.map(Request::new).map_err(CallError::from);
+        self.calls.open(call, request.clone().ok(), Storage::Pending);
+        self.calls.stir();
+        if request.is_ok() && !self.calls.await_storage(call, DISK_TIME) {
+            span_of(call).in_scope(|| warn!("the call is only in memory until the disk takes it"));
+        }
+        self.start(call, request);
+    }
+
+    /// Takes up a call that an earlier process has stored.
+    pub(super) fn resume(self: &Arc<Self>, call: Call, request: Vec<u8>) {
+        let request = Request::new(request);
+        if self.calls.open(call, Some(request.clone()), Storage::Stored) {
+            span_of(call).in_scope(|| info!("resumed"));
+            self.start(call, Ok(request));
         }
     }
 
-    /// Returns the miner's session, after joining it unless it is `joined`.
-    fn join(&self, url: &str, joined: Option<Uuid>) -> Result<Uuid, NotJoined> {
-        let session = self.miner.session()?;
-        if joined == Some(session) {
-            return Ok(session);
+    /// Ends a call whose request is lost.
+    pub(super) fn give_up(self: &Arc<Self>, call: Call) {
+        if self.calls.open(call, None, Storage::InMemory) {
+            self.start(call, Err(CallError::lost()));
         }
-        if !self.miner.own_token_is_admin()? {
-            return Err(NotJoined::Refused(anyhow!(
-                "the token in MINER_API_INFO lacks the permission admin: use `lotus-miner auth api-info --perm admin`"
-            )));
-        }
-        // A worker with a wrong --url would take tasks, and hold them for ever.
-        self.service.check().map_err(|error| match error {
-            Unproved::Unauthorized(_) => NotJoined::Refused(error.into()),
-            _ => NotJoined::Later(error.into()),
-        })?;
-        self.miner.connect_worker(url)?;
-        info!("joined the miner, which calls {url}");
-        Ok(session)
     }
 
-    /// Stores a call and starts on it. A fault of its input becomes its result: the miner never
-    /// repeats a task whose call itself failed, until it restarts.
-    pub(super) fn accept(
-        self: &Arc<Self>,
-        call: Call,
-        request: Result<Vec<u8>, Invalid>,
-    ) -> io::Result<()> {
-        let stored = request.map_err(CallError::failed).and_then(|request| {
-            self.calls.insert(call, &request).map_err(|error| {
-                CallError::no_space(format!("the worker cannot store the call: {error}"))
-            })
-        });
-        self.spawn(call, stored).inspect_err(|_| self.calls.remove(call))
-    }
-
-    fn spawn(self: &Arc<Self>, call: Call, stored: Result<(), CallError>) -> io::Result<()> {
+    fn start(self: &Arc<Self>, call: Call, request: Result<Request, CallError>) {
         let worker = self.clone();
-        let run = move || {
+        spawn("call", move || {
             let _span = span_of(call).entered();
-            worker.deliver(call, stored.and_then(|()| worker.prove(call)));
-        };
-        thread::Builder::new().name("call".into()).spawn(run).map(drop)
+            worker.deliver(call, request.and_then(|request| worker.prove(call, &request)));
+        });
     }
 
-    /// Waits out every fault of the way to the service, since the miner seals a sector again from
-    /// PreCommit1 after its third failed Commit2.
-    fn prove(&self, call: Call) -> Result<Vec<u8>, CallError> {
-        loop {
-            match self.service.prove(|| self.calls.request(call), call.id, Duration::MAX) {
-                Err(error @ Unproved::Unauthorized(_)) => {
-                    warn!(cause = error.to_string(), "waiting for the service")
-                }
-                result => return result.map_err(CallError::failed),
+    fn prove(&self, call: Call, request: &[u8]) -> Result<Vec<u8>, CallError> {
+        keep_trying("waiting for the service", || {
+            match self.client.prove(request, call.id, Duration::MAX) {
+                Ok(proof) => Ok(Ok(proof)),
+                Err(client::Error::Fault(fault)) => Ok(Err(fault.into())),
+                Err(client::Error::Trouble(trouble)) => Err(trouble),
             }
-            thread::sleep(REFUSED_TOKEN_PAUSE);
-        }
+        })
     }
 
     fn deliver(&self, call: Call, result: Result<Vec<u8>, CallError>) {
-        let mut retries = Retries::default();
-        while let Err(error) = self.miner.deliver(call, &result) {
-            retries.pause("the worker cannot deliver the result", error);
-        }
-        self.calls.remove(call);
+        keep_trying("the worker cannot deliver the result, and keeps trying", || {
+            let _delivery = self.calls.begin_delivery(call);
+            let delivered = self.miner.deliver(call, &result);
+            // The miner may have taken a result whose answer was lost.
+            self.calls.stir();
+            delivered.map(|()| self.calls.close(call))
+        });
         match result {
             Ok(_) => info!("delivered the proof"),
             Err(error) => warn!(cause = error.message, "delivered an error"),
+        }
+    }
+
+    /// Returns once the miner has every result, and is sending no further call.
+    pub(super) async fn wait_quiet(&self) {
+        while !self.calls.is_finished() {
+            sleep(LOOK_PERIOD).await;
+        }
+    }
+
+    /// Turns the miner away, and returns once the process can end at no cost to a task: the miner has
+    /// seen the heartbeat fail, its calls have stopped coming, and each one is stored or delivered.
+    pub async fn stop(&self) {
+        let was_offering = self.availability.offer().is_ok();
+        self.availability.stop();
+        self.calls.stop_delivering();
+        if was_offering || self.availability.is_counted_on() {
+            self.calls.stir();
+        }
+        match self.calls.unstored() {
+            0 => info!("stopping, once the miner's calls have stopped coming"),
+            count => {
+                warn!("stopping, once {count} calls that are only in memory have their results")
+            }
+        }
+        let is_left_alone = || !self.availability.is_counted_on() && self.calls.is_quiet();
+        let mut last_unstored = Instant::now();
+        loop {
+            if self.calls.unstored() > 0 {
+                last_unstored = Instant::now();
+            } else if is_left_alone() || last_unstored.elapsed() > STOP_TIME {
+                return;
+            }
+            sleep(LOOK_PERIOD).await;
         }
     }
 }

@@ -1,0 +1,97 @@
+//! Why a call to the service gave no result: trouble that can pass, or the request's own fault.
+
+use std::{fmt, time::Duration};
+
+use serde::Deserialize;
+use uuid::Uuid;
+
+use crate::api::http::Problem;
+
+/// The codes that blame the request. Any other, known or not, is the service's trouble.
+const OWN_FAULTS: [&str; 5] =
+    ["malformed_request", "invalid_input", "bad_sectors", "body_too_large", "prover_failed"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Trouble(#[from] Trouble),
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+/// The same request can get its proof later.
+#[derive(Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("cannot reach proofd at {url}: {cause}")]
+    Unreachable { url: String, cause: ureq::Error },
+    /// As from a wrong URL, or from a proxy whose service is down.
+    #[error("{url} does not answer as proofd does ({cause})")]
+    Foreign { url: String, cause: String },
+    /// The service is full, stopping or unwell.
+    #[error("{}", Shown(problem))]
+    Unavailable { problem: Problem, retry_after: Option<Duration> },
+    #[error("proofd refuses the token: {}", Shown(.0))]
+    Unauthorized(Problem),
+    /// The service is not set up for this request, as when no prover is large enough.
+    #[error("{}", Shown(.0))]
+    Unsuited(Problem),
+    /// The service no longer has the job, or has ended it for a cause of its own.
+    #[error("the job is lost: {}", Shown(.0))]
+    JobLost(Problem),
+    /// The service keeps the job, and cannot go on with it.
+    #[error("job {id} waits for the {}: {}", cause.dependency.replace('_', " "), cause.detail)]
+    JobWaits { id: Uuid, cause: WaitingFor },
+}
+
+/// A job's `waiting_for`. The dependency stays text, so that a newer service may name others.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct WaitingFor {
+    pub dependency: String,
+    pub detail: String,
+}
+
+/// The same request would end in the same way, or is no longer wanted.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("{}", Shown(.0))]
+    Request(Problem),
+    #[error("job {0} was cancelled")]
+    Cancelled(Uuid),
+}
+
+struct Shown<'a>(&'a Problem);
+
+impl fmt::Display for Shown<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ({})", self.0.detail, self.0.code)
+    }
+}
+
+impl Error {
+    /// For a call that the service has answered with a problem.
+    pub(super) fn of_answer(problem: Problem, retry_after: Option<Duration>) -> Self {
+        match (&*problem.code, problem.status) {
+            (code, _) if OWN_FAULTS.contains(&code) => Fault::Request(problem).into(),
+            ("job_not_found", _) => Trouble::JobLost(problem).into(),
+            (_, 401 | 403) => Trouble::Unauthorized(problem).into(),
+            (_, 408 | 429 | 500..) => Trouble::Unavailable { problem, retry_after }.into(),
+            _ => Trouble::Unsuited(problem).into(),
+        }
+    }
+
+    /// For a job that has failed with this problem.
+    pub fn of_job(problem: Problem) -> Self {
+        match &*problem.code {
+            code if OWN_FAULTS.contains(&code) => Fault::Request(problem).into(),
+            "job_too_large" => Trouble::Unsuited(problem).into(),
+            _ => Trouble::JobLost(problem).into(),
+        }
+    }
+}
+
+impl Trouble {
+    /// Whether it lasts until someone changes a setting.
+    pub(super) fn needs_operator(&self) -> bool {
+        matches!(self, Self::Unauthorized(_) | Self::Unsuited(_))
+    }
+}

@@ -1,0 +1,199 @@
+//! The client of the HTTP API, for the commands and the hosts. Every call blocks, and has a time limit.
+
+mod error;
+mod submission;
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, de::DeserializeOwned};
+use tracing::warn;
+use ureq::{
+    Agent, Body, RequestBuilder,
+    http::{HeaderValue, Response, Uri, header},
+    tls::{RootCerts, TlsConfig},
+};
+use uuid::Uuid;
+
+use self::error::WaitingFor;
+pub use self::{
+    error::{Error, Fault, Trouble},
+    submission::News,
+};
+use crate::{
+    api::http::{Job, Problem},
+    filecoin::{Kind, SectorSize},
+    pipeline::Status,
+    queue::JobStatus,
+};
+
+const CONNECT_TIME: Duration = Duration::from_secs(5);
+/// For a call that asks only whether the service can be used.
+const PROBE_TIME: Duration = Duration::from_secs(5);
+/// For any other call without a body.
+const CALL_TIME: Duration = Duration::from_secs(40);
+/// The service's own default limit for an upload.
+const UPLOAD_TIME: Duration = Duration::from_mins(10);
+/// A request of this size is sent only once the service has asked for it. The service may refuse a
+/// request unread, and its answer would be lost when the upload broke off.
+const LARGE_REQUEST_BYTES: usize = 64 << 10;
+/// How often a command looks at its job's progress.
+const PROGRESS_PERIOD: Duration = Duration::from_millis(500);
+
+/// A proofd service or fleet.
+#[derive(Clone)]
+pub struct Client {
+    agent: Agent,
+    pub url: String,
+    authorization: Option<HeaderValue>,
+}
+
+/// A job as one answer shows it.
+#[derive(Deserialize)]
+struct Sighting {
+    waiting_for: Option<WaitingFor>,
+    #[serde(flatten)]
+    job: Job,
+}
+
+impl Sighting {
+    fn has_ended(&self) -> bool {
+        !matches!(self.job.status, JobStatus::Queued | JobStatus::Running)
+    }
+
+    fn trouble(&self) -> Option<Trouble> {
+        self.waiting_for.clone().map(|cause| Trouble::JobWaits { id: self.job.id, cause })
+    }
+}
+
+impl Client {
+    /// It fails for a URL or a token that no call could carry, since waiting would not mend those.
+    pub fn new(url: &str, token: Option<&str>, roots: RootCerts) -> anyhow::Result<Self> {
+        let scheme = if url.contains("://") { "" } else { "http://" };
+        let url = format!("{scheme}{}", url.trim_end_matches('/'));
+        let is_http = |uri: Uri| matches!(uri.scheme_str(), Some("http" | "https"));
+        ensure!(url.parse().is_ok_and(is_http), "{url:?} is not an http or https URL");
+        let authorization = token.map(|token| format!("Bearer {}", token.trim()).parse());
+        let Ok(authorization) = authorization.transpose() else {
+            bail!("the token holds a control character")
+        };
+        let config = Agent::config_builder()
+            .tls_config(TlsConfig::builder().root_certs(roots).build())
+            .timeout_connect(Some(CONNECT_TIME))
+            .http_status_as_error(false)
+            .proxy(None);
+        Ok(Self { agent: config.build().into(), url, authorization })
+    }
+
+    /// Succeeds if the service answers, and the token may submit. No job has the nil id, so cancelling
+    /// it changes nothing, and that needs the same role.
+    pub fn check_access(&self) -> Result<(), Error> {
+        self.check_access_within(PROBE_TIME)
+    }
+
+    fn check_access_within(&self, limit: Duration) -> Result<(), Error> {
+        let cancel = self.agent.delete(format!("{}/proofs/{}", self.url, Uuid::nil()));
+        match self.answer(self.prepared(cancel, limit).call()) {
+            Err(Error::Trouble(Trouble::JobLost(_))) => Ok(()),
+            Err(other) => Err(other),
+            Ok(_) => Err(self.foreign("it claims to have a job that cannot exist")),
+        }
+    }
+
+    /// Succeeds if the service would take and prove such a job now: of any size, if none is given.
+    pub fn check_ready(&self, kind: Kind, size: Option<SectorSize>) -> Result<(), Error> {
+        let kind = kind.to_possible_value().expect("no kind is hidden");
+        let size = size.map(|size| format!("&sector_size={size}")).unwrap_or_default();
+        self.get(&format!("/readyz?for={}{size}", kind.get_name()), PROBE_TIME).map(drop)
+    }
+
+    pub fn status(&self) -> Result<Status, Error> {
+        self.json(&self.get("/status", CALL_TIME)?)
+    }
+
+    /// Pauses or resumes what `path` names.
+    pub fn set_paused<T: DeserializeOwned>(&self, path: &str, paused: bool) -> Result<T, Error> {
+        let url = format!("{}{path}/pause", self.url);
+        self.json(&self.answer(match paused {
+            true => self.prepared(self.agent.put(url), CALL_TIME).send_empty(),
+            false => self.prepared(self.agent.delete(url), CALL_TIME).call(),
+        })?)
+    }
+
+    pub fn timeline(&self) -> Result<String, Error> {
+        String::from_utf8(self.get("/timeline", CALL_TIME)?).map_err(|error| self.foreign(error))
+    }
+
+    pub fn job(&self, id: Uuid) -> Result<Job, Error> {
+        Ok(self.read(id, Duration::ZERO, CALL_TIME)?.job)
+    }
+
+    /// Submits a request as a new job, and follows that to its end. It tries nothing twice, which
+    /// suits a measurement, and a service that nothing would restart.
+    pub fn follow_once(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job, Error> {
+        let (mut seen, mut logged) = (self.post(request, None, UPLOAD_TIME)?, None);
+        loop {
+            watch(&seen.job);
+            if seen.has_ended() {
+                return Ok(seen.job);
+            }
+            if seen.waiting_for != logged {
+                seen.trouble().inspect(|trouble| warn!("{trouble}"));
+                logged = seen.waiting_for;
+            }
+            seen = self.read(seen.job.id, PROGRESS_PERIOD, CALL_TIME)?;
+        }
+    }
+
+    /// The job, once it has ended or after `wait`.
+    fn read(&self, id: Uuid, wait: Duration, limit: Duration) -> Result<Sighting, Error> {
+        self.json(&self.get(&format!("/proofs/{id}?wait={}", wait.as_secs_f64()), limit)?)
+    }
+
+    fn post(&self, request: &[u8], key: Option<&str>, limit: Duration) -> Result<Sighting, Error> {
+        let mut post =
+            self.agent.post(format!("{}/proofs", self.url)).content_type("application/json");
+        if let Some(key) = key {
+            post = post.header("Idempotency-Key", key);
+        }
+        if request.len() >= LARGE_REQUEST_BYTES {
+            post = post.header(header::EXPECT, "100-continue");
+        }
+        self.json(&self.answer(self.prepared(post, limit).send(request))?)
+    }
+
+    fn get(&self, path: &str, limit: Duration) -> Result<Vec<u8>, Error> {
+        self.answer(self.prepared(self.agent.get(format!("{}{path}", self.url)), limit).call())
+    }
+
+    fn prepared<B>(&self, mut request: RequestBuilder<B>, limit: Duration) -> RequestBuilder<B> {
+        if let Some(authorization) = &self.authorization {
+            request = request.header(header::AUTHORIZATION, authorization);
+        }
+        request.config().timeout_global(Some(limit)).build()
+    }
+
+    /// The body of a success.
+    fn answer(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>, Error> {
+        let unreachable = |cause| Trouble::Unreachable { url: self.url.clone(), cause };
+        let (head, mut body) = response.map_err(unreachable)?.into_parts();
+        let body = body.read_to_vec().map_err(unreachable)?;
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let problem: Problem =
+            serde_json::from_slice(&body).map_err(|_| self.foreign(head.status))?;
+        let seconds = head.headers.get(header::RETRY_AFTER);
+        let seconds = seconds.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+        Err(Error::of_answer(problem, seconds.map(Duration::from_secs)))
+    }
+
+    fn json<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, Error> {
+        serde_json::from_slice(body).map_err(|error| self.foreign(error))
+    }
+
+    fn foreign(&self, cause: impl ToString) -> Error {
+        Trouble::Foreign { url: self.url.clone(), cause: cause.to_string() }.into()
+    }
+}

@@ -1,0 +1,53 @@
+//! What the worker tells the miner about itself.
+
+use serde_json::{Map, Value, json};
+use uuid::{Builder, Uuid};
+
+use super::call::Task;
+use crate::filecoin::Kind;
+
+/// No task is said to take any of it, but the miner divides by a worker's memory.
+const NOMINAL_MEMORY_BYTES: u64 = 1 << 30;
+
+pub struct Description {
+    /// Where the miner is told to call.
+    pub url: String,
+    /// What the miner lists this worker as.
+    pub name: String,
+    /// How many calls the miner may have open at once.
+    pub max_tasks: u16,
+}
+
+impl Description {
+    /// Lotus's `WorkerInfo`. By the miner's own table, one 32 GiB task takes up to 150 GiB and a whole
+    /// GPU. Here a task takes one "CPU" and nothing else, so the CPUs are the number of tasks at once,
+    /// of both types together.
+    pub(super) fn info(&self) -> Value {
+        let one_task = json!({
+            "MinMemory": 0, "MaxMemory": 0, "BaseMinMemory": 0, "GPUUtilization": 0,
+            "MaxParallelism": 1, "MaxParallelismGPU": 0, "MaxConcurrent": 0,
+        });
+        let by_seal_type: Map<_, _> =
+            Kind::Porep.types().map(|seal| (seal.number().to_string(), one_task.clone())).collect();
+        let by_task: Value =
+            Task::ALL.into_iter().map(|task| (task.task_type(), by_seal_type.clone())).collect();
+        json!({
+            "Hostname": self.name,
+            "IgnoreResources": false,
+            "Resources": {
+                "MemPhysical": NOMINAL_MEMORY_BYTES, "MemUsed": 0, "MemSwap": 0, "MemSwapUsed": 0,
+                "CPUs": self.max_tasks, "GPUs": [], "Resources": by_task,
+            },
+        })
+    }
+
+    /// The miner's id for this worker. It is the same after a restart, because a miner that finds a
+    /// new session at a URL forgets the tasks that it was just assigning to the old one. It changes
+    /// with the description, which the miner reads only once for each session.
+    pub(super) fn session(&self) -> Uuid {
+        let described = json!([self.url, self.info()]).to_string();
+        let digest = blake2b_simd::blake2b(described.as_bytes());
+        let bytes = digest.as_bytes().first_chunk().expect("a digest has 64 bytes");
+        Builder::from_custom_bytes(*bytes).into_uuid()
+    }
+}

@@ -1,0 +1,104 @@
+//! Keeps the call folder a copy of the open calls, and resumes those that an earlier process left.
+//!
+//! Only the keeper's thread touches the disk, and nothing waits for it beyond [`DISK_TIME`]. So while
+//! the disk is full, read-only, gone or hung, calls go on from memory, and they are written once it is mended.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, atomic::Ordering, mpsc},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tracing::{info, warn};
+
+use super::{
+    Worker,
+    call_folder::{CallFolder, InUse},
+    open_calls::{Differences, Storage},
+};
+use crate::hosts::retries::Complaint;
+
+/// How long anything waits for the disk.
+pub const DISK_TIME: Duration = Duration::from_secs(5);
+/// How often the folder is compared while no call changes.
+const LOOK_PERIOD: Duration = Duration::from_secs(1);
+
+struct Keeper {
+    worker: Arc<Worker>,
+    dir: PathBuf,
+    folder: Option<CallFolder>,
+}
+
+impl Worker {
+    /// Starts the keeper. Of the folder's faults, only another worker's use of it is an error.
+    pub fn keep_calls(self: &Arc<Self>, data_dir: &Path) -> Result<()> {
+        let dir = data_dir.join("lotus-calls");
+        let (worker, (tell, opened)) = (self.clone(), mpsc::channel());
+        thread::Builder::new().name("keeper".into()).spawn(move || {
+            let (folder, error) = match CallFolder::open(&dir) {
+                Ok(folder) => (Some(folder), None),
+                Err(error) => (None, Some(error)),
+            };
+            let _ = tell.send(error);
+            Keeper { worker, dir, folder }.run()
+        })?;
+        match opened.recv_timeout(DISK_TIME) {
+            Ok(Some(error)) if error.is::<InUse>() => return Err(error),
+            Ok(_) => {}
+            Err(_) => warn!("{} does not answer, so stored calls wait for it", data_dir.display()),
+        }
+        Ok(())
+    }
+}
+
+impl Keeper {
+    fn run(mut self) {
+        let mut complaint = Complaint::default();
+        loop {
+            match self.update().with_context(|| format!("in {}", self.dir.display())) {
+                Ok(()) if complaint.clear() => info!("the call folder is up to date again"),
+                Ok(()) => {}
+                Err(cause) => complaint.raise("the call folder cannot be kept up to date", cause),
+            }
+            self.worker.calls.await_change(LOOK_PERIOD);
+        }
+    }
+
+    /// Does all that it can, and returns the first error.
+    fn update(&mut self) -> Result<()> {
+        let Self { worker, dir, folder } = self;
+        let calls = &worker.calls;
+        let listed = reopened(folder, dir).and_then(|folder| Ok((folder, folder.list()?)));
+        let (folder, files) = listed.inspect_err(|_| calls.set_all_in_memory())?;
+        let Differences { closed, unknown, unwritten } = calls.compare(&files);
+
+        // Removing comes first, since it may make the room for writing.
+        let removed = try_all(closed, |call| folder.remove(call));
+        let written = try_all(unwritten, |(call, request)| {
+            let written = folder.write(call, &request);
+            let storage = if written.is_ok() { Storage::Stored } else { Storage::InMemory };
+            calls.set_storage(call, storage);
+            written
+        });
+        let read = try_all(unknown, |call| folder.read(call).map(|json| worker.resume(call, json)));
+        worker.knows_stored_calls.store(read.is_ok(), Ordering::Release);
+        written.context("cannot write a call")?;
+        read.context("cannot read a call")?;
+        removed.context("cannot remove a call")
+    }
+}
+
+/// The folder that is at `dir` now.
+fn reopened<'a>(held: &'a mut Option<CallFolder>, dir: &Path) -> Result<&'a CallFolder> {
+    let folder = held.take().filter(CallFolder::is_in_place);
+    Ok(held.insert(folder.map_or_else(|| CallFolder::open(dir), Ok)?))
+}
+
+/// Goes on after an error, and returns the first.
+fn try_all<T>(items: Vec<T>, work: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
+    let results: Vec<_> = items.into_iter().map(work).collect();
+    results.into_iter().collect()
+}
