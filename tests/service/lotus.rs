@@ -124,7 +124,7 @@ fn a_call_outlasts_a_full_queue_and_a_restart_of_each_side() {
     // The miner makes the call again, and aborts it.
     miner.state.lock().refusal = Some("callRes channel already has a response");
     worker.call("SealCommit2", json!([sector(), "Bw=="]));
-    until(|| stored_calls(&data) == 0);
+    until(|| miner.state.lock().refused > 0 && stored_calls(&data) == 0);
     assert_eq!(miner.state.lock().refused, 1);
     let requests = &service.lock().requests;
     assert!(requests.len() >= 4 && requests.iter().all(|request| *request == requests[0]));

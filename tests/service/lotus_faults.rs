@@ -199,6 +199,7 @@ fn a_call_goes_on_while_the_disk_takes_nothing_and_is_stored_once_it_does() {
 
     *scene.service.lock() = MockService { is_held: true, ..Default::default() };
     let call = commit2(&worker);
+    until(|| scene.service.lock().reads > 0);
     assert_eq!(stored_calls(&scene.data), 0);
     let unlimited = Rlimit { current: None, maximum: None };
     prlimit(Pid::from_raw(worker.process.id() as i32), Resource::Fsize, unlimited).unwrap();
@@ -233,6 +234,7 @@ fn calls_are_taken_while_the_miners_api_is_down() {
     scene.miner.state.lock().is_down = true;
     let call = commit2(&worker);
     assert_eq!(scene.miner.state.lock().unverified, 0);
+    until(|| stored_calls(&scene.data) == 1);
 
     // A new process has yet to have the token checked, and holds the call until it can.
     drop(worker);
@@ -271,6 +273,7 @@ fn a_restart_keeps_the_session_and_reports_the_calls_that_it_has_lost() {
         let log = Log::of(command.arg(flag));
         (scene.miner.joined_by(&mut command), log)
     };
+    until(|| stored_calls(&scene.data) == 1);
     drop(first);
 
     let (lost, late, others) = (earlier_call(), earlier_call(), earlier_call());

@@ -55,15 +55,14 @@ impl Worker {
         })
     }
 
-    /// Starts on a call, once it is stored if the disk allows that. A fault of its input becomes its
-    /// result, since the call itself must not fail.
+    /// Starts on a call. A fault of its input becomes its result, since the call itself must not fail.
+    ///
+    /// The miner's answer does not wait for the disk. A crash before the answer would fail this task
+    /// and all that the miner has ready, whereas one before the write costs this task a single try.
     pub(super) fn accept(self: &Arc<Self>, call: Call, request: Result<Vec<u8>, Invalid>) {
         let request = request.map(Request::new).map_err(CallError::from);
         self.calls.open(call, request.clone().ok(), Storage::Pending);
         self.calls.stir();
-        if request.is_ok() && !self.calls.await_storage(call, DISK_TIME) {
-            span_of(call).in_scope(|| warn!("the call is only in memory until the disk takes it"));
-        }
         self.start(call, request);
     }
 
@@ -87,6 +86,9 @@ impl Worker {
         let worker = self.clone();
         spawn("call", move || {
             let _span = span_of(call).entered();
+            if request.is_ok() && !worker.calls.await_storage(call, DISK_TIME) {
+                warn!("the call is only in memory until the disk takes it");
+            }
             worker.deliver(call, request.and_then(|request| worker.prove(call, &request)));
         });
     }
