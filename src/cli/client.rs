@@ -8,7 +8,7 @@ use ureq::tls::{PemItem, RootCerts, parse_pem};
 use super::exit::Exit;
 use crate::{
     api::{http::Job, read_pem},
-    client::{Client, Error, Fault, Trouble},
+    client::{Client, Error, Failure, Trouble},
     queue::JobStatus,
 };
 
@@ -68,9 +68,9 @@ impl Remote {
 
 pub fn exit_of(error: &Error) -> Exit {
     match error {
-        Error::Fault(Fault::Cancelled(_)) => Exit::NotProved,
-        Error::Fault(Fault::Request(problem)) if problem.status >= 500 => Exit::NotProved,
-        Error::Fault(Fault::Request(_)) => Exit::Input,
+        Error::Failure(Failure::Cancelled(_)) => Exit::NotProved,
+        Error::Failure(Failure::Request(problem)) if problem.status >= 500 => Exit::NotProved,
+        Error::Failure(Failure::Request(_)) => Exit::Input,
         Error::Trouble(Trouble::Unauthorized(_)) => Exit::Unauthorized,
         Error::Trouble(Trouble::JobLost(_)) => Exit::NotProved,
         Error::Trouble(Trouble::Unsuited(problem)) => match &*problem.code {
@@ -94,6 +94,6 @@ pub fn succeeded(job: Job) -> Result<Job> {
     match job.error {
         Some(problem) => Err(Error::of_job(problem)).context(format!("job {} failed", job.id)),
         None if job.status == JobStatus::Succeeded => Ok(job),
-        None => Err(Error::from(Fault::Cancelled(job.id)).into()),
+        None => Err(Error::from(Failure::Cancelled(job.id)).into()),
     }
 }

@@ -16,7 +16,7 @@ pub enum Error {
     #[error(transparent)]
     Trouble(#[from] Trouble),
     #[error(transparent)]
-    Fault(#[from] Fault),
+    Failure(#[from] Failure),
 }
 
 /// The same request can get its proof later.
@@ -29,15 +29,15 @@ pub enum Trouble {
     Foreign { url: String, cause: String },
     /// The service is full, stopping or unwell.
     #[error("{}", Shown(problem))]
-    Unavailable { problem: Problem, retry_after: Option<Duration> },
+    Unavailable { problem: Box<Problem>, retry_after: Option<Duration> },
     #[error("proofd refuses the token: {}", Shown(.0))]
-    Unauthorized(Problem),
+    Unauthorized(Box<Problem>),
     /// The service is not set up for this request, as when no prover is large enough.
     #[error("{}", Shown(.0))]
-    Unsuited(Problem),
+    Unsuited(Box<Problem>),
     /// The service no longer has the job, or has ended it for a cause of its own.
     #[error("the job is lost: {}", Shown(.0))]
-    JobLost(Problem),
+    JobLost(Box<Problem>),
     /// The service keeps the job, and cannot go on with it.
     #[error("job {id} waits for the {}: {}", cause.dependency.replace('_', " "), cause.detail)]
     JobWaits { id: Uuid, cause: WaitingFor },
@@ -52,9 +52,9 @@ pub struct WaitingFor {
 
 /// The same request would end in the same way, or is no longer wanted.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum Failure {
     #[error("{}", Shown(.0))]
-    Request(Problem),
+    Request(Box<Problem>),
     #[error("job {0} was cancelled")]
     Cancelled(Uuid),
 }
@@ -70,8 +70,9 @@ impl fmt::Display for Shown<'_> {
 impl Error {
     /// For a call that the service has answered with a problem.
     pub(super) fn of_answer(problem: Problem, retry_after: Option<Duration>) -> Self {
+        let problem = Box::new(problem);
         match (&*problem.code, problem.status) {
-            (code, _) if OWN_FAULTS.contains(&code) => Fault::Request(problem).into(),
+            (code, _) if OWN_FAULTS.contains(&code) => Failure::Request(problem).into(),
             ("job_not_found", _) => Trouble::JobLost(problem).into(),
             (_, 401 | 403) => Trouble::Unauthorized(problem).into(),
             (_, 408 | 429 | 500..) => Trouble::Unavailable { problem, retry_after }.into(),
@@ -81,8 +82,9 @@ impl Error {
 
     /// For a job that has failed with this problem.
     pub fn of_job(problem: Problem) -> Self {
+        let problem = Box::new(problem);
         match &*problem.code {
-            code if OWN_FAULTS.contains(&code) => Fault::Request(problem).into(),
+            code if OWN_FAULTS.contains(&code) => Failure::Request(problem).into(),
             "job_too_large" => Trouble::Unsuited(problem).into(),
             _ => Trouble::JobLost(problem).into(),
         }

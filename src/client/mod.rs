@@ -18,7 +18,7 @@ use uuid::Uuid;
 
 use self::error::WaitingFor;
 pub use self::{
-    error::{Error, Fault, Trouble},
+    error::{Error, Failure, Trouble},
     submission::News,
 };
 use crate::{

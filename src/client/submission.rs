@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use uuid::Uuid;
 
 use super::{
-    CALL_TIME, Client, Error, Fault, PROBE_TIME, PROGRESS_PERIOD, Sighting, Trouble, UPLOAD_TIME,
+    CALL_TIME, Client, Error, Failure, PROBE_TIME, PROGRESS_PERIOD, Sighting, Trouble, UPLOAD_TIME,
 };
 use crate::{api::http::Job, filecoin::Kind, queue::JobStatus};
 
@@ -120,7 +120,7 @@ impl Client {
         match (job.proof, job.error) {
             (Some(proof), _) => BASE64_STANDARD.decode(proof).map_err(|error| self.foreign(error)),
             (None, Some(problem)) => Err(Error::of_job(problem)),
-            (None, None) => Err(Fault::Cancelled(job.id).into()),
+            (None, None) => Err(Failure::Cancelled(job.id).into()),
         }
     }
 }

@@ -33,7 +33,7 @@ fn it_describes_itself_only_to_an_admin_of_its_miner() {
     let log = Log::of(&mut command);
     command.args(["--max-tasks=5", "--worker-name=prover"]).env("PROOFD_LOG", "trace");
     let worker = miner.joined_by(&mut command);
-    assert_eq!(miner.state.lock().joins, [worker.url.clone()]);
+    assert_eq!(miner.state.lock().joins, [&*worker.url]);
 
     assert_eq!(worker.call("Version", json!([])), 0x01_07_00);
     assert_eq!(worker.call("Paths", Value::Null), json!([]));

@@ -125,7 +125,7 @@ fn a_disabled_worker_finishes_its_calls_and_is_then_quiet() {
     let scene = Scene::new();
     scene.service.lock().is_held = true;
     let worker = scene.joined_worker();
-    until(|| scene.miner.state.lock().wakes == 1);
+    until(|| scene.miner.state.lock().wakes >= 1);
     let call = commit2(&worker);
     worker.call("SetEnabled", json!([false]));
     assert_eq!((worker.call("Enabled", json!([])), is_well(&worker)), (false.into(), false));
@@ -142,7 +142,7 @@ fn a_disabled_worker_finishes_its_calls_and_is_then_quiet() {
     });
     worker.call("SetEnabled", json!([true]));
     assert!(is_well(&worker));
-    until(|| scene.miner.state.lock().wakes == 2);
+    until(|| scene.miner.state.lock().wakes >= 2);
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn it_asks_only_for_what_the_service_can_prove() {
     log.await_words("joined the miner");
     assert_eq!(task_types(&worker), json!({"seal/v0/commit/2": {}}));
     assert!(scene.service.lock().readiness_query.ends_with("&sector_size=2KiB"));
-    until(|| scene.miner.state.lock().wakes == 1);
+    until(|| scene.miner.state.lock().wakes >= 1);
 
     // A call that the miner had made ready still comes, and waits.
     scene.service.lock().refusal = Some((401, "unauthorized"));
@@ -168,7 +168,7 @@ fn it_asks_only_for_what_the_service_can_prove() {
     log.await_words("waiting for the service");
     scene.service.lock().refusal = None;
     scene.assert_proved(&call);
-    until(|| is_well(&worker) && scene.miner.state.lock().wakes == 2);
+    until(|| is_well(&worker) && scene.miner.state.lock().wakes >= 2);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use crate::{
-    client::Fault,
+    client::Failure,
     filecoin::{Binary, Circuit, Invalid, Kind, ProofType, Text, json},
     hosts::request::{Request, sector_name},
 };
@@ -146,8 +146,8 @@ impl From<Invalid> for CallError {
     }
 }
 
-impl From<Fault> for CallError {
-    fn from(fault: Fault) -> Self {
-        Self { code: FAILED, message: fault.to_string() }
+impl From<Failure> for CallError {
+    fn from(failure: Failure) -> Self {
+        Self { code: FAILED, message: failure.to_string() }
     }
 }

@@ -97,7 +97,7 @@ impl Worker {
         keep_trying("waiting for the service", || {
             match self.client.prove(request, call.id, Duration::MAX) {
                 Ok(proof) => Ok(Ok(proof)),
-                Err(client::Error::Fault(fault)) => Ok(Err(fault.into())),
+                Err(client::Error::Failure(failure)) => Ok(Err(failure.into())),
                 Err(client::Error::Trouble(trouble)) => Err(trouble),
             }
         })
