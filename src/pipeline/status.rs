@@ -47,10 +47,13 @@ pub struct Status {
     #[serde(default)]
     pub stranded: BTreeMap<String, usize>,
     /// What is wrong with the data disk, the keys' disk and the database.
+    #[serde(default)]
     pub faults: Vec<Fault>,
     /// The PoSts that, as they stand, are only in this process's memory.
+    #[serde(default)]
     pub volatile_posts: usize,
     /// The host memory that arriving bodies and the requests of PoSts take.
+    #[serde(default)]
     pub body_bytes: u64,
     /// Submissions whose bodies are arriving, or wait to be checked.
     #[serde(default)]

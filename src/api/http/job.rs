@@ -44,6 +44,8 @@ pub struct Job {
     /// The fault of the machine that it waits for, if it waits for more than its turn.
     pub waiting_for: Option<Fault>,
     /// False for a PoSt that, as it stands here, is only in one process's memory and would not outlast its restart.
+    #[serde(default = "is_durable_unless_said")]
+    #[schema(required = true)]
     pub durable: bool,
     /// Whether a service with `--dev-params` accepted it. Null if an earlier release did not record that.
     pub dev_params: Option<bool>,
@@ -53,6 +55,11 @@ pub struct Job {
     pub progress: Progress,
     pub timings: Timings,
     pub trace_id: String,
+}
+
+/// A host may be upgraded before its service, which then does not say.
+fn is_durable_unless_said() -> bool {
+    true
 }
 
 impl Job {
