@@ -121,8 +121,8 @@ otlp:
   # Where the status page links to, such as https://jaeger.example/trace/{trace_id}.
   traceUrl: ""
 
-# The first two ask /healthz, which answers while a key loads. Readiness asks /readyz, which waits
-# for `keys.preload` for as long as that takes.
+# The first two ask /healthz, which answers while a key loads. Readiness asks /readyz?for=any, which
+# waits for `keys.preload` for as long as that takes.
 probes:
   startup: {periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 120}
   liveness: {periodSeconds: 15, timeoutSeconds: 10, failureThreshold: 8}

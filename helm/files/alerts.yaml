@@ -24,7 +24,7 @@ rules:
     for: 10m
     labels: {severity: critical}
     annotations:
-      summary: "{{ $labels.pod }} runs, but can prove nothing. Its /readyz says why."
+      summary: "{{ $labels.pod }} runs, but can prove nothing. Its /readyz?for=any says why."
 
   - alert: ProofdDependencyFaulty
     expr: avg_over_time(proofd_dependency_faulty{SERIES}[2m]) > 0.5

@@ -68,7 +68,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="ProofdDown"}', value: 1}
 
-  - name: A replica cannot reach the database
+  - name: A replica can prove nothing
     interval: 1m
     input_series:
       - series: up{namespace="n",job="proofd",pod="a"}
@@ -83,6 +83,40 @@ tests:
         eval_time: 25m
         exp_samples:
           - {labels: '{alertname="ProofdReplicaNotReady",pod="a"}', value: 1}
+
+  - name: A disk has a moment's fault, and the database a lasting one
+    interval: 1m
+    input_series:
+      - series: up{namespace="n",job="proofd",pod="a"}
+        values: 1x90
+      - series: proofd_dependency_faulty{namespace="n",job="proofd",pod="a",dependency="data_disk"}
+        values: 0x8 1 0x80
+      - series: proofd_dependency_faulty{namespace="n",job="proofd",pod="a",dependency="database"}
+        values: 0x19 1x70
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 11m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="ProofdDependencyFaulty",pod="a"}', value: 1}
+
+  - name: A job meets one fault, and later a job keeps meeting them
+    interval: 1m
+    input_series:
+      - series: up{namespace="n",job="proofd",pod="a"}
+        values: 1x90
+      - series: proofd_job_setbacks_total{namespace="n",job="proofd",pod="a",kind="porep",dependency="prover"}
+        values: 0x4 1x34 2x7 3x7 4x7 5x7
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 22m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="ProofdJobsSetBack"}', value: 1}
 
   - name: A GPU keeps failing
     interval: 1m
