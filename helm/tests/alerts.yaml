@@ -16,9 +16,9 @@ tests:
       - series: proofd_prover_busy_seconds_total{namespace="n",job="proofd",pod="a",prover="0"}
         values: 0+59x90
       - series: proofd_jobs_queued{namespace="n",job="proofd",pod="a"}
-        values: 700x90
+        values: 600x90
       - series: proofd_jobs_queued{namespace="n",job="proofd",pod="b"}
-        values: 700x90
+        values: 600x90
       - series: proofd_jobs_ended_total{namespace="n",job="proofd",pod="a",kind="porep",status="succeeded"}
         values: 1+9x90
       - series: proofd_jobs_ended_total{namespace="n",job="proofd",pod="a",kind="window_post",status="cancelled"}
@@ -116,7 +116,7 @@ tests:
       - expr: *firing
         eval_time: 60m
         exp_samples:
-          - {labels: '{alertname="ProofdJobsSetBack"}', value: 1}
+          - {labels: '{alertname="ProofdJobsSetBack",kind="porep"}', value: 1}
 
   - name: A GPU keeps failing
     interval: 1m
@@ -253,7 +253,7 @@ tests:
       - series: proofd_host_bytes{namespace="n",job="proofd",pod="a"}
         values: 770x90
       - series: proofd_job_budget_bytes{namespace="n",job="proofd",pod="a"}
-        values: 700x90
+        values: 600x90
     promql_expr_test:
       - expr: *firing
         eval_time: 10m

@@ -155,8 +155,11 @@ impl WatchedKeys {
                 keys.files.add(path.file_name().unwrap_or_default(), &key.bytes)?;
                 keys.files.show()
             };
-            let showing = is_first.then(show).transpose();
-            let _showing = showing.map_err(|error| Dependency::Host.fault(error))?;
+            // Upstream keeps a key that it has read, so only a few statements need the folder again.
+            let _showing = match show() {
+                Err(error) if is_first => return Err(Dependency::Host.fault(error)),
+                showing => showing.ok(),
+            };
             let judge = || verdict(&*statement, &proofs);
             let judged = pool.map_or_else(judge, |pool| pool.install(judge));
             if matches!(judged, Ok(Some(_))) {

@@ -65,7 +65,7 @@ pub struct MockService {
     pub failures: VecDeque<Refusal>,
     /// While this is set, no job ends.
     pub is_held: bool,
-    /// The `waiting_for` of each job that has not ended.
+    /// The `waiting_for` that a read gives for a job that has not ended.
     pub waiting_for: Value,
 }
 
@@ -113,7 +113,7 @@ impl MockService {
             (None, &Method::GET) => self.read(head).map(|index| (200, index)),
             (None, _) => Err((404, "job_not_found")),
         };
-        answer.map_or_else(problem, |(status, index)| (status, self.show(index)))
+        answer.map_or_else(problem, |(status, index)| (status, self.show(index, status == 200)))
     }
 
     fn post(&mut self, head: &Parts, body: Value) -> Result<usize, Refusal> {
@@ -137,7 +137,7 @@ impl MockService {
         Ok(index)
     }
 
-    fn show(&self, index: usize) -> Value {
+    fn show(&self, index: usize, is_read: bool) -> Value {
         let MockJob { id, kind, failure, has_ended, .. } = &self.jobs[index];
         let (status, proof, error) = match (has_ended, *failure) {
             (false, _) => ("queued", None, None),
@@ -147,7 +147,7 @@ impl MockService {
         json!({
             "id": id, "kind": kind, "miner_id": 1000, "priority": "normal", "durable": true,
             "accepted_at": "2030-01-01T00:00:00Z", "status": status, "proof": proof, "error": error,
-            "waiting_for": if *has_ended { &Value::Null } else { &self.waiting_for },
+            "waiting_for": if *has_ended || !is_read { &Value::Null } else { &self.waiting_for },
             "progress": {"partitions_done": 0, "partitions": 1}, "trace_id": "",
             "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 0, "key_ms": 0,
                         "prove_ms": 0, "verify_ms": 0, "total_ms": 0},

@@ -64,7 +64,8 @@ fn has_every_job(server: &Server, release: &str, listing: &str) {
     labelled["request_id"] = "new".into();
     let new = server.post(labelled).body["id"].take();
     let typed = jobs.iter().filter(|job| job["registered_proof"].is_string()).count();
-    for (query, old) in [("request_id=new", 0), ("registered_proof=StackedDrgWindow2KiBV1_2", typed)]
+    for (query, old) in
+        [("request_id=new", 0), ("registered_proof=StackedDrgWindow2KiBV1_2", typed)]
     {
         let found = server.get(&format!("/proofs?{query}")).body["jobs"].take();
         assert!(found[0]["id"] == new && found.as_array().unwrap().len() == 1 + old, "{found}");

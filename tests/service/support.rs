@@ -81,11 +81,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 pub fn until(mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(
-            start.elapsed()
-                < Duration::from_secs(std::env::var("UNTIL").map_or(300, |s| s.parse().unwrap())),
-            "it never came to hold"
-        );
+        assert!(start.elapsed() < Duration::from_secs(300), "it never came to hold");
         thread::sleep(Duration::from_millis(10));
     }
 }
