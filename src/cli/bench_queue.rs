@@ -110,7 +110,7 @@ impl Claimant for Gpus {
     fn offer(&self, _: &[(Class, u64)]) -> Offer {
         let key = OfferedKey { name: KEY.into(), kind: Kind::Porep, loaded: true, host_bytes: 0 };
         let provers = self.simulation.args.gpus.into();
-        Offer { provers, ready: provers, keys: vec![key] }
+        Offer { provers, ready: provers, is_in_doubt: false, keys: vec![key] }
     }
 
     fn run(self: &Arc<Self>, claim: Claim) {

@@ -38,6 +38,8 @@ const UPLOAD_TIME: Duration = Duration::from_mins(10);
 /// A request of this size is sent only once the service has asked for it. The service may refuse a
 /// request unread, and its answer would be lost when the upload broke off.
 const LARGE_REQUEST_BYTES: usize = 64 << 10;
+/// How long the service may leave a large request unread or unanswered, as it does with a crowd of them.
+const LARGE_REQUEST_SILENCE: Duration = Duration::from_mins(2);
 /// How often a command looks at its job's progress.
 const PROGRESS_PERIOD: Duration = Duration::from_millis(500);
 
@@ -168,10 +170,14 @@ impl Client {
     fn post(&self, request: &[u8], key: Option<&str>, limit: Duration) -> Result<Sighting, Error> {
         let mut post =
             self.agent.post(format!("{}/proofs", self.url)).content_type("application/json");
+        let is_large = request.len() >= LARGE_REQUEST_BYTES;
         if let Some(key) = key {
-            post = post.header("Idempotency-Key", key);
+            // A repeat is safe, and may reach another replica than one that is frozen.
+            let silence = Some(if is_large { LARGE_REQUEST_SILENCE } else { CALL_TIME });
+            let config = post.header("Idempotency-Key", key).config();
+            post = config.timeout_per_read(silence).timeout_per_write(silence).build();
         }
-        if request.len() >= LARGE_REQUEST_BYTES {
+        if is_large {
             post = post.header(header::EXPECT, "100-continue");
         }
         self.json(&self.answer(self.prepared(post, limit).send(request))?)

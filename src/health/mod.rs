@@ -2,7 +2,7 @@
 
 mod disk;
 
-use std::fmt;
+use std::{fmt, time::Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -51,19 +51,33 @@ impl Dependency {
 
 /// The state of a disk or the database: sound, or with one fault.
 #[derive(Default)]
-pub struct Health(Mutex<Option<Fault>>);
+pub struct Health {
+    fault: Mutex<Option<Fault>>,
+    /// When a fault has last passed.
+    mended: Mutex<Option<Instant>>,
+}
 
 impl Health {
     pub fn fault(&self) -> Option<Fault> {
-        self.0.lock().clone()
+        self.fault.lock().clone()
     }
 
     /// Logs the start and the end of a fault.
     pub fn set(&self, fault: Option<Fault>) {
-        match (std::mem::replace(&mut *self.0.lock(), fault.clone()), fault) {
+        match (std::mem::replace(&mut *self.fault.lock(), fault.clone()), fault) {
             (None, Some(fault)) => error!("{fault}"),
-            (Some(past), None) => info!("this fault has passed: {past}"),
+            (Some(past), None) => {
+                *self.mended.lock() = Some(Instant::now());
+                info!("this fault has passed: {past}")
+            }
             _ => {}
+        }
+    }
+
+    /// Takes the fault of a call that began at `start`, unless that has been mended since.
+    pub fn note(&self, fault: &Fault, start: Instant) {
+        if self.mended.lock().is_none_or(|mended| mended < start) {
+            self.set(Some(fault.clone()));
         }
     }
 }
@@ -75,4 +89,22 @@ pub async fn compute<T: Send + 'static>(
     let span = Span::current();
     let computed = tokio::task::spawn_blocking(move || span.in_scope(work)).await;
     computed.map_err(|error| Dependency::Host.fault(error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_from_before_the_mending_does_not_bring_the_fault_back() {
+        let (health, fault, start) =
+            (Health::default(), Dependency::Database.fault("down"), Instant::now());
+        health.note(&fault, start);
+        assert_eq!(health.fault(), Some(fault.clone()));
+        health.set(None);
+        health.note(&fault, start);
+        assert_eq!(health.fault(), None);
+        health.note(&fault, Instant::now() + std::time::Duration::from_millis(1));
+        assert_eq!(health.fault(), Some(fault));
+    }
 }

@@ -110,7 +110,7 @@ pub struct Arriving {
     /// The body is here, unless there is a file.
     memory: Counted,
     file: Option<SpoolFile>,
-    /// Whether the spool has failed it, so that it stays in memory.
+    /// Whether it stays in memory while there is room, even if it is sealing's.
     avoids_spool: bool,
     drain: Option<TaskTrackerToken>,
 }
@@ -146,10 +146,11 @@ fn class_of(kind: Option<Kind>, len: u64) -> Class {
 impl Arriving {
     pub(super) fn new(
         (spool, memory): (Spool, &Arc<BodyMemory>),
+        avoids_spool: bool,
         kind_of_head: KindOfHead,
         drain: TaskTrackerToken,
     ) -> Self {
-        let (head, kind, len, file, avoids_spool) = Default::default();
+        let (head, kind, len, file) = Default::default();
         let (memory, drain) = (memory.empty(), Some(drain));
         Self { spool, kind_of_head, head, kind, len, memory, file, avoids_spool, drain }
     }

@@ -104,7 +104,9 @@ impl Intake {
     /// A place for a body to arrive in.
     pub fn new_body(&self, kind_of_head: KindOfHead) -> Arriving {
         let places = (self.queue.store.spool.clone(), &self.admission.bodies);
-        Arriving::new(places, kind_of_head, self.runner.expect_job())
+        // A fleet keeps no request in the spool, so there is no need to depend on its disk.
+        let avoids_spool = self.queue.has_other_replicas();
+        Arriving::new(places, avoids_spool, kind_of_head, self.runner.expect_job())
     }
 
     /// Waits for the memory in which to unpack the start of a body, up to the size of a small one.

@@ -140,6 +140,8 @@ impl Service {
                 job.setback = (obstacle.flatten().or(job.setback))
                     .or_else(|| is_stranded.then(nobody))
                     .or_else(|| self.queue.store.hang().filter(|_| needs_store));
+            } else if job.status() == JobStatus::Running {
+                job.setback = self.queue.setback_of_held(job.id).or(job.setback);
             }
             provenance::shown(&self.provers.keys.states, job)
         };

@@ -317,7 +317,12 @@ impl Claimant for Runner {
             loaded: loaded.contains(&circuit),
             host_bytes: admission.memory.room(circuit.kind.into(), used),
         });
-        Offer { provers: provers.count(), ready, keys: keys.collect() }
+        Offer {
+            provers: provers.count(),
+            ready,
+            is_in_doubt: provers.are_all_in_doubt(),
+            keys: keys.collect(),
+        }
     }
 
     fn run(self: &Arc<Self>, claim: Claim) {

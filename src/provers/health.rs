@@ -80,7 +80,8 @@ impl Strikes {
     }
 
     pub fn add(&mut self, job: Option<Uuid>) {
-        if job.is_none() || !self.all.contains(&job) {
+        // Once two jobs have failed with no proof between them, the cause is not one job.
+        if job.is_none() || !self.all.contains(&job) || self.in_a_row >= 2 {
             self.all.push_back(job);
             self.in_a_row += 1;
         }
@@ -90,6 +91,10 @@ impl Strikes {
     /// Whether the prover has proved since its last fault, and only this job counts against it.
     pub fn is_sound_but_for(&self, job: Uuid) -> bool {
         self.has_proved && self.all.iter().all(|&strike| strike == Some(job))
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        !self.has_proved && !self.all.is_empty()
     }
 
     pub fn credit(&mut self) {
@@ -131,6 +136,19 @@ mod tests {
         assert_eq!(rests(3, true), [0, 0, 10, 20]);
         assert_eq!(rests(3, false), [0; 4]);
         assert_eq!(rests(PROOFS_PER_STRIKE, true), [0; 4]);
+    }
+
+    #[test]
+    fn one_job_is_one_strike_until_another_fails_too() {
+        let (mut strikes, [job, other]) = (Strikes::default(), [1, 2].map(Uuid::from_u128));
+        assert!(!strikes.is_in_doubt());
+        let counts = [job, job, job, other, other].map(|job| {
+            strikes.add(Some(job));
+            strikes.count()
+        });
+        assert!(counts == [1, 1, 1, 2, 3] && strikes.is_in_doubt());
+        strikes.credit();
+        assert!(!strikes.is_in_doubt());
     }
 
     #[test]

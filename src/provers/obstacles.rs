@@ -96,6 +96,12 @@ impl Provers {
         slots.first().filter(|_| !slots.iter().any(Slot::is_available)).map(absence)
     }
 
+    /// Whether every available prover has had a fault since its last verified proof.
+    pub fn are_all_in_doubt(&self) -> bool {
+        let slots = &self.scheduler.lock().slots;
+        slots.iter().filter(|slot| slot.is_available()).all(|slot| slot.strikes.is_in_doubt())
+    }
+
     /// Returns once a job has a task that cannot go on here.
     pub async fn held_up(&self, job: Uuid) -> Fault {
         loop {

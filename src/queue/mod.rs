@@ -123,6 +123,11 @@ impl Queue {
             .count()
     }
 
+    /// What a job that this replica holds waits for, as one does whose end cannot be stored.
+    pub fn setback_of_held(&self, id: Uuid) -> Option<Fault> {
+        self.held.lock().get(&id)?.job.borrow().setback.clone()
+    }
+
     /// The jobs that have not ended, by kind. A PoSt that is only in memory is among them.
     pub fn census(&self) -> Vec<Count> {
         let mut census = self.store.census();

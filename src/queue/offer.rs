@@ -11,6 +11,8 @@ use crate::filecoin::Kind;
 /// A new job is left to better replicas for a step by one whose provers are all busy, and for two by
 /// one that would have to load its key.
 pub const STEP: Duration = Duration::from_millis(100);
+/// A replica whose provers are all in doubt leaves a new job to the others for this long.
+const DOUBT: Duration = Duration::from_secs(1);
 /// An overdue job is worth a change of keys once it has waited this long.
 const STARVED: Duration = Duration::from_mins(10);
 
@@ -28,6 +30,8 @@ pub struct Offer {
     /// How many provers it has, and how many of them are ready.
     pub provers: usize,
     pub ready: usize,
+    /// Whether each of them has had a fault since its last verified proof.
+    pub is_in_doubt: bool,
     pub keys: Vec<OfferedKey>,
 }
 
@@ -48,7 +52,7 @@ impl Offer {
         rivals: Rivals,
         overdue_before: Option<i64>,
     ) -> Room {
-        let Self { provers, ready, keys } = self;
+        let Self { provers, ready, is_in_doubt, keys } = self;
         let most_held = if rivals == Rivals::None { provers + 2 } else { ready + 1 };
         let want = |OfferedKey { name, kind, loaded, host_bytes }: OfferedKey| {
             let peers = held.iter().filter(|&&(class, _)| class == kind.into());
@@ -57,7 +61,9 @@ impl Offer {
             let outranked = urgencies.get(most_held - 1).filter(|_| overdue_before.is_none());
             let least_urgency = outranked.map_or(0, |urgency| urgency + 1);
             let cold = if overdue_before.is_some() { STARVED } else { 2 * STEP };
-            let patience = u32::from(held.len() >= ready) * STEP + u32::from(!loaded) * cold;
+            let patience = u32::from(held.len() >= ready) * STEP
+                + u32::from(!loaded) * cold
+                + u32::from(is_in_doubt) * DOUBT;
             let patience = if rivals == Rivals::None { Duration::ZERO } else { patience };
             Want { key: name, kind, loaded, host_bytes, least_urgency, patience }
         };
@@ -74,7 +80,7 @@ mod tests {
     fn wants(ready: usize, held: &[(Class, i16)], rivals: Rivals, overdue: bool) -> Vec<Want> {
         let keys = [(Kind::Porep, true), (Kind::WindowPost, false)]
             .map(|(kind, loaded)| OfferedKey { name: String::new(), kind, loaded, host_bytes: 0 });
-        Offer { provers: 2, ready, keys: keys.into() }
+        Offer { provers: 2, ready, is_in_doubt: false, keys: keys.into() }
             .room(held, rivals, overdue.then_some(1))
             .wants
     }
@@ -99,6 +105,18 @@ mod tests {
         assert_eq!(least_urgencies(&[1; 4], Rivals::None, false), [2, 0]);
         let wants = wants(0, &[(Sealing, 1)], Rivals::None, true);
         assert_eq!(wants.iter().map(|want| want.patience).collect::<Vec<_>>(), [Duration::ZERO; 2]);
+    }
+
+    #[test]
+    fn a_replica_in_doubt_lets_the_others_go_first() {
+        let key = OfferedKey {
+            name: String::new(),
+            kind: Kind::WinningPost,
+            loaded: true,
+            host_bytes: 0,
+        };
+        let offer = Offer { provers: 1, ready: 1, is_in_doubt: true, keys: vec![key] };
+        assert_eq!(offer.room(&[], OtherReplicas, None).wants[0].patience, DOUBT);
     }
 
     #[test]

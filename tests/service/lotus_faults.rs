@@ -121,6 +121,22 @@ fn a_stop_waits_for_a_call_that_is_only_in_memory() {
 }
 
 #[test]
+fn no_call_is_left_on_the_bare_mount_point_of_its_disk() {
+    let (scene, elsewhere) = (Scene::new(), TempDir::new().unwrap());
+    scene.service.lock().is_held = true;
+    let worker = scene.joined_worker();
+    fs::rename(&scene.data, &elsewhere).unwrap();
+    fs::create_dir(&scene.data).unwrap();
+    let call = commit2(&worker);
+    until(|| scene.service.lock().reads > 3);
+    assert_eq!(fs::read_dir(&scene.data).unwrap().count(), 0);
+    fs::rename(&elsewhere, &scene.data).unwrap();
+    until(|| stored_calls(&scene.data) == 1);
+    scene.service.lock().is_held = false;
+    scene.assert_proved(&call);
+}
+
+#[test]
 fn a_disabled_worker_finishes_its_calls_and_is_then_quiet() {
     let scene = Scene::new();
     scene.service.lock().is_held = true;

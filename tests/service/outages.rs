@@ -141,6 +141,33 @@ fn with_the_data_disk_away_a_post_is_proved_from_memory_and_stored_later() {
 }
 
 #[test]
+fn jobs_accepted_before_the_data_disk_is_mounted_join_those_on_it() {
+    let ((keys, stall), request) = (stalled_keys(), sample("--kind window_post").to_string());
+    let post = |server: &Server, key: &str| server.post_with(&[("Idempotency-Key", key)], &request);
+    let server = Server::with_keys(keys.path(), &["--dev-params"]);
+    let (on_disk, data) = (post(&server, "same"), server.data.clone());
+    drop(server);
+    let away = Unmounted::new(data.path());
+    let server = Server::in_folder(&mut serve(keys.path(), &["--dev-params"]), data.clone());
+    let early = ["same", "other", "cancelled"].map(|key| post(&server, key));
+    server.call("DELETE", early[2].location(), &[], &[]);
+
+    // A mount hides what is at its path, and does not delete it.
+    let hidden = TempDir::new().unwrap();
+    fs::rename(data.path(), &hidden).and_then(|()| fs::create_dir(data.path())).unwrap();
+    drop(away);
+    until(|| server.get(on_disk.location()).status == 200);
+    drop(stall);
+    let server = server.restarted(keys.path());
+    for job in [&on_disk, &early[0], &early[1]] {
+        assert_eq!(server.ended(job)["status"], "succeeded");
+    }
+    assert_eq!(server.ended(&early[2])["status"], "cancelled");
+    assert_eq!(post(&server, "same").location(), on_disk.location());
+    assert_eq!(post(&server, "other").location(), early[1].location());
+}
+
+#[test]
 fn curios_call_for_sealing_is_held_until_the_store_is_back() {
     let (server, client, _socket) = grpc::start(&PARAMS, &[]);
     server.call("PUT", "/sealing/pause", &[], &[]);

@@ -5,7 +5,7 @@ use std::process::Command;
 use jiff::Timestamp;
 use tempfile::TempDir;
 
-use crate::support::{Server, decode, encode, sample, stdout};
+use crate::support::{PARAMS, Server, afresh, decode, encode, sample, serve, stdout};
 
 /// The page as a browser has it once its scripts have run, with no other host in reach.
 fn rendered(url: &str) -> String {
@@ -23,7 +23,8 @@ fn rendered(url: &str) -> String {
 #[test]
 #[ignore = "needs chromium"]
 fn a_browser_shows_the_status_and_the_docs() {
-    let server = Server::start(&["--trace-url=http://127.0.0.1:1/trace/{trace_id}?\"><b>"]);
+    let flags = ["--dev-params", "--trace-url=http://127.0.0.1:1/trace/{trace_id}?\"><b>"];
+    let server = Server::of(afresh(&mut serve(&PARAMS, &flags)));
     let mut request = sample("--kind window_post");
     let good = server.ended(&server.post(&request));
     let mut damaged = decode(&request["vanilla_proofs"][0]);

@@ -4,14 +4,15 @@
 //! the disk is full, read-only, gone or hung, calls go on from memory, and they are written once it is mended.
 
 use std::{
-    io,
+    fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, atomic::Ordering, mpsc},
     thread,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use super::{
@@ -30,6 +31,8 @@ struct Keeper {
     worker: Arc<Worker>,
     dir: PathBuf,
     folder: Option<CallFolder>,
+    /// The data folder in which it has last had the call folder.
+    home: Option<(u64, u64)>,
 }
 
 impl Worker {
@@ -43,7 +46,8 @@ impl Worker {
                 Err(error) => (None, Some(error)),
             };
             let _ = tell.send(error);
-            Keeper { worker, dir, folder }.run()
+            let home = folder.as_ref().and_then(|_| home_of(&dir));
+            Keeper { worker, dir, folder, home }.run()
         })?;
         match opened.recv_timeout(DISK_TIME) {
             Ok(Some(error)) if error.is::<InUse>() => return Err(error),
@@ -69,9 +73,9 @@ impl Keeper {
 
     /// Does all that it can, and returns the first error.
     fn update(&mut self) -> Result<()> {
-        let Self { worker, dir, folder } = self;
+        let Self { worker, dir, folder, home } = self;
         let calls = &worker.calls;
-        let listed = reopened(folder, dir).and_then(|folder| Ok((folder, folder.list()?)));
+        let listed = reopened(folder, home, dir).and_then(|folder| Ok((folder, folder.list()?)));
         let (folder, files) = listed.inspect_err(|_| calls.set_all_in_memory())?;
         let Differences { closed, unknown, unwritten } = calls.compare(&files);
 
@@ -91,10 +95,27 @@ impl Keeper {
     }
 }
 
-/// The folder that is at `dir` now.
-fn reopened<'a>(held: &'a mut Option<CallFolder>, dir: &Path) -> Result<&'a CallFolder> {
-    let folder = held.take().filter(CallFolder::is_in_place);
-    Ok(held.insert(folder.map_or_else(|| CallFolder::open(dir), Ok)?))
+fn home_of(dir: &Path) -> Option<(u64, u64)> {
+    fs::metadata(dir.parent()?).ok().map(|home| (home.dev(), home.ino()))
+}
+
+/// The folder that is at `dir` now. None is made in another data folder than before, since that may
+/// be a bare mount point, and the disk's return would hide the calls in it.
+fn reopened<'a>(
+    held: &'a mut Option<CallFolder>,
+    home: &mut Option<(u64, u64)>,
+    dir: &Path,
+) -> Result<&'a CallFolder> {
+    if let Some(folder) = held.take().filter(CallFolder::is_in_place) {
+        return Ok(held.insert(folder));
+    }
+    ensure!(
+        home.is_none() || *home == home_of(dir) || dir.is_dir(),
+        "the data folder has gone: mount its disk again, or make this folder"
+    );
+    let folder = held.insert(CallFolder::open(dir)?);
+    *home = home_of(dir);
+    Ok(folder)
 }
 
 /// Goes on after an error, and returns the first.

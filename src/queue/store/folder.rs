@@ -46,8 +46,8 @@ fn of_set_up(error: std::io::Error) -> Error {
     }
 }
 
-fn identity(folder: fs::Metadata) -> (u64, u64) {
-    (folder.dev(), folder.ino())
+pub fn identity(file: fs::Metadata) -> (u64, u64) {
+    (file.dev(), file.ino())
 }
 
 impl DataFolder {
@@ -107,9 +107,12 @@ impl DataFolder {
         let earlier = self.taken.lock().clone();
         if earlier.as_ref().is_none_or(|taken| self.is_superseded(taken)) {
             let taken = self.take().with_context(|| self.dir.display().to_string())?;
-            earlier.inspect(|_| {
-                warn!("{} is another folder now, and is opened anew", self.dir.display())
-            });
+            if let Some(earlier) = earlier {
+                warn!("{} is another folder now, and is opened anew", self.dir.display());
+                if let (Some(new), Some(old)) = (&taken.sqlite, &earlier.sqlite) {
+                    new.adopt(old, &earlier.lock)?;
+                }
+            }
             let replaced = self.taken.lock().replace(taken.into());
             replaced
                 .and_then(|replaced| replaced.sqlite.clone())

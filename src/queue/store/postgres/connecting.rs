@@ -120,6 +120,18 @@ impl Postgres {
         self.health.fault().map_or(Ok(()), Err)
     }
 
+    /// Returns a little after the database is known to have a fault. One that is only read-only or
+    /// full answers a read by then.
+    pub(super) async fn lasting_fault(&self) -> Fault {
+        loop {
+            let before = self.health.fault();
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            if let Some(fault) = before.and(self.health.fault()) {
+                return fault;
+            }
+        }
+    }
+
     /// Fails if the database takes no write. Nothing else ends a fault.
     pub async fn probe(&self) -> Result<(), Fault> {
         if !self.is_migrated.load(Relaxed) {

@@ -162,7 +162,11 @@ impl Postgres {
 
     pub async fn get(&self, ids: &[Uuid]) -> Result<Vec<Job>, Fault> {
         let select = query("SELECT job, key, status FROM proofd_jobs WHERE id = ANY($1)").bind(ids);
-        self.clients.rows(select).await?.iter().map(job_of).collect()
+        let rows = tokio::select! {
+            rows = self.clients.rows(select) => rows,
+            fault = self.lasting_fault() => Err(fault),
+        };
+        rows?.iter().map(job_of).collect()
     }
 
     pub async fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>, Fault> {

@@ -1,6 +1,10 @@
 //! Statements with a time limit, since a connection that is cut off gives no error.
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{
+    fmt::Display,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use sqlx::{
     Connection, PgPool,
@@ -59,10 +63,11 @@ impl Pool {
     }
 
     pub async fn rows(&self, query: Query<'_>) -> Result<Vec<PgRow>, Fault> {
+        let start = Instant::now();
         let rows =
             async { Session(Some(self.connections.acquire().await?)).last(query).await }.await;
         if let (Err(fault), Some(health)) = (&rows, &self.health) {
-            health.set(Some(fault.clone()));
+            health.note(fault, start);
         }
         rows
     }

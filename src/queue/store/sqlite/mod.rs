@@ -1,11 +1,11 @@
 //! One replica's jobs in SQLite. The methods that return a `Result` block, as does `ensure_indexes`.
 
+mod adoption;
 mod lists;
 mod unfinished;
 
 use std::{
     fs, io,
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
@@ -21,7 +21,9 @@ use uuid::Uuid;
 
 use self::unfinished::Unfinished;
 use super::{
-    Unsuitable, is_intact,
+    Unsuitable,
+    folder::identity,
+    is_intact,
     types::{
         Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, Room, decode, encode,
     },
@@ -50,8 +52,8 @@ pub struct Sqlite {
     spool: Spool,
     reserve: Reserve,
     has_indexes: AtomicBool,
-    /// The database and its log, with their inodes. SQLite goes on writing to a deleted file.
-    files: [(PathBuf, u64); 2],
+    /// The database and its log, with their identities. SQLite goes on writing to a deleted file.
+    files: [(PathBuf, (u64, u64)); 2],
 }
 
 fn has_content(path: &Path) -> io::Result<bool> {
@@ -125,7 +127,7 @@ impl Sqlite {
             unfinished.add(decode(&job)?, arrival, starts);
         }
         drop(query);
-        let inode = |path: PathBuf| Ok::<_, io::Error>((path.clone(), fs::metadata(path)?.ino()));
+        let known = |path: PathBuf| fs::metadata(&path).map(|file| (path, identity(file)));
         Ok(Self {
             writer: writer.into(),
             reader: connect(&path)?.into(),
@@ -134,7 +136,7 @@ impl Sqlite {
             spool,
             reserve,
             has_indexes: AtomicBool::new(false),
-            files: [inode(path)?, inode(log)?],
+            files: [known(path)?, known(log)?],
         })
     }
 
@@ -172,7 +174,7 @@ impl Sqlite {
             // The log may be empty.
             let found = found.filter(|file| index > 0 || file.len() > 0);
             ensure!(
-                found.map(|file| file.ino()) == Some(*own),
+                found.map(identity) == Some(*own),
                 "{} has been deleted, emptied or replaced: put it back, or restart the service",
                 path.display()
             );
@@ -223,6 +225,7 @@ impl Sqlite {
         let keep = || self.spool.keep(job.id, &request, spooled.as_deref());
         let request = (!job.has_ended()).then(keep).transpose()?;
         let writer = self.writer.lock();
+        self.ensure_in_place()?;
         if fingerprint.as_ref().map_or(Ok(None), |given| holder_of(&writer, given))?.is_some() {
             return Ok(Inserted::KeyTaken);
         }
