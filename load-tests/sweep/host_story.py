@@ -1,0 +1,193 @@
+"""The course of a case with a host: up to its moment, through the fault, and back to health."""
+
+import functools
+
+import faults
+from cases import Dependency, Deployment, Manner, Moment
+from curio import Curio
+from damocles import EXPOSED_SECTOR, Damocles
+from faults import Outage
+from host import Host, Task
+from ledger import is_proof
+from lotus import Lotus
+from oracle import Oracle
+from rules import Breach, Rule
+from samples import Kind
+from service_story import await_preloading
+from waiting import NOTICE_SECONDS, PROOF_SECONDS
+
+# Storage with one of these has lost its sectors, as far as a processor can tell.
+LASTING = (Manner.FAILS, Manner.HANGS, Manner.VANISHES)
+
+
+class HostStory:
+    def __init__(self, oracle: Oracle, host: Host) -> None:
+        self.oracle, self.host, self.case = oracle, host, oracle.case
+        self.service = oracle.service
+        # The tasks that must get a proof.
+        self.tasks: list[Task] = []
+        oracle.invariants.append(self.hears_only_proofs)
+
+    def hears_only_proofs(self) -> None:
+        for task in self.tasks:
+            answer = task.answer
+            if answer and (answer.error or answer.faulty_sectors or not is_proof(answer.proof)):
+                raise Breach(Rule.HOSTS, f"a sound task gets {answer}")
+
+    def send(self) -> Task:
+        self.tasks.append(self.host.send())
+        return self.tasks[-1]
+
+    def are_answered(self, rule: Rule, *tasks: Task) -> None:
+        what = f"the tasks {[task.mark for task in tasks]} are answered"
+        self.oracle.require(rule, what, lambda: all(task.answer for task in tasks), PROOF_SECONDS)
+        self.hears_only_proofs()
+
+    def asks_for_tasks(self, rule: Rule, asks: bool) -> None:
+        what = f"the worker asks for {'' if asks else 'no '}tasks"
+        self.oracle.expect(rule, {what: lambda: self.host.asks_for_tasks() in (asks, None)})
+
+    def start_host(self) -> None:
+        self.host.start()
+        self.asks_for_tasks(Rule.STAGING, True)
+
+    def hold_task(self, status: str) -> Task:
+        """Sends a task whose job stays queued or running."""
+        if status == "queued":
+            self.service.pause_prover()
+        else:
+            self.service.freeze_workers()
+        task, host = self.send(), self.host
+
+        def is_held() -> bool:
+            return any(job["status"] == status for job in self.service.jobs())
+
+        self.oracle.require(Rule.STAGING, f"the task's job is {status}", is_held)
+        if isinstance(host, Lotus):
+            self.oracle.require(Rule.STAGING, "the call is stored", lambda: host.has_stored(task))
+        return task
+
+    def release(self) -> None:
+        if self.service.must_answer:
+            self.service.resume_prover()
+            self.service.thaw_workers()
+
+    def strike(self) -> Outage:
+        self.oracle.note_loaded_keys()
+        host, manner = self.host, self.case.manner
+        if self.case.dependency is Dependency.WORKER_DISK and isinstance(host, Lotus):
+            return faults.strike_disk(host.disk, manner, host.data)
+        if self.case.dependency is Dependency.STORAGE and isinstance(host, Damocles):
+            return faults.strike_read_disk(host.disk, manner, host.storage)
+        return faults.strike(self.oracle.rig)
+
+    def strike_at_moment(self) -> Outage:
+        host, moment = self.host, self.case.moment
+        if moment is Moment.START:
+            if isinstance(host, Lotus):
+                self.start_host()
+                self.hold_task("queued")
+                host.process.kill()
+            outage = self.strike()
+            host.start()
+        else:
+            self.start_host()
+            if moment is not Moment.ARRIVES:
+                self.hold_task("queued" if moment is Moment.WAITS else "running")
+            if moment is Moment.DRAINS and isinstance(host, Lotus):
+                # After this heartbeat, the worker must reckon with the miner's calls for 15 s.
+                host.asks_for_tasks()
+                host.process.terminate()
+                self.oracle.require(Rule.HOSTS, "it takes no tasks", lambda: not host.offers_kind())
+            outage = self.strike()
+        self.release()
+        return outage
+
+    def end_input(self) -> None:
+        """damocles stops a processor by closing its input, so that comes after the last task."""
+        if self.case.moment is Moment.DRAINS and isinstance(self.host, Damocles):
+            self.host.close_input()
+
+    def bear_sick_storage(self, outage: Outage, host: Damocles) -> None:
+        """Only a sector on the sick storage may be faulty, and only if the fault lasts."""
+        oracle, manner = self.oracle, self.case.manner
+        unaffected = list(self.tasks)
+        exposed = host.send() if manner in LASTING else self.send()
+        oracle.has_struck(outage)
+        self.tasks.append(host.send_safe_post())
+        self.end_input()
+        self.are_answered(Rule.HOSTS, *unaffected, self.tasks[-1])
+        if manner is Manner.TURNS_READ_ONLY:
+            self.are_answered(Rule.HOSTS, exposed)
+        if manner in LASTING:
+            self.are_answered(Rule.HOSTS, exposed)
+            answer = exposed.answer
+            assert answer
+            if self.case.kind is Kind.WINDOW:
+                is_blamed = answer.faulty_sectors == [EXPOSED_SECTOR]
+            else:
+                is_blamed = f"sector {EXPOSED_SECTOR}" in (answer.error or "")
+            oracle.check(Rule.HOSTS, is_blamed, f"a task with a lost sector gets {answer}")
+
+    def bear_fault(self, outage: Outage) -> None:
+        """The host gets its proofs if the service can make them. Else each task waits."""
+        oracle, host, case = self.oracle, self.host, self.case
+        # Lotus sends the tasks that it has ready, whatever the worker's state.
+        newest = self.send()
+        self.end_input()
+        oracle.has_struck(outage)
+        can_prove = oracle.outlook.can_prove(case.kind)
+        if case.moment is Moment.DRAINS and isinstance(host, Lotus):
+            # A worker stays for a call that is only in its memory, until it has delivered that.
+            oracle.exits(host.process, 0, PROOF_SECONDS if can_prove else NOTICE_SECONDS)
+        elif can_prove:
+            # A call of the process before may be on the sick disk.
+            is_stored = (case.moment, case.dependency) == (Moment.START, Dependency.WORKER_DISK)
+            self.are_answered(Rule.HOSTS, *([newest] if is_stored else self.tasks))
+            self.asks_for_tasks(Rule.HOSTS, True)
+        else:
+            wanted = {
+                f"the task {task.mark} waits": functools.partial(self.waits, task)
+                for task in self.tasks
+            }
+            oracle.expect(Rule.SAYS_WHY, {**wanted}, PROOF_SECONDS)
+            self.asks_for_tasks(Rule.HOSTS, False)
+
+    def waits(self, task: Task) -> bool:
+        """A job that was running may have had its end stored just in time."""
+        was_running = self.case.moment is not Moment.ARRIVES and task is self.tasks[0]
+        may_end = was_running and self.oracle.outlook.store_fault is not None
+        return self.host.has_met_trouble(task) or (may_end and task.answer is not None)
+
+    def run(self) -> None:
+        oracle, host, case = self.oracle, self.host, self.case
+        self.service.start()
+        await_preloading(oracle)
+        outage = self.strike_at_moment()
+        if case.dependency is Dependency.STORAGE and isinstance(host, Damocles):
+            self.bear_sick_storage(outage, host)
+        else:
+            self.bear_fault(outage)
+
+        outage.mend()
+        self.release()
+        if case.moment is Moment.DRAINS and isinstance(host, Lotus):
+            host.start()
+        self.are_answered(Rule.RECOVERS, *self.tasks)
+        if case.moment is Moment.DRAINS and isinstance(host, Damocles):
+            oracle.exits(host.process, 0, NOTICE_SECONDS)
+            return
+        self.asks_for_tasks(Rule.RECOVERS, True)
+        bad = host.send(is_bad=True)
+        self.are_answered(Rule.RECOVERS, self.send())
+        self.are_answered(Rule.BAD_INPUT, bad)
+        oracle.check(Rule.BAD_INPUT, bad.answer and bad.answer.error, f"it gets {bad.answer}")
+
+
+def run(oracle: Oracle) -> None:
+    hosts: dict[Deployment, type[Lotus | Damocles | Curio]] = {
+        Deployment.LOTUS: Lotus,
+        Deployment.PROCESSOR: Damocles,
+        Deployment.CURIO: Curio,
+    }
+    HostStory(oracle, hosts[oracle.case.deployment](oracle.rig)).run()

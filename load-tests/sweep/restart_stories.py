@@ -1,0 +1,71 @@
+"""The cases in which the service must exit, or comes back with other keys."""
+
+import faults
+from cases import Manner
+from oracle import Oracle
+from rules import Rule
+from service_story import KEY, waiting_job
+from supplies import find_key
+from waiting import NOTICE_SECONDS
+
+# The exit code for "unavailable".
+UNAVAILABLE = 5
+
+
+def lose_the_device(oracle: Oracle) -> None:
+    """With no worker able to start, the process exits for its supervisor, and keeps its job."""
+    service = oracle.service
+    service.flags.append("--worker-start-timeout=15s")
+    service.start()
+    waiting_job(oracle)
+    outage = faults.strike(oracle.rig)
+    service.resume_prover()
+    service.must_answer = False
+    oracle.exits(service, UNAVAILABLE, NOTICE_SECONDS)
+    oracle.has_struck(outage)
+    outage.mend()
+    service.start()
+    oracle.recovers()
+
+
+def change_keys(oracle: Oracle) -> None:
+    """A proof of a development key is withheld under other keys, and given again under its own."""
+    rig, service, kind = oracle.rig, oracle.service, oracle.case.kind
+    service.start()
+    job = oracle.post(kind, key=KEY)
+    oracle.settles()
+    service.kill()
+
+    own_keys, own_flags = service.keys, service.flags
+    service.keys = service.folder / "other-keys"
+    service.keys.mkdir()
+    if oracle.case.manner is Manner.IS_REPLACED:
+        find_key(rig.supplies.program, service.keys, kind)
+    else:
+        service.flags = [flag for flag in own_flags if flag != "--dev-params"]
+    service.start()
+    read = service.call(f"GET /proofs/{job.id}")
+    is_withheld = (read.json.get("error") or {}).get("code") == "keys_changed"
+    oracle.check(Rule.KEYS, is_withheld, f"a read of {job} gets {read}")
+    for reply in (read, service.call("GET /proofs")):
+        oracle.check(
+            Rule.KEYS, job.shown["proof"] not in reply.text, f"it gives the proof: {reply}"
+        )
+
+    service.kill()
+    other = service.keys, service.flags
+    service.keys, service.flags = own_keys, own_flags
+    oracle.has_stored_all()
+    service.kill()
+    service.keys, service.flags = other
+    service.start()
+
+    repeat = oracle.post(kind, key=KEY)
+    oracle.check(Rule.KEYS, repeat.id != job.id, f"a repeat of {job} gets {repeat.reply}")
+    if oracle.case.manner is Manner.IS_REPLACED:
+        oracle.ends(Rule.KEYS, repeat)
+        return
+    oracle.expect(Rule.SAYS_WHY, {f"{repeat} waits for its key": lambda: repeat.waits_for == "key"})
+    for purpose in (None, "any"):
+        status = service.readiness(purpose)
+        oracle.check(Rule.SHOWS, status == 503, f"with no key, /readyz?for={purpose} is {status}")

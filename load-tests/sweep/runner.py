@@ -1,0 +1,94 @@
+"""Runs one case in a folder of its own, and cleans up after it."""
+
+import contextlib
+import shutil
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import host_story
+import restart_stories
+import service_story
+from cases import Case, Manner
+from ledger import UNENDED
+from oracle import Oracle
+from process import Process
+from rig import Rig
+from rules import Breach, Rule
+from samples import Kind
+from service import Service
+from supplies import Supplies
+from waiting import INTERRUPTED, Interrupted, until
+
+TAIL_LINES = 25
+# Proving one 2 KiB PoRep afresh, on a loaded machine.
+WARM_UP_SECONDS = 1800
+
+
+@dataclass
+class Outcome:
+    case: Case
+    seconds: float
+    breaches: list[Breach]
+    logs: str
+
+
+def tail(process: Process) -> str:
+    lines = [f"    {line:.400}" for line in process.log_lines()[-TAIL_LINES:]]
+    return "\n".join([f"  The log of {process.name} ends:", *lines])
+
+
+def story_of(case: Case) -> Callable[[Oracle], None]:
+    if case.manner is Manner.VANISHES_FOR_GOOD:
+        return restart_stories.lose_the_device
+    if case.manner in (Manner.IS_REPLACED, Manner.IS_DISOWNED):
+        return restart_stories.change_keys
+    return host_story.run if case.has_host else service_story.run
+
+
+def run_case(case: Case, supplies: Supplies, kept_logs: Path | None) -> Outcome:
+    if INTERRUPTED.is_set():
+        raise Interrupted
+    start, breaches, processes = time.monotonic(), [], []
+    with contextlib.ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=supplies.folder)))
+        # PostgreSQL may run as another user.
+        folder.chmod(0o755)
+        try:
+            oracle = Oracle(Rig(case, supplies, folder, cleanup))
+            breaches, processes = oracle.breaches, oracle.rig.processes
+            story_of(case)(oracle)
+        except Breach as breach:
+            breaches.append(breach)
+        except (OSError, LookupError, TypeError, ValueError):
+            breaches.append(Breach(Rule.STAGING, traceback.format_exc()))
+        logs = "\n".join(map(tail, processes)) if breaches else ""
+        if kept_logs:
+            (kept_logs / case.name).mkdir(parents=True, exist_ok=True)
+            for process in processes:
+                shutil.copy(process.log, kept_logs / case.name)
+    return Outcome(case, time.monotonic() - start, breaches, logs)
+
+
+def warm_up(supplies: Supplies) -> None:
+    """Proves each sample on a sound service, so that the cases find its answers and matrices."""
+    with contextlib.ExitStack() as cleanup:
+        service = Service(supplies, supplies.keys, supplies.folder / "warm-up", cleanup)
+
+        def prove(kind: Kind) -> None:
+            job = service.begin_post(supplies.requests[kind], kind.value).finish().json
+            read = f"GET /proofs/{job.get('id')}"
+            until(lambda: service.call(read).json.get("status") not in UNENDED, WARM_UP_SECONDS)
+            if (reply := service.call(read)).json.get("status") != "succeeded":
+                raise Breach(Rule.STAGING, f"a {kind.value} with no fault gets {reply}")
+
+        try:
+            service.start()
+            for kind in supplies.keys:
+                prove(kind)
+        except Breach as breach:
+            raise SystemExit(f"{breach}\n{tail(service)}") from breach
+        shutil.copytree(service.data / "matrices", supplies.matrices, dirs_exist_ok=True)
