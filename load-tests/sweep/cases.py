@@ -132,6 +132,7 @@ def all_cases() -> list[Case]:
     database = faults(Dependency.DATABASE, fails, fills, read_only, hangs)
     database += faults(Dependency.LINK, hangs, vanishes)
     keys_and_prover = key_disk + key_file + prover
+    lost_device = faults(Dependency.PROVER, Manner.VANISHES_FOR_GOOD)
     other_keys = faults(Dependency.KEY_FILE, Manner.IS_REPLACED, Manner.IS_DISOWNED)
 
     def hung(some: list[Fault]) -> list[Fault]:
@@ -152,7 +153,7 @@ def all_cases() -> list[Case]:
         *product(service, keys_and_prover, [runs], winning),
         *product(service, wrong_key, [start, arrives, waits], window),
         *product(service, hung(data_disk + key_disk), [stops], winning, snap),
-        *product(service, faults(Dependency.PROVER, Manner.VANISHES_FOR_GOOD), [waits], window),
+        *product(service, lost_device, [waits], window),
         *product(service, other_keys, [start], window),
         *product(pair, prover, [arrives, waits, runs], window),
         *product(fleet, database, always, winning, window, snap),
@@ -161,6 +162,7 @@ def all_cases() -> list[Case]:
         *product(fleet, data_disk + hung(key_disk) + prover, [arrives], snap),
         *product(fleet, wrong_key, [start, arrives, waits], window),
         *product(fleet, hung(database + data_disk + key_disk), [stops], winning, snap),
+        *product(fleet, lost_device, [waits], window),
         *product(fleet, other_keys, [start], window),
         *product(lotus, outage + worker_disk, always, snap),
         *product(lotus, unwell, [start, arrives, runs], snap),

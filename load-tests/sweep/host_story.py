@@ -139,7 +139,7 @@ class HostStory:
         can_prove = oracle.outlook.can_prove(case.kind)
         if case.moment is Moment.DRAINS and isinstance(host, Lotus):
             # A worker stays for a call that is only in its memory, until it has delivered that.
-            oracle.exits(host.process, 0, PROOF_SECONDS if can_prove else NOTICE_SECONDS)
+            oracle.exits(host.process, {0}, PROOF_SECONDS if can_prove else NOTICE_SECONDS)
         elif can_prove:
             # A call of the process before may be on the sick disk.
             is_stored = (case.moment, case.dependency) == (Moment.START, Dependency.WORKER_DISK)
@@ -175,7 +175,7 @@ class HostStory:
             host.start()
         self.are_answered(Rule.RECOVERS, *self.tasks)
         if case.moment is Moment.DRAINS and isinstance(host, Damocles):
-            oracle.exits(host.process, 0, NOTICE_SECONDS)
+            oracle.exits(host.process, {0}, NOTICE_SECONDS)
             return
         self.asks_for_tasks(Rule.RECOVERS, True)
         bad = host.send(is_bad=True)

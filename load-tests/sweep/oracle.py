@@ -137,7 +137,7 @@ class Oracle:
     def says_why(self, job: Job) -> bool:
         """Whether a job that the sick service need not end is as it should be."""
         if obstacles := self.outlook.obstacles(job.kind):
-            if job.has_ended and not job.is_bad:
+            if job.has_ended and not job.is_bad and not self.outlook.is_in_doubt(job.kind):
                 raise Breach(Rule.STAGING, f"{job} has been proved in spite of the fault")
             return job.waits_for in obstacles or job.has_ended
         # Its end may have been stored just in time, and a sick store may not be read at all.
@@ -174,10 +174,10 @@ class Oracle:
         if has_store:
             self.require(Rule.HANDS_OVER, "every stored job ends", have_all_ended, PROOF_SECONDS)
 
-    def exits(self, process: Process, code: int, seconds: float) -> None:
+    def exits(self, process: Process, codes: set[int], seconds: float) -> None:
         self.require(Rule.STOPS, f"{process.name} exits", lambda: not process.is_running(), seconds)
         found = process.exit_code()
-        self.check(Rule.STOPS, found == code, f"{process.name} exits with {found}, not {code}")
+        self.check(Rule.STOPS, found in codes, f"{process.name} exits with {found}, not {codes}")
 
     def settles(self) -> None:
         jobs = self.ledger.jobs

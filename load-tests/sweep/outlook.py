@@ -51,9 +51,14 @@ class Outlook:
         if dependency is Dependency.KEY_DISK:
             return manner is not Manner.TURNS_READ_ONLY
         if dependency is Dependency.KEY_FILE and manner is not Manner.GOES_WRONG:
-            # One file that hangs cannot be told from its disk.
-            return kind is self.case.kind or manner is Manner.HANGS
+            return kind is self.case.kind
         return False
+
+    def is_in_doubt(self, kind: Kind) -> bool:
+        """Whether a sound key may load or not. One file that hangs cannot be told from its disk,
+        so other keys load only until the hang is noticed."""
+        is_hung = (self.case.dependency, self.case.manner) == (Dependency.KEY_FILE, Manner.HANGS)
+        return is_hung and kind is not self.case.kind and kind not in self.loaded
 
     def has_wrong_key(self, kind: Kind) -> bool:
         fault = self.case.dependency, self.case.manner
@@ -66,7 +71,7 @@ class Outlook:
         if self.has_wrong_key(kind):
             # A development key has no digest, so the service cannot tell which is to blame.
             return {"key", "prover"}
-        if self.is_unloadable(kind) and kind not in self.loaded:
+        if self.is_in_doubt(kind) or (self.is_unloadable(kind) and kind not in self.loaded):
             return {"key", "key_disk"}
         return set()
 

@@ -56,16 +56,17 @@ class Process:
         with self.log.open("ab") as log:
             options.setdefault("stdin", subprocess.DEVNULL)
             options.setdefault("stdout", log)
-            self.child = subprocess.Popen(
+            child: subprocess.Popen[bytes] = subprocess.Popen(
                 command,
                 cwd=self.folder,
-                env=clean_environment() | environment,
+                env={**clean_environment(), **environment},
                 stderr=log,
                 start_new_session=True,
+                text=False,
                 **options,
             )
-        self.starts += 1
-        return self.child
+        self.child, self.starts = child, self.starts + 1
+        return child
 
     def exit_code(self) -> int | None:
         return self.child.poll() if self.child else None

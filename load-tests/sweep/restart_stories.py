@@ -1,28 +1,34 @@
 """The cases in which the service must exit, or comes back with other keys."""
 
 import faults
-from cases import Manner
+from cases import Manner, Moment
 from oracle import Oracle
 from rules import Rule
 from service_story import KEY, waiting_job
 from supplies import find_key
 from waiting import NOTICE_SECONDS
 
-# The exit code for "unavailable".
-UNAVAILABLE = 5
+# Exit codes. A service whose first worker cannot start may take that for a wrong set-up.
+FAILURE, UNAVAILABLE = 1, 5
 
 
 def lose_the_device(oracle: Oracle) -> None:
     """With no worker able to start, the process exits for its supervisor, and keeps its job."""
     service = oracle.service
     service.flags.append("--worker-start-timeout=15s")
-    service.start()
+    oracle.rig.start_services()
     waiting_job(oracle)
     outage = faults.strike(oracle.rig)
-    service.resume_prover()
     service.must_answer = False
-    oracle.exits(service, UNAVAILABLE, NOTICE_SECONDS)
+    if oracle.case.moment is Moment.START:
+        service.kill()
+        service.launch()
+        oracle.exits(service, {FAILURE, UNAVAILABLE}, NOTICE_SECONDS)
+    else:
+        service.resume_prover()
+        oracle.exits(service, {UNAVAILABLE}, NOTICE_SECONDS)
     oracle.has_struck(outage)
+    oracle.spare_takes_over()
     outage.mend()
     service.start()
     oracle.recovers()

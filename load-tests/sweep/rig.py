@@ -27,7 +27,7 @@ def flags_for(case: Case) -> list[str]:
     if case.dependency is Dependency.PROVER:
         flags.append(f"--prover-faults={PROVER_FAULTS}")
     if (case.dependency, case.manner) == (Dependency.PROVER, Manner.HANGS):
-        flags.append("--task-timeout=10s")
+        flags.append("--task-timeout=3s")
     if (case.dependency, case.manner) == (Dependency.SERVICE, Manner.FILLS):
         flags.append("--max-queued=1")
     return flags

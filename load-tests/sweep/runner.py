@@ -12,7 +12,7 @@ from pathlib import Path
 import host_story
 import restart_stories
 import service_story
-from cases import Case, Manner
+from cases import Case, Dependency, Manner, Moment
 from ledger import UNENDED
 from oracle import Oracle
 from process import Process
@@ -42,7 +42,9 @@ def tail(process: Process) -> str:
 
 
 def story_of(case: Case) -> Callable[[Oracle], None]:
-    if case.manner is Manner.VANISHES_FOR_GOOD:
+    has_no_device = (case.dependency, case.manner) == (Dependency.PROVER, Manner.VANISHES)
+    starts_without_device = has_no_device and case.moment is Moment.START and not case.has_host
+    if starts_without_device or case.manner is Manner.VANISHES_FOR_GOOD:
         return restart_stories.lose_the_device
     if case.manner in (Manner.IS_REPLACED, Manner.IS_DISOWNED):
         return restart_stories.change_keys

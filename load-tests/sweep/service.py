@@ -36,12 +36,15 @@ class Service(Process):
     def key(self, kind: Kind) -> Path:
         return self.keys / self.supplies.keys[kind].name
 
-    def start(self) -> None:
+    def launch(self) -> None:
         flags = [f"--listen=127.0.0.1:{self.port}", "--backend=cpu", "--memory-limit=6GiB"]
         flags += [f"--data-dir={self.data}", f"--params-dir={self.keys}"]
         flags += [f"--drain-timeout={DRAIN_SECONDS}s", *self.flags]
         answers = {"PROOFD_TEST_ANSWERS": str(self.supplies.answers)}
         self.spawn([self.supplies.program, "serve", *flags], self.disk.environment | answers)
+
+    def start(self) -> None:
+        self.launch()
         answers_or_exits = until(lambda: self.is_healthy() or not self.is_running(), NOTICE_SECONDS)
         if not answers_or_exits or not self.is_running():
             raise Breach(Rule.LIVES, f"{self.name} does not start: exit code {self.exit_code()}")

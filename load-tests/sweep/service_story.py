@@ -132,7 +132,7 @@ def drain_while_sick(oracle: Oracle) -> Struck:
         if (reply := read.finish()).status != NO_ANSWER:
             job.note(reply)
         oracle.check(Rule.PROVES, job.has_ended, f"the drain does not end {job}: {reply}")
-    oracle.exits(service, 0, wait)
+    oracle.exits(service, {0}, wait)
     oracle.has_struck(outage)
     oracle.ledger.forget_volatile(service)
     return outage, own

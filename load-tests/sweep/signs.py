@@ -76,7 +76,7 @@ def of_fault(service: Service, outlook: Outlook) -> Signs:
     if any(map(outlook.can_prove, case.kinds)):
         signs |= readiness(service, "any", True)
     for kind in case.kinds:
-        if not outlook.has_wrong_key(kind):
+        if not outlook.has_wrong_key(kind) and not outlook.is_in_doubt(kind):
             signs |= readiness(service, kind, outlook.can_prove(kind))
         if outlook.is_unloadable(kind) and not (outlook.shown_fault and kind in outlook.loaded):
             signs |= key(service, kind, False)
