@@ -2,7 +2,8 @@
 """Runs proofd in containers amid bad input, hang-ups, cancels, kills and a disk that fills.
 
 It fails if the kernel kills a process for memory, if a service exits by itself, or if an accepted
-job is lost, ends wrongly, or ends in two ways. README.md has the commands.
+job is lost, ends wrongly, or ends in two ways. Only what a service has called not durable may be
+lost, and only with that service's process. README.md has the commands.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class Replica:
     def __init__(self, args: argparse.Namespace, number: int) -> None:
         self.port: int = args.port + number
         self.name = f"proofd-chaos-{self.port}"
+        self.restarts_begun = self.restarts_done = 0
         data = args.disk / f"data-{number}"
         data.mkdir()
         flags = [f"--listen=127.0.0.1:{self.port}", "--dev-params", "--backend=cpu"]
@@ -58,6 +60,11 @@ class Replica:
         state: Json = json.loads(docker("inspect", self.name))[0]["State"]
         return state
 
+    def restart(self, signal: str) -> None:
+        self.restarts_begun += 1
+        docker("restart", f"--signal={signal}", self.name)
+        self.restarts_done += 1
+
     def call(
         self, method: str, path: str, body: bytes = b"", headers: dict[str, str] | None = None
     ) -> tuple[int, Json]:
@@ -73,17 +80,39 @@ class Replica:
             connection.close()
 
 
+class Process:
+    """The process that a replica has now, or else the next one. It is made before a call."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica, self.earlier_restarts = replica, replica.restarts_done
+
+    def may_be_gone(self) -> bool:
+        return self.replica.restarts_begun > self.earlier_restarts
+
+
 @dataclass
-class Accepted:
+class Submission:
+    """A request that a careful client follows until its job's end is durable."""
+
+    body: bytes
+    headers: dict[str, str]
     allowed_ends: set[str]
-    end: Json | None = None
+    is_unwanted: bool = False
+    job: str = ""
+    # The process that has the job in its memory, until the job has been called durable.
+    keeper: Process | None = None
+    # An end that was not called durable, and the process that gave it.
+    volatile_end: tuple[Json, Process] | None = None
+    durable_end: Json | None = None
+    # Held for each call about the job, so that the answers are judged in their order.
+    turn: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Run:
     def __init__(self, args: argparse.Namespace, replicas: list[Replica]) -> None:
         self.args, self.replicas = args, replicas
         self.calm = threading.Event()
-        self.jobs: dict[str, Accepted] = {}
+        self.submissions: list[Submission] = []
         self.faults: list[str] = []
         self.counts: Counter[str] = Counter()
         self.small, self.large = self.sample(3), self.sample(3000)
@@ -95,21 +124,28 @@ class Run:
 
     def submit(
         self, rng: random.Random, body: bytes, ends: set[str], encoding: str = "identity"
-    ) -> str:
-        """Posts a job until it is accepted, as a careful client does."""
+    ) -> Submission:
         headers = {"Idempotency-Key": rng.randbytes(16).hex(), "Content-Encoding": encoding}
-        while True:
-            status, answer = rng.choice(self.replicas).call("POST", "/proofs", body, headers)
-            if status == 202:
-                self.jobs[answer["id"]] = Accepted(ends)
-                return str(answer["id"])
-            if status not in (0, 429, 503):
-                raise AssertionError(f"a sound request was refused: {answer}")
-            self.counts["posts tried again"] += 1
-            time.sleep(1)
+        submission = Submission(body, headers, ends)
+        self.post(rng, submission)
+        self.submissions.append(submission)
+        return submission
 
-    def cancel(self, rng: random.Random, job: str) -> None:
-        while rng.choice(self.replicas).call("DELETE", f"/proofs/{job}")[0] in (0, 503):
+    def post(self, rng: random.Random, submission: Submission) -> None:
+        """Posts a request until it is accepted."""
+        while True:
+            process = Process(rng.choice(self.replicas))
+            status, job = process.replica.call(
+                "POST", "/proofs", submission.body, submission.headers
+            )
+            if status == 202:
+                submission.job, submission.volatile_end = job["id"], None
+                submission.keeper = None if job["durable"] else process
+                self.counts["jobs accepted before they were durable"] += not job["durable"]
+                return
+            if status not in (0, 429, 503):
+                raise AssertionError(f"a sound request was refused: {job}")
+            self.counts["posts tried again"] += 1
             time.sleep(1)
 
     def post_sound(self, rng: random.Random) -> None:
@@ -117,9 +153,12 @@ class Run:
         self.submit(rng, body, {"succeeded"}, encoding)
 
     def post_and_cancel(self, rng: random.Random) -> None:
-        job = self.submit(rng, rng.choice([self.small, self.large]), {"succeeded", "cancelled"})
+        body = rng.choice([self.small, self.large])
+        submission = self.submit(rng, body, {"succeeded", "cancelled"})
         time.sleep(rng.uniform(0, 2))
-        self.cancel(rng, job)
+        submission.is_unwanted = True
+        while self.observe(rng, submission) in (0, 503):
+            time.sleep(1)
 
     def post_a_bad_sector(self, rng: random.Random) -> None:
         request = json.loads(self.small)
@@ -157,7 +196,7 @@ class Run:
     def restart(self, rng: random.Random) -> None:
         replica = rng.choice(self.replicas)
         self.check_alive(replica)
-        docker("restart", f"--signal={rng.choice(['KILL', 'TERM'])}", replica.name)
+        replica.restart(rng.choice(["KILL", "TERM"]))
 
     def fill_disk(self, rng: random.Random) -> None:
         filler = self.args.disk / "filler"
@@ -167,25 +206,56 @@ class Run:
         self.calm.wait(rng.uniform(1, 25))
         filler.unlink(missing_ok=True)
 
-    def observe(self, job: str, rng: random.Random) -> None:
-        accepted = self.jobs[job]
-        status, now = rng.choice(self.replicas).call("GET", f"/proofs/{job}")
-        if status == 404:
-            raise AssertionError(f"{job} is lost")
-        if status == 200 and accepted.end not in (None, now):
-            raise AssertionError(f"{job} has ended as {accepted.end}, and is now {now}")
-        if status == 200 and now["status"] in ENDS and accepted.end is None:
-            accepted.end, end = now, (now["error"] or {}).get("code", now["status"])
-            self.counts[f"jobs that ended: {end}"] += 1
-            if end not in accepted.allowed_ends:
+    def observe(self, rng: random.Random, submission: Submission) -> int:
+        """Reads a job, or cancels one that is unwanted, and returns the answer's status."""
+        with submission.turn:
+            job, keeper = submission.job, submission.keeper
+            # No other replica need know of a job that is not durable.
+            process = Process(keeper.replica if keeper else rng.choice(self.replicas))
+            method = "DELETE" if submission.is_unwanted and not submission.durable_end else "GET"
+            status, now = process.replica.call(method, f"/proofs/{job}")
+            if status == 404:
+                if not (keeper and keeper.may_be_gone()):
+                    raise AssertionError(f"{job} is lost")
+                self.counts["jobs that were not durable, and went with their process"] += 1
+                self.post(rng, submission)
+            if status == 200:
+                self.judge(submission, now, process)
+            return status
+
+    def judge(self, submission: Submission, now: Json, process: Process) -> None:
+        job, has_ended = submission.job, now["status"] in ENDS
+        if submission.durable_end:
+            if now != submission.durable_end:
+                raise AssertionError(
+                    f"{job} has ended as {submission.durable_end}, and is now {now}"
+                )
+            return
+        if now["durable"]:
+            submission.keeper = None
+        earlier, giver = submission.volatile_end or ({}, None)
+        if has_ended and now["durable"]:
+            submission.durable_end = now
+        elif has_ended:
+            submission.volatile_end = now, process
+        # Another replica shows no end until the store has it.
+        must_agree = (
+            giver and not giver.may_be_gone() and (has_ended or giver.replica is process.replica)
+        )
+        if must_agree and earlier | {"durable": now["durable"]} != now:
+            raise AssertionError(f"{job} has ended as {earlier}, and with no restart is now {now}")
+        if has_ended:
+            end = (now["error"] or {}).get("code", now["status"])
+            self.counts[f"jobs that ended: {end}"] += now["durable"]
+            if end not in submission.allowed_ends:
                 raise AssertionError(f"{job} has ended wrongly: {now}")
 
-    def unended(self) -> list[str]:
-        return [job for job, accepted in list(self.jobs.items()) if accepted.end is None]
+    def unended(self) -> list[Submission]:
+        return [submission for submission in self.submissions if not submission.durable_end]
 
     def watch(self, rng: random.Random) -> None:
-        for job in self.unended():
-            self.observe(job, rng)
+        for submission in self.unended():
+            self.observe(rng, submission)
 
     def repeat(self, action: Callable[[random.Random], None], mean_seconds: float) -> None:
         rng = random.Random(f"{self.args.seed} {action.__name__}")
@@ -220,11 +290,12 @@ class Run:
         while self.unended() and time.monotonic() < deadline:
             self.watch(rng)
             time.sleep(1)
-        self.faults += [f"{job} has not ended" for job in self.unended()]
-        for job in self.jobs:
-            self.observe(job, rng)
+        self.faults += [f"{submission.job} has no durable end" for submission in self.unended()]
+        for submission in self.submissions:
+            self.observe(rng, submission)
         _, page = self.replicas[0].call("GET", "/proofs?limit=1000")
-        extra = [job["id"] for job in page["jobs"] if job["id"] not in self.jobs]
+        known = {submission.job for submission in self.submissions}
+        extra = [job["id"] for job in page["jobs"] if job["id"] not in known]
         self.faults += [f"{job} is a second job for one request" for job in extra]
         for replica in self.replicas:
             self.check_alive(replica)
