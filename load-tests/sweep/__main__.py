@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from cases import Case, Deployment, all_cases
+from rig.supplies import Supplies
 from runner import Outcome, run_case, warm_up
-from supplies import Supplies
 from waiting import INTERRUPTED, Interrupted
 
 

@@ -9,18 +9,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import host_story
-import restart_stories
-import service_story
+import stories.host
+import stories.restart
+import stories.service
 from cases import Case, Dependency, Manner, Moment
-from ledger import UNENDED
-from oracle import Oracle
-from process import Process
-from rig import Rig
+from oracle.checks import Oracle
+from oracle.ledger import UNENDED
+from rig.assembly import Rig
+from rig.process import Process
+from rig.service import Service
+from rig.supplies import Supplies
 from rules import Breach, Rule
 from samples import Kind
-from service import Service
-from supplies import Supplies
 from waiting import INTERRUPTED, Interrupted, until
 
 TAIL_LINES = 25
@@ -45,10 +45,10 @@ def story_of(case: Case) -> Callable[[Oracle], None]:
     has_no_device = (case.dependency, case.manner) == (Dependency.PROVER, Manner.VANISHES)
     starts_without_device = has_no_device and case.moment is Moment.START and not case.has_host
     if starts_without_device or case.manner is Manner.VANISHES_FOR_GOOD:
-        return restart_stories.lose_the_device
+        return stories.restart.lose_the_device
     if case.manner in (Manner.IS_REPLACED, Manner.IS_DISOWNED):
-        return restart_stories.change_keys
-    return host_story.run if case.has_host else service_story.run
+        return stories.restart.change_keys
+    return stories.host.run if case.has_host else stories.service.run
 
 
 def run_case(case: Case, supplies: Supplies, kept_logs: Path | None) -> Outcome:

@@ -7,7 +7,7 @@ from enum import Enum
 from pathlib import Path
 
 from calls import Json
-from process import clean_environment
+from rig.process import clean_environment
 
 
 class Kind(Enum):

@@ -1,24 +1,27 @@
-"""Holds a case's services to the rules. A story decides when."""
+"""The checks of a case, and the breaches that they have found."""
 
-import functools
+import time
 import uuid
 from collections.abc import Callable
 
-import signs
 from calls import Call, Reply
 from cases import Dependency
-from faults import Outage
-from ledger import Job, Ledger
-from outlook import Outlook
-from process import Process
-from rig import Rig
+from rig.assembly import Rig
+from rig.faults import Outage
+from rig.process import Process
+from rig.service import Service
 from rules import Breach, Rule
 from samples import Kind, spoiled
-from service import Service
 from waiting import NOTICE_SECONDS, PROOF_SECONDS, until
+
+from oracle import signs
+from oracle.ledger import Job, Ledger
+from oracle.outlook import Outlook
 
 # One of these metrics must count a job that cannot be proved.
 ALERTS = "proofd_jobs_stranded", "proofd_job_setbacks_total"
+# A WinningPoSt that takes longer has lost its block.
+EPOCH_SECONDS = 30
 
 
 class Oracle:
@@ -106,12 +109,19 @@ class Oracle:
         is_for_now = reply.status == 503 and "retry-after" in reply.headers
         self.check(Rule.DURABLE, is_for_now, f"sealing that cannot be stored gets {reply}")
 
-    def takes_only_posts(self) -> None:
-        """For when a fault of the store shows."""
-        job = self.post(self.case.bystander)
-        self.check(Rule.DURABLE, not job.has_been_durable, f"{job} is called durable: {job.reply}")
-        self.ends(Rule.PROVES, job)
-        self.check(Rule.DURABLE, not job.is_durable, f"the end of {job} is called durable")
+    def proves_promptly(self) -> Job:
+        """A PoSt that no other job is ahead of must not be held up by the fault."""
+        self.ends(Rule.PROVES, *filter(self.must_end, self.ledger.jobs))
+        start, job = time.monotonic(), self.post(self.case.bystander)
+        job.note(self.service.call(f"GET /proofs/{job.id}?wait={EPOCH_SECONDS}"))
+        seconds = time.monotonic() - start
+        is_prompt = job.has_ended and seconds < EPOCH_SECONDS
+        self.check(Rule.PROVES, is_prompt, f"after {seconds:.0f} s, {job} is {job.shown['status']}")
+        return job
+
+    def stores_nothing(self, post: Job) -> None:
+        """For when a fault of the store shows, and this PoSt has come since."""
+        self.check(Rule.DURABLE, not post.has_been_durable, f"{post} is called durable")
         counts = [self.service.status().get("volatile_posts")]
         counts += [self.service.metric("proofd_posts_volatile")]
         self.check(Rule.SHOWS, all(counts), f"the volatile PoSts are counted as {counts}")
@@ -147,13 +157,20 @@ class Oracle:
         """While the fault lasts, each job ends if it can, and else says what it waits for."""
         jobs = [job for job in self.ledger.jobs if not job.is_hidden and not job.has_ended]
         self.ends(Rule.PROVES, *filter(self.must_end, jobs))
-        wanted: signs.Signs = {}
-        for job in jobs:
-            if not self.must_end(job):
-                wanted[f"{job} names what it waits for"] = functools.partial(self.says_why, job)
-            if self.outlook.obstacles(job.kind):
-                wanted[" or ".join(ALERTS)] = lambda: any(map(self.service.metric, ALERTS))
-        self.expect(Rule.SAYS_WHY, wanted)
+        waiting = [job for job in jobs if not self.must_end(job)]
+        unexplained = list(waiting)
+
+        def have_all_said_why() -> bool:
+            unexplained[:] = [job for job in unexplained if not self.says_why(job)]
+            return not unexplained
+
+        self.comes_true(have_all_said_why, NOTICE_SECONDS)
+        for job in unexplained:
+            state = f"{job.shown['status']}, and waits for {job.shown.get('waiting_for')}"
+            self.breaches.append(Breach(Rule.SAYS_WHY, f"{job} is {state}"))
+        if any(self.outlook.obstacles(job.kind) and not job.has_ended for job in waiting):
+            what = f"{' or '.join(ALERTS)} is above 0"
+            self.expect(Rule.SAYS_WHY, {what: lambda: any(map(self.service.metric, ALERTS))})
 
     def spare_takes_over(self) -> None:
         """Resumes the sound prover, which must end a new job and all that it can reach."""

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cases import Dependency, Manner
-from postgres import FULL
-from rig import PROVER_FAULTS, Rig
 from rules import Breach, Rule
 from samples import Kind
-from sick_disk import SickDisk, Sickness, exchange
+
+from rig.assembly import PROVER_FAULTS, Rig
+from rig.postgres import FULL
+from rig.sick_disk import SickDisk, Sickness, exchange
 
 SICKNESSES = {
     Manner.FAILS: Sickness.FAILING,

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from cases import Dependency
-from outlook import Outlook
+from rig.service import Service
 from samples import Kind
-from service import Service
+
+from oracle.outlook import Outlook
 
 # Each test, under what it looks for.
 Signs = dict[str, Callable[[], object]]

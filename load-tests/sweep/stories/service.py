@@ -1,13 +1,13 @@
-"""The course of a case with no host: up to its moment, through the fault, and back to health."""
+"""The cases with no host."""
 
-import faults
 from calls import NO_ANSWER, Call
 from cases import Dependency, Moment
-from faults import Outage
-from ledger import Job
-from oracle import Oracle
+from oracle.checks import Oracle
+from oracle.ledger import Job
+from rig import faults
+from rig.faults import Outage
+from rig.service import DRAIN_SECONDS
 from rules import Rule
-from service import DRAIN_SECONDS
 from waiting import ANSWER_SECONDS, PROOF_SECONDS
 
 # The Idempotency-Key of the case's own job.
@@ -92,8 +92,10 @@ def serve_while_sick(oracle: Oracle, outage: Outage) -> None:
         oracle.post(oracle.case.bystander)
     oracle.has_struck(outage)
     oracle.shows_fault()
-    if oracle.outlook.store_fault:
-        oracle.takes_only_posts()
+    if oracle.outlook.can_prove(oracle.case.bystander):
+        post = oracle.proves_promptly()
+        if oracle.outlook.store_fault:
+            oracle.stores_nothing(post)
     oracle.rejects_bad_input()
     oracle.proves_or_waits()
 

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from calls import Call, Json, Reply
-from process import Process, reserve_port
 from rules import Breach, Rule
 from samples import Kind
-from sick_disk import SickDisk
-from supplies import Supplies
 from waiting import NOTICE_SECONDS, until
+
+from rig.process import Process, reserve_port
+from rig.sick_disk import SickDisk
+from rig.supplies import Supplies
 
 DRAIN_SECONDS = 40
 

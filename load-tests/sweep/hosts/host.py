@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from process import Process
-from rig import Rig
+from rig.assembly import Rig
+from rig.process import Process
 
 
 @dataclass

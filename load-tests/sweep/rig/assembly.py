@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from cases import Case, Dependency, Deployment, Manner, Moment
-from link import Link
-from postgres import Postgres, url_at
-from process import Process
-from service import Service
-from supplies import Supplies
+
+from rig.link import Link
+from rig.postgres import Postgres, url_at
+from rig.process import Process
+from rig.service import Service
+from rig.supplies import Supplies
 
 # The folder of --prover-faults, within the service's.
 PROVER_FAULTS = "prover-faults"

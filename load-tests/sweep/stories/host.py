@@ -1,20 +1,22 @@
-"""The course of a case with a host: up to its moment, through the fault, and back to health."""
+"""The cases with a host."""
 
 import functools
 
-import faults
 from cases import Dependency, Deployment, Manner, Moment
-from curio import Curio
-from damocles import EXPOSED_SECTOR, Damocles
-from faults import Outage
-from host import Host, Task
-from ledger import is_proof
-from lotus import Lotus
-from oracle import Oracle
+from hosts.curio import Curio
+from hosts.host import Host, Task
+from oracle.checks import Oracle
+from oracle.ledger import is_proof
+from oracle.signs import Signs
+from rig import faults
+from rig.faults import Outage
 from rules import Breach, Rule
 from samples import Kind
-from service_story import await_preloading
 from waiting import NOTICE_SECONDS, PROOF_SECONDS
+
+from hosts.damocles import EXPOSED_SECTOR, Damocles
+from hosts.lotus import Lotus
+from stories.service import await_preloading
 
 # Storage with one of these has lost its sectors, as far as a processor can tell.
 LASTING = (Manner.FAILS, Manner.HANGS, Manner.VANISHES)
@@ -146,11 +148,11 @@ class HostStory:
             self.are_answered(Rule.HOSTS, *([newest] if is_stored else self.tasks))
             self.asks_for_tasks(Rule.HOSTS, True)
         else:
-            wanted = {
+            wanted: Signs = {
                 f"the task {task.mark} waits": functools.partial(self.waits, task)
                 for task in self.tasks
             }
-            oracle.expect(Rule.SAYS_WHY, {**wanted}, PROOF_SECONDS)
+            oracle.expect(Rule.SAYS_WHY, wanted, PROOF_SECONDS)
             self.asks_for_tasks(Rule.HOSTS, False)
 
     def waits(self, task: Task) -> bool:

@@ -5,10 +5,10 @@ import os
 import subprocess
 from pathlib import Path
 
-import postgres
-import sick_disk
-from process import clean_environment
 from samples import Kind, sample
+
+from rig import postgres, sick_disk
+from rig.process import clean_environment
 
 
 def find_key(program: Path, folder: Path, kind: Kind) -> Path:

@@ -1,12 +1,13 @@
 """The cases in which the service must exit, or comes back with other keys."""
 
-import faults
 from cases import Manner, Moment
-from oracle import Oracle
+from oracle.checks import Oracle
+from rig import faults
+from rig.supplies import find_key
 from rules import Rule
-from service_story import KEY, waiting_job
-from supplies import find_key
 from waiting import NOTICE_SECONDS
+
+from stories.service import KEY, waiting_job
 
 # Exit codes. A service whose first worker cannot start may take that for a wrong set-up.
 FAILURE, UNAVAILABLE = 1, 5

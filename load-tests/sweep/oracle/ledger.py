@@ -4,9 +4,9 @@ import base64
 from dataclasses import dataclass
 
 from calls import Json, Reply
+from rig.service import Service
 from rules import Breach, Rule
 from samples import Kind
-from service import Service
 
 PARTITION_PROOF_BYTES = 192
 UNENDED = ("queued", "running")
