@@ -5,12 +5,11 @@ import socket
 import struct
 import threading
 
+from hosts import protobuf
+from hosts.host import Answer, Host, Task
 from rig.assembly import Rig
 from rig.process import reserve_port
 from samples import Kind, spoiled, vanilla_proofs
-
-from hosts import protobuf
-from hosts.host import Answer, Host, Task
 
 # For each kind: its `ProofKind`, and the chain's number for its type at 2 KiB.
 KINDS = {Kind.SNAP: (2, 0), Kind.WINDOW: (3, 10), Kind.WINNING: (4, 0)}

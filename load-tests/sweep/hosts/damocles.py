@@ -10,16 +10,15 @@ from typing import IO
 
 from calls import Json
 from cases import Dependency, Manner
+from hosts.host import Answer, Host, Task
+from hosts.protobuf import varint
+from hosts.sectors import write_sector
 from rig.assembly import Rig
 from rig.process import Process
 from rig.sick_disk import SickDisk
 from rules import Breach, Rule
 from samples import Kind, spoiled, vanilla_proofs
 from waiting import NOTICE_SECONDS, until
-
-from hosts.host import Answer, Host, Task
-from hosts.protobuf import varint
-from hosts.sectors import write_sector
 
 STAGES = {
     Kind.POREP: "c2",

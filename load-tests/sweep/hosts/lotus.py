@@ -9,14 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from calls import Call, Json
+from hosts.host import Answer, Host, Task
 from rig.assembly import Rig
 from rig.process import Process, reserve_port
 from rig.sick_disk import SickDisk
 from rules import Breach, Rule
 from samples import Kind, spoiled
 from waiting import NOTICE_SECONDS, until
-
-from hosts.host import Answer, Host, Task
 
 TOKEN = "header.admin.signature"
 # The chain's number for StackedDrg2KiBV1_1.

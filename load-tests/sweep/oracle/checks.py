@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 from calls import Call, Reply
 from cases import Dependency
+from oracle import signs
+from oracle.ledger import Job, Ledger
+from oracle.outlook import Outlook
 from rig.assembly import Rig
 from rig.faults import Outage
 from rig.process import Process
@@ -13,10 +16,6 @@ from rig.service import Service
 from rules import Breach, Rule
 from samples import Kind, spoiled
 from waiting import NOTICE_SECONDS, PROOF_SECONDS, until
-
-from oracle import signs
-from oracle.ledger import Job, Ledger
-from oracle.outlook import Outlook
 
 # One of these metrics must count a job that cannot be proved.
 ALERTS = "proofd_jobs_stranded", "proofd_job_setbacks_total"

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 from cases import Dependency
+from oracle.outlook import Outlook
 from rig.service import Service
 from samples import Kind
-
-from oracle.outlook import Outlook
 
 # Each test, under what it looks for.
 Signs = dict[str, Callable[[], object]]

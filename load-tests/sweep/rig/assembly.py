@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from cases import Case, Dependency, Deployment, Manner, Moment
-
 from rig.link import Link
 from rig.postgres import Postgres, url_at
 from rig.process import Process

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cases import Dependency, Manner
-from rules import Breach, Rule
-from samples import Kind
-
 from rig.assembly import PROVER_FAULTS, Rig
 from rig.postgres import FULL
 from rig.sick_disk import SickDisk, Sickness, exchange
+from rules import Breach, Rule
+from samples import Kind
 
 SICKNESSES = {
     Manner.FAILS: Sickness.FAILING,

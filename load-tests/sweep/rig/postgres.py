@@ -9,10 +9,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from rig.process import Process, clean_environment, reserve_port
 from rules import Breach, Rule
 from waiting import NOTICE_SECONDS, until
-
-from rig.process import Process, clean_environment, reserve_port
 
 SETTINGS = """
 listen_addresses = '127.0.0.1'

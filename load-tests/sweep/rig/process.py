@@ -98,13 +98,12 @@ class Process:
         self.send(signal.SIGTERM)
 
     def kill(self) -> None:
-        """Kills it and its children, whichever of them are left."""
+        """Kills it and its children. Those of a service that has exited have ended with it."""
         self.must_answer = False
-        if self.child:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.child.pid, signal.SIGKILL)
+        if self.child and self.is_running():
+            os.killpg(self.child.pid, signal.SIGKILL)
             self.child.wait()
-            self.child = None
+        self.child = None
 
     def log_lines(self) -> list[str]:
         return self.log.read_text(errors="replace").splitlines()

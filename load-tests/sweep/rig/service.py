@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from calls import Call, Json, Reply
-from rules import Breach, Rule
-from samples import Kind
-from waiting import NOTICE_SECONDS, until
-
 from rig.process import Process, reserve_port
 from rig.sick_disk import SickDisk
 from rig.supplies import Supplies
+from rules import Breach, Rule
+from samples import Kind
+from waiting import NOTICE_SECONDS, until
 
 DRAIN_SECONDS = 40
 

@@ -5,10 +5,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from samples import Kind, sample
-
 from rig import postgres, sick_disk
 from rig.process import clean_environment
+from samples import Kind, sample
 
 
 def find_key(program: Path, folder: Path, kind: Kind) -> Path:

@@ -4,7 +4,9 @@ import functools
 
 from cases import Dependency, Deployment, Manner, Moment
 from hosts.curio import Curio
+from hosts.damocles import EXPOSED_SECTOR, Damocles
 from hosts.host import Host, Task
+from hosts.lotus import Lotus
 from oracle.checks import Oracle
 from oracle.ledger import is_proof
 from oracle.signs import Signs
@@ -12,11 +14,8 @@ from rig import faults
 from rig.faults import Outage
 from rules import Breach, Rule
 from samples import Kind
-from waiting import NOTICE_SECONDS, PROOF_SECONDS
-
-from hosts.damocles import EXPOSED_SECTOR, Damocles
-from hosts.lotus import Lotus
 from stories.service import await_preloading
+from waiting import NOTICE_SECONDS, PROOF_SECONDS
 
 # Storage with one of these has lost its sectors, as far as a processor can tell.
 LASTING = (Manner.FAILS, Manner.HANGS, Manner.VANISHES)
@@ -156,9 +155,8 @@ class HostStory:
             self.asks_for_tasks(Rule.HOSTS, False)
 
     def waits(self, task: Task) -> bool:
-        """A job that was running may have had its end stored just in time."""
-        was_running = self.case.moment is not Moment.ARRIVES and task is self.tasks[0]
-        may_end = was_running and self.oracle.outlook.store_fault is not None
+        """A sick store may still take the end of a job that it had before the fault."""
+        may_end = task is not self.tasks[-1] and self.oracle.outlook.store_fault is not None
         return self.host.has_met_trouble(task) or (may_end and task.answer is not None)
 
     def run(self) -> None:

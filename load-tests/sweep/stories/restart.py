@@ -1,13 +1,13 @@
 """The cases in which the service must exit, or comes back with other keys."""
 
 from cases import Manner, Moment
+from oracle import signs
 from oracle.checks import Oracle
 from rig import faults
 from rig.supplies import find_key
 from rules import Rule
-from waiting import NOTICE_SECONDS
-
 from stories.service import KEY, waiting_job
+from waiting import NOTICE_SECONDS
 
 # Exit codes. A service whose first worker cannot start may take that for a wrong set-up.
 FAILURE, UNAVAILABLE = 1, 5
@@ -55,11 +55,9 @@ def change_keys(oracle: Oracle) -> None:
     is_withheld = (read.json.get("error") or {}).get("code") == "keys_changed"
     oracle.check(Rule.KEYS, is_withheld, f"a read of {job} gets {read}")
     for reply in (read, service.call("GET /proofs")):
-        oracle.check(
-            Rule.KEYS, job.shown["proof"] not in reply.text, f"it gives the proof: {reply}"
-        )
+        has_proof = job.shown["proof"] in reply.text
+        oracle.check(Rule.KEYS, not has_proof, f"it gives the proof: {reply}")
 
-    service.kill()
     other = service.keys, service.flags
     service.keys, service.flags = own_keys, own_flags
     oracle.has_stored_all()
@@ -74,5 +72,4 @@ def change_keys(oracle: Oracle) -> None:
         return
     oracle.expect(Rule.SAYS_WHY, {f"{repeat} waits for its key": lambda: repeat.waits_for == "key"})
     for purpose in (None, "any"):
-        status = service.readiness(purpose)
-        oracle.check(Rule.SHOWS, status == 503, f"with no key, /readyz?for={purpose} is {status}")
+        oracle.expect(Rule.SHOWS, signs.readiness(service, purpose, False))
