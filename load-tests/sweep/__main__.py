@@ -55,7 +55,8 @@ def sweep(args: argparse.Namespace, cases: list[Case], folder: Path) -> list[Out
     kinds = {kind for case in cases for kind in case.kinds}
     has_fleets = any(case.deployment is Deployment.FLEET for case in cases)
     supplies = Supplies(args.program.resolve(strict=True), args.keys, kinds, has_fleets, folder)
-    warm_up(supplies)
+    for kind in kinds:
+        warm_up(supplies, kind)
     outcomes = []
     with ThreadPoolExecutor(args.jobs) as pool:
         try:

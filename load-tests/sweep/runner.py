@@ -75,22 +75,20 @@ def run_case(case: Case, supplies: Supplies, kept_logs: Path | None) -> Outcome:
     return Outcome(case, time.monotonic() - start, breaches, logs)
 
 
-def warm_up(supplies: Supplies) -> None:
-    """Proves each sample on a sound service, so that the cases find its answers and matrices."""
-    with contextlib.ExitStack() as cleanup:
-        service = Service(supplies, supplies.keys, supplies.folder / "warm-up", cleanup)
+def warm_up(supplies: Supplies, kind: Kind) -> None:
+    """Proves a sample on a sound service, so that the cases find its answers and matrices.
 
-        def prove(kind: Kind) -> None:
-            job = service.begin_post(supplies.requests[kind], kind.value).finish().json
+    An answer is remembered with its key's layout, which another loaded key could change.
+    """
+    with contextlib.ExitStack() as cleanup:
+        service = Service(supplies, [kind], supplies.folder / f"warm-up-{kind.value}", cleanup)
+        try:
+            service.start()
+            job = service.begin_post(supplies.requests[kind], "warm-up").finish().json
             read = f"GET /proofs/{job.get('id')}"
             until(lambda: service.call(read).json.get("status") not in UNENDED, WARM_UP_SECONDS)
             if (reply := service.call(read)).json.get("status") != "succeeded":
                 raise Breach(Rule.STAGING, f"a {kind.value} with no fault gets {reply}")
-
-        try:
-            service.start()
-            for kind in supplies.keys:
-                prove(kind)
         except Breach as breach:
             raise SystemExit(f"{breach}\n{tail(service)}") from breach
         shutil.copytree(service.data / "matrices", supplies.matrices, dirs_exist_ok=True)

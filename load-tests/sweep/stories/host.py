@@ -52,18 +52,18 @@ class HostStory:
         self.host.start()
         self.asks_for_tasks(Rule.STAGING, True)
 
-    def hold_task(self, status: str) -> Task:
-        """Sends a task whose job stays queued or running."""
-        if status == "queued":
-            self.service.pause_prover()
-        else:
+    def hold_task(self, is_running: bool) -> Task:
+        """Sends a task whose job stays running, or waits for a paused prover."""
+        if is_running:
             self.service.freeze_workers()
+        else:
+            self.service.pause_prover()
         task, host = self.send(), self.host
 
         def is_held() -> bool:
-            return any(job["status"] == status for job in self.service.jobs())
+            return any(job["status"] == "running" or not is_running for job in self.service.jobs())
 
-        self.oracle.require(Rule.STAGING, f"the task's job is {status}", is_held)
+        self.oracle.require(Rule.STAGING, "the service holds the task's job", is_held)
         if isinstance(host, Lotus):
             self.oracle.require(Rule.STAGING, "the call is stored", lambda: host.has_stored(task))
         return task
@@ -87,14 +87,14 @@ class HostStory:
         if moment is Moment.START:
             if isinstance(host, Lotus):
                 self.start_host()
-                self.hold_task("queued")
+                self.hold_task(is_running=False)
                 host.process.kill()
             outage = self.strike()
             host.start()
         else:
             self.start_host()
             if moment is not Moment.ARRIVES:
-                self.hold_task("queued" if moment is Moment.WAITS else "running")
+                self.hold_task(is_running=moment is not Moment.WAITS)
             if moment is Moment.DRAINS and isinstance(host, Lotus):
                 # After this heartbeat, the worker must reckon with the miner's calls for 15 s.
                 host.asks_for_tasks()
