@@ -25,8 +25,10 @@ use crate::{
 };
 
 const HEADER: &[u8] = b"proofd matrices 1\n";
-/// How long a key's load waits for the cache, whose disk may hang.
+/// How long a key's load waits for the cache, whose disk may hang. A read also gets the time that
+/// its bytes take at the rate below.
 const CACHE_PATIENCE: Duration = Duration::from_secs(1);
+const LEAST_BYTES_PER_SECOND: u64 = 32 << 20;
 
 pub struct Recordings {
     dir: Option<PathBuf>,
@@ -50,10 +52,20 @@ fn store(path: &Path, matrices: &Matrices) -> Result<()> {
 }
 
 /// Runs `work` on a thread of its own, which is left to go on if it takes long.
-fn in_time<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+fn in_time<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (done, outcome) = mpsc::channel();
     thread::Builder::new().name("matrices".into()).spawn(move || done.send(work()))?;
-    outcome.recv_timeout(CACHE_PATIENCE).context("its disk is slow to answer")?
+    outcome.recv_timeout(limit).context("its disk is slow to answer")?
+}
+
+fn read(path: &Path) -> Result<Matrices> {
+    let [first, second] = [path, path].map(PathBuf::from);
+    let bytes = in_time(CACHE_PATIENCE, || Ok(fs::metadata(first)?.len()))?;
+    let limit = CACHE_PATIENCE + Duration::from_secs(bytes / LEAST_BYTES_PER_SECOND);
+    decode(&in_time(limit, || Ok(fs::read(second)?))?)
 }
 
 impl Recordings {
@@ -72,8 +84,7 @@ impl Recordings {
     fn read_or_record(&self, circuit: Circuit) -> Result<Arc<Matrices>> {
         let Some(dir) = &self.dir else { return Ok(circuit.matrices()?.into()) };
         let path = dir.join(format!("{}.matrices", circuit.identifier()?));
-        let own = path.clone();
-        match in_time(|| Ok(fs::read(own)?)).and_then(|bytes| decode(&bytes)) {
+        match read(&path) {
             Ok(matrices) => return Ok(matrices.into()),
             Err(error)
                 if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::NotFound) => {}
@@ -81,10 +92,13 @@ impl Recordings {
         }
         info!("recording the {circuit} matrices");
         let matrices = Arc::new(circuit.matrices()?);
-        let (own, stored) = (path.clone(), matrices.clone());
-        if let Err(error) = in_time(move || store(&own, &stored)) {
-            warn!("cannot write {}: {error:#}", path.display());
-        }
+        let stored = matrices.clone();
+        let write = move || {
+            let complain = |error: &_| warn!("cannot write {}: {error:#}", path.display());
+            store(&path, &stored).inspect_err(complain)
+        };
+        // A large file is still being written after this.
+        let _ = in_time(CACHE_PATIENCE, write);
         Ok(matrices)
     }
 }

@@ -39,3 +39,10 @@ impl From<JobError> for ServiceError {
         }
     }
 }
+
+impl ServiceError {
+    /// Whether the same call may succeed later.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Fault(_) | Self::Draining | Self::QueueFull { .. })
+    }
+}

@@ -31,6 +31,7 @@ use crate::{
 const WINNING_PLACES: usize = 64;
 /// Between two tries at taking the job of a caller who waits.
 const PATIENT_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// What a message in another format than JSON holds.
 pub struct Decoded {
@@ -139,15 +140,18 @@ impl Intake {
             let accept =
                 self.clone().accept(id, identity.clone(), submission.clone(), remarks.clone());
             let accepted = tokio::spawn(accept.in_current_span()).await;
-            match accepted.map_err(|error| Dependency::Host.fault(error))? {
-                Err(why @ (ServiceError::Fault(_) | ServiceError::Draining))
-                    if submission.is_patient =>
-                {
-                    (attempt == 0).then(|| warn!("its call is held: {why}"));
-                }
+            let why = match accepted.map_err(|error| Dependency::Host.fault(error))? {
+                Err(why) if submission.is_patient && why.may_pass() => why,
                 accepted => return accepted,
-            }
-            sleep(PATIENT_PAUSE).await;
+            };
+            (attempt == 0).then(|| warn!("its call is held: {why}"));
+            sleep(match why {
+                ServiceError::QueueFull { retry_after_seconds, .. } => {
+                    Duration::from_secs(retry_after_seconds).clamp(PATIENT_PAUSE, LONGEST_PAUSE)
+                }
+                _ => PATIENT_PAUSE,
+            })
+            .await;
             while self.runner.is_draining() || self.queue.store.fault().is_some() {
                 sleep(PATIENT_PAUSE / 8).await;
             }

@@ -183,6 +183,23 @@ fn curios_call_for_sealing_is_held_until_the_store_is_back() {
 }
 
 #[test]
+fn curios_call_is_held_until_the_queue_has_room() {
+    let (server, client, _socket) = grpc::start(&PARAMS, &["--devices=0", "--max-queued=1"]);
+    server.call("PUT", "/provers/0/pause", &[], &[]);
+    until(|| server.prover(0)["state"] == "paused");
+    let request = sample("--kind window_post --partition-index 0");
+    let (call, first) = (grpc::submission(&request, "a"), server.post(&request));
+    client.refuses("SubmitProof", &call, Code::ResourceExhausted, "queue_full");
+    let body_bytes = || server.get("/status").body["body_bytes"].as_u64().unwrap();
+    let before = body_bytes();
+    let _prove = client.start("Prove", Wire::default().with(1, &call.0).framed(), true);
+    until(|| body_bytes() >= before + call.0.len() as u64);
+    server.call("DELETE", first.location(), &[], &[]);
+    until(|| server.get("/proofs?request_id=a").body["jobs"][0]["status"] == "queued");
+    assert_eq!(server.get("/status").body["refusals"].as_array().unwrap().len(), 1);
+}
+
+#[test]
 fn a_data_disk_that_is_mounted_after_the_start_has_its_jobs_taken_up() {
     let server = Server::start(&["--devices=0"]);
     server.call("PUT", "/provers/0/pause", &[], &[]);
