@@ -273,7 +273,10 @@ impl Args {
         };
         let (service, listeners, job_bytes) = tokio::select! {
             started = self.start(keys, log_format) => started?,
-            name = signalled() => return Ok(info!("stopping on {name}, before it has started")),
+            name = signalled() => {
+                info!("stopping on {name}, before it has started");
+                return Ok(());
+            }
         };
         let uploads = Arc::new(Uploads::new(
             self.max_body_size.0,
