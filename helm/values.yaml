@@ -101,8 +101,9 @@ service:
 # cuzk's protocol, on a Service of its own.
 grpc:
   enabled: false
-  # No token and no TLS on this port, as Curio needs.
-  insecure: false
+  # True for no token and no TLS on this port, as Curio needs. False gives it those of HTTP. With
+  # `auth.enabled` or `tls.secret`, it must be one or the other.
+  insecure: null
   # The peers of a NetworkPolicy that closes the port to all others, such as
   # [{ipBlock: {cidr: 10.1.0.0/16}}]. Empty for no policy.
   allowFrom: []

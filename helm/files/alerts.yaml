@@ -99,6 +99,28 @@ rules:
     annotations:
       summary: A submission was refused with {{ $labels.code }}.
 
+  - alert: ProofdGrpcCallsDenied
+    expr: |-
+      sum by (reason) (
+        increase(proofd_calls_denied_total{SERIES,protocol="grpc"}[15m]) > 0
+        or (proofd_calls_denied_total{SERIES,protocol="grpc"} > 0
+          unless proofd_calls_denied_total{SERIES} offset 15m)
+      )
+    labels: {severity: critical}
+    annotations:
+      summary: A gRPC call was denied with {{ $labels.reason }}. Curio needs grpc.insecure.
+
+  - alert: ProofdHttpCallsDenied
+    expr: |-
+      sum by (reason) (
+        increase(proofd_calls_denied_total{SERIES,protocol="http"}[15m]) > 0
+        or (proofd_calls_denied_total{SERIES,protocol="http"} > 0
+          unless proofd_calls_denied_total{SERIES} offset 15m)
+      )
+    labels: {severity: warning}
+    annotations:
+      summary: An HTTP call was denied with {{ $labels.reason }}. The status page says whose.
+
   - alert: ProofdKeyUnusable
     expr: proofd_key_usable{SERIES} == 0
     for: 5m

@@ -130,9 +130,13 @@ env:
 {{- end }}
 
 {{- if .Values.grpc.enabled }}
+{{- $isChosen := kindIs "bool" .Values.grpc.insecure }}
+{{- if and (not $isChosen) (or .Values.auth.enabled .Values.tls.secret) }}
+{{- fail "with tokens or TLS, choose grpc.insecure: true for Curio, which has neither, with grpc.allowFrom to limit who can reach the port; or false to guard gRPC as HTTP is" }}
+{{- end }}
 {{- include "proofd.variables" (dict
   "PROOFD_GRPC_LISTEN" (print .Values.listenHost ":9820")
-  "PROOFD_GRPC_INSECURE" (ternary "true" "" .Values.grpc.insecure)
+  "PROOFD_GRPC_INSECURE" (ternary (toString .Values.grpc.insecure) "" $isChosen)
 ) }}
 {{- end }}
 

@@ -194,6 +194,28 @@ tests:
           - {labels: '{alertname="ProofdKeyUnusable",kind="snap",pod="a"}', value: 1}
           - {labels: '{alertname="ProofdJobsStranded"}', value: 1}
 
+  - name: One call with a wrong token, and later Curio is shut out
+    interval: 1m
+    input_series:
+      - series: up{namespace="n",job="proofd",pod="a"}
+        values: 1x90
+      - series: proofd_calls_denied_total{namespace="n",job="proofd",pod="a",protocol="http",reason="wrong_token"}
+        values: _x10 1x80
+      - series: proofd_calls_denied_total{namespace="n",job="proofd",pod="a",protocol="grpc",reason="no_token"}
+        values: _x40 1+1x50
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="ProofdHttpCallsDenied"}', value: 1}
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 70m
+        exp_samples:
+          - {labels: '{alertname="ProofdGrpcCallsDenied"}', value: 1}
+
   - name: A slow first PoSt, a fast one, and another slow one
     interval: 1m
     input_series:

@@ -8,6 +8,7 @@ use std::{
     collections::HashMap,
     future::{Ready, ready},
     io,
+    net::{IpAddr, SocketAddr},
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, Weak},
     time::{Duration, Instant},
@@ -24,7 +25,7 @@ use axum::{
 use axum_server::{ConnectionShutdown, accept::Accept};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
-use rustix::net::{Shutdown, shutdown, sockopt::set_tcp_nodelay};
+use rustix::net::{Shutdown, getpeername, shutdown, sockopt::set_tcp_nodelay};
 use tokio::time::sleep;
 use tower::Layer;
 
@@ -80,6 +81,8 @@ pub struct Connections {
 pub struct Connection {
     table: Arc<Mutex<Table>>,
     number: u64,
+    /// The client's address, unless it is on a unix socket.
+    pub peer: Option<IpAddr>,
 }
 
 impl Drop for Connection {
@@ -102,6 +105,8 @@ impl Connections {
     fn open(&self, socket: OwnedFd) -> Connection {
         // A unix socket has no such option.
         let _ = set_tcp_nodelay(&socket, true);
+        let peer = getpeername(&socket).ok().flatten().and_then(|peer| peer.try_into().ok());
+        let peer = peer.map(|peer: SocketAddr| peer.ip().to_canonical());
         let Table { open, opened, .. } = &mut *self.table.lock();
         if open.len() >= self.most {
             let least_needed =
@@ -115,7 +120,7 @@ impl Connections {
             *opened,
             Open { socket, closer: None, requests: 0, posts: 0, active, unread_bytes: 0 },
         );
-        Connection { table: self.table.clone(), number: *opened }
+        Connection { table: self.table.clone(), number: *opened, peer }
     }
 }
 

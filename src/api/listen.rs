@@ -25,6 +25,7 @@ use rustix::net::{AddressFamily, listen, sockopt::socket_domain};
 use tokio_util::sync::CancellationToken;
 
 use super::connections::{ConnectionLimits, Connections, track};
+use crate::pipeline::Protocol;
 
 /// What a connection may buffer. hyper's default is six times this, and a connection keeps it.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -39,13 +40,6 @@ const FIRST_BYTES: Duration = Duration::from_millis(200);
 const HEADER_BYTES: u32 = 16 << 10;
 /// How often a gRPC connection is pinged, so that one whose client has vanished is closed.
 const PING_PERIOD: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Protocol {
-    /// HTTP/1.1 only: under HTTP/2, uploads would share a flow-control window.
-    Http,
-    Grpc,
-}
 
 enum Socket {
     Tcp(TcpListener, Option<ListenerTls>),
@@ -177,6 +171,7 @@ where
         .initial_stream_window_size(WINDOW_BYTES / 4)
         .initial_connection_window_size(WINDOW_BYTES);
     match protocol {
+        // Under HTTP/2, uploads would share a flow-control window.
         Protocol::Http => server.http1_only(),
         Protocol::Grpc => server.http2_only(),
     }
@@ -206,6 +201,10 @@ impl Listener {
             is_local,
             socket: Socket::Tcp(socket, tls),
         })
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        matches!(self.socket, Socket::Tcp(..))
     }
 
     pub fn tls(&self) -> Option<ListenerTls> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use blake2b_simd::{Hash, blake2b};
-use parking_lot::RwLock;
+use tokio::sync::watch;
 
 use crate::pipeline::Identity;
 
@@ -15,7 +15,7 @@ struct Token {
 
 /// The accepted tokens.
 #[derive(Clone, Default)]
-pub struct Tokens(Arc<RwLock<Vec<Token>>>);
+pub struct Tokens(watch::Sender<Vec<Token>>);
 
 fn digest(token: &str) -> Hash {
     blake2b(token.trim().as_bytes())
@@ -28,16 +28,21 @@ impl Tokens {
             digest: digest(&token),
             identity: identity.into(),
         };
-        *self.0.write() = tokens.into_iter().map(hide).collect();
+        self.0.send_replace(tokens.into_iter().map(hide).collect());
+    }
+
+    /// Tells of each later call of [`Self::set`].
+    pub fn changes(&self) -> watch::Receiver<impl Send + Sync + use<>> {
+        self.0.subscribe()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.read().is_empty()
+        self.0.borrow().is_empty()
     }
 
     /// Whose call it is, if it is accepted.
     pub fn identify(&self, given: Option<&str>) -> Option<Arc<Identity>> {
-        let tokens = self.0.read();
+        let tokens = self.0.borrow();
         if tokens.is_empty() {
             return Some(Identity::UNNAMED.into());
         }

@@ -2,17 +2,18 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 use clap::builder::BoolishValueParser;
 use rustix::process::{Resource, getrlimit};
 use tokio::signal::unix::Signal;
 use tracing::{info, warn};
 
-use super::{Cli, Command, exit::Exit, serve::duration, settings, tokens};
+use super::{Cli, Command, exit::Exit, serve::duration, settings, tokens, values};
 use crate::{
-    api::{ConnectionLimits, Listener, ListenerTls, Protocol, Tokens, tls_config},
+    api::{ConnectionLimits, Listener, ListenerTls, LocalNames, Protocol, Tokens, tls_config},
     pipeline::Identity,
+    secrets::masked_url,
 };
 
 /// Its socket twice, and an upload.
@@ -29,9 +30,18 @@ pub struct Access {
     #[arg(long, env = "PROOFD_GRPC_LISTEN", value_delimiter = ',', value_name = "ADDR,...")]
     pub grpc_listen: Vec<String>,
 
-    /// Speak gRPC with no token and no TLS, as Curio does, whatever HTTP has
-    #[arg(long, env = "PROOFD_GRPC_INSECURE", value_parser = BoolishValueParser::new())]
-    grpc_insecure: bool,
+    /// Speak gRPC with no token and no TLS, as Curio needs; with =false, it has those of HTTP. With a token or TLS, one of the two must be given
+    #[arg(
+        long,
+        env = "PROOFD_GRPC_INSECURE",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL",
+        hide_possible_values = true,
+        value_parser = BoolishValueParser::new()
+    )]
+    grpc_insecure: Option<bool>,
 
     /// The bearer tokens that give full access
     #[arg(
@@ -54,7 +64,7 @@ pub struct Access {
     )]
     named_tokens: Option<String>,
 
-    /// Listen beyond loopback with no token
+    /// With no token, listen beyond loopback, and answer to any host name
     #[arg(long, env = "PROOFD_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new())]
     allow_unauthenticated: bool,
 
@@ -77,8 +87,12 @@ pub struct Access {
 
 /// What a running service can change of its access.
 pub struct Credentials {
-    tokens: Tokens,
+    http_tokens: Tokens,
+    /// `None` with no gRPC listener.
+    grpc_tokens: Option<Tokens>,
     tls: Vec<ListenerTls>,
+    /// Whether gRPC started with TLS, if its listeners could have had that.
+    grpc_has_tls: Option<bool>,
 }
 
 impl Credentials {
@@ -97,29 +111,83 @@ impl Credentials {
         }
     }
 
+    pub fn tokens(&self, protocol: Protocol) -> Tokens {
+        match protocol {
+            Protocol::Http => self.http_tokens.clone(),
+            Protocol::Grpc => self.grpc_tokens.clone().expect("it has a gRPC listener"),
+        }
+    }
+
     /// Takes the tokens and the certificate of new settings: both, or with an error neither.
     async fn replace(&self, access: &Access) -> Result<()> {
         let tokens = access.read_tokens()?;
-        ensure!(self.tokens.is_empty() || !tokens.is_empty(), "no token would be left");
+        ensure!(self.http_tokens.is_empty() || !tokens.is_empty(), "no token would be left");
+        if self.grpc_tokens.is_some() && !tokens.is_empty() {
+            access.ensure_grpc_choice("a token")?;
+        }
+        ensure!(
+            self.grpc_has_tls.is_none_or(|has_tls| has_tls != access.is_exempt(Protocol::Grpc)),
+            "grpc_insecure also turns gRPC's TLS on or off, so changing it needs a restart"
+        );
         if !self.tls.is_empty() {
             let config = access.tls().await?.context("no certificate would be left")?;
             self.tls.iter().for_each(|listener| listener.replace(&config));
         }
-        self.tokens.set(tokens);
+        self.set_tokens(access, tokens);
         Ok(())
     }
+
+    fn set_tokens(&self, access: &Access, tokens: Vec<(String, Identity)>) {
+        if let Some(own) = &self.grpc_tokens {
+            let is_exempt = access.is_exempt(Protocol::Grpc);
+            if is_exempt && !own.is_empty() {
+                warn!("with grpc_insecure, gRPC no longer asks for a token");
+            }
+            own.set(if is_exempt { Vec::new() } else { tokens.clone() });
+        }
+        self.http_tokens.set(tokens);
+    }
+}
+
+/// The same address, with the path of a unix socket read as any other path is.
+fn with_socket_path(address: &str) -> Result<String> {
+    let Some(path) = address.strip_prefix("unix:") else { return Ok(address.into()) };
+    let path = values::path(path.strip_prefix("//").unwrap_or(path).into())?;
+    Ok(format!("unix://{}", path.display()))
 }
 
 impl Access {
     pub fn credentials(&self, listeners: &[Listener]) -> Result<Credentials> {
-        let (tokens, tls) =
-            (Tokens::default(), listeners.iter().filter_map(Listener::tls).collect());
-        tokens.set(self.read_tokens()?);
-        Ok(Credentials { tokens, tls })
+        let grpc = || listeners.iter().filter(|listener| listener.protocol == Protocol::Grpc);
+        let could_have_tls = self.tls_cert.is_some() && grpc().any(Listener::is_tcp);
+        let credentials = Credentials {
+            http_tokens: Tokens::default(),
+            grpc_tokens: grpc().next().map(|_| Tokens::default()),
+            tls: listeners.iter().filter_map(Listener::tls).collect(),
+            grpc_has_tls: could_have_tls.then(|| !self.is_exempt(Protocol::Grpc)),
+        };
+        credentials.set_tokens(self, self.read_tokens()?);
+        Ok(credentials)
     }
 
-    pub fn tokens(&self, credentials: &Credentials, protocol: Protocol) -> Tokens {
-        if self.is_exempt(protocol) { Tokens::default() } else { credentials.tokens.clone() }
+    /// The only hosts that a listener answers to while there is no token, if it is limited so. With
+    /// TLS, a browser holds the host against the certificate.
+    pub fn local_names(&self, listener: &Listener) -> Option<LocalNames> {
+        let is_limited =
+            listener.is_tcp() && listener.tls().is_none() && !self.allow_unauthenticated;
+        is_limited.then(|| LocalNames::of_listener(&self.listen))
+    }
+
+    /// Curio speaks gRPC with neither a token nor TLS. So giving gRPC those of HTTP would shut it out, and
+    /// not giving them would leave a way in that the operator may not expect.
+    fn ensure_grpc_choice(&self, protection: &str) -> Result<()> {
+        self.grpc_insecure.map(drop).ok_or_else(|| {
+            Exit::Usage.with(anyhow!(
+                "there is {protection} and a gRPC listener, so choose for gRPC. For Curio, which has neither \
+                 tokens nor TLS, give --grpc-insecure (in the settings file, grpc_insecure = true), and let only \
+                 Curio reach that address. To guard gRPC as HTTP is, give --grpc-insecure=false"
+            ))
+        })
     }
 
     /// By default there is a connection for each MiB that jobs share. They get at most half of the open files.
@@ -136,7 +204,7 @@ impl Access {
     }
 
     fn is_exempt(&self, protocol: Protocol) -> bool {
-        protocol == Protocol::Grpc && self.grpc_insecure
+        protocol == Protocol::Grpc && self.grpc_insecure == Some(true)
     }
 
     fn read_tokens(&self) -> Result<Vec<(String, Identity)>> {
@@ -151,9 +219,13 @@ impl Access {
         let grpc = self.grpc_listen.iter().map(|address| (Protocol::Grpc, address));
         let bind = |(protocol, address): (Protocol, &String)| {
             let exempt = self.is_exempt(protocol);
-            let listener =
-                Listener::bind(protocol, address.trim(), tls.as_ref().filter(|_| !exempt))
-                    .with_context(|| format!("cannot listen on {address}"))?;
+            let tls = tls.as_ref().filter(|_| !exempt);
+            let listener = with_socket_path(address)
+                .and_then(|address| Ok(Listener::bind(protocol, &address, tls)?))
+                .with_context(|| format!("cannot listen on {}", masked_url(address)))?;
+            if protocol == Protocol::Grpc && (!is_open || listener.tls().is_some()) {
+                self.ensure_grpc_choice(if is_open { "a certificate" } else { "a token" })?;
+            }
             if (exempt || is_open) && !listener.is_local {
                 let way = match protocol {
                     Protocol::Http => "--allow-unauthenticated",

@@ -53,7 +53,12 @@ impl Credentials {
 #[derive(clap::Args)]
 pub struct Remote {
     /// The service
-    #[arg(long, env = "PROOFD_URL", default_value = "http://127.0.0.1:9830")]
+    #[arg(
+        long,
+        env = "PROOFD_URL",
+        default_value = "http://127.0.0.1:9830",
+        hide_env_values = true
+    )]
     url: String,
 
     #[command(flatten)]

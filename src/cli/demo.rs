@@ -19,7 +19,7 @@ impl Args {
         let client = service.client()?;
         output::note(format_args!(
             "Posting a {circuit} to {}/proofs; the service first makes a development key for it.",
-            client.url
+            client.shown_url()
         ));
         let bar = prove::Bar::new();
         let job = client.follow_once(&request, |job| bar.show(job))?;

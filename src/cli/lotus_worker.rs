@@ -94,7 +94,6 @@ impl Args {
         served
     }
 
-    /// clap would quote a value that it cannot parse, with its token.
     fn api_info(&self) -> Result<ApiInfo> {
         let text = self.miner_api_info.as_deref().context(
             "set MINER_API_INFO to what `lotus-miner auth api-info --perm admin` prints after the =",

@@ -24,6 +24,7 @@ mod settings;
 mod telemetry;
 mod timeline;
 mod tokens;
+mod values;
 
 use std::{env, path::PathBuf, process::ExitCode};
 

@@ -1,8 +1,8 @@
 //! The export of spans over OTLP, as the standard `OTEL_*` variables set it.
 
-use std::{env, path::Path, time::Duration};
+use std::{env, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use opentelemetry::trace::SpanKind;
 use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
@@ -19,10 +19,12 @@ use tokio::runtime::Runtime;
 use tracing::warn;
 use ureq::{
     Agent,
+    http::{HeaderName, Uri},
     tls::{ClientCert, PemItem, PrivateKey, TlsConfig, parse_pem},
 };
 
-use crate::api::read_pem;
+use super::values;
+use crate::{api::read_pem, proxy, secrets::masked_url};
 
 /// Sends the last spans when it is dropped.
 #[derive(Default)]
@@ -60,6 +62,18 @@ fn warn_unless(name: &str, supported: &str) {
     }
 }
 
+/// The exporter would drop a header that it cannot read, and say nothing. No error quotes the list.
+fn check_headers(list: &str) -> Result<()> {
+    let is_header = |item: &str| {
+        item.split_once('=').is_some_and(|(name, value)| {
+            name.trim().parse::<HeaderName>().is_ok() && !value.trim().is_empty()
+        })
+    };
+    let list = values::text(list)?;
+    ensure!(list.split_terminator(',').all(is_header), "it is not of the form name=value,...");
+    Ok(())
+}
+
 impl Export {
     /// Spans are exported from a thread of their own, which drops what a slow collector leaves it.
     /// OpenTelemetry's crates warn of the values that they do not support.
@@ -69,8 +83,16 @@ impl Export {
             return Ok(Self::default());
         }
         warn_unless("OTEL_TRACES_EXPORTER", "otlp");
-        if option("ENDPOINT").next().is_none() {
-            return Ok(Self::default());
+        let Some((name, endpoint)) = option("ENDPOINT").next() else { return Ok(Self::default()) };
+        // The exporter's own error would quote the endpoint, with any password.
+        let endpoint: Uri = endpoint.parse().map_err(|_| {
+            anyhow!(
+                "{name} is not a URL such as http://localhost:4318, but {:?}",
+                masked_url(&endpoint)
+            )
+        })?;
+        if let Some((name, headers)) = option("HEADERS").next() {
+            check_headers(&headers).context(name)?;
         }
         warn_unless("OTEL_PROPAGATORS", "tracecontext");
 
@@ -86,7 +108,8 @@ impl Export {
             let builder = SpanExporter::builder().with_tonic().with_tls_config(tls.for_grpc());
             (runtime.block_on(async { builder.build() })?, Some(runtime))
         } else {
-            (SpanExporter::builder().with_http().with_http_client(tls.for_http()?).build()?, None)
+            let client = tls.for_http(&endpoint)?;
+            (SpanExporter::builder().with_http().with_http_client(client).build()?, None)
         };
 
         let mut resource = Resource::builder();
@@ -122,7 +145,8 @@ impl Tls {
     fn read() -> Result<Self> {
         let file = |suffix, what: &str, holds: fn(&[u8]) -> bool| {
             let Some((name, path)) = option(suffix).next() else { return Ok(None) };
-            let pem = read_pem(Path::new(&path)).context(name.clone())?;
+            let pem = values::path(path.clone().into()).and_then(|path| read_pem(&path));
+            let pem = pem.context(name.clone())?;
             ensure!(holds(&pem), "{name}: {path} holds no {what} in PEM");
             Ok(Some(pem))
         };
@@ -149,7 +173,7 @@ impl Tls {
         }
     }
 
-    fn for_http(self) -> Result<Http> {
+    fn for_http(self, endpoint: &Uri) -> Result<Http> {
         let mut tls = TlsConfig::builder();
         if let Some(pem) = self.roots {
             tls = tls.root_certs(certificates(&pem).into());
@@ -161,7 +185,7 @@ impl Tls {
         let millis = option("TIMEOUT").find_map(|(_, value)| value.parse().ok());
         let timeout = millis.map_or(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Duration::from_millis);
         let config = Agent::config_builder().tls_config(tls.build()).timeout_global(Some(timeout));
-        Ok(Http(config.http_status_as_error(false).build().into()))
+        Ok(Http(config.proxy(proxy::for_url(endpoint)?).http_status_as_error(false).build().into()))
     }
 }
 

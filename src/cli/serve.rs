@@ -290,9 +290,12 @@ impl Args {
         let credentials = self.access.credentials(&listeners)?;
         let servers = listeners.into_iter().map(|listener| {
             let (service, uploads) = (service.clone(), uploads.clone());
-            let tokens = self.access.tokens(&credentials, listener.protocol);
+            let tokens = credentials.tokens(listener.protocol);
             let router = match listener.protocol {
-                Protocol::Http => http::router(service, tokens, uploads, traces.clone()),
+                Protocol::Http => {
+                    let names = self.access.local_names(&listener);
+                    http::router(service, tokens, names, uploads, traces.clone())
+                }
                 Protocol::Grpc => grpc::router(service, tokens, uploads),
             };
             listener.serve(router, connections, stop.clone())

@@ -3,15 +3,16 @@
 mod error;
 mod submission;
 
-use std::time::Duration;
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use anyhow::{bail, ensure};
 use clap::ValueEnum;
+use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
 use tracing::warn;
 use ureq::{
     Agent, Body, RequestBuilder,
-    http::{HeaderValue, Response, Uri, header},
+    http::{HeaderMap, HeaderValue, Response, Uri, header},
     tls::{RootCerts, TlsConfig},
 };
 use uuid::Uuid;
@@ -26,6 +27,7 @@ use crate::{
     filecoin::{Kind, SectorSize},
     pipeline::Status,
     queue::JobStatus,
+    secrets::masked_url,
 };
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -47,8 +49,10 @@ const PROGRESS_PERIOD: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub struct Client {
     agent: Agent,
-    pub url: String,
+    url: String,
     authorization: Option<HeaderValue>,
+    /// The service's warnings that have been logged.
+    warnings: Arc<Mutex<HashSet<String>>>,
 }
 
 /// A job as one answer shows it.
@@ -75,7 +79,11 @@ impl Client {
         let scheme = if url.contains("://") { "" } else { "http://" };
         let url = format!("{scheme}{}", url.trim_end_matches('/'));
         let is_http = |uri: Uri| matches!(uri.scheme_str(), Some("http" | "https"));
-        ensure!(url.parse().is_ok_and(is_http), "{url:?} is not an http or https URL");
+        ensure!(
+            url.parse().is_ok_and(is_http),
+            "{:?} is not an http or https URL",
+            masked_url(&url)
+        );
         let authorization = token.map(|token| format!("Bearer {}", token.trim()).parse());
         let Ok(authorization) = authorization.transpose() else {
             bail!("the token holds a control character")
@@ -85,7 +93,12 @@ impl Client {
             .timeout_connect(Some(CONNECT_TIME))
             .http_status_as_error(false)
             .proxy(None);
-        Ok(Self { agent: config.build().into(), url, authorization })
+        Ok(Self { agent: config.build().into(), url, authorization, warnings: Arc::default() })
+    }
+
+    /// The service's URL, as a message may show it.
+    pub fn shown_url(&self) -> String {
+        masked_url(&self.url)
     }
 
     /// Succeeds if the service answers, and the token may submit. No job has the nil id, so cancelling
@@ -196,8 +209,9 @@ impl Client {
 
     /// The body of a success.
     fn answer(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>, Error> {
-        let unreachable = |cause| Trouble::Unreachable { url: self.url.clone(), cause };
+        let unreachable = |cause| Trouble::Unreachable { url: self.shown_url(), cause };
         let (head, mut body) = response.map_err(unreachable)?.into_parts();
+        self.log_warnings(&head.headers);
         let body = body.read_to_vec().map_err(unreachable)?;
         if head.status.is_success() {
             return Ok(body);
@@ -209,11 +223,21 @@ impl Client {
         Err(Error::of_answer(problem, seconds.map(Duration::from_secs)))
     }
 
+    /// Logs each warning once, however often a request is repeated. A header is `299 proofd "TEXT"`.
+    fn log_warnings(&self, headers: &HeaderMap) {
+        let values = headers.get_all(header::WARNING).iter();
+        for text in values.filter_map(|value| value.to_str().ok()?.split('"').nth(1)) {
+            if self.warnings.lock().insert(text.into()) {
+                warn!("{text}");
+            }
+        }
+    }
+
     fn json<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, Error> {
         serde_json::from_slice(body).map_err(|error| self.foreign(error))
     }
 
     fn foreign(&self, cause: impl ToString) -> Error {
-        Trouble::Foreign { url: self.url.clone(), cause: cause.to_string() }.into()
+        Trouble::Foreign { url: self.shown_url(), cause: cause.to_string() }.into()
     }
 }

@@ -25,7 +25,7 @@ use super::{
 const LEAST_PROOF_BYTES: usize = 2048;
 const FEW_PROOFS: usize = 4096;
 
-/// A job overtakes those of a lower priority at the next partition.
+/// A job overtakes those of a lower priority at the next partition, but sealing never overtakes a PoSt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Priority {

@@ -7,7 +7,6 @@ use tokio::sync::Semaphore;
 use super::{body::BodyMemory, gate::Gate};
 use crate::{
     failure::Failure,
-    filecoin::Priority,
     groth16::batch_limit,
     queue::{Class, Job, Rank},
 };
@@ -55,7 +54,7 @@ pub struct Admission {
 /// but may use the memory beyond sealing's half, which its running jobs hold for long.
 fn rank_of_body(class: Class) -> Rank {
     match class {
-        Class::Sealing => Rank::new(Class::Window, Priority::Low, None, i64::MAX),
+        Class::Sealing => Rank::last(Class::Window),
         post => Rank::first(post),
     }
 }

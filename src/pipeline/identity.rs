@@ -14,6 +14,7 @@ pub enum Role {
     Admin,
 }
 
+#[derive(Clone)]
 pub struct Identity {
     /// Its token's name, which has no NUL.
     pub name: Option<String>,
@@ -32,6 +33,14 @@ impl Identity {
 
     pub fn sees(&self, job: &Job) -> bool {
         self.covers(job.miner())
+    }
+
+    /// Whether it may touch every job that `other` may.
+    pub fn has_miners_of(&self, other: &Self) -> bool {
+        match &other.miners {
+            Some(miners) => miners.iter().all(|&miner| self.covers(Some(miner))),
+            None => !self.is_limited(),
+        }
     }
 
     fn covers(&self, miner: Option<u64>) -> bool {

@@ -17,9 +17,8 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use serde::Serialize;
 
-use super::{refusals::Refusal, status::Status};
+use super::{denials::Denial, refusals::Refusal, status::Status};
 use crate::{
     filecoin::Kind,
     health::{Dependency, Fault},
@@ -29,16 +28,6 @@ use crate::{
 };
 
 type Labels = Vec<(&'static str, String)>;
-
-/// Why a call was not let in.
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Denial {
-    NoToken,
-    WrongToken,
-    /// The token is for less than the call needs.
-    Role,
-}
 
 pub struct Metrics {
     registry: Registry,
@@ -67,7 +56,7 @@ impl Default for Metrics {
         let refused = Family::default();
         registry.register("submissions_refused", "Submissions that got no job", refused.clone());
         let denied = Family::default();
-        registry.register("calls_denied", "Calls that their token did not let in", denied.clone());
+        registry.register("calls_denied", "Calls that were not let in", denied.clone());
         let setbacks = Family::default();
         registry.register(
             "job_setbacks",
@@ -112,8 +101,9 @@ impl Metrics {
             .inc();
     }
 
-    pub fn count_denial(&self, reason: Denial) {
-        self.denied.get_or_create(&vec![("reason", name(reason))]).inc();
+    pub(super) fn count_denial(&self, denial: &Denial) {
+        let labels = vec![("protocol", name(denial.protocol)), ("reason", name(denial.reason))];
+        self.denied.get_or_create(&labels).inc();
     }
 
     /// How many jobs have ended so, since the start.

@@ -3,6 +3,7 @@
 mod admission;
 mod attempt;
 mod body;
+mod denials;
 mod error;
 mod forecast;
 mod gate;
@@ -23,10 +24,10 @@ mod trace;
 pub use self::{
     admission::{LARGE_BODY_BYTES, host_bytes},
     body::{Arriving, Body},
+    denials::{Denial, DenialReason, Protocol},
     error::ServiceError,
     identity::{Identity, Role},
     intake::{Decoded, Format, Intake, Submission},
-    metrics::{Denial, Metrics},
     readiness::Purpose,
     refusals::{Reason, Refusal},
     service::{Limits, Service},

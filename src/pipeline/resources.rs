@@ -12,10 +12,9 @@ use tracing::{Instrument, Span};
 
 use super::admission::Admission;
 use crate::{
-    filecoin::Priority,
     health::{Fault, compute},
     provers::Provers,
-    queue::{Claim, Level, Rank, Timings, ms},
+    queue::{Claim, Rank, Timings, ms},
 };
 
 pub const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
@@ -25,7 +24,7 @@ pub struct Resources {
     pub admission: Arc<Admission>,
     pub provers: Arc<Provers>,
     witness_pool: Arc<ThreadPool>,
-    /// Threads for critical jobs' witnesses, which would otherwise wait until the other pool is idle.
+    /// Threads for critical PoSts' witnesses, which would otherwise wait until the other pool is idle.
     urgent_pool: Arc<ThreadPool>,
 }
 
@@ -47,7 +46,7 @@ impl Resources {
 
     /// The threads that compute for a job of this rank.
     pub fn pool(&self, rank: &Rank) -> Arc<ThreadPool> {
-        let is_urgent = rank.level() >= Level::Asked(Priority::Critical);
+        let is_urgent = rank.level().is_critical_post();
         Arc::clone(if is_urgent { &self.urgent_pool } else { &self.witness_pool })
     }
 }

@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::{
     admission::Admission,
+    denials::{Denial, Denials},
     forecast::Forecast,
     heap,
     identity::Identity,
@@ -57,6 +58,7 @@ pub struct Service {
     pub provers: Arc<Provers>,
     pub metrics: Arc<Metrics>,
     refusals: Refusals,
+    denials: Denials,
     /// Each submission holds a token of this until its answer.
     uploads: TaskTracker,
     admission: Arc<Admission>,
@@ -90,13 +92,14 @@ impl Service {
             runner: runner.clone(),
             max_queued,
         });
-        let (refusals, uploads) = Default::default();
+        let (refusals, denials, uploads) = Default::default();
         Ok(Arc::new(Self {
             intake,
             queue,
             provers,
             metrics,
             refusals,
+            denials,
             uploads,
             admission,
             runner,
@@ -125,6 +128,12 @@ impl Service {
             self.metrics.count_refusal(&refusal);
             self.refusals.note(refusal, &identity);
         })
+    }
+
+    /// Records a call that was not let in.
+    pub fn note_denial(&self, denial: Denial) {
+        self.metrics.count_denial(&denial);
+        self.denials.note(denial);
     }
 
     /// As [`Self::shown`].
@@ -261,13 +270,15 @@ impl Service {
             body_bytes: admission.bodies.used(),
             uploads: self.uploads.len(),
             refusals: self.refusals.recent(),
+            denials: self.denials.all(),
         }
     }
 
-    /// A limited identity gets no refusals, which name other miners' sectors.
+    /// A limited identity gets no refusals or denials, which name other miners' sectors and clients.
     pub fn status_for(&self, identity: &Identity) -> Status {
         let mut status = self.status();
         status.refusals.retain(|_| !identity.is_limited());
+        status.denials.retain(|_| !identity.is_limited());
         status
     }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, process};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Refusal;
+use super::{Denial, Refusal};
 use crate::{filecoin::Kind, health::Fault, provers::ProverStatus};
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
@@ -61,6 +61,9 @@ pub struct Status {
     /// The last submissions that this process refused, from the newest.
     #[serde(default)]
     pub refusals: Vec<Refusal>,
+    /// The calls that this process did not let in, from the latest.
+    #[serde(default)]
+    pub denials: Vec<Denial>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]

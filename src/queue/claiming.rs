@@ -16,7 +16,7 @@ use super::{
     jittered,
     offer::{Offer, Rivals, STEP},
     posts::StoreView,
-    rank::{Class, Rank, stored_urgency},
+    rank::{Class, Rank, Tier, stored_urgency},
     store::Room,
 };
 
@@ -117,14 +117,37 @@ impl Queue {
             && !stop.is_cancelled()
         {
             *last_overdue_claim = Instant::now();
-            let before = self.oldest_held().map_or(before, |oldest| before.min(oldest.arrival()));
-            if let Some(claim) = self.claim(&**claimant, Some(before)).await {
-                self.promote_oldest();
-                claimant.run(claim);
+            self.claim_overdue(claimant, Tier::Post, before).await;
+            self.claim_by_rank(claimant, Some(Tier::Post), stop).await;
+            if !stop.is_cancelled() {
+                self.claim_overdue(claimant, Tier::Sealing, before).await;
             }
         }
+        self.claim_by_rank(claimant, None, stop).await;
+    }
+
+    /// Claims the oldest job of a tier, if it arrived before `before` and before those that are held.
+    async fn claim_overdue(
+        self: &Arc<Self>,
+        claimant: &Arc<impl Claimant>,
+        tier: Tier,
+        before: i64,
+    ) {
+        let before = self.oldest_held(tier).map_or(before, |oldest| before.min(oldest.arrival()));
+        if let Some(claim) = self.claim(&**claimant, Some(tier), Some(before)).await {
+            self.promote_oldest();
+            claimant.run(claim);
+        }
+    }
+
+    async fn claim_by_rank(
+        self: &Arc<Self>,
+        claimant: &Arc<impl Claimant>,
+        only: Option<Tier>,
+        stop: &CancellationToken,
+    ) {
         while !stop.is_cancelled()
-            && let Some(claim) = self.claim(&**claimant, None).await
+            && let Some(claim) = self.claim(&**claimant, only, None).await
         {
             claimant.run(claim);
         }
@@ -133,21 +156,30 @@ impl Queue {
     async fn claim(
         self: &Arc<Self>,
         claimant: &impl Claimant,
+        only: Option<Tier>,
         overdue_before: Option<i64>,
     ) -> Option<Claim> {
         let rivals = if self.has_other_replicas() { Rivals::OtherReplicas } else { Rivals::None };
-        let claimed = self.store.claim(&self.room(claimant, rivals, overdue_before)).await;
+        let mut room = self.room(claimant, rivals, overdue_before);
+        room.wants.retain(|want| only.is_none_or(|tier| Class::from(want.kind).tier() == tier));
+        let claimed = self.store.claim(&room).await;
         Claim::new(self, claimed.inspect_err(|fault| debug!("no claim: {fault}")).ok()??)
     }
 
-    fn oldest_held(&self) -> Option<Rank> {
-        self.held.lock().values().map(|held| &held.rank).min_by_key(|rank| rank.arrival()).cloned()
+    fn oldest_held(&self, tier: Tier) -> Option<Rank> {
+        let held = self.held.lock();
+        let ranks = held.values().map(|held| &held.rank).filter(|rank| rank.class().tier() == tier);
+        ranks.min_by_key(|rank| rank.arrival()).cloned()
     }
 
-    /// Promotes the oldest job that this replica holds, if it is overdue.
+    /// Promotes the oldest job that this replica holds of each tier, if it is overdue.
     pub(super) fn promote_oldest(&self) {
         let Some(before) = self.ageing.lock().overdue_before() else { return };
-        self.oldest_held().filter(|oldest| oldest.arrival() < before).inspect(Rank::promote);
+        for tier in [Tier::Post, Tier::Sealing] {
+            self.oldest_held(tier)
+                .filter(|oldest| oldest.arrival() < before)
+                .inspect(Rank::promote);
+        }
     }
 
     /// Hands back every job of a replica that is about to exit, so that none waits for its lease to run out.

@@ -38,7 +38,7 @@ pub use self::{
     claiming::Claimant,
     job::{Job, JobStatus, Progress, State, Timings, key_name, ms, name},
     offer::{Offer, OfferedKey},
-    rank::{Class, Level, Rank},
+    rank::{Class, Rank},
     repeats::{Idempotency, Repeats, Submitted},
     spool::{Spool, SpoolFile},
     store::{Entry, Filter, Fingerprint, Postgres, Store, checksum},

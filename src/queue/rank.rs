@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use super::job::Job;
 use crate::filecoin::{Kind, Priority};
 
-/// The oldest job is overdue once this many later ones have succeeded before it.
+/// The oldest job of a tier is overdue once this many later ones have succeeded before it.
 const MOST_OVERTAKEN: usize = 16;
 
 /// Which part of the memory a job may use. Each class leaves some for the more urgent ones.
@@ -35,37 +35,72 @@ impl From<Kind> for Class {
     }
 }
 
+/// Every PoSt is ahead of all sealing, since a late PoSt costs a block or a penalty. Priorities and
+/// ageing order jobs only within a tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
+pub enum Tier {
+    Sealing,
+    Post,
+}
+
+impl Class {
+    pub fn tier(self) -> Tier {
+        if self == Self::Sealing { Tier::Sealing } else { Tier::Post }
+    }
+}
+
+/// A job's place within its tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Grade {
     Asked(Priority),
     Overdue,
     /// A critical WinningPoSt has seconds, and costs the others little.
     Winning,
 }
 
-impl Level {
-    /// The level that a job starts at.
-    fn of(class: Class, priority: Priority) -> Self {
-        match (class, priority) {
-            (Class::Winning, Priority::Critical) => Self::Winning,
-            _ => Self::Asked(priority),
-        }
-    }
+impl Grade {
+    const COUNT: u8 = Priority::Critical as u8 + 3;
 
-    /// The level as a number for workers: the higher, the more urgent.
-    pub fn urgency(self) -> u8 {
+    fn number(self) -> u8 {
         match self {
             Self::Asked(priority) => priority as u8,
-            Self::Overdue => Priority::Critical as u8 + 1,
-            Self::Winning => Priority::Critical as u8 + 2,
+            Self::Overdue => Self::COUNT - 2,
+            Self::Winning => Self::COUNT - 1,
         }
     }
 }
 
-/// A job's first level, as PostgreSQL's `urgency` column holds it. No job starts overdue, so the
-/// column has no number for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Level {
+    tier: Tier,
+    grade: Grade,
+}
+
+impl Level {
+    /// The level that a job starts at.
+    fn of(class: Class, priority: Priority) -> Self {
+        let grade = match (class, priority) {
+            (Class::Winning, Priority::Critical) => Grade::Winning,
+            _ => Grade::Asked(priority),
+        };
+        Self { tier: class.tier(), grade }
+    }
+
+    /// Whether it is that of a PoSt that is critical or overdue.
+    pub fn is_critical_post(self) -> bool {
+        self >= Self::of(Class::Window, Priority::Critical)
+    }
+
+    /// The level as a number for workers: the higher, the more urgent.
+    pub fn urgency(self) -> u8 {
+        self.tier as u8 * Grade::COUNT + self.grade.number()
+    }
+}
+
+/// A job's first place within its tier, as PostgreSQL's `urgency` column holds it. The queries take the
+/// tier from the `kind` column. No job starts overdue, so the column has no number for that.
 pub fn stored_urgency(job: &Job) -> i16 {
-    Level::of(job.kind.into(), job.priority).min(Level::Overdue).urgency().into()
+    Level::of(job.kind.into(), job.priority).grade.min(Grade::Overdue).number().into()
 }
 
 struct Standing {
@@ -111,6 +146,17 @@ impl Rank {
         rank
     }
 
+    /// Behind every job, though it may use the memory of `class`.
+    pub fn last(class: Class) -> Self {
+        Self(Arc::new(Standing {
+            class,
+            first_level: Level::of(Class::Sealing, Priority::Low),
+            deadline: Timestamp::MAX,
+            arrival: i64::MAX,
+            is_overdue: AtomicBool::new(false),
+        }))
+    }
+
     pub fn class(&self) -> Class {
         self.0.class
     }
@@ -120,9 +166,10 @@ impl Rank {
     }
 
     pub fn level(&self) -> Level {
+        let first = self.0.first_level;
         match self.0.is_overdue.load(Relaxed) {
-            true => self.0.first_level.max(Level::Overdue),
-            false => self.0.first_level,
+            true => Level { grade: first.grade.max(Grade::Overdue), ..first },
+            false => first,
         }
     }
 
@@ -159,12 +206,12 @@ mod tests {
 
     #[test]
     fn jobs_go_by_level_then_deadline_then_age() {
-        let (soon, overdue) = (Some(Timestamp::UNIX_EPOCH), Rank::new(Sealing, Low, None, 8));
+        let (soon, overdue) = (Some(Timestamp::UNIX_EPOCH), Rank::new(Window, Low, None, 8));
         overdue.clone().promote();
         let ranks = [
             Rank::new(Winning, Critical, None, 9),
             overdue,
-            Rank::new(Sealing, Critical, None, 7),
+            Rank::new(Window, Critical, None, 7),
             Rank::new(Winning, High, soon, 6),
             Rank::new(Window, High, None, 4),
             Rank::new(Window, High, None, 5),
@@ -173,6 +220,15 @@ mod tests {
         assert!(ranks.is_sorted_by(|a, b| a.order() < b.order()));
         assert!(Rank::first(Window).order() < ranks[1].order());
         assert!(Rank::first(Winning).order() < ranks[0].order());
+    }
+
+    #[test]
+    fn the_last_post_is_ahead_of_the_first_sealing() {
+        let (post, sealing) = (Rank::new(Window, Low, None, i64::MAX), Rank::first(Sealing));
+        assert!(post.order() < sealing.order());
+        assert!(post.level().urgency() > sealing.level().urgency());
+        assert!(!sealing.level().is_critical_post());
+        assert!(Rank::new(Sealing, Low, None, 9).order() < Rank::last(Window).order());
     }
 
     #[test]

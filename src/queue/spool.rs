@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     ops::Range,
-    os::unix::fs::FileExt,
+    os::unix::fs::{DirBuilderExt, FileExt},
     path::{Path, PathBuf},
     sync::Arc,
     thread,
@@ -19,7 +19,10 @@ use tempfile::{NamedTempFile, TempPath};
 use tracing::warn;
 use uuid::Uuid;
 
-use crate::health::{Disk, Fault};
+use crate::{
+    health::{Disk, Fault},
+    private,
+};
 
 /// Sealing leaves this much of the disk free for PoSt, or an eighth of a smaller disk.
 const POST_BYTES: u64 = 1 << 30;
@@ -51,7 +54,7 @@ pub struct SpoolFile {
 /// Moves a file of the data folder to where nothing reads or deletes it.
 pub fn set_aside(data_dir: &Path, path: &Path) -> io::Result<()> {
     let dir = data_dir.join("orphans");
-    fs::create_dir_all(&dir)?;
+    private::create_dir_all(&dir)?;
     warn!("{} belongs to no stored job, and moves to {}", path.display(), dir.display());
     let name = path.file_name().unwrap_or_default().display();
     fs::rename(path, dir.join(format!("{}-{name}", Timestamp::now().as_second())))
@@ -83,7 +86,7 @@ impl Spool {
 
     /// Makes the folder, unless it is there.
     pub fn restore(&self) -> Result<()> {
-        match fs::create_dir(&self.dir) {
+        match fs::DirBuilder::new().mode(0o700).create(&self.dir) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             made => made.with_context(|| format!("cannot make {}", self.dir.display())),
         }

@@ -1,6 +1,6 @@
-//! Tokens, TLS, compressed bodies, and the limits on uploads.
+//! Tokens, TLS, the data folder's mode, compressed bodies, and the limits on uploads.
 
-use std::{fs, net::TcpStream};
+use std::{fs, net::TcpStream, os::unix::fs::PermissionsExt, path::Path};
 
 use tempfile::TempDir;
 
@@ -45,7 +45,8 @@ fn a_token_guards_all_but_the_probes_and_stays_out_of_the_log() {
     let metrics = server.call("GET", "/metrics", &[("Authorization", "Bearer new-secret")], &[]);
     let metrics = metrics.into_body().read_to_string().unwrap();
     for (reason, count) in [("no_token", 3 * routes.len()), ("wrong_token", routes.len())] {
-        let line = format!("proofd_calls_denied_total{{reason=\"{reason}\"}} {count}\n");
+        let line =
+            format!("proofd_calls_denied_total{{protocol=\"http\",reason=\"{reason}\"}} {count}\n");
         assert!(metrics.contains(&line), "{metrics}");
     }
     for path in ["/healthz", "/readyz", "/openapi.json"] {
@@ -72,6 +73,22 @@ fn the_network_is_not_served_without_a_token_unless_asked() {
         |flags: &[&str]| complaint(serve(&PARAMS, flags).arg("--data-dir").arg(data.path()));
     assert!(refusal(&["--listen=0.0.0.0:0"]).contains("--allow-unauthenticated"));
     assert!(refusal(&["--listen=127.0.0.1:0", "--token="]).contains("a token is empty"));
+}
+
+pub fn is_private(path: &Path) -> bool {
+    fs::metadata(path).unwrap().permissions().mode() & 0o077 == 0
+}
+
+#[test]
+fn a_data_folder_that_holds_other_files_stays_open_and_its_jobs_do_not() {
+    let data = TempDir::new().unwrap();
+    fs::set_permissions(&data, fs::Permissions::from_mode(0o755)).unwrap();
+    fs::write(data.path().join("notes"), "").unwrap();
+    let server = Server::in_folder(&mut serve(&PARAMS, &[]), data.into());
+    assert!(!is_private(server.data.path()));
+    for name in ["spool", "jobs.sqlite", "jobs.sqlite-wal", "jobs.sqlite-shm"] {
+        assert!(is_private(&server.data.path().join(name)), "{name}");
+    }
 }
 
 #[test]

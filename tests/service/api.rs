@@ -84,7 +84,7 @@ fn other_mistakes_are_problems_too() {
     }
 
     let mut stream = TcpStream::connect(server.address()).unwrap();
-    stream.write_all(b"POST /proofs HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: 3000000000\r\n\r\n").unwrap();
+    stream.write_all(b"POST /proofs HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: 3000000000\r\n\r\n").unwrap();
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.1 413") && answer.contains("body_too_large"), "{answer}");

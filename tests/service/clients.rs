@@ -22,7 +22,8 @@ fn send(server: &Server, bytes: impl AsRef<[u8]>) -> TcpStream {
 }
 
 fn post_head(headers: &str) -> Vec<u8> {
-    format!("POST /proofs HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}\r\n\r\n").into()
+    format!("POST /proofs HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n\r\n")
+        .into()
 }
 
 /// All that the service sends before it closes the connection.

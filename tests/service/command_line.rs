@@ -36,6 +36,16 @@ fn prove_prints_the_proof_or_the_problem() {
 }
 
 #[test]
+fn prove_prints_the_services_warnings() {
+    let (server, mut request) = (Server::start(&[]), sample("--kind window_post"));
+    let file = server.data.path().join("request.json");
+    request["priorty"] = "low".into();
+    fs::write(&file, request.to_string()).unwrap();
+    let said = exits(0, proofd().args(["prove", "--url", &server.url]).arg(&file));
+    assert!(said.contains("priorty is unknown, and was ignored; did you mean priority?"), "{said}");
+}
+
+#[test]
 fn the_exit_code_says_what_went_wrong() {
     let (keys, server) = (TempDir::new().unwrap(), Server::start(&[]));
     let (keyless, guarded) = (Server::with_keys(keys.path(), &[]), Server::start(&["--token=a"]));

@@ -277,6 +277,12 @@ fn a_bad_database_url_is_named_without_its_password() {
     for (url, cause) in [
         ("host=db password=secret", "not of the form postgres://"),
         ("postgres://me:secret/x@db/jobs", "%2F"),
+        ("postgres://localhost:1/secret@db/jobs", "%2F"),
+        ("postgres://localhost:1?secret@db/jobs", "%2F"),
+        ("postgres://me:secret${END}@db/jobs", "placeholder"),
+        ("'postgres://me:secret@db/jobs'", "quotes"),
+        ("postgres://db/jobs?sslmode=require?password=secret", "& between its parameters"),
+        ("postgres://db/jobs?passwd=secret&sslmode=wrong", "parameter: passwd"),
     ] {
         let error = complaint(proofd().args(["serve", "--database-url", url]).current_dir(&dir));
         assert!(error.contains(cause) && !error.contains("secret"), "{error}");

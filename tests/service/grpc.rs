@@ -281,14 +281,17 @@ fn messages_wait_in_memory_or_on_the_disk_while_every_turn_is_taken() {
 }
 
 #[test]
-fn it_has_the_tokens_of_http_unless_it_is_told_otherwise() {
-    let (server, mut client, dir) = start(&PARAMS, &["--token=sesame"]);
+fn it_has_the_tokens_of_http_or_none_as_chosen() {
+    let (server, mut client, dir) = start(&PARAMS, &["--token=sesame", "--grpc-insecure=false"]);
     client.refuses("GetStatus", &Wire::default(), Code::Unauthenticated, "token");
     client.token = "barley";
     client.refuses("GetStatus", &Wire::default(), Code::Unauthenticated, "not one of");
     client.token = "sesame";
     let metrics = client.call("GetMetrics", &Wire::default()).text(1);
-    assert!(metrics.contains("proofd_calls_denied_total{reason=\"wrong_token\"} "), "{metrics}");
+    assert!(
+        metrics.contains("proofd_calls_denied_total{protocol=\"grpc\",reason=\"wrong_token\"} "),
+        "{metrics}"
+    );
     assert_eq!(client.call("GetStatus", &Wire::default()).all(1).len(), 1);
 
     let socket = format!("--grpc-listen=unix://{}/cuzk.sock", dir.path().display());

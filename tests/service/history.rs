@@ -84,7 +84,7 @@ fn pages_that_nobody_reads_are_cut_off_and_do_not_pile_up() {
     let ask = || {
         let mut stream = TcpStream::connect(server.address()).unwrap();
         rustix::net::sockopt::set_socket_recv_buffer_size(&stream, 4096).unwrap();
-        stream.write_all(b"GET /proofs HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
+        stream.write_all(b"GET /proofs HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
         stream.read_exact(&mut [0; 12]).unwrap();
         stream
     };

@@ -188,6 +188,16 @@ fn a_wrong_setting_stops_it_with_the_cause() {
     assert!(exits(2, command().env_remove("MINER_API_INFO")).contains("set MINER_API_INFO"));
     let said = with_info(2, "secret:miner");
     assert!(said.contains("neither a URL nor a multiaddress") && !said.contains("secret"));
+    let info = miner.api_info("secret");
+    for (slip, cause) in [
+        (format!("\"{info}\""), "its quotes were left in"),
+        (format!("MINER_API_INFO={info}"), "name was left in"),
+        (format!("export MINER_API_INFO='{info}'"), "name was left in"),
+    ] {
+        let said = with_info(2, &slip);
+        assert!(said.contains(cause) && said.contains("from MINER_API_INFO"), "{said}");
+        assert!(!said.contains("secret"), "{said}");
+    }
     assert!(
         with_info(6, &miner.api_info("forged")).contains("refuses the token in MINER_API_INFO")
     );

@@ -1,6 +1,6 @@
 //! Tokens with names, roles and miners.
 
-use std::fs;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -14,6 +14,7 @@ use crate::{
 
 const SETTINGS: &str = r#"
 token = "old-secret"
+grpc_insecure = false
 
 [named_tokens.viewer]
 token = "viewer-secret"
@@ -123,7 +124,8 @@ fn a_token_has_its_role_its_miners_and_its_own_idempotency_keys() {
     }
     assert!(!setup.log().contains("secret"));
 
-    fs::write(setup.dir.path().join("settings"), SETTINGS.replace(r#""f07", 70"#, "8")).unwrap();
+    fs::write(setup.dir.path().join("settings"), SETTINGS.replace(r#"["f07", 70]"#, "'f08'"))
+        .unwrap();
     setup.server.signal("HUP");
     until(|| setup.call("seven", "GET", other.location()).status == 200);
     assert_eq!(setup.post("seven", &seventh).refusal(), (403, "forbidden"));
@@ -158,21 +160,60 @@ fn grpc_has_the_same_roles_and_miners() {
     until(|| !current_job(&viewer).is_empty());
     assert_eq!(current_job(&seven), "");
     let metrics = viewer.call("GetMetrics", &Wire::default()).text(1);
-    assert!(metrics.contains("proofd_calls_denied_total{reason=\"role\"} 5\n"), "{metrics}");
+    assert!(
+        metrics.contains("proofd_calls_denied_total{protocol=\"grpc\",reason=\"role\"} 5\n"),
+        "{metrics}"
+    );
+}
+
+#[test]
+fn revoking_a_token_ends_its_streams_and_waits_and_no_others() {
+    let Setup { server, dir, _stalled: (_keys, stall) } = Setup::start();
+    let call = |who: &str, path: &str| {
+        server.call("GET", path, &[("Authorization", &format!("Bearer {who}-secret"))], &[])
+    };
+    let token = [("Authorization", "Bearer old-secret")];
+    let job = server.post_with(&token, of_miner(7).to_string());
+    let [revoked, narrowed, kept] =
+        ["viewer", "seven", "old"].map(|who| call(who, &format!("{}/events", job.location())));
+    let mut grpc = Client::unix(&dir.path().join("grpc"));
+    grpc.token = "all-secret";
+    let status = |job: &str| Answer::from(call("old", job)).body;
+
+    thread::scope(|scope| {
+        let wait = scope.spawn(|| call("viewer", &format!("{}?wait=1000", job.location())));
+        let prove = scope.spawn(|| grpc.raw("Prove", submission(&of_miner(7), "held").framed()));
+        until(|| status("/proofs")["jobs"].as_array().unwrap().len() == 2);
+        let settings = SETTINGS.replace("viewer-secret", "next-secret").replace(r#""f07", "#, "");
+        fs::write(dir.path().join("settings"), settings.replace("all-secret", "new-secret"))
+            .unwrap();
+        server.signal("HUP");
+        assert_eq!(Answer::from(wait.join().unwrap()).refusal(), (401, "unauthorized"));
+        assert_eq!(prove.join().unwrap().unwrap_err().0, Code::Unauthenticated);
+    });
+    drop(stall);
+    let got_proof = [revoked, narrowed, kept]
+        .map(|stream| stream.into_body().read_to_string().unwrap().contains("succeeded"));
+    assert_eq!(got_proof, [false, false, true]);
 }
 
 #[test]
 fn a_wrong_entry_is_named_and_its_token_is_not() {
     let data = TempDir::new().unwrap();
     for (table, cause) in [
-        ("{a = {token = '1234', role = 'reed'}}", "\"a\": unknown variant `reed`"),
-        ("{a = {token = '1234'}}", "missing field `role`"),
+        ("{a = {token = '1234', role = 'reed'}}", "\"a\": its role is not read, submit or admin"),
+        ("{a = {token = '1234'}}", "its role is not"),
         ("{a = {token = '1234', role = 'read', miner = [7]}}", "unknown field `miner`"),
         ("{a = {token = '1234', role = 'read', miners = ['f3']}}", "not a number or an ID address"),
         ("{a = {token = '1234', role = 'read', miners = []}}", "its miners are empty"),
         ("{a = {token = 1234, role = 'read'}}", "not in quotes"),
         ("{a = {token = 'full', role = 'read'}}", "the same as another"),
         ("{'a b' = {token = '1234', role = 'read'}}", "a name has 1 to 64"),
+        ("{a = {token = 'read', role = '1234'}}", "its role is not"),
+        ("{a = {token = 'b', role = 'read', miners = '1234x'}}", "one of its miners"),
+        ("{a = {token = 'b', role = 'read', 1234 = 1}}", "unknown field"),
+        ("{a = {token = '$A1234', role = 'read'}}", "placeholder"),
+        ("{1234 = {role = 'read'}}", "not a table of token"),
         ("{a = '1234'}", "not a table of token"),
         ("{a = {token = '1234'", "not a TOML table"),
     ] {

@@ -77,6 +77,20 @@ fn sealing_leaves_places_and_memory_for_post() {
 }
 
 #[test]
+fn critical_sealing_waits_behind_a_post_of_low_priority() {
+    let server = Server::start(&["--devices=0"]);
+    server.call("PUT", "/provers/0/pause", &[], &[]);
+    until(|| server.prover(0)["state"] == "paused");
+    let jobs = [("porep", "critical"), ("window_post", "low")].map(|(kind, priority)| {
+        let mut request = sample(&format!("--kind {kind}"));
+        request["priority"] = priority.into();
+        server.post(request)
+    });
+    let [sealing, post] = jobs.map(|job| server.get(job.location()).body["queue_position"].take());
+    assert!(post.as_u64().unwrap() < sealing.as_u64().unwrap());
+}
+
+#[test]
 fn a_low_priority_job_ends_while_higher_ones_still_wait() {
     let ((keys, stall), mut request) = (stalled_keys(), sample("--kind window_post"));
     let server = Server::with_keys(keys.path(), &["--dev-params", "--devices=0"]);

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
+    access::is_private,
     cluster::Cluster,
     fleet::replica,
     lotus::stored_calls,
@@ -78,6 +79,9 @@ fn a_data_folder_opens_whole() {
         let mut command = serve(&PARAMS, &["--dev-params", RETENTION]);
         let server = Server::in_folder(&mut command, copy_of(release, "data").into());
         has_every_job(&server, release, "sqlite.json");
+        for name in ["", "spool", "jobs.sqlite", "jobs.sqlite-wal", "jobs.sqlite-shm"] {
+            assert!(is_private(&server.data.path().join(name)), "{name}");
+        }
     }
 }
 
@@ -115,4 +119,5 @@ fn a_lotus_worker_answers_the_calls_in_its_folder() {
     assert_eq!(miner.result_of(&call).1, json!([call, "Bw==", null]));
     assert_eq!(service.lock().requests.len(), 1);
     until(|| stored_calls(&data) == 0);
+    assert!(is_private(&data.path().join("lotus-calls")));
 }

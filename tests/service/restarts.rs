@@ -79,7 +79,9 @@ fn with_a_socket_from_systemd_a_restart_refuses_no_connection() {
     assert_eq!(server.url, format!("http://{address}"));
     let ask = || {
         let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
-        stream.write_all(b"GET /healthz HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n").unwrap();
+        stream
+            .write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+            .unwrap();
         stream.read_to_string(&mut answer).unwrap();
         assert!(answer.starts_with("HTTP/1.1 200"), "{answer:?}");
     };

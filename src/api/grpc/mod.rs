@@ -22,26 +22,26 @@ use tonic::Status;
 
 use self::wire::Refusal;
 use super::{
+    browser,
     guard::{Guard, credentials},
     tokens::Tokens,
     upload::Uploads,
 };
-use crate::pipeline::{Role, Service};
+use crate::pipeline::{Protocol, Role, Service};
 
 const ENGINE: &str = "cuzk.v1.ProvingEngine";
 
 async fn authorise(
     State((guard, role)): State<(Guard, Role)>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let identity = guard.admit(credentials(request.headers(), "bearer"), role)?;
-    request.extensions_mut().insert(identity);
-    Ok(next.run(request).await)
+    let token = credentials(request.headers(), "bearer").map(Into::into);
+    Ok(guard.pass(token, role, request, next).await?)
 }
 
 pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> Router {
-    let guard = Guard { tokens, metrics: service.metrics.clone() };
+    let guard = Guard { protocol: Protocol::Grpc, tokens, service: service.clone() };
     let methods = [
         ("SubmitProof", Role::Submit, post(jobs::submit)),
         ("AwaitProof", Role::Read, post(jobs::wait)),
@@ -54,7 +54,7 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> R
     ];
     let unknown =
         || async { Refusal(Status::unimplemented(format!("it is not a call of {ENGINE}"))) };
-    methods
+    let router = methods
         .into_iter()
         .fold(standard::router(service.clone()), |router, (name, role, method)| {
             let authorise = middleware::from_fn_with_state((guard.clone(), role), authorise);
@@ -62,5 +62,7 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> R
         })
         .fallback(unknown)
         .layer(Extension(uploads))
-        .with_state(service)
+        .with_state(service);
+    // A browser speaks HTTP/2 only with TLS, whose certificate already rules out a foreign host.
+    browser::protect::<Refusal>(router, guard, None)
 }

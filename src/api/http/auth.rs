@@ -29,34 +29,30 @@ fn needed_role(request: &Request) -> Role {
     }
 }
 
-pub async fn require(State(guard): State<Guard>, mut request: Request, next: Next) -> Response {
-    match guard.admit(credentials(request.headers(), "bearer"), needed_role(&request)) {
-        Ok(identity) => {
-            request.extensions_mut().insert(identity);
-            next.run(request).await
-        }
-        Err(error) => refusal("Bearer", error),
-    }
+pub async fn require(State(guard): State<Guard>, request: Request, next: Next) -> Response {
+    let token = credentials(request.headers(), "bearer").map(Into::into);
+    let answer = guard.pass(token, needed_role(&request), request, next).await;
+    answer.unwrap_or_else(|error| refusal("Bearer", error))
 }
 
 /// Also takes the token as a password, which a browser asks for. A browser repeats that for any site
 /// that sends it here, so it is only for routes that change nothing.
 pub async fn require_in_browser(
     State(guard): State<Guard>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Response {
     let login = credentials(request.headers(), "basic")
         .and_then(|text| String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok());
     let password = login.as_ref().and_then(|login| Some(login.split_once(':')?.1));
-    match guard.admit(password.or(credentials(request.headers(), "bearer")), Role::Read) {
-        Ok(identity) => {
-            request.extensions_mut().insert(identity);
-            next.run(request).await
-        }
-        Err(_) => refusal(
-            "Basic realm=\"proofd\"",
-            ApiError::Unauthorized("give any user name, and a token as the password"),
-        ),
+    let token = password.or(credentials(request.headers(), "bearer")).map(String::from);
+    let challenge = || {
+        let error = ApiError::Unauthorized("give any user name, and a token as the password");
+        refusal("Basic realm=\"proofd\"", error)
+    };
+    // Every login starts with a call that has no token, so that is no denial to record.
+    if token.is_none() && !guard.tokens.is_empty() {
+        return challenge();
     }
+    guard.pass(token, Role::Read, request, next).await.unwrap_or_else(|_| challenge())
 }

@@ -32,9 +32,14 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
 pub use self::{job::Job, page::TraceUrl, problem::Problem};
-use super::{guard::Guard, tokens::Tokens, upload::Uploads};
+use super::{
+    browser::{self, LocalNames},
+    guard::Guard,
+    tokens::Tokens,
+    upload::Uploads,
+};
 use crate::{
-    pipeline::{Identity, Service, ServiceError, Status},
+    pipeline::{Identity, Protocol, Service, ServiceError, Status},
     timeline,
 };
 
@@ -87,7 +92,10 @@ fn guarded(guard: Guard) -> OpenApiRouter<Arc<Service>> {
         .route_layer(middleware::from_fn_with_state(guard, auth::require));
     let refusals = [
         ("401", "The service has tokens, and this is not one"),
-        ("403", "The token's role or miners do not allow this"),
+        (
+            "403",
+            "The token's role or miners do not allow this, or it comes from a page of another site",
+        ),
     ];
     for (status, description) in refusals {
         let problem = Content::new(Some(Ref::from_schema_name("Problem")));
@@ -106,17 +114,18 @@ fn guarded(guard: Guard) -> OpenApiRouter<Arc<Service>> {
 pub fn router(
     service: Arc<Service>,
     tokens: Tokens,
+    names: Option<LocalNames>,
     uploads: Arc<Uploads>,
     traces: TraceUrl,
 ) -> Router {
-    let guard = Guard { tokens, metrics: service.metrics.clone() };
+    let guard = Guard { protocol: Protocol::Http, tokens, service: service.clone() };
     let (router, mut document) = guarded(guard.clone()).split_for_parts();
     let (probes, theirs) = OpenApiRouter::new()
         .routes(routes!(probes::health))
         .routes(routes!(probes::ready))
         .split_for_parts();
     document.merge(theirs);
-    let login = middleware::from_fn_with_state(guard, auth::require_in_browser);
+    let login = middleware::from_fn_with_state(guard.clone(), auth::require_in_browser);
     // Its default validator is a service on the internet.
     let docs =
         SwaggerUi::new("/docs").config(Config::from("../openapi.json").validator_url("none"));
@@ -126,7 +135,7 @@ pub fn router(
         Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the handler panicked")
             .into_response()
     };
-    router
+    let router = router
         .route("/openapi.json", get(Json(document)))
         .route("/", get(page::show).route_layer(login))
         .merge(docs)
@@ -149,5 +158,6 @@ pub fn router(
             "method_not_allowed",
             "see /openapi.json for the methods",
         ))
-        .with_state(service)
+        .with_state(service);
+    browser::protect::<Problem>(router, guard, names)
 }

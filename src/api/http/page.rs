@@ -17,7 +17,7 @@ use uuid::Uuid;
 use super::{job::Job, problem::Problem};
 use crate::{
     filecoin::{Kind, Subject},
-    pipeline::{Identity, KeyStatus, Purpose, Refusal, Service, Status},
+    pipeline::{Denial, Identity, KeyStatus, Purpose, Refusal, Service, Status},
     provers::ProverStatus,
     queue::{Filter, JobStatus, name},
     timeline::{self, Report, Timeline, Waterfall},
@@ -126,6 +126,26 @@ fn refusals(refusals: &[Refusal]) -> Markup {
                         td { time { (at.strftime("%F %T")) } }
                         td { @if let Some(kind) = kind { (kind) } }
                         td { (code) ": " (detail) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn denials(denials: &[Denial]) -> Markup {
+    html! {
+        @if !denials.is_empty() {
+            h2 { "Denied calls" }
+            table {
+                tr { th { "Last at (UTC)" } th { "Calls" } th { "From" } th { "Last call" } th { "Detail" } }
+                @for Denial { protocol, reason, caller, count, at, peer, call, detail } in denials {
+                    tr {
+                        td { time { (at.strftime("%F %T")) } }
+                        td { (count) }
+                        td { @if let Some(peer) = peer { (peer) } @if let Some(caller) = caller { small { (caller) } } }
+                        td { (call) small { (name(protocol)) } }
+                        td.bad { (name(reason)) ": " (detail) }
                     }
                 }
             }
@@ -243,6 +263,7 @@ pub async fn show(
             }
             (figures(&status))
             (provers(&status.provers))
+            (denials(&status.denials))
             @if let Some(drawn) = drawn { (drawn) }
             (refusals(&status.refusals))
             @for (title, list) in &lists { h2 { (title) } (jobs(list, &url)) }

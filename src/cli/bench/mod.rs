@@ -60,7 +60,7 @@ pub struct Args {
     json: bool,
 
     /// Measure a running service, in place of one started with --dev-params
-    #[arg(long, env = "PROOFD_URL")]
+    #[arg(long, env = "PROOFD_URL", hide_env_values = true)]
     url: Option<String>,
 
     #[command(flatten)]

@@ -115,7 +115,7 @@ impl Processor {
                 self.client.check_access().and_then(|()| self.client.check_ready(kind, None));
             match &ready {
                 Ok(()) if was_ready => {}
-                Ok(()) => info!("proofd at {} can prove a {kind}", self.client.url),
+                Ok(()) => info!("proofd at {} can prove a {kind}", self.client.shown_url()),
                 Err(cause) => error!(cause = cause.to_string(), "no {kind} can be proved now"),
             }
             was_ready = ready.is_ok();

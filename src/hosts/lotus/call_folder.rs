@@ -11,7 +11,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use tracing::warn;
+
 use super::call::{Call, SectorId, Task};
+use crate::private;
 
 /// Ends the name of a file that is still being written.
 const PARTIAL: &str = ".partial";
@@ -36,7 +39,10 @@ fn call_named(name: &str) -> Option<Call> {
 impl CallFolder {
     /// Makes the folder if there is none. The error is [`InUse`] if another process has it open.
     pub fn open(dir: &Path) -> anyhow::Result<Self> {
-        fs::create_dir_all(dir)?;
+        private::create_dir_all(dir)?;
+        if let Err(error) = private::restrict(dir) {
+            warn!("other users can list {}, whose mode cannot be changed: {error}", dir.display());
+        }
         let handle = File::open(dir)?;
         match handle.try_lock() {
             Ok(()) => Ok(Self { dir: dir.into(), handle }),

@@ -20,7 +20,7 @@ use super::{
     ApiInfo,
     call::{Call, CallError, SectorId, Task},
 };
-use crate::filecoin::SectorSize;
+use crate::{filecoin::SectorSize, secrets::masked_url};
 
 const CALL_TIME: Duration = Duration::from_secs(30);
 
@@ -95,7 +95,7 @@ impl Miner {
 
     fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, MinerError> {
         let ApiInfo { token, url } = &self.api;
-        let unreachable = |cause: String| MinerError::Unreachable { url: url.clone(), cause };
+        let unreachable = |cause: String| MinerError::Unreachable { url: masked_url(url), cause };
         let name = format!("Filecoin.{method}");
         let request = json!({"jsonrpc": "2.0", "id": 1, "method": name, "params": params});
         let post = self.agent.post(url).header(header::AUTHORIZATION, format!("Bearer {token}"));

@@ -2,21 +2,23 @@
 
 use std::{io::Read, ops::Range, thread, time::Duration};
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use ureq::{
     Agent, Body,
     http::{
-        StatusCode, Uri,
-        header::{CONTENT_RANGE, RANGE},
+        Response, StatusCode, Uri,
+        header::{CONTENT_RANGE, LOCATION, RANGE},
     },
 };
+use url::Url;
 
-use crate::progress::Meter;
+use crate::{progress::Meter, proxy, secrets::masked_url};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Asking for a file's size is retried only briefly, so that a wrong address is reported at once.
 const RETRIES_FOR_SIZE: u32 = 2;
+const MOST_REDIRECTS: usize = 10;
 
 /// The end of a file whose size is unknown.
 pub const UNKNOWN: u64 = u64::MAX;
@@ -82,35 +84,51 @@ pub struct Transfer<'a> {
 
 impl Gateway {
     pub fn new(url: &str, patience: &Patience) -> Result<Self> {
-        let uri = url
-            .parse::<Uri>()
-            .ok()
-            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let authority = uri.as_ref().and_then(Uri::authority);
-        let authority = authority
-            .ok_or_else(|| anyhow!("the gateway {url:?} is not an http:// or https:// URL"))?;
+        let name = masked_url(url);
+        let is_http = |uri: &Uri| matches!(uri.scheme_str(), Some("http" | "https"));
+        let uri = url.parse().ok().filter(|uri| is_http(uri) && Url::parse(url).is_ok());
+        let uri =
+            uri.with_context(|| format!("the gateway {name:?} is not an http:// or https:// URL"))?;
+        // A proxy that cannot be read is a wrong setting, and no fault of the gateway.
+        proxy::for_url(&uri)?;
         ensure!(!patience.stall_timeout.is_zero(), "--stall-timeout must be more than zero");
-        let host = authority.as_str().rsplit('@').next().unwrap_or_default();
         let limit = Some(patience.stall_timeout);
         let config = Agent::config_builder()
             .user_agent(concat!("proofd/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
+            .max_redirects(0)
             .timeout_resolve(limit)
             .timeout_connect(limit)
             .timeout_per_read(limit);
         Ok(Self {
             agent: config.build().into(),
             url: url.trim_end_matches('/').into(),
-            name: url.replacen(authority.as_str(), host, 1),
+            name,
             retries: patience.retries,
         })
     }
 
+    /// Follows redirects itself, since one to another scheme or host may need another proxy.
+    fn call(&self, cid: &str, range: &str) -> Result<Response<Body>> {
+        let mut url = Url::parse(&format!("{}/{cid}", self.url))?;
+        for _ in 0..=MOST_REDIRECTS {
+            let uri: Uri = url.as_str().parse()?;
+            let request = self.agent.get(&uri).header(RANGE, range);
+            let response = request.config().proxy(proxy::for_url(&uri)?).build().call()?;
+            match response.headers().get(LOCATION) {
+                Some(next) if response.status().is_redirection() => {
+                    url = url.join(next.to_str()?)?
+                }
+                _ => return Ok(response),
+            }
+        }
+        bail!("too many redirects")
+    }
+
     fn get(&self, cid: &str, span: Range<u64>) -> Result<Answer, Fault> {
         let last = if span.end == UNKNOWN { String::new() } else { (span.end - 1).to_string() };
-        let request = self.agent.get(format!("{}/{cid}", self.url));
-        let request = request.header(RANGE, format!("bytes={}-{last}", span.start));
-        let (head, body) = request.call().map_err(passing)?.into_parts();
+        let range = format!("bytes={}-{last}", span.start);
+        let (head, body) = self.call(cid, &range).map_err(passing)?.into_parts();
         let refusal = || anyhow!("it answers {} for {cid}", head.status);
         match head.status {
             StatusCode::OK if body.mime_type() == Some("text/html") => {

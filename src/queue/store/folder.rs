@@ -1,6 +1,7 @@
 //! The data folder: opening it, however late its disk allows that, and finding its faults.
 
 use std::{
+    ffi::OsString,
     fs::{self, File, TryLockError},
     io::ErrorKind,
     os::unix::fs::{FileExt, MetadataExt},
@@ -17,7 +18,24 @@ use super::{
     Unsuitable,
     sqlite::{self, Sqlite},
 };
-use crate::queue::spool::{Fate, Spool};
+use crate::{
+    private,
+    queue::spool::{Fate, Spool},
+};
+
+/// What a service or a Lotus worker keeps in a data folder.
+const OWN_ENTRIES: [&str; 10] = [
+    sqlite::FILE_NAME,
+    "jobs.sqlite-wal",
+    "jobs.sqlite-shm",
+    "spool",
+    "orphans",
+    "reserve",
+    "probe",
+    "matrices",
+    "digests",
+    "lotus-calls",
+];
 
 /// The folder as this process has taken it.
 struct Taken {
@@ -66,8 +84,29 @@ impl DataFolder {
         self.taken.lock().as_ref()?.sqlite.clone()
     }
 
+    /// Closes the service's own entries to other users. The folder itself stays as it is if it holds
+    /// anything else, such as keys or a socket, which others may need.
+    fn make_private(&self) -> Result<()> {
+        for path in OWN_ENTRIES.map(|name| self.dir.join(name)) {
+            if let Err(error) = private::restrict(&path) {
+                warn!(
+                    "other users can read {}, whose mode cannot be changed: {error}",
+                    path.display()
+                );
+            }
+        }
+        let is_own =
+            |name: OsString| name == "lost+found" || OWN_ENTRIES.iter().any(|own| name == *own);
+        if fs::read_dir(&self.dir)?.all(|entry| entry.is_ok_and(|entry| is_own(entry.file_name())))
+        {
+            // It fails for a volume that belongs to root, and the entries are private without it.
+            let _ = private::restrict(&self.dir);
+        }
+        Ok(())
+    }
+
     fn take(&self) -> Result<Taken> {
-        fs::create_dir_all(&self.dir).map_err(of_set_up)?;
+        private::create_dir_all(&self.dir).map_err(of_set_up)?;
         let writable = rustix::fs::access(&self.dir, Access::WRITE_OK);
         let lock =
             writable.map_err(Into::into).and_then(|()| File::open(&self.dir)).map_err(of_set_up)?;
@@ -75,6 +114,7 @@ impl DataFolder {
             Err(TryLockError::WouldBlock) => bail!(Unsuitable("another proofd is using it".into())),
             locked => locked?,
         }
+        self.make_private()?;
         if self.holds_jobs {
             let sqlite = Sqlite::open(&self.dir, self.spool.clone())?;
             self.spool.tidy(|id| sqlite.fate(id))?;

@@ -223,6 +223,23 @@ async fn claims_go_by_rank_and_the_queue_has_a_limit(store: &Store) {
     assert!(store.claim(&room()).await.unwrap().is_none());
 }
 
+async fn a_post_is_ahead_of_sealing_of_any_priority(store: &Store) {
+    let mut expected = Vec::new();
+    for (kind, key, priority, deadline) in [
+        (Kind::Porep, "a", Critical, Some(Timestamp::UNIX_EPOCH)),
+        (Kind::WindowPost, "b", Low, None),
+    ] {
+        let job = Job { deadline, key: Some(key.into()), ..Job::blank(kind, priority, 1) };
+        expected.insert(0, (add(store, |new| new.job = job).await.id, kind));
+    }
+    assert_eq!(*store.line().await.unwrap(), *expected);
+    for (id, _) in expected {
+        let claimed = store.claim(&room()).await.unwrap().unwrap();
+        let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
+        assert!(job.id == id && end(store, &job, claimed.lease).await);
+    }
+}
+
 async fn only_the_latest_lease_ends_a_job(store: &Store) {
     let job = add(store, |_| ()).await;
     let ended = Job { state: State::Succeeded(vec![1]), ..job.clone() };
@@ -258,6 +275,7 @@ async fn suite(cluster: Option<&Cluster>) {
     requests_outlive_the_process_until_the_job_ends(&dir, cluster).await;
     let store = open(&dir, cluster).await;
     claims_go_by_rank_and_the_queue_has_a_limit(&store).await;
+    a_post_is_ahead_of_sealing_of_any_priority(&store).await;
     only_the_latest_lease_ends_a_job(&store).await;
     a_claim_takes_only_what_there_is_room_for(&store).await;
     a_job_may_be_stored_after_its_end(&store).await;

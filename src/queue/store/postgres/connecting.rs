@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow};
 use sqlx::{
     ConnectOptions, Row, SqlSafeStr,
     migrate::{MigrateError, Migration, MigrationType, Migrator},
@@ -15,7 +15,7 @@ use sqlx::{
 use tokio::time::timeout;
 
 use super::{
-    Postgres,
+    Postgres, address,
     session::{PATIENCE, Pool, fault},
 };
 use crate::{
@@ -71,14 +71,7 @@ impl Postgres {
     /// Connects and migrates. A database that does not answer has a fault until a probe finds it
     /// sound. No error quotes the URL, which may hold a password.
     pub async fn connect(url: &str, lease: Duration) -> Result<Self> {
-        let url = url.trim();
-        ensure!(
-            url.starts_with("postgres://") || url.starts_with("postgresql://"),
-            "--database-url is not of the form postgres://USER:PASSWORD@HOST/DATABASE"
-        );
-        let options: PgConnectOptions = url.parse().context(
-            "--database-url cannot be read; in a password, write / as %2F, # as %23 and ? as %3F",
-        )?;
+        let options = address::parse(url)?;
         let (options, health) = (
             options.application_name("proofd").disable_statement_logging(),
             Arc::<Health>::default(),

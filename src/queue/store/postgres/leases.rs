@@ -26,7 +26,7 @@ macro_rules! claim {
                  SELECT first.number
                  FROM unnest($1, $2, $3, $4, $5) AS want (key, loaded, host_bytes, patience, urgency),
                  LATERAL (
-                     SELECT number, urgency, deadline_ms FROM proofd_jobs
+                     SELECT number, kind, urgency, deadline_ms FROM proofd_jobs
                      WHERE status = 'queued' AND key = want.key AND urgency >= want.urgency
                        AND host_bytes <= want.host_bytes AND id <> ALL($6) AND number < $8
                        AND (want.patience = 0
@@ -50,7 +50,8 @@ impl Postgres {
             Some(_) => claim!("number", "first.number"),
             None => claim!(
                 "urgency DESC, deadline_ms, number",
-                "first.urgency DESC, first.deadline_ms, want.loaded DESC, first.number"
+                "first.kind IN ('porep', 'snap'), first.urgency DESC, first.deadline_ms,
+                 want.loaded DESC, first.number"
             ),
         })
         .bind(wants().map(|want| want.key.as_str()).collect::<Vec<_>>())

@@ -24,7 +24,7 @@ impl Postgres {
         }
         let select = query(
             "SELECT id, kind FROM proofd_jobs WHERE status = 'queued'
-             ORDER BY urgency DESC, deadline_ms, number LIMIT $1",
+             ORDER BY kind IN ('porep', 'snap'), urgency DESC, deadline_ms, number LIMIT $1",
         );
         let read = |row: &PgRow| {
             Ok((row.try_get(0)?, Kind::from_str(row.try_get(1)?, false).map_err(fault)?))

@@ -1,5 +1,6 @@
 //! A fleet's jobs in PostgreSQL.
 
+mod address;
 mod connecting;
 mod followers;
 mod leases;

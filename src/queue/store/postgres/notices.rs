@@ -16,7 +16,11 @@ use super::{
     Postgres,
     session::{fault, in_time},
 };
-use crate::{filecoin::Priority, health::Fault, queue::job::Job};
+use crate::{
+    filecoin::Priority,
+    health::Fault,
+    queue::{Class, job::Job},
+};
 
 /// After this, the connection is asked whether it is still there.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -27,7 +31,7 @@ pub enum Notice {
 }
 
 pub fn is_urgent(job: &Job) -> bool {
-    job.priority == Priority::Critical
+    job.priority == Priority::Critical || Class::from(job.kind) != Class::Sealing
 }
 
 impl Postgres {

@@ -5,7 +5,9 @@ mod lists;
 mod unfinished;
 
 use std::{
-    fs, io,
+    fs::{self, File},
+    io,
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
@@ -101,6 +103,9 @@ impl Sqlite {
         }
         let reserve = Reserve::new(data_dir);
         reserve.release();
+        // SQLite would make the file readable by all, and gives its log the same mode. If this fails
+        // for any other cause than that the file exists, so does SQLite.
+        let _ = File::options().write(true).create_new(true).mode(0o600).open(&path);
         let mut writer = connect(&path)?;
         let version: u32 = writer.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if version as usize > MIGRATIONS.len() {
