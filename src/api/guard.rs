@@ -19,7 +19,7 @@ use crate::{
 };
 
 const NO_TOKEN: &str = "this service needs the header `Authorization: Bearer TOKEN`";
-const NO_TOKEN_IN_GRPC: &str = "this service needs the metadata `authorization: Bearer TOKEN`. \
+const NO_TOKEN_IN_GRPC: &str = "this service needs a token, as `authorization: Bearer TOKEN`. \
                                 Curio cannot send it: for Curio, give the service --grpc-insecure";
 
 /// What the record of a denial shows of a request.

@@ -102,9 +102,11 @@ impl Client {
         whole: bool,
     ) -> (h2::client::ResponseFuture, h2::SendStream<Bytes>) {
         let service = if method.contains('/') { "" } else { "cuzk.v1.ProvingEngine/" };
-        let request = Request::post(format!("http://localhost/{service}{method}"))
-            .header("content-type", "application/grpc")
-            .header("authorization", format!("Bearer {}", self.token));
+        let mut request = Request::post(format!("http://localhost/{service}{method}"))
+            .header("content-type", "application/grpc");
+        if !self.token.is_empty() {
+            request = request.header("authorization", format!("Bearer {}", self.token));
+        }
         let mut calls = self.runtime.block_on(self.calls.clone().ready()).unwrap();
         let (response, mut stream) = calls.send_request(request.body(()).unwrap(), false).unwrap();
         let _ = stream.send_data(body.into(), whole);

@@ -180,9 +180,10 @@ fn revoking_a_token_ends_its_streams_and_waits_and_no_others() {
     grpc.token = "all-secret";
     let status = |job: &str| Answer::from(call("old", job)).body;
 
+    let held = Wire::default().with(1, submission(&of_miner(7), "held").0);
     thread::scope(|scope| {
         let wait = scope.spawn(|| call("viewer", &format!("{}?wait=1000", job.location())));
-        let prove = scope.spawn(|| grpc.raw("Prove", submission(&of_miner(7), "held").framed()));
+        let prove = scope.spawn(|| grpc.raw("Prove", held.framed()));
         until(|| status("/proofs")["jobs"].as_array().unwrap().len() == 2);
         let settings = SETTINGS.replace("viewer-secret", "next-secret").replace(r#""f07", "#, "");
         fs::write(dir.path().join("settings"), settings.replace("all-secret", "new-secret"))

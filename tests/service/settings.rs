@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Settings files, and the words that each one's error must have.
-const SLIPS: [(&str, &[&str]); 19] = [
+const SLIPS: [(&str, &[&str]); 20] = [
     ("token = ['a-SECRET' 'b-SECRET']", &["line 1, column 21, in token"]),
     ("token = 'a'\ntoken = 'SECRET'", &["line 2", "in token", "duplicate"]),
     ("token = 'a'\nSECRET==", &["line 2"]),
@@ -22,6 +22,7 @@ const SLIPS: [(&str, &[&str]); 19] = [
     ("lease = 'postgres://u:SECRET@db/p'", &["--lease", "not a time"]),
     ("token = false", &["token", "not a switch"]),
     ("token = 'none'", &["token", "not a secret"]),
+    ("token = 123456789012345678901234", &["in token: the number is too large"]),
     ("token = 0x1F", &["token", "in quotes"]),
     ("token = '${SECRET}'", &["--token", "placeholder", "from proofd.toml"]),
     ("token = ['a', '$SECRET']", &["--token", "placeholder"]),

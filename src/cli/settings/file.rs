@@ -64,30 +64,36 @@ impl<'a> Place<'a> {
     }
 }
 
-/// The error's own text would show the line. Its message is made of fixed words.
+/// The error's own text would show the line. Its message is made of fixed words, except that it quotes
+/// a number that is too large, as a token of digits is.
 fn syntax_error(text: &str, error: &toml::de::Error, settings: &[Setting]) -> Error {
-    let Some(span) = error.span() else { return anyhow!("{}", error.message()) };
+    let cause = match error.message() {
+        quoting if quoting.starts_with("invalid type") => {
+            "the number is too large: put text in quotes"
+        }
+        fixed => fixed,
+    };
+    let Some(span) = error.span() else { return anyhow!("{cause}") };
     let Place { line, start } = Place::of(text, span.start);
     let key = text.lines().nth(line - 1).and_then(|line| Some(line.split_once('=')?.0.trim()));
     let key = key.filter(|key| find(settings, key).is_some());
     let setting = key.map(|key| format!(", in {key}")).unwrap_or_default();
-    anyhow!("line {line}, column {}{setting}: {}", start.chars().count() + 1, error.message())
+    anyhow!("line {line}, column {}{setting}: {cause}", start.chars().count() + 1)
 }
 
 fn unknown_key(key: &str, value: &Value, settings: &[Setting]) -> String {
+    if value.is_table() {
+        let name = if is_name(key) { format!("[{key}]") } else { "it".into() };
+        return format!(
+            "{name} is a section, and the only ones are [named_tokens.NAME]: remove its heading"
+        );
+    }
     let flag = key.replace('_', "-").to_lowercase();
     let flags = settings.iter().map(|setting| setting.flag);
     let near = nearest(flag.trim_start_matches("proofd-"), flags);
-    if near.is_none() && !is_name(key) {
-        return "its key is not a setting".into();
-    }
-    if value.is_table() {
-        return format!(
-            "[{key}] is a section, and the only ones are [named_tokens.NAME]: remove its heading"
-        );
-    }
     let hint = near.map(|near| format!("; did you mean {:?}?", near.replace('-', "_")));
-    format!("{key:?} is not a setting{}", hint.unwrap_or_default())
+    let name = if is_name(key) { format!("{key:?}") } else { "its key".into() };
+    format!("{name} is not a setting{}", hint.unwrap_or_default())
 }
 
 fn words_of(setting: &Setting, value: Value) -> Result<Vec<String>> {
