@@ -15,7 +15,7 @@ fn health_follows_readiness_until_the_stop() {
     const CHECK: &str = "grpc.health.v1.Health/Check";
     const SERVING: u64 = 1;
     const NOT_SERVING: u64 = 2;
-    let (mut server, client, _dir) = start(&PARAMS, &["--token=secret"]);
+    let (mut server, client, _dir) = start(&PARAMS, &["--token=secret", "--grpc-insecure=false"]);
     let about = |name: &str| Wire::default().with(1, name);
     let check = || ["", ENGINE].map(|name| client.call(CHECK, &about(name)).number(1));
     let pause = |method| {
@@ -40,7 +40,7 @@ fn health_follows_readiness_until_the_stop() {
 
 #[test]
 fn reflection_lists_the_services_and_gives_their_schema() {
-    let (_server, client, _dir) = start(&PARAMS, &["--token=secret"]);
+    let (_server, client, _dir) = start(&PARAMS, &["--token=secret", "--grpc-insecure=false"]);
     for version in ["v1", "v1alpha"] {
         let own = format!("grpc.reflection.{version}.ServerReflection");
         let ask = |field, text: &str| {
