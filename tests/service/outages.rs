@@ -184,7 +184,7 @@ fn curios_call_for_sealing_is_held_until_the_store_is_back() {
 
 #[test]
 fn curios_call_is_held_until_the_queue_has_room() {
-    let (server, client, _socket) = grpc::start(&PARAMS, &["--devices=0", "--max-queued=1"]);
+    let (server, client, _socket) = grpc::start(&PARAMS, &["--max-queued=1"]);
     server.call("PUT", "/provers/0/pause", &[], &[]);
     until(|| server.prover(0)["state"] == "paused");
     let request = sample("--kind window_post --partition-index 0");
