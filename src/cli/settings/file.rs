@@ -59,8 +59,8 @@ struct Place<'a> {
 
 impl<'a> Place<'a> {
     fn of(text: &'a str, offset: usize) -> Self {
-        let lines = text[..text.floor_char_boundary(offset)].split('\n');
-        Self { line: lines.clone().count(), start: lines.last().unwrap_or_default() }
+        let mut lines = text[..text.floor_char_boundary(offset)].split('\n');
+        Self { line: lines.clone().count(), start: lines.next_back().unwrap_or_default() }
     }
 }
 
