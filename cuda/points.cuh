@@ -1,4 +1,5 @@
-// Linear maps of a list of G1 points, which derive one key from another.
+// Linear maps of a list of G1 points, which derive one key from another. Each takes seconds, so it
+// comes in many launches, whose threads count on from `start`.
 #pragma once
 
 #include "ladder.cuh"
@@ -13,15 +14,16 @@ DEVICE void store_affine(Affine<Fp>* out, u32 stride, const G1 (&points)[COUNT])
     normalize(points, COUNT, [&](u32 k, const Affine<Fp>& point) { out[k * stride] = point; });
 }
 
-KERNEL(POINT_THREADS, POINT_BLOCKS) scale_points(Affine<Fp>* points, const Fr* scalars, u32 n) {
-    const u32 i = thread_index();
+KERNEL(POINT_THREADS, POINT_BLOCKS)
+scale_points(u32 start, Affine<Fp>* points, const Fr* scalars, u32 n) {
+    const u32 i = start + thread_index();
     if (i < n) store_affine<1>(points + i, 0, {ladder::multiple(points[i], scalars[i])});
 }
 
 // The butterflies of the tree's root, whose twiddle is one.
-KERNEL(POINT_THREADS, POINT_BLOCKS) split_points(Affine<Fp>* points, u32 half) {
+KERNEL(POINT_THREADS, POINT_BLOCKS) split_points(u32 start, Affine<Fp>* points, u32 half) {
     using ladder::plus;
-    const u32 i = thread_index();
+    const u32 i = start + thread_index();
     if (i >= half) return;
     const G1 u = plus(G1::infinity(), points[i]), v = plus(G1::infinity(), points[i + half]);
     store_affine<2>(points + i, half, {plus(u, v), plus(u, -v)});
@@ -30,9 +32,9 @@ KERNEL(POINT_THREADS, POINT_BLOCKS) split_points(Affine<Fp>* points, u32 half) {
 // Descends two levels, with each twiddle or its inverse. Node k has the twiddle w^2 and its
 // children have w and w T[1], so four butterflies take three multiples and a quarter turn.
 KERNEL(POINT_THREADS, POINT_BLOCKS)
-quarter_points(Affine<Fp>* points, u32 n, u32 quarter, const Fr* twiddles, u32 inverse) {
+quarter_points(u32 start, Affine<Fp>* points, u32 n, u32 quarter, const Fr* twiddles, u32 inverse) {
     using ladder::plus;
-    const u32 t = thread_index(), k = t / quarter;
+    const u32 t = start + thread_index(), k = t / quarter;
     if (t >= n / 4) return;
     Affine<Fp>* const first = points + 4 * k * quarter + t % quarter;
     const Fr w = inverse && k > 0 ? -twiddle(twiddles, mirror(2 * k)) : twiddle(twiddles, 2 * k);
@@ -48,8 +50,8 @@ quarter_points(Affine<Fp>* points, u32 n, u32 quarter, const Fr* twiddles, u32 i
         {plus(even, odd), plus(even, -odd), plus(even_change, turned), plus(even_change, -turned)});
 }
 
-KERNEL(256) bit_reverse_points(Affine<Fp>* points, u32 log_n) {
-    const u32 i = thread_index(), mate = __brev(i) >> (32 - log_n);
+KERNEL(POINT_THREADS) bit_reverse_points(u32 start, Affine<Fp>* points, u32 log_n) {
+    const u32 i = start + thread_index(), mate = __brev(i) >> (32 - log_n);
     if (i >> log_n != 0 || mate <= i) return;
     const Affine<Fp> point = points[i];
     points[i] = points[mate];
@@ -58,9 +60,9 @@ KERNEL(256) bit_reverse_points(Affine<Fp>* points, u32 log_n) {
 
 // A sparse matrix times the points, with a thread for each of its `rows`.
 KERNEL(POINT_THREADS, POINT_BLOCKS)
-sum_points(Jacobian<Fp>* out, const u32* starts, const Term* terms, u32 rows,
+sum_points(u32 start, Jacobian<Fp>* out, const u32* starts, const Term* terms, u32 rows,
            const Fr* coefficients, const Affine<Fp>* points) {
-    const u32 row = thread_index();
+    const u32 row = start + thread_index();
     if (row >= rows) return;
     G1 sum = G1::infinity();
     for (u32 i = starts[row]; i < starts[row + 1]; i++) {

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use rand::rngs::OsRng;
 
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::{Card, Cuda, Gpu};
+use crate::backend::cuda::{Allotment, Card, Cuda, Gpu};
 use crate::{
     backend::{Backend, cpu::Cpu},
     filecoin::{Invalid, Request, Statement},
@@ -113,7 +113,9 @@ impl Prover {
             Device::Gpu { number, memory_limit } => Gpu::all().and_then(|gpus| {
                 let gpu = gpus.iter().find(|gpu| gpu.ordinal == number);
                 gpu.ok_or_else(|| anyhow!("there is no GPU {number}"))?.check(false)?;
-                Cuda::new(Card::open(number, number, memory_limit, 1, false)?).map(engine)
+                let allotment =
+                    Allotment { limit: memory_limit.unwrap_or(u64::MAX), ..Allotment::ALL };
+                Cuda::new(Card::open(number, number, allotment, false)?).map(engine)
             }),
             #[cfg(not(feature = "cuda"))]
             Device::Gpu { .. } => Err(anyhow!("proofd was built without its `cuda` feature")),
@@ -174,11 +176,12 @@ impl<B: Backend> Loader<B> {
                 keys.generate(id.circuit, &self.backend).map_err(bad_key)?;
                 keys.write_verifying_key(id.circuit).map_err(bad_key)?;
                 let plan = keys.plan(id).map_err(bad_key)?;
-                let (layout, _) = plan.lay_out(need, self.backend.capacity()).map_err(|error| {
+                let capacity = self.backend.memory().capacity;
+                plan.lay_out(need, capacity).map_err(|error| {
                     let (circuit, device) = (id.circuit, self.backend.describe());
                     bad_device(format_args!("a {circuit} does not fit {device}: {error}"))
                 })?;
-                plan.load(&self.backend, layout).map_err(Self::blame)?
+                plan.load_within(&self.backend, need, capacity, 0).map_err(Self::blame)?.0
             }
         };
         Ok(&self.loaded.insert((id, key)).1)

@@ -4,6 +4,7 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod curve;
+mod memory;
 mod pacer;
 mod source;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use blstrs::{G1Projective, Scalar};
 
 pub use self::{
     curve::Curve,
+    memory::{Memory, NoRoom, is_out_of_memory},
     pacer::{Pacer, Turn},
     source::{PointSource, Subset},
     twiddles::twiddle_bytes,
@@ -177,8 +179,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
 
     fn describe(&self) -> String;
 
-    /// The bytes that keys and working memory may take together.
-    fn capacity(&self) -> u64;
+    /// The device's memory as it is now.
+    fn memory(&self) -> Memory;
 
     /// Another lane, with its memory set aside so that proving allocates none. A device's first
     /// lane has no memory, and serves only to make keys and lanes.
@@ -200,11 +202,6 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// All that has been copied from the host to the device, by any lane.
     fn uploaded_bytes(&self) -> u64 {
         0
-    }
-
-    /// How much of a device's memory is in use, by any process. `None` if it is the host's.
-    fn used_bytes(&self) -> Result<Option<u64>> {
-        Ok(None)
     }
 
     /// Whether an error came from the device, and so may have left the process unable to use it.

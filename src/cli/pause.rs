@@ -51,6 +51,11 @@ fn set_prover(client: &Client, index: usize, paused: bool) -> Result<()> {
             (false, ProverState::SetAside) => {
                 bail!("{name} is set aside: {}", prover.last_fault.unwrap_or_default())
             }
+            (false, ProverState::AwaitingMemory) => {
+                return output::line(format_args!(
+                    "{name} starts once other programs have freed its GPU's memory"
+                ));
+            }
             (true, ProverState::Pausing) | (false, ProverState::Restarting) => {}
             (true, _) => bail!("{name} has been resumed meanwhile, or the service has restarted"),
             (false, _) => bail!("{name} has been paused meanwhile"),

@@ -89,9 +89,17 @@ pub struct Args {
     #[arg(long, env = "PROOFD_PRELOAD", value_delimiter = ',', value_name = "KIND:SIZE,...", value_parser = circuit)]
     preload: Vec<Circuit>,
 
-    /// How long any other key, except a WinningPoSt's, stays loaded with no job for it
-    #[arg(long, env = "PROOFD_KEY_IDLE_TIMEOUT", default_value = "1h", value_name = "TIME", value_parser = duration)]
-    key_idle_timeout: Duration,
+    /// How long any other key, except a WinningPoSt's, stays loaded with no job for it [default: 8s on GPUs, 1h on the CPU or with --gpu-memory-limit all]
+    #[arg(long, env = "PROOFD_KEY_IDLE_TIMEOUT", value_name = "TIME", value_parser = duration)]
+    key_idle_timeout: Option<Duration>,
+
+    /// How often each prover proves a sample with each WinningPoSt key that is here; 0s is never [default: 3m on GPUs, never on the CPU]
+    #[arg(long, env = "PROOFD_CANARY_INTERVAL", value_name = "TIME", value_parser = duration)]
+    canary_interval: Option<Duration>,
+
+    /// The TMPDIR of a miner on this machine, whose PoSts get the GPUs while it holds bellman.priority.lock there [default: the temporary folder on GPUs]
+    #[arg(long, env = "PROOFD_BELLPERSON_LOCK_DIR", value_name = "DIR")]
+    bellperson_lock_dir: Option<PathBuf>,
 
     /// How long a task may make no progress before its worker is restarted [default: 2m on GPUs, 12h on the CPU]
     #[arg(long, env = "PROOFD_TASK_TIMEOUT", value_name = "TIME", value_parser = duration)]
@@ -240,7 +248,7 @@ impl Args {
         };
         let (store, listeners) =
             (Store::open(&self.data_dir, fleet).await?, self.access.bind().await?);
-        let Shares { devices, job_bytes, body_bytes } = self.hardware.share()?;
+        let Shares { devices, job_bytes, body_bytes } = self.hardware.share(self.dev_params)?;
         info!("jobs share {} of host memory", ByteSize(job_bytes));
         let on_cpu = matches!(devices[0], Device::Cpu { .. });
         let provers = Settings {
@@ -250,10 +258,24 @@ impl Args {
                 2
             })),
             preload: self.preload.clone(),
-            key_idle_timeout: self.key_idle_timeout,
+            key_idle_timeout: self.key_idle_timeout.unwrap_or(
+                match on_cpu || self.hardware.takes_all() {
+                    true => Duration::from_hours(1),
+                    false => Duration::from_secs(8),
+                },
+            ),
+            lock_dir: self
+                .bellperson_lock_dir
+                .clone()
+                .or_else(|| (!on_cpu).then(std::env::temp_dir)),
         };
+        // The service of `demo` or `bench` proves only what it is asked to.
+        let canary_interval = self
+            .canary_interval
+            .unwrap_or(Duration::from_mins(if on_cpu || self.scratch { 0 } else { 3 }));
         let (max_queued, retention) = (self.max_queued as usize, self.retention);
-        let limits = Limits { job_bytes, body_bytes, max_queued, retention, provers };
+        let limits =
+            Limits { job_bytes, body_bytes, max_queued, retention, provers, canary_interval };
         let service =
             Service::start(self.launches(devices, log_format), keys, store, limits).await?;
         Ok((service, listeners, job_bytes))

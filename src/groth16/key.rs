@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use tracing::{debug, info};
 
 use super::{
     Header, KeyFile,
@@ -19,7 +20,7 @@ use super::{
     sums::{SideLanes, WitnessQueries},
 };
 use crate::{
-    backend::Backend,
+    backend::{Backend, NoRoom, is_out_of_memory},
     r1cs::{Bits, Mask, Matrices, Side, Stretch},
 };
 
@@ -34,7 +35,7 @@ pub struct Plan {
 /// It has lanes of its own, so it proves beside any other key of its device.
 pub struct Key<B: Backend> {
     pub header: Header,
-    pub(super) layout: Layout,
+    pub layout: Layout,
     pub(super) head: usize,
     pub(super) variables: usize,
     pub(super) domain: usize,
@@ -96,6 +97,32 @@ impl Plan {
         let layout = Layout::within(need, self.point_bytes(), room.saturating_sub(fixed))
             .with_context(|| format!("the key needs {least}, and has {}", ByteSize(room)))?;
         Ok((layout, fixed + layout.bytes()))
+    }
+
+    /// Loads the key into as much of `room` as the device allows now, and returns the bytes that it
+    /// takes. Only `firm` bytes of that may come out of the device's headroom.
+    pub fn load_within<B: Backend>(
+        &self,
+        device: &B,
+        need: Need,
+        mut room: u64,
+        firm: u64,
+    ) -> Result<(Key<B>, u64)> {
+        let least = need.least_bytes().min(room);
+        loop {
+            room = room.min(device.memory().allowance_for_another(firm.max(least)));
+            ensure!(room >= least, NoRoom { needed: least, free: room });
+            let (layout, bytes) = self.lay_out(need, room)?;
+            debug!(?layout, bytes, "loading a key");
+            match self.load(device, layout) {
+                // Another program has taken memory since it was measured.
+                Err(error) if is_out_of_memory(&error) && room > least => {
+                    info!("loading the key again, in less memory: {error:#}");
+                    room = least.max(bytes - bytes / 8);
+                }
+                loaded => return Ok((loaded?, bytes)),
+            }
+        }
     }
 
     pub fn load<B: Backend>(&self, device: &B, layout: Layout) -> Result<Key<B>> {

@@ -8,7 +8,7 @@ use tracing::{Instrument, Span, debug_span, warn};
 
 use super::{
     gate::Permit,
-    resources::{Resources, SHORTAGE_PAUSE, Threads, stage},
+    resources::{Resources, SHORTAGE_PAUSE, Threads, Ticket, stage},
 };
 use crate::{
     failure::JobError,
@@ -16,13 +16,13 @@ use crate::{
     groth16::{Blinding, Need},
     keys::KeyId,
     provers::{Done, KeyHold, SharedWitness, Work},
-    queue::{Claim, ms},
+    queue::ms,
     worker::{Answer, Step},
 };
 
 pub struct Attempt<'a> {
     pub resources: &'a Resources,
-    pub claim: &'a Claim,
+    pub ticket: &'a Ticket<'a>,
     pub threads: &'a Threads,
     pub statement: &'a Arc<dyn Statement>,
     pub key: KeyId,
@@ -49,7 +49,7 @@ impl Attempt<'_> {
         let partitions = self.statement.partitions();
         let batches = partitions.div_ceil(self.need.batch);
         let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
-        self.claim.update(|job| job.progress.partitions_done = 0);
+        self.ticket.update(|job| job.progress.partitions_done = 0);
 
         // Every partition is checked before any reaches a prover.
         let mut queued = self.queue(0..partitions, range(0)).await?;
@@ -64,8 +64,8 @@ impl Attempt<'_> {
     }
 
     async fn queue(&self, check: Range<usize>, keep: Range<usize>) -> Result<Batch<'_>, JobError> {
-        let (Resources { admission, provers, .. }, rank) = (self.resources, &self.claim.rank);
-        let (job, stored_bytes) = (self.claim.job().id, self.need.stored_bytes);
+        let (Resources { admission, provers, .. }, rank) = (self.resources, &self.ticket.rank);
+        let (job, stored_bytes) = (self.ticket.id, self.need.stored_bytes);
         let turns = async {
             let turn = admission.batches.admit(rank, keep.len() as u64 * stored_bytes).await?;
             Ok::<_, JobError>((turn, admission.synthesis.admit(rank, 0).await?))
@@ -78,7 +78,16 @@ impl Attempt<'_> {
 
         let work = |step: Step, partitions: Range<usize>, witnesses: Vec<Arc<SharedWitness>>| {
             let (rank, span, avoid) = (rank.clone(), Span::current(), self.avoid.clone());
-            Work { job, rank, span, step, partitions, witnesses, avoid }
+            Work {
+                job,
+                is_canary: self.ticket.tested.is_some(),
+                rank,
+                span,
+                step,
+                partitions,
+                witnesses,
+                avoid,
+            }
         };
         let mut works = vec![work(Step::Sums, keep.clone(), witnesses.clone())];
         works.extend(keep.zip(witnesses).map(|(k, z)| work(Step::Quotient, k..k + 1, vec![z])));
@@ -93,11 +102,11 @@ impl Attempt<'_> {
         keep: Range<usize>,
     ) -> Result<Vec<Arc<SharedWitness>>, JobError> {
         loop {
-            let (pool, source) = (self.resources.pool(&self.claim.rank), self.statement.clone());
+            let (pool, source) = (self.resources.pool(&self.ticket.rank), self.statement.clone());
             let (span, check, keep) =
                 (debug_span!("witness", partitions = ?keep), check.clone(), keep.clone());
             let make = self.threads.run(move || pool.install(|| source.witnesses(check, keep)));
-            match stage(self.claim, span, |t| &mut t.witness_ms, make).await?? {
+            match stage(self.ticket, span, |t| &mut t.witness_ms, make).await?? {
                 Ok(made) => return Ok(made.into_iter().map(|z| Arc::new(z.into())).collect()),
                 // As when connections have taken every file descriptor, which is no fault of the job.
                 Err(error) => warn!("its witnesses wait for room: {error}"),
@@ -122,14 +131,14 @@ impl Attempt<'_> {
                 .in_scope(|| header.assemble(sums, quotient, Blinding::random(OsRng)));
             proof.write(&mut *proofs).expect("a vector takes any bytes");
             answers.push(done);
-            self.claim.update(|job| job.progress.partitions_done += 1);
+            self.ticket.update(|job| job.progress.partitions_done += 1);
         }
         answers.push(shared);
         Ok(())
     }
 
     fn timed(&self, done: Done) -> Done {
-        self.claim.update(|job| {
+        self.ticket.update(|job| {
             job.timings.key_ms += ms(done.loading);
             job.timings.prove_ms += ms(done.proving);
         });

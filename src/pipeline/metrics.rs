@@ -14,6 +14,7 @@ use prometheus_client::{
         family::Family,
         gauge::{ConstGauge, Gauge},
         histogram::{Histogram, exponential_buckets},
+        info::Info,
     },
     registry::Registry,
 };
@@ -151,18 +152,29 @@ impl Metrics {
             Family::<Labels, Counter>::default(),
             Family::<Labels, Counter>::default(),
         );
-        let ready = Family::<Labels, Gauge>::default();
+        let [ready, canary, others] = [(); 3].map(|()| Family::<Labels, Gauge>::default());
         for (index, prover) in status.provers.iter().enumerate() {
             let labels = vec![("prover", index.to_string())];
             busy.get_or_create(&labels).inc_by(prover.busy_ms as f64 / 1e3);
             uploaded.get_or_create(&labels).inc_by(prover.uploaded_bytes);
             restarts.get_or_create(&labels).inc_by(prover.restarts);
             ready.get_or_create(&labels).set((prover.state == ProverState::Ready).into());
+            canary.get_or_create(&labels).set(prover.canary_fault.is_some().into());
+            if let Some(bytes) = prover.others_bytes {
+                others.get_or_create(&labels).set(bytes as i64);
+            }
         }
         now.register("prover_busy_seconds", "Time spent proving", busy);
         now.register("prover_uploaded_bytes", "Copied from the host to its device", uploaded);
         now.register("prover_restarts", "Workers that it has lost", restarts);
         now.register("prover_ready", "Whether it is in service, with its keys preloaded", ready);
+        now.register("prover_canary_failing", "Whether its last sample WinningPoSt failed", canary);
+        now.register("prover_others_bytes", "What other programs hold of its GPU", others);
+        now.register(
+            "backend",
+            "What it proves on",
+            Info::new(vec![("backend", status.backend.clone())]),
+        );
 
         let usable = Family::<Labels, Gauge>::default();
         for key in &status.keys {

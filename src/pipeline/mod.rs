@@ -3,6 +3,7 @@
 mod admission;
 mod attempt;
 mod body;
+mod canary;
 mod denials;
 mod error;
 mod forecast;

@@ -56,7 +56,9 @@ impl Service {
             })),
             _ => known
                 .iter()
-                .map(|&circuit| self.provers.obstacle(circuit))
+                .map(|&circuit| {
+                    self.provers.obstacle(circuit).or_else(|| self.provers.canary_fault(circuit))
+                })
                 .collect::<Option<Vec<_>>>()?
                 .into_iter()
                 .next(),
@@ -64,6 +66,11 @@ impl Service {
     }
 
     fn preloading(&self) -> Option<Fault> {
+        if self.canary.is_first_round() {
+            return Some(
+                Dependency::Prover.fault("the WinningPoSt keys have yet to prove a sample"),
+            );
+        }
         let provers = self.provers.activities();
         let prover =
             provers.iter().find(|prover| prover.status.state == ProverState::Preloading)?;
@@ -80,6 +87,7 @@ impl Service {
                 .or_else(|| {
                     self.provers.preloaded().find_map(|circuit| self.provers.choices(circuit).err())
                 })
+                .or_else(|| all.iter().find_map(|&circuit| self.provers.canary_fault(circuit)))
                 .or_else(|| self.obstacle_to_all(&all)),
             Purpose::Anything => self.preloading().or_else(|| self.obstacle_to_all(&all)),
             Purpose::Kind(kind, size) => return self.readiness_for(kind, size),

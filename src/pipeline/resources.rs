@@ -9,12 +9,14 @@ use anyhow::Result;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
+use uuid::Uuid;
 
 use super::admission::Admission;
 use crate::{
+    filecoin::Priority,
     health::{Fault, compute},
     provers::Provers,
-    queue::{Claim, Rank, Timings, ms},
+    queue::{Claim, Class, Job, Rank, Timings, ms},
 };
 
 pub const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
@@ -51,16 +53,44 @@ impl Resources {
     }
 }
 
+/// Whom a proof is made for: a job, or the canary.
+pub struct Ticket<'a> {
+    pub id: Uuid,
+    pub rank: Rank,
+    claim: Option<&'a Claim>,
+    /// For the canary, the prover that it tests.
+    pub tested: Option<usize>,
+}
+
+impl<'a> Ticket<'a> {
+    pub fn of_job(claim: &'a Claim) -> Self {
+        Self { id: claim.job().id, rank: claim.rank.clone(), claim: Some(claim), tested: None }
+    }
+
+    /// The canary goes the way of a WinningPoSt, behind every real one.
+    pub fn of_canary(id: Uuid, prover: usize) -> Self {
+        let rank = Rank::new(Class::Winning, Priority::Critical, None, i64::MAX);
+        Self { id, rank, claim: None, tested: Some(prover) }
+    }
+
+    /// Records a job's progress.
+    pub fn update(&self, change: impl FnOnce(&mut Job)) {
+        if let Some(claim) = self.claim {
+            claim.update(change);
+        }
+    }
+}
+
 /// Runs a stage of a job in `span`, and adds its time to one of the job's timings.
 pub async fn stage<T>(
-    claim: &Claim,
+    ticket: &Ticket<'_>,
     span: Span,
     timing: fn(&mut Timings) -> &mut u64,
     work: impl Future<Output = T>,
 ) -> T {
     let start = Instant::now();
     let value = work.instrument(span).await;
-    claim.update(|job| *timing(&mut job.timings) += ms(start.elapsed()));
+    ticket.update(|job| *timing(&mut job.timings) += ms(start.elapsed()));
     value
 }
 

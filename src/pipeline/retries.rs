@@ -7,7 +7,7 @@ use tracing::{debug_span, warn};
 
 use super::{
     attempt::Attempt,
-    resources::{Resources, SHORTAGE_PAUSE, Threads, stage},
+    resources::{Resources, SHORTAGE_PAUSE, Threads, Ticket, stage},
 };
 use crate::{
     failure::{Failure, JobError},
@@ -49,29 +49,31 @@ fn provers_of(answers: &[Done]) -> BTreeSet<usize> {
     answers.iter().map(|done| done.prover).collect()
 }
 
-/// An admitted job.
+/// An admitted job, or a canary.
 pub struct Proving<'a> {
     pub resources: &'a Resources,
-    pub claim: &'a Claim,
+    pub ticket: &'a Ticket<'a>,
     pub threads: &'a Threads,
 }
 
 impl Proving<'_> {
-    /// `parsed` spares reading the stored request.
-    pub async fn verified_proof(
+    /// A job's statement. `parsed` spares reading the stored request.
+    pub async fn statement(
         &self,
+        claim: &Claim,
         parsed: Option<Box<dyn Statement>>,
-    ) -> Result<Vec<u8>, JobError> {
+    ) -> Result<Arc<dyn Statement>, JobError> {
         let parse = async {
             if let Some(statement) = parsed {
                 return Ok(statement);
             }
-            let request = self.claim.request().await?;
+            let request = claim.request().await?;
             Ok::<_, JobError>(self.threads.run(move || Request::parse(&request)).await??.statement)
         };
-        let statement: Arc<dyn Statement> =
-            stage(self.claim, debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into();
+        Ok(stage(self.ticket, debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into())
+    }
 
+    pub async fn verified_proof(&self, statement: Arc<dyn Statement>) -> Result<Vec<u8>, JobError> {
         let (provers, source) = (self.resources.provers.clone(), statement.clone());
         let need = self.threads.run(move || provers.need(&*source)).await??;
         if statement.aggregates() {
@@ -101,7 +103,7 @@ impl Proving<'_> {
                         _ => None,
                     };
                     states.note_proof(circuit, derived_fault.as_ref());
-                    self.claim.update(|job| job.verifying_key = states.verifying_digest(circuit));
+                    self.ticket.update(|job| job.verifying_key = states.verifying_digest(circuit));
                     return Ok(proof);
                 }
                 Err(why @ (NoProof::Proving(_) | NoProof::Rejected { .. })) => last = Some(why),
@@ -121,7 +123,7 @@ impl Proving<'_> {
                 Audit::NothingFound => {
                     authors
                         .into_iter()
-                        .for_each(|prover| provers.blame(prover, self.claim.job().id, REJECTED));
+                        .for_each(|prover| provers.blame(prover, self.ticket.id, REJECTED));
                     Dependency::Prover.fault(REJECTED)
                 }
             },
@@ -149,11 +151,11 @@ impl Proving<'_> {
         let provers = &self.resources.provers;
         let (mut rejected, mut retries) = (Vec::<Vec<Done>>::new(), Vec::new());
         loop {
-            let only = retries.pop();
+            let only = retries.pop().or(self.ticket.tested);
             let avoid = (0..provers.count()).filter(|&other| only.is_some_and(|one| one != other));
             let attempt = Attempt {
                 resources: self.resources,
-                claim: self.claim,
+                ticket: self.ticket,
                 threads: self.threads,
                 statement,
                 key,
@@ -165,7 +167,7 @@ impl Proving<'_> {
             let (proofs, answers) = made?;
             let verify = self.verify(statement, key, proofs);
             let verdict =
-                stage(self.claim, debug_span!("verify"), |t| &mut t.verify_ms, verify).await;
+                stage(self.ticket, debug_span!("verify"), |t| &mut t.verify_ms, verify).await;
             if let Some(proof) = verdict.map_err(NoProof::Verifying)? {
                 self.judge(key, &rejected, &answers);
                 return Ok(proof);
@@ -178,6 +180,8 @@ impl Proving<'_> {
             match rejected.last() {
                 None => {
                     let mut capable = provers.capable(key, need);
+                    capable
+                        .retain(|&prover| self.ticket.tested.is_none_or(|tested| tested == prover));
                     capable.sort_by_key(|prover| authors.len() == 1 && authors.contains(prover));
                     retries = if let [first, second, ..] = capable[..] {
                         vec![first, second, first]
@@ -202,14 +206,17 @@ impl Proving<'_> {
         for answers in rejected {
             let pairs = answers.iter().zip(accepted);
             for (wrong, _) in pairs.filter(|(earlier, right)| earlier.answer != right.answer) {
-                provers.blame(wrong.prover, self.claim.job().id, "it gave a wrong point");
+                provers.blame(wrong.prover, self.ticket.id, "it gave a wrong point");
                 sound.remove(&wrong.prover);
                 if provers_of(answers).len() > 1 {
                     provers.reload_key(wrong.prover, key);
                 }
             }
         }
-        sound.into_iter().for_each(|prover| provers.credit(prover));
+        // A canary uses too little of a GPU to show that it is sound.
+        if self.ticket.tested.is_none() {
+            sound.into_iter().for_each(|prover| provers.credit(prover));
+        }
     }
 
     /// The proof, if upstream's verifier accepts it. An error is that the verifier cannot run, which
@@ -223,7 +230,7 @@ impl Proving<'_> {
         // Upstream's verifier uses the pool that it is called in, and the global one may be busy
         // with a WindowPoSt's.
         let is_winning = statement.circuit().kind == Kind::WinningPost;
-        let pool = is_winning.then(|| self.resources.pool(&self.claim.rank));
+        let pool = is_winning.then(|| self.resources.pool(&self.ticket.rank));
         // Upstream's errors hide their causes, so each may be a shortage that passes.
         let mut tries_left = VERIFIER_TRIES;
         loop {

@@ -29,7 +29,7 @@ use super::{
     forecast::Pace,
     gate::Permit,
     metrics::Metrics,
-    resources::{Resources, Threads},
+    resources::{Resources, Threads, Ticket},
     retries::Proving,
     trace,
 };
@@ -55,7 +55,7 @@ struct Handover {
 
 pub struct Runner {
     queue: Arc<Queue>,
-    resources: Resources,
+    resources: Arc<Resources>,
     metrics: Arc<Metrics>,
     handovers: Mutex<HashMap<Uuid, Handover>>,
     /// The jobs that it holds, the submissions that are being checked, and the bodies that may be PoSts'.
@@ -75,7 +75,7 @@ impl Runner {
     /// Claims the jobs that wait already, and then others as they come.
     pub async fn start(
         queue: Arc<Queue>,
-        resources: Resources,
+        resources: Arc<Resources>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         let runner = Arc::new(Self {
@@ -287,10 +287,11 @@ impl Runner {
             }
         };
         claim.start().instrument(debug_span!("admission", bytes)).await?;
-        let proving = Proving { resources, claim, threads };
+        let proving = Proving { resources, ticket: &Ticket::of_job(claim), threads };
+        let proof = async { proving.verified_proof(proving.statement(claim, parsed).await?).await };
         tokio::select! {
             // Boxed, so that a waiting job is small.
-            proof = Box::pin(proving.verified_proof(parsed)) => proof.map(Some),
+            proof = Box::pin(proof) => proof.map(Some),
             fault = resources.provers.held_up(claim.job().id) => Err(fault.into()),
         }
     }
@@ -298,7 +299,7 @@ impl Runner {
 
 impl Claimant for Runner {
     fn offer(&self, held: &[(Class, u64)]) -> Offer {
-        let Resources { admission, provers, .. } = &self.resources;
+        let Resources { admission, provers, .. } = &*self.resources;
         let (mut ready, mut loaded) = (0, Vec::new());
         for Activity { status, keys, .. } in provers.activities() {
             ready += usize::from(status.state == ProverState::Ready);

@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::{
     admission::Admission,
+    canary::Canary,
     denials::{Denial, Denials},
     forecast::Forecast,
     heap,
@@ -46,6 +47,8 @@ pub struct Limits {
     pub job_bytes: u64,
     /// The host memory for arriving bodies, and for the requests of PoSts.
     pub body_bytes: u64,
+    /// Between two sample WinningPoSts of a prover and a key. Zero is never.
+    pub canary_interval: Duration,
     pub max_queued: usize,
     /// How long a job can be read after it ends.
     pub retention: Duration,
@@ -63,6 +66,7 @@ pub struct Service {
     uploads: TaskTracker,
     admission: Arc<Admission>,
     pub(super) runner: Arc<Runner>,
+    pub(super) canary: Arc<Canary>,
     started: Instant,
 }
 
@@ -74,7 +78,8 @@ impl Service {
         store: Store,
         limits: Limits,
     ) -> Result<Arc<Self>> {
-        let Limits { job_bytes, body_bytes, max_queued, retention, provers } = limits;
+        let Limits { job_bytes, body_bytes, max_queued, retention, provers, canary_interval } =
+            limits;
         heap::keep_little();
         let (started, metrics) = (Instant::now(), Arc::new(Metrics::default()));
         let counters = metrics.clone();
@@ -83,7 +88,8 @@ impl Service {
 
         let admission = Admission::new(job_bytes, body_bytes, launches.len());
         let provers = Provers::start(launches, WatchedKeys::start(keys).await?, provers).await?;
-        let resources = Resources::new(admission.clone(), provers.clone())?;
+        let resources = Arc::new(Resources::new(admission.clone(), provers.clone())?);
+        let canary = Canary::start(resources.clone(), canary_interval);
         let runner = Runner::start(queue.clone(), resources, metrics.clone()).await;
         let intake = Arc::new(Intake {
             queue: queue.clone(),
@@ -103,6 +109,7 @@ impl Service {
             uploads,
             admission,
             runner,
+            canary,
             started,
         }))
     }
@@ -253,6 +260,7 @@ impl Service {
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             dev_params: self.provers.keys.is_dev(),
+            backend: self.provers.backend.into(),
             proofs_last_hour: self.metrics.proofs_last_hour(),
             queued: census.iter().map(|count| count.queued).sum(),
             running: queue.running_here(),

@@ -17,6 +17,10 @@ pub struct Status {
     /// Whether it accepts development keys, whose proofs the network does not.
     #[serde(default)]
     pub dev_params: bool,
+    /// What it proves on: `cuda` or `cpu`.
+    #[serde(default)]
+    #[schema(example = "cuda")]
+    pub backend: String,
     /// The jobs that have succeeded in this process in the last hour.
     #[serde(default)]
     pub proofs_last_hour: usize,

@@ -21,6 +21,8 @@ pub enum ProverState {
     Preloading,
     Ready,
     Restarting,
+    /// Other programs hold so much of its GPU's memory that no worker can start. It is tried every second.
+    AwaitingMemory,
     /// The prover has failed too often, or its worker does not end. It is tried again later.
     SetAside,
     /// The prover takes no further task, and its worker ends once it has none.
@@ -32,11 +34,11 @@ pub enum ProverState {
 impl ProverState {
     /// Whether the prover is out of service for longer than a restart.
     pub fn is_out(self) -> bool {
-        matches!(self, Self::SetAside | Self::Pausing | Self::Paused)
+        matches!(self, Self::AwaitingMemory | Self::SetAside | Self::Pausing | Self::Paused)
     }
 }
 
-/// A prover, as of its last task.
+/// A prover, as of its last task, or of the last second on a GPU.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
 pub struct ProverStatus {
     pub name: String,
@@ -47,8 +49,12 @@ pub struct ProverStatus {
     pub last_fault: Option<String>,
     /// The circuits whose keys it holds.
     pub resident_keys: Vec<String>,
-    /// What it may use of its device's memory.
+    /// Why its last sample WinningPoSt failed. Null if that was verified, or none has been made.
+    pub canary_fault: Option<String>,
+    /// The most that it may ever use of its device's memory, by the device's size and its limit.
     pub capacity_bytes: u64,
+    /// About what other programs, and other provers, hold of its GPU. Null on the CPU.
+    pub others_bytes: Option<u64>,
     /// What it has set aside for keys and work.
     pub reserved_bytes: u64,
     pub peak_reserved_bytes: u64,

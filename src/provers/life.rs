@@ -6,11 +6,15 @@ use super::health::FIRST_REST;
 
 /// A driver frees even the largest card's memory well within this.
 const STOP_LIMIT: Duration = Duration::from_secs(10);
+/// Between two tries at a device whose memory other programs hold.
+const ROOM_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
     /// A new worker opens the device.
     Starting,
+    /// The worker found no memory to open the device with, and another is to try soon.
+    AwaitingRoom,
     Serving,
     /// The worker has been killed, and holds the device's memory until it has gone. `rest` is how
     /// long the prover is then set aside.
@@ -34,6 +38,8 @@ pub enum Life {
 pub enum Event {
     Nothing,
     Started,
+    /// Other programs hold the memory that it needs to start.
+    NoRoom,
     /// It cannot start, or it has died, hung or broken.
     Lost,
     /// Its process has ended.
@@ -51,18 +57,23 @@ pub struct Facts {
     pub rest: Option<Duration>,
     /// Whether a PoSt waits that no prover in service can take.
     pub post_waits: bool,
+    /// Whether the worker has been too slow to leave its GPU to another program's PoSt.
+    pub is_in_the_way: bool,
 }
 
 impl Life {
     pub fn step(self, event: Event, facts: Facts) -> Self {
-        let Facts { elapsed, pause_is_asked, has_calls, rest, post_waits } = facts;
+        let Facts { elapsed, pause_is_asked, has_calls, rest, post_waits, is_in_the_way } = facts;
         match (self, event) {
             (Self::Starting | Self::Serving, Event::Lost) => Self::Stopping { rest },
             (Self::Starting | Self::Serving, _) if pause_is_asked && !has_calls => {
                 Self::Stopping { rest: None }
             }
             (Self::Starting, Event::Started) => Self::Serving,
+            (Self::Starting, Event::NoRoom) => Self::AwaitingRoom,
+            (Self::AwaitingRoom, _) if elapsed >= ROOM_PAUSE => Self::Stopping { rest: None },
             (Self::Serving, _) if rest.is_some() && !pause_is_asked => Self::Stopping { rest },
+            (Self::Serving, _) if is_in_the_way => Self::Stopping { rest: None },
             (Self::Stopping { rest: earlier } | Self::Stuck { rest: earlier }, Event::Gone) => {
                 match (pause_is_asked, earlier) {
                     (true, _) => Self::Paused,
@@ -87,7 +98,7 @@ impl Life {
     /// for its state before.
     pub fn trying_since(self, before: Option<Instant>, now: Instant) -> Option<Instant> {
         match self {
-            Self::Serving | Self::Paused => None,
+            Self::AwaitingRoom | Self::Serving | Self::Paused => None,
             Self::Starting | Self::Stuck { .. } => before.or(Some(now)),
             Self::Stopping { .. } | Self::SetAside { .. } => before,
         }
@@ -117,6 +128,23 @@ mod tests {
         let steps = [Started, Nothing, Lost, Nothing, Gone, Lost].map(|event| (event, after(1)));
         let lives = [Serving, Serving, RESTARTING, RESTARTING, Starting, RESTARTING];
         assert_eq!(walk(Starting, steps), lives);
+    }
+
+    #[test]
+    fn a_full_device_is_tried_every_second_and_a_worker_in_the_way_is_replaced() {
+        let in_the_way = Facts { is_in_the_way: true, has_calls: true, ..after(0) };
+        let steps = [
+            (NoRoom, after(0)),
+            (Nothing, after(0)),
+            (Nothing, after(1)),
+            (Gone, after(0)),
+            (Started, after(0)),
+            (Nothing, in_the_way),
+        ];
+        assert_eq!(
+            walk(Starting, steps),
+            [AwaitingRoom, AwaitingRoom, RESTARTING, Starting, Serving, RESTARTING]
+        );
     }
 
     #[test]
@@ -173,5 +201,6 @@ mod tests {
         assert_eq!(since(&[Stuck { rest: None }, Starting]), Some(first));
         assert_eq!(since(&[Starting, Serving, RESTARTING, aside]), None);
         assert_eq!(since(&[Starting, RESTARTING, Paused]), None);
+        assert_eq!(since(&[Starting, AwaitingRoom, RESTARTING]), None);
     }
 }

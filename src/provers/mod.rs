@@ -6,12 +6,14 @@ mod life;
 mod obstacles;
 mod placement;
 mod preload;
+mod priority_lock;
 mod scheduler;
 mod slot;
 mod supervisor;
 mod task;
 
 use std::{
+    path::PathBuf,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -20,16 +22,18 @@ use std::{
 use anyhow::{Result, bail};
 use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::sleep};
+use tracing::{error, info};
 use uuid::Uuid;
 
 pub use self::{
     health::{ProverState, ProverStatus},
-    placement::share,
+    placement::{room_alone, share},
     slot::Activity,
     task::{Done, SharedWitness, Work},
 };
 use self::{
     preload::Preload,
+    priority_lock::PriorityLock,
     scheduler::{ActiveJob, Scheduler},
     slot::Slot,
     supervisor::Supervisor,
@@ -39,7 +43,7 @@ use crate::{
     failure::{Failure, JobError},
     filecoin::{Circuit, Invalid, Kind, Statement},
     groth16::Need,
-    health::Dependency,
+    health::{Dependency, Fault},
     keys::{KeyId, WatchedKeys},
     queue::Rank,
     worker::Launch,
@@ -55,10 +59,14 @@ pub struct Settings {
     /// `key_idle_timeout`.
     pub preload: Vec<Circuit>,
     pub key_idle_timeout: Duration,
+    /// Where bellperson's lock files are, if other programs' PoSts may want the devices.
+    pub lock_dir: Option<PathBuf>,
 }
 
 pub struct Provers {
     pub keys: Arc<WatchedKeys>,
+    /// As [`crate::worker::Device::backend`], which is the same for all.
+    pub backend: &'static str,
     scheduler: Mutex<Scheduler>,
     preloads: Vec<Arc<Preload>>,
     key_idle_timeout: Duration,
@@ -86,12 +94,14 @@ impl Provers {
         keys: Arc<WatchedKeys>,
         settings: Settings,
     ) -> Result<Arc<Self>> {
-        let Settings { task_timeout, mut preload, key_idle_timeout } = settings;
+        let Settings { task_timeout, mut preload, key_idle_timeout, lock_dir } = settings;
+        let lock = lock_dir.as_deref().map(PriorityLock::watch).transpose()?.unwrap_or_default();
         preload.sort_by_key(|circuit| circuit.kind != Kind::WinningPost);
         let slot = |index: usize| Slot::new(index, task_timeout, preload.is_empty());
         let provers = Arc::new(Self {
             keys,
-            scheduler: Scheduler::new((0..launches.len()).map(slot).collect()).into(),
+            backend: launches[0].setup.device.backend(),
+            scheduler: Scheduler::new((0..launches.len()).map(slot).collect(), lock).into(),
             preloads: preload.into_iter().map(|circuit| Arc::new(circuit.into())).collect(),
             key_idle_timeout,
         });
@@ -107,7 +117,7 @@ impl Provers {
     }
 
     async fn first_starts(&self) -> Result<()> {
-        let has_started = |slot: &Slot| slot.largest_capacity.is_some();
+        let has_started = |slot: &Slot| slot.largest_capacity.is_some() || slot.awaits_memory;
         let has_tried = |slot: &Slot| has_started(slot) || slot.status.last_fault.is_some();
         let mut first_start: Option<Instant> = None;
         loop {
@@ -243,6 +253,33 @@ impl Provers {
             scheduler.slots[prover].mark_for_eviction(|_, held, _| held == key);
             scheduler.slots[prover].rewarm.notify_one();
         });
+    }
+
+    /// The process id of a prover's worker, if that takes tasks.
+    pub fn serving_worker(&self, prover: usize) -> Option<u32> {
+        let slot = &self.scheduler.lock().slots[prover];
+        slot.status.pid.filter(|_| slot.in_service())
+    }
+
+    /// Whether a prover has one of the circuit's keys loaded.
+    pub fn holds(&self, prover: usize, circuit: Circuit) -> bool {
+        let slot = &self.scheduler.lock().slots[prover];
+        [true, false].iter().any(|&derived| slot.residency(KeyId { circuit, derived }).is_some())
+    }
+
+    /// Takes the outcome of a prover's canary, and logs the start and the end of a fault.
+    pub fn note_canary(&self, prover: usize, circuit: Circuit, fault: Option<Fault>) {
+        let slot = &mut self.scheduler.lock().slots[prover];
+        let name = &slot.status.name;
+        match (slot.canary_faults.remove(&circuit), fault) {
+            (before, Some(Fault { dependency, detail })) => {
+                let detail = format!("a sample {circuit} has failed on {name}: {detail}");
+                before.is_none().then(|| error!("{detail}"));
+                slot.canary_faults.insert(circuit, Fault { dependency, detail });
+            }
+            (Some(past), None) => info!("this fault has passed: {past}"),
+            (None, None) => {}
+        }
     }
 
     /// Gives a prover a strike for its part in a job.

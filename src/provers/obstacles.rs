@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use tokio::time::sleep;
 use uuid::Uuid;
 
@@ -20,6 +21,7 @@ fn absence(slot: &Slot) -> Fault {
     let what = match status.state {
         ProverState::Pausing | ProverState::Paused => "is paused",
         ProverState::SetAside => "is set aside",
+        ProverState::AwaitingMemory => "waits for other programs to free its GPU's memory",
         ProverState::Preloading | ProverState::Ready | ProverState::Restarting => "has no worker",
     };
     let fault = status.last_fault.map(|fault| format!(": {fault}")).unwrap_or_default();
@@ -70,10 +72,22 @@ impl Provers {
             return Some(fault);
         }
         let scheduler = self.scheduler.lock();
+        if let Some(fault) = scheduler.priority_lock.fault(circuit.kind) {
+            return Some(fault);
+        }
         let need = scheduler.needs.get(&circuit);
         let is_capable = |slot: &&Slot| need.is_none_or(|&need| slot.can_hold(circuit, need));
         if scheduler.slots.iter().filter(is_capable).any(Slot::is_available) {
             return None;
+        }
+        let is_crowded = |slot: &&Slot| {
+            slot.is_available() && need.is_some_and(|&need| slot.is_large_enough(circuit, need))
+        };
+        if let Some(slot) = scheduler.slots.iter().find(is_crowded) {
+            let (name, others) = (&slot.status.name, ByteSize(slot.memory.others.unwrap_or(0)));
+            return Some(Dependency::Prover.fault(format_args!(
+                "other programs hold {others} of {name}, which leaves too little for a {circuit}"
+            )));
         }
         let absent = scheduler.slots.iter().filter(|slot| !slot.is_available());
         Some(absent.max_by_key(is_capable).map_or_else(
@@ -88,6 +102,16 @@ impl Provers {
     /// Why a job of this circuit could not be proved here now, if it could not.
     pub fn obstacle(&self, circuit: Circuit) -> Option<Fault> {
         self.choices(circuit).err().or_else(|| self.prover_fault(circuit))
+    }
+
+    /// Says so if the circuit's last canary has failed on every available prover. Jobs are still tried.
+    pub fn canary_fault(&self, circuit: Circuit) -> Option<Fault> {
+        let slots = &self.scheduler.lock().slots;
+        let faults = slots
+            .iter()
+            .filter(|slot| slot.is_available())
+            .map(|slot| slot.canary_faults.get(&circuit));
+        faults.collect::<Option<Vec<_>>>()?.first().copied().cloned()
     }
 
     /// Why no job at all could be, going by the provers alone.

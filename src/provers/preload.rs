@@ -28,6 +28,8 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_secs(10);
+/// How often a key that had no room is tried, since other programs free memory unannounced.
+const ROOM_PERIOD: Duration = Duration::from_secs(2);
 
 /// A circuit whose first job must find everything warm.
 pub struct Preload {
@@ -96,23 +98,54 @@ impl Provers {
         Ok(())
     }
 
+    /// Loads a key on a prover if there is free room for it, and says whether there was.
+    async fn preload_on(
+        self: &Arc<Self>,
+        prover: usize,
+        preload: &Arc<Preload>,
+    ) -> Result<bool, Fault> {
+        let circuit = preload.circuit;
+        self.warm(preload, Goal::Preload(prover)).await.inspect_err(|fault| {
+            if fault.dependency == Dependency::Key && self.keys.can_load(circuit) {
+                self.keys.states.note_fault(circuit, fault);
+            }
+        })?;
+        Ok(self.holds(prover, circuit))
+    }
+
+    /// The same for a circuit that need not be in `--preload`. It does not wait for a prover that is out.
+    pub async fn preload(self: &Arc<Self>, prover: usize, circuit: Circuit) -> Result<bool, Fault> {
+        let preload = Arc::new(circuit.into());
+        let taken_out = async {
+            while !self.activities()[prover].status.state.is_out() {
+                sleep(ROOM_PERIOD / 8).await;
+            }
+        };
+        tokio::select! {
+            loaded = self.preload_on(prover, &preload) => loaded,
+            () = taken_out => Ok(false),
+        }
+    }
+
     /// Loads every preloaded key that a prover has room for, and again when it may have lost one.
-    /// A key that does not load holds up no other, and is tried again.
+    /// A key that does not load, or has no room, holds up no other and is tried again.
     pub(super) async fn keep_warm(self: Arc<Self>, prover: usize) {
         let (rewarm, mut pause) =
             (self.scheduler.lock().slots[prover].rewarm.clone(), Duration::MAX);
         loop {
             let _ = timeout(pause, rewarm.notified()).await;
-            pause = Duration::MAX;
+            let (mut has_failed, mut lacks_room) = (false, false);
             for preload in &self.preloads {
-                if let Err(fault) = self.warm(preload, Goal::Preload(prover)).await {
-                    error!("cannot preload: {fault}");
-                    if fault.dependency == Dependency::Key && self.keys.can_load(preload.circuit) {
-                        self.keys.states.note_fault(preload.circuit, &fault);
-                    }
-                    pause = RETRY;
-                }
+                let loaded = self.preload_on(prover, preload).await;
+                lacks_room |= loaded == Ok(false);
+                has_failed |=
+                    loaded.inspect_err(|fault| error!("cannot preload: {fault}")).is_err();
             }
+            pause = match (has_failed, lacks_room) {
+                (true, _) => RETRY,
+                (false, true) => ROOM_PERIOD,
+                (false, false) => Duration::MAX,
+            };
             self.scheduler.lock().slots[prover].finish_preloading();
         }
     }

@@ -1,13 +1,14 @@
 //! The tasks that wait and the provers that there are. Every change ends in the moves that it allows.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use tracing::Span;
+use tracing::{Span, info};
 use uuid::Uuid;
 
 use super::{
     laps,
     placement::{Goal, Move, Want, place, share},
+    priority_lock::PriorityLock,
     slot::{CallKind, Pending, Slot},
     task::{Done, Purpose, Task},
 };
@@ -15,7 +16,7 @@ use crate::{
     failure::Failure,
     filecoin::Circuit,
     groth16::Need,
-    health::Dependency,
+    health::{Dependency, Fault},
     keys::KeyId,
     queue::Rank,
     worker::{Answer, CallError, Outcome},
@@ -25,6 +26,8 @@ use crate::{
 const MOST_FAULTS: u32 = 3;
 /// How many sound provers a job may kill before it fails.
 const MOST_KILLS: u32 = 3;
+/// How many times a task may find no memory before its job goes back to the queue.
+const MOST_SHORTAGES: u32 = 3;
 
 /// A job that has tasks, or is making them.
 pub struct ActiveJob {
@@ -35,6 +38,7 @@ pub struct ActiveJob {
 
 pub struct Scheduler {
     pub slots: Vec<Slot>,
+    pub priority_lock: Arc<PriorityLock>,
     /// A job has an entry for each of its batches.
     pub active_jobs: Vec<ActiveJob>,
     pub needs: HashMap<Circuit, Need>,
@@ -50,9 +54,9 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(slots: Vec<Slot>) -> Self {
+    pub fn new(slots: Vec<Slot>, priority_lock: Arc<PriorityLock>) -> Self {
         let (active_jobs, needs, unloadable, post_waits, kills, waiting) = Default::default();
-        Self { slots, active_jobs, needs, unloadable, post_waits, kills, waiting }
+        Self { slots, priority_lock, active_jobs, needs, unloadable, post_waits, kills, waiting }
     }
 
     /// Refuses what no prover could ever hold. One that has yet to start may hold anything.
@@ -110,6 +114,7 @@ impl Scheduler {
             avoid: task.work().map_or(&[], |work| &work.avoid),
             alone: task.runs_alone(),
             may_load: task.work().is_none() || !self.unloadable.contains(&task.key.circuit),
+            is_kept_out: self.priority_lock.keeps_out(task.key.circuit.kind).is_some(),
             behind: task
                 .work()
                 .map_or(0, |work| jobs.iter().take_while(|other| other.job != work.job).count()),
@@ -180,6 +185,9 @@ impl Scheduler {
         let outcome = match outcome {
             Ok(answered) => Ok(answered),
             Err(CallError::Fault(fault)) => Err(fault),
+            Err(CallError::NoRoom(why)) => {
+                return self.note_shortage(prover, number, &why).map(|()| None);
+            }
             Err(CallError::Broken(why)) => return Err(why),
         };
         let residency = match outcome {
@@ -199,7 +207,9 @@ impl Scheduler {
             (CallKind::Prove { task, .. }, Ok((answer, laps))) => {
                 if let Purpose::Prove(work, reply) = task.purpose {
                     span.in_scope(|| {
-                        laps.iter().for_each(|lap| laps::record(work.job, prover, lap))
+                        laps.iter()
+                            .filter(|_| !work.is_canary)
+                            .for_each(|lap| laps::record(work.job, prover, lap))
                     });
                     drop(span);
                     let (loading, proving) = (task.loading, start.elapsed());
@@ -219,12 +229,34 @@ impl Scheduler {
         Ok(residency.map(|_| key))
     }
 
+    /// Has a call's task wait again, for a key that is laid out in the memory that there is.
+    fn note_shortage(&mut self, prover: usize, number: u64, why: &str) -> Result<(), String> {
+        let slot = &mut self.slots[prover];
+        let Pending { kind, key, .. } =
+            slot.close(number, None).ok_or("the worker answered no call")?;
+        let fault: Fault = Dependency::Prover.fault(format_args!(
+            "{} is short of memory for the {key} key: {why}",
+            slot.status.name
+        ));
+        info!("{fault}");
+        slot.mark_for_eviction(|_, held, _| held == key);
+        let task = match kind {
+            CallKind::Load { task, .. } => self.take(task),
+            CallKind::Prove { task, .. } => Some(*task),
+            CallKind::Evict => None,
+        };
+        match task {
+            Some(task) if task.shortages + 1 >= MOST_SHORTAGES => task.give_up(fault),
+            Some(task) => self.put(Task { shortages: task.shortages + 1, ..task }),
+            None => {}
+        }
+        Ok(())
+    }
+
     /// Takes a prover out of service, and has its tasks wait again. With a `fault`, each of them may
     /// have been the cause, and this returns the job of the likeliest.
     pub fn withdraw(&mut self, prover: usize, fault: Option<&str>) -> Option<Uuid> {
-        let slot = &mut self.slots[prover];
-        slot.status.restarts += u64::from(fault.is_some() || !slot.pause_is_asked);
-        let calls = slot.disconnect().into_iter();
+        let calls = self.slots[prover].disconnect().into_iter();
         let mut tasks: Vec<Task> = calls
             .filter_map(|call| match call.kind {
                 CallKind::Load { task, .. } => self.take(task),
@@ -281,14 +313,13 @@ impl Scheduler {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use blstrs::{G1Projective, Scalar};
     use group::Group;
     use tokio::sync::oneshot;
 
     use super::*;
     use crate::{
+        backend::Memory,
         filecoin::{Kind, Priority, SectorSize},
         provers::{SharedWitness, Work},
         queue::Class,
@@ -309,6 +340,7 @@ mod tests {
         let (id, (reply, result)) = (witness.sent.id, oneshot::channel());
         let work = Work {
             job: Uuid::new_v4(),
+            is_canary: false,
             rank: Rank::new(Class::Window, Priority::High, None, arrival),
             span: Span::none(),
             step: Step::Quotient,
@@ -324,10 +356,10 @@ mod tests {
     #[test]
     fn a_task_that_comes_while_others_run_is_sent_ahead_to_the_first_of_them_alone() {
         let slots = [0, 1].map(|index| Slot::new(index, Duration::from_secs(60), true));
-        let scheduler = &mut Scheduler::new(slots.into());
+        let scheduler = &mut Scheduler::new(slots.into(), Arc::default());
         let workers = [0, 1].map(|prover| {
             let (caller, calls) = Caller::recorded();
-            let state = State { capacity_bytes: 1 << 30, ..State::default() };
+            let state = State { memory: Memory::private(1 << 30), ..State::default() };
             scheduler.slots[prover].connect(0, caller, state);
             calls
         });

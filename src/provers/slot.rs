@@ -1,7 +1,7 @@
 //! The scheduler's record of a prover, which outlives its workers: the keys that it holds and the calls that it has out.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     mem,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
@@ -19,8 +19,10 @@ use super::{
     task::{SharedWitness, Task},
 };
 use crate::{
+    backend::Memory,
     filecoin::Circuit,
     groth16::Need,
+    health::Fault,
     keys::KeyId,
     queue::ms,
     worker::{Call, Caller, Residency, Sent, State},
@@ -118,6 +120,12 @@ pub struct Slot {
     pub pause_is_asked: bool,
     /// The most memory that any of its workers has had. `None` until one has started.
     pub largest_capacity: Option<u64>,
+    /// As its worker last measured it.
+    pub memory: Memory,
+    /// Whether its last worker found no memory to start in.
+    pub awaits_memory: bool,
+    /// For each key whose last canary here has failed, why.
+    pub canary_faults: HashMap<Circuit, Fault>,
     life: Life,
     /// As [`Life::trying_since`].
     trying_since: Option<Instant>,
@@ -144,6 +152,9 @@ impl Slot {
             rewarm: Arc::default(),
             pause_is_asked: false,
             largest_capacity: None,
+            memory: Memory::default(),
+            awaits_memory: false,
+            canary_faults: HashMap::new(),
             life: Life::Starting,
             trying_since: Some(Instant::now()),
             excused: Instant::now(),
@@ -187,7 +198,8 @@ impl Slot {
     pub fn is_available(&self) -> bool {
         let is_restarting = matches!(self.life, Life::Starting | Life::Stopping { rest: None });
         let is_soon = self.trying_for().is_none_or(|time| time < RESTART_TIME);
-        self.in_service() || (is_restarting && is_soon && !self.pause_is_asked)
+        self.in_service()
+            || (is_restarting && is_soon && !self.pause_is_asked && !self.awaits_memory)
     }
 
     fn state(&self) -> ProverState {
@@ -196,8 +208,11 @@ impl Slot {
             _ if self.pause_is_asked => ProverState::Pausing,
             Life::Serving if self.has_preloaded => ProverState::Ready,
             Life::Serving => ProverState::Preloading,
-            Life::Starting | Life::Stopping { .. } | Life::Paused => ProverState::Restarting,
             Life::Stuck { .. } | Life::SetAside { .. } => ProverState::SetAside,
+            _ if self.awaits_memory => ProverState::AwaitingMemory,
+            Life::Starting | Life::AwaitingRoom | Life::Stopping { .. } | Life::Paused => {
+                ProverState::Restarting
+            }
         }
     }
 
@@ -205,14 +220,31 @@ impl Slot {
         !self.calls.is_empty()
     }
 
+    /// Whether it could hold a circuit's key if no other program used its device.
+    pub fn is_large_enough(&self, circuit: Circuit, need: Need) -> bool {
+        share(self.memory.capacity, circuit.kind) >= need.least_bytes()
+    }
+
+    /// Whether it has a circuit's key, or could load it now.
     pub fn can_hold(&self, circuit: Circuit, need: Need) -> bool {
-        share(self.status.capacity_bytes, circuit.kind) >= need.least_bytes()
+        self.keys().any(|key| key.circuit == circuit)
+            || share(self.memory.available(), circuit.kind) >= need.least_bytes()
+    }
+
+    /// Every key that takes of its memory, also while it loads or leaves.
+    pub fn keys(&self) -> impl Iterator<Item = KeyId> {
+        self.keys.iter().map(|held| held.key)
+    }
+
+    pub fn proves_winning_post(&self) -> bool {
+        self.calls.values().any(|call| is_winning(call.key) && call.urgency().is_some())
     }
 
     pub fn connect(&mut self, pid: u32, caller: Caller, state: State) {
         (self.caller, self.status.pid, self.counted) =
             (Some(caller), Some(pid), Default::default());
-        self.largest_capacity = self.largest_capacity.max(Some(state.capacity_bytes));
+        self.largest_capacity = self.largest_capacity.max(Some(state.memory.capacity));
+        self.awaits_memory = false;
         self.note(state);
         self.rewarm.notify_one();
     }
@@ -236,8 +268,9 @@ impl Slot {
     pub fn note(&mut self, state: State) {
         let (uploaded, busy) = mem::replace(&mut self.counted, (state.uploaded_bytes, state.busy));
         let status = &mut self.status;
-        (status.name, status.capacity_bytes) = (state.name, state.capacity_bytes);
-        status.device_used_bytes = state.device_used_bytes;
+        (status.name, status.capacity_bytes) = (state.name, state.memory.capacity);
+        (status.device_used_bytes, status.others_bytes) = (state.memory.used, state.memory.others);
+        self.memory = state.memory;
         status.uploaded_bytes += state.uploaded_bytes - uploaded;
         status.busy_ms += ms(state.busy) - ms(busy);
     }
@@ -251,6 +284,7 @@ impl Slot {
         status.reserved_bytes = self.loaded().map(|(_, bytes)| bytes).sum();
         status.resident_keys = self.loaded().map(|(key, _)| key.to_string()).collect();
         status.resident_keys.sort();
+        status.canary_fault = self.canary_faults.values().map(Fault::to_string).min();
         let task = match self.calls.values().rev().max_by_key(|call| call.urgency()) {
             Some(Pending { kind: CallKind::Prove { task, .. }, .. }) => {
                 task.work().map(|work| (work.job, task.key))
@@ -272,7 +306,7 @@ impl Slot {
         };
         ProverView {
             in_service: self.in_service(),
-            capacity: self.status.capacity_bytes,
+            memory: self.memory,
             keys: self.keys.iter().map(held).collect(),
             recent: self.recent.iter().copied().collect(),
             is_exclusive: self.calls.values().any(|call| call.alone),

@@ -1,6 +1,7 @@
 //! A thread for each prover, which watches its worker and carries out the steps of its life.
 
 use std::{
+    mem,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -15,12 +16,20 @@ use super::{
     placement::is_winning,
     scheduler::Scheduler,
 };
-use crate::worker::{Launch, Message, State, Worker};
+use crate::{
+    keys::KeyId,
+    worker::{Launch, Message, StartError, State, Worker},
+};
 
 /// How often a prover that hears nothing looks at its calls and its keys.
 const TICK: Duration = Duration::from_millis(250);
 /// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
 const START_LIMIT: Duration = Duration::from_secs(600);
+/// How long a worker has to end its calls and free its keys for another program's PoSt. Killing it
+/// is quicker than waiting longer, but costs the next WinningPoSt the start of a new worker.
+const CLEARING_TIME: Duration = Duration::from_millis(700);
+/// The same while it proves a WinningPoSt.
+const WINNING_CLEARING_TIME: Duration = Duration::from_millis(1200);
 
 pub struct Supervisor {
     provers: Arc<Provers>,
@@ -33,6 +42,7 @@ pub struct Supervisor {
 enum News {
     Nothing,
     Started(State),
+    NoRoom(String),
     Heard(Message),
     Lost(String),
     Gone,
@@ -67,13 +77,17 @@ impl Supervisor {
             (Life::Starting, _) if elapsed > START_LIMIT => {
                 Err(format!("the worker gave no answer within {START_LIMIT:?}"))
             }
-            (Life::Starting, Some(worker)) => worker.started(TICK).map(|at| at.map(News::Started)),
+            (Life::Starting, Some(worker)) => match worker.started(TICK) {
+                Ok(state) => Ok(state.map(News::Started)),
+                Err(StartError::NoRoom(why)) => Ok(Some(News::NoRoom(why))),
+                Err(StartError::Broken(why)) => Err(why),
+            },
             (Life::Serving, Some(worker)) => worker.listen(TICK).map(|at| at.map(News::Heard)),
             (Life::Stopping { .. } | Life::Stuck { .. }, worker) => {
                 worker.take_if(|worker| worker.stop(TICK));
                 Ok(worker.is_none().then_some(News::Gone))
             }
-            (Life::Serving | Life::SetAside { .. } | Life::Paused, _) => {
+            (Life::AwaitingRoom | Life::Serving | Life::SetAside { .. } | Life::Paused, _) => {
                 thread::sleep(TICK);
                 Ok(None)
             }
@@ -86,6 +100,7 @@ impl Supervisor {
         let (index, life) = (self.index, scheduler.slots[self.index].life());
         let outcome = match news {
             News::Started(state) => Ok(self.connect(scheduler, state)),
+            News::NoRoom(why) => Ok(self.await_memory(scheduler, why)),
             News::Lost(fault) => Err(fault),
             News::Gone => Ok(Event::Gone),
             News::Heard(message) => {
@@ -106,24 +121,49 @@ impl Supervisor {
             has_calls: slot.has_calls(),
             rest,
             post_waits: scheduler.post_waits,
+            is_in_the_way: self.is_in_the_way(scheduler),
         };
         let next = life.step(event, facts);
         if next != life {
+            if life == Life::Serving {
+                let is_own_fault =
+                    event == Event::Lost || (rest.is_some() && !facts.pause_is_asked);
+                scheduler.slots[index].status.restarts += u64::from(is_own_fault);
+            }
             self.enter(scheduler, next);
         }
         next
     }
 
-    fn connect(&mut self, scheduler: &mut Scheduler, state: State) -> Event {
+    fn connect(&self, scheduler: &mut Scheduler, state: State) -> Event {
         let (slot, worker) = (&mut scheduler.slots[self.index], self.worker.as_ref());
         if slot.largest_capacity.is_none() {
-            let (name, capacity) = (&state.name, state.capacity_bytes);
-            info!("proving on {name}, with {} for keys and work", ByteSize(capacity));
-            self.launch.setup.device = self.launch.setup.device.again(capacity);
+            let (name, allowance) = (&state.name, ByteSize(state.memory.allowance(0)));
+            let capacity = ByteSize(state.memory.capacity);
+            info!("proving on {name}, with {allowance} of {capacity} for keys and work");
         }
         let worker = worker.expect("it has just answered");
         slot.connect(worker.pid(), worker.caller(), state);
         Event::Started
+    }
+
+    fn await_memory(&self, scheduler: &mut Scheduler, why: String) -> Event {
+        let slot = &mut scheduler.slots[self.index];
+        if !mem::replace(&mut slot.awaits_memory, true) {
+            warn!("prover {} waits for other programs to free its GPU's memory: {why}", self.index);
+        }
+        slot.status.last_fault = Some(why);
+        scheduler.skip_loads(self.index);
+        Event::NoRoom
+    }
+
+    /// Whether the worker still has a key that it should have freed for another program's PoSt. One
+    /// that waits for the keys' disk would not end if it were killed.
+    fn is_in_the_way(&self, scheduler: &Scheduler) -> bool {
+        let slot = &scheduler.slots[self.index];
+        let limit = if slot.proves_winning_post() { WINNING_CLEARING_TIME } else { CLEARING_TIME };
+        slot.keys().any(|key| scheduler.priority_lock.keeps_out(key.circuit.kind) > Some(limit))
+            && self.provers.keys.disk.fault().is_none()
     }
 
     fn lose(&self, scheduler: &mut Scheduler, life: Life, fault: String) {
@@ -139,6 +179,7 @@ impl Supervisor {
             }
             _ => warn!("prover {} cannot start a worker: {fault}", self.index),
         }
+        slot.awaits_memory = false;
         slot.blame(job, fault);
     }
 
@@ -161,7 +202,7 @@ impl Supervisor {
                 error!("{name} keeps failing, and is set aside for {rest:?}")
             }
             Life::Paused => info!("prover {index} is paused, and has no worker"),
-            Life::Starting | Life::Serving | Life::Stopping { .. } => return,
+            Life::Starting | Life::AwaitingRoom | Life::Serving | Life::Stopping { .. } => return,
         }
         scheduler.skip_loads(index);
     }
@@ -178,7 +219,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Evicts idle keys. The error is that the worker has hung.
+    /// Evicts idle keys, and those that are in the way of another program's PoSt. The error is that the worker has hung.
     fn attend(&self, scheduler: &mut Scheduler) -> Result<Event, String> {
         let Provers { keys, preloads, key_idle_timeout, .. } = &*self.provers;
         let slot = &mut scheduler.slots[self.index];
@@ -190,6 +231,12 @@ impl Supervisor {
                 && scheduler.active_jobs.iter().all(|job| job.key != key)
         };
         if slot.mark_for_eviction(is_idle) {
+            slot.rewarm.notify_one();
+        }
+        let is_kept_out =
+            |_, key: KeyId, _| scheduler.priority_lock.keeps_out(key.circuit.kind).is_some();
+        if slot.mark_for_eviction(is_kept_out) {
+            info!("another program's PoSt gets {}", slot.status.name);
             slot.rewarm.notify_one();
         }
         // A new worker would hang as well, and would have lost the keys that this one has.

@@ -49,6 +49,8 @@ pub struct Done {
 /// One step of a job.
 pub struct Work {
     pub job: Uuid,
+    /// The canary is in no timeline.
+    pub is_canary: bool,
     pub rank: Rank,
     pub span: Span,
     pub step: Step,
@@ -73,6 +75,8 @@ pub struct Task {
     pub may_generate: bool,
     /// How many workers have been lost under it.
     pub faults: u32,
+    /// How many of its calls have found no memory.
+    pub shortages: u32,
     /// The time of the loads that it has caused.
     pub loading: Duration,
 }
@@ -117,6 +121,7 @@ impl Task {
             purpose,
             may_generate,
             faults: 0,
+            shortages: 0,
             loading: Duration::ZERO,
         }
     }

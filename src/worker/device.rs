@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::{Card, Cuda, GpuId};
+use crate::backend::cuda::{Allotment, Card, Cuda, GpuId};
 use crate::backend::{Backend, cpu::Cpu};
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -21,9 +21,7 @@ pub enum Device {
         /// What the driver knows it as, in a process that is not confined.
         ordinal: u32,
         id: GpuId,
-        limit: Option<u64>,
-        /// The provers that divide what is free among themselves.
-        sharers: u64,
+        allotment: Allotment,
         /// Whether it runs the consumer cards' kernels, whatever card it is.
         consumer: bool,
     },
@@ -41,11 +39,16 @@ impl Device {
         match self {
             Self::Cpu { capacity } => user.run(Cpu::new(capacity)?),
             #[cfg(feature = "cuda")]
-            Self::Gpu { number, ordinal, limit, sharers, consumer, .. } => {
+            Self::Gpu { number, ordinal, allotment, consumer, .. } => {
                 let ordinal = if confined { 0 } else { ordinal };
-                user.run(Cuda::new(Card::open(ordinal, number, limit, sharers, consumer)?)?)
+                user.run(Cuda::new(Card::open(ordinal, number, allotment, consumer)?)?)
             }
         }
+    }
+
+    /// The name that `--backend` has for it.
+    pub fn backend(self) -> &'static str {
+        if matches!(self, Self::Cpu { .. }) { "cpu" } else { "cuda" }
     }
 
     /// Hides every other GPU from a process.
@@ -56,19 +59,5 @@ impl Device {
             Self::Gpu { id, .. } => id.to_string(),
         };
         command.env("CUDA_VISIBLE_DEVICES", only);
-    }
-
-    /// For a later worker, once the first has had this capacity. By then the GPU's other provers
-    /// hold their shares, so what is free is not shared again.
-    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-    pub fn again(self, capacity: u64) -> Self {
-        match self {
-            #[cfg(feature = "cuda")]
-            Self::Gpu { number, ordinal, id, sharers: 2.., consumer, .. } => {
-                let limit = Some(Card::limit_for(capacity));
-                Self::Gpu { number, ordinal, id, limit, sharers: 1, consumer }
-            }
-            _ => self,
-        }
     }
 }

@@ -16,6 +16,8 @@ pub use self::injected::Injected;
 pub use self::{
     device::{Device, WithBackend},
     process::{Caller, Launch, Worker},
-    protocol::{Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, State, Step},
+    protocol::{
+        Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, StartError, State, Step,
+    },
     server::serve,
 };

@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     channel,
-    protocol::{Call, Message, Setup, State},
+    protocol::{Call, Message, Setup, StartError, State},
 };
 use crate::log;
 
@@ -83,8 +83,8 @@ impl Worker {
     }
 
     /// Its state, if it has opened its device within `patience`. The error says why it never will.
-    pub fn started(&mut self, patience: Duration) -> Result<Option<State>, String> {
-        self.receive::<Result<State, String>>(patience)?.transpose()
+    pub fn started(&mut self, patience: Duration) -> Result<Option<State>, StartError> {
+        self.receive::<Result<State, StartError>>(patience).map_err(StartError::Broken)?.transpose()
     }
 
     pub fn pid(&self) -> u32 {

@@ -7,13 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Device;
 use crate::{
+    backend::Memory,
     groth16::{Header, Lap, Need, Sums},
     health::Fault,
     keys::KeyId,
     r1cs::Shape,
 };
 
-/// The first message. The worker answers with its [`State`], or with why it cannot start.
+/// The first message. The worker answers with its [`State`], or with a [`StartError`].
 #[derive(Deserialize, Serialize)]
 pub struct Setup {
     pub device: Device,
@@ -22,6 +23,13 @@ pub struct Setup {
     pub data_dir: OsString,
     #[cfg(feature = "fault-injection")]
     pub injected: super::Injected,
+}
+
+#[derive(Deserialize, Serialize)]
+pub enum StartError {
+    /// Other programs hold the memory that opening the device takes.
+    NoRoom(String),
+    Broken(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -77,6 +85,8 @@ pub enum Answer {
 pub enum CallError {
     /// The fault of a key or of the host, with which another worker would do no better.
     Fault(Fault),
+    /// Other programs hold memory that the call needs. The worker is none the worse.
+    NoRoom(String),
     /// The worker must be replaced.
     Broken(String),
 }
@@ -84,8 +94,7 @@ pub enum CallError {
 #[derive(Default, Deserialize, Serialize)]
 pub struct State {
     pub name: String,
-    pub capacity_bytes: u64,
-    pub device_used_bytes: Option<u64>,
+    pub memory: Memory,
     /// The bytes copied to the device. This and `busy` count from the worker's start.
     pub uploaded_bytes: u64,
     pub busy: Duration,
@@ -95,6 +104,7 @@ pub type Outcome = Result<(Answer, Vec<Lap>), CallError>;
 
 #[derive(Deserialize, Serialize)]
 pub struct Message {
+    /// Calls count from 1. With 0, the message only brings the state.
     pub call: u64,
     /// `None` says that the call goes on, as fast as its key can be read.
     pub outcome: Option<Outcome>,

@@ -9,27 +9,34 @@ use std::{
     path::Path,
     sync::{Arc, Weak},
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 use rustix::process::{Signal, set_parent_process_death_signal};
-use tracing::{debug, info};
+use tracing::info;
 
 #[cfg(feature = "fault-injection")]
 use super::{Injected, remembered::Remembered};
 use super::{
     WithBackend, channel,
-    protocol::{Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, State, Step},
+    protocol::{
+        Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, StartError, State, Step,
+    },
 };
 use crate::{
-    backend::Backend,
+    backend::{Backend, is_out_of_memory},
+    filecoin::Kind,
     groth16::{Ahead, Key, Lap, Need, Task, Unreadable},
     health::Dependency,
     keys::{KeyFolder, KeyId},
     r1cs::Witness,
 };
+
+/// How often a GPU's worker tells of its memory, which other programs change at any time.
+const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
 /// Serves the socket on standard input until it closes.
 pub fn serve() -> Result<()> {
@@ -49,7 +56,10 @@ pub fn serve() -> Result<()> {
     let keys = KeyFolder::at(setup.params_dir.clone().into(), setup.dev_params)
         .caching_in(Path::new(&setup.data_dir));
     let served = setup.device.open(true, Session { socket: &socket, keys, setup: &setup });
-    served.or_else(|error| channel::send(&socket, &Err::<State, _>(format!("{error:#}")), &[]))
+    served.or_else(|error| {
+        let sort = if is_out_of_memory(&error) { StartError::NoRoom } else { StartError::Broken };
+        channel::send(&socket, &Err::<State, _>(sort(format!("{error:#}"))), &[])
+    })
 }
 
 struct Session<'a> {
@@ -75,7 +85,17 @@ impl WithBackend for Session<'_> {
             #[cfg(feature = "fault-injection")]
             remembered: Remembered::from_environment(),
         });
-        channel::send(socket, &Ok::<_, String>(server.state()), &[])?;
+        let state = server.state();
+        channel::send(socket, &Ok::<_, StartError>(&state), &[])?;
+        if state.memory.used.is_some() {
+            let server = server.clone();
+            thread::Builder::new().name("reports".into()).spawn(move || {
+                loop {
+                    thread::sleep(REPORT_PERIOD);
+                    server.tell(0, None);
+                }
+            })?;
+        }
         let mut running = HashMap::<u64, Weak<Ahead>>::new();
         while let Some(((number, call), files)) = channel::receive(socket)? {
             if let Call::Ahead(witnesses) = &call {
@@ -116,10 +136,11 @@ fn numbered(witnesses: &[Sent], files: Vec<File>) -> Vec<(u64, Witness)> {
         .collect()
 }
 
-/// An error breaks the worker if it is the device's. Any other is a fault of the key if that could
+/// An error breaks the worker if it is the device's, and no shortage of memory. Any other is a fault of the key if that could
 /// not be read, and else of `cause`.
 fn call_error<B: Backend>(error: anyhow::Error, cause: Dependency) -> CallError {
     match error {
+        _ if is_out_of_memory(&error) => CallError::NoRoom(format!("{error:#}")),
         _ if B::is_fault(&error) => CallError::Broken(format!("{error:#}")),
         _ if error.is::<Unreadable>() => CallError::Fault(Dependency::Key.fault(error)),
         _ => CallError::Fault(cause.fault(error)),
@@ -130,8 +151,7 @@ impl<B: Backend> Server<B> {
     fn state(&self) -> State {
         State {
             name: self.device.describe(),
-            capacity_bytes: self.device.capacity(),
-            device_used_bytes: self.device.used_bytes().ok().flatten(),
+            memory: self.device.memory(),
             uploaded_bytes: self.device.uploaded_bytes(),
             busy: self.device.pacer().busy(),
         }
@@ -177,9 +197,9 @@ impl<B: Backend> Server<B> {
             self.keys.write_verifying_key(id.circuit)?;
         }
         let plan = self.keys.plan(id)?;
-        let (layout, bytes) = plan.lay_out(need, room)?;
-        debug!(?layout, bytes, "loading the {id} key");
-        let key = plan.load(&self.device, layout)?;
+        let firm = if id.circuit.kind == Kind::WinningPost { room } else { 0 };
+        let (key, bytes) = plan.load_within(&self.device, need, room, firm)?;
+        let layout = key.layout;
         let [resident, all] = [layout.resident, plan.point_bytes()].map(|at| ByteSize(at.total()));
         info!("loaded the {id} key on {}: {resident} of {all} resident", self.device.describe());
         #[cfg(feature = "fault-injection")]

@@ -4,7 +4,11 @@
 //
 // EMULATED_GPUS lists the GPUs in the driver's order, each as its PCI bus and compute capability,
 // such as 65:90,23:86. One on bus 0 answers no query, and one on bus 255 loads no kernels.
-// EMULATED_CUDA is the driver's release, such as 12080 for 12.8.
+// EMULATED_CUDA is the driver's release, such as 12080 for 12.8. EMULATED_START_ERROR is what
+// cuInit returns, and EMULATED_OPEN_ERROR what making a context does.
+//
+// A GPU has EMULATED_MIB of memory. The file that EMULATED_OTHERS names has the MiB that other
+// programs hold, and then any MiB more that they take just before each allocation.
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -12,6 +16,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -28,7 +33,8 @@ namespace {
 
 constexpr int SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_BINARY_FOR_GPU = 209,
               NOT_FOUND = 500, UNKNOWN = 999;
-constexpr size_t MEMORY_BYTES = size_t(8) << 30, PAGE_BYTES = 4096, STACK_BYTES = 256 << 10;
+constexpr size_t MIB = 1 << 20, CONTEXT_BYTES = 544 * MIB, PAGE_BYTES = 4096,
+                 STACK_BYTES = 256 << 10;
 constexpr uint32_t MAX_THREADS = 1024;
 
 using Kernel = std::function<void(void**)>;
@@ -102,7 +108,7 @@ struct Fiber {
     State state;
 };
 
-std::mutex device;
+std::mutex device, memory;
 std::map<uintptr_t, size_t> allocations;
 Fiber fibers[MAX_THREADS];
 jmp_buf scheduler;
@@ -201,6 +207,21 @@ const std::vector<Gpu> gpus = visible_gpus();
 // The GPU whose context was made last.
 int opened;
 
+int number(const char* name, const char* otherwise) {
+    return std::stoi(setting(name, otherwise).at(0));
+}
+
+const size_t memory_bytes = number("EMULATED_MIB", "8192") * MIB;
+// By this process, with its context.
+size_t allocated_bytes;
+
+size_t free_bytes(bool is_allocating) {
+    size_t others = 0, sudden = 0;
+    std::ifstream(setting("EMULATED_OTHERS", "/dev/null").at(0)) >> others >> sudden;
+    const size_t used = allocated_bytes + (others + (is_allocating ? sudden : 0)) * MIB;
+    return memory_bytes - min(used, memory_bytes);
+}
+
 // Whether a fat binary has machine code or PTX that a GPU can run. After the file's header, each
 // entry has a header with its kind, that header's length, its code's length and its architecture.
 bool serves(const char* fatbin, int capability) {
@@ -236,7 +257,6 @@ void __syncthreads() {
 
 extern "C" {
 
-NOTHING(cuInit)
 NOTHING(cuDevicePrimaryCtxRelease_v2)
 NOTHING(cuDevicePrimaryCtxSetFlags_v2)
 NOTHING(cuCtxSetCurrent)
@@ -249,6 +269,7 @@ NOTHING(cuEventRecord)
 NOTHING(cuEventSynchronize)
 NOTHING(cuEventDestroy_v2)
 
+int cuInit() { return number("EMULATED_START_ERROR", "0"); }
 int cuGetErrorString(int, const char** text) { return give(text, "an emulated error"); }
 int cuDeviceGetCount(int* count) { return give(count, int(gpus.size())); }
 int cuDeviceGet(int* out, int ordinal) { return give(out, ordinal); }
@@ -256,11 +277,15 @@ int cuDeviceGetName(char* name, int size) { return std::snprintf(name, size, "em
 int cuStreamCreateWithPriority(void** stream) { return handle(stream); }
 int cuEventCreate(void** event) { return handle(event); }
 int cuEventElapsedTime(float* milliseconds) { return give(milliseconds, 0.0f); }
-int cuMemGetInfo_v2(size_t* free, size_t* total) { return give(free, *total = MEMORY_BYTES); }
+int cuDeviceTotalMem_v2(size_t* total) { return give(total, memory_bytes); }
 int cuMemAllocHost_v2(void** out, size_t bytes) { return give(out, std::malloc(bytes)); }
 
-int cuDriverGetVersion(int* version) {
-    return give(version, std::stoi(setting("EMULATED_CUDA", "13090").at(0)));
+int cuDriverGetVersion(int* version) { return give(version, number("EMULATED_CUDA", "13090")); }
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+    const std::lock_guard lock(memory);
+    *total = memory_bytes;
+    return give(free, free_bytes(false));
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
@@ -281,6 +306,10 @@ int cuDeviceGetUuid_v2(uint8_t* uuid, int ordinal) { return cuDeviceGetUuid(uuid
 
 int cuDevicePrimaryCtxRetain(void** context, int ordinal) {
     const std::lock_guard lock(device);
+    if (const int error = number("EMULATED_OPEN_ERROR", "0")) return error;
+    const std::lock_guard memory_lock(memory);
+    if (allocated_bytes == 0 && free_bytes(true) < CONTEXT_BYTES) return OUT_OF_MEMORY;
+    allocated_bytes = std::max(allocated_bytes, CONTEXT_BYTES);
     opened = ordinal;
     return handle(context);
 }
@@ -299,21 +328,25 @@ int cuMemFreeHost(void* address) {
 // An allocation ends at a page that faults, and starts with bytes that no kernel may rely on.
 int cuMemAlloc_v2(uintptr_t* out, size_t bytes) {
     const size_t mapped = (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+    const std::lock_guard lock(memory);
+    if (mapped > free_bytes(true)) return OUT_OF_MEMORY;
     void* pages = mmap(nullptr, mapped + PAGE_BYTES, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return OUT_OF_MEMORY;
     char* const end = static_cast<char*>(pages) + mapped;
     mprotect(end, PAGE_BYTES, PROT_NONE);
     std::memset(end - bytes, 0xa5, min(bytes, size_t(64) << 20));
-    const std::lock_guard lock(device);
+    allocated_bytes += mapped;
     allocations[uintptr_t(end - bytes)] = mapped + PAGE_BYTES;
     return give(out, uintptr_t(end - bytes));
 }
 
 int cuMemFree_v2(uintptr_t address) {
-    const std::lock_guard lock(device);
+    // As the driver does, this waits for the kernel that runs.
+    const std::scoped_lock lock(device, memory);
     const auto allocation = allocations.extract(address);
     if (allocation.empty()) return INVALID_VALUE;
+    allocated_bytes -= allocation.mapped() - PAGE_BYTES;
     return munmap(reinterpret_cast<void*>(address / PAGE_BYTES * PAGE_BYTES), allocation.mapped());
 }
 

@@ -58,6 +58,8 @@ fn the_limits_do_not_bind_a_cpu_that_stands_in_for_gpus() {
     let without_gpus = |flags| capacities(service(flags).env("CUDA_VISIBLE_DEVICES", ""));
     assert_eq!(without_gpus("--devices=0,1 --gpu-memory-limit=8MiB,9MiB"), [225 * MIB; 2]);
     assert_eq!(without_gpus("--gpu-memory-limit=8MiB,9MiB"), [450 * MIB]);
+    let metrics = Server::of(service("").env("CUDA_VISIBLE_DEVICES", "")).text("/metrics");
+    assert!(metrics.contains(r#"proofd_backend_info{backend="cpu"} 1"#), "{metrics}");
 }
 
 #[test]
@@ -66,6 +68,7 @@ fn wrong_settings_are_usage_errors() {
         ("--devices=0,0,0 --gpu-memory-limit=1GiB,2GiB", "2 sizes for 3 provers"),
         ("--backend=cpu --gpu-memory-limit=1GiB,2GiB", "2 sizes for 1 prover:"),
         ("--gpu-memory-limit=1GiB,much", "invalid value 'much'"),
+        ("--gpu-memory-limit=23", "no unit"),
         ("--devices=0,first", "a number or a UUID"),
         ("--kernels=turing", "auto, consumer"),
     ] {
@@ -77,27 +80,14 @@ fn wrong_settings_are_usage_errors() {
 /// These describe their GPUs to the emulated driver, which they use even on a machine with a GPU.
 #[cfg(feature = "cuda")]
 mod emulated {
-    use std::sync::LazyLock;
-
     use super::*;
-    use crate::support::{json_of, proofd, until};
+    use crate::{
+        emulator::emulate,
+        support::{json_of, proofd, until},
+    };
 
     /// The fastest is first, as the driver lists them. Their UUIDs start with c1, 17 and 1b.
     const MIXED: &str = "193:90,23:86,27:75";
-
-    /// The folder of a copy of the driver that no other test has loaded.
-    static DRIVER: LazyLock<String> = LazyLock::new(|| {
-        let mut run = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/run"));
-        run.args(["printenv", "LD_LIBRARY_PATH"]);
-        let output = run.env("CARGO_TARGET_DIR", env!("CARGO_TARGET_TMPDIR")).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap().trim().into()
-    });
-
-    fn emulate(gpus: &str, command: &mut Command) {
-        command.env("LD_LIBRARY_PATH", &*DRIVER).env("EMULATED_GPUS", gpus);
-        command.env_remove("CUDA_VISIBLE_DEVICES");
-    }
 
     fn on(gpus: &str, flags: &str) -> Command {
         let mut command = service(flags);
@@ -161,16 +151,34 @@ mod emulated {
 
     #[test]
     fn provers_on_one_card_get_their_own_limits_while_they_fit() {
-        // The card has 8 GiB free beside one context. A prover's context and slack are 800 MiB.
+        // The card has 8 GiB. A prover's context and slack are 800 MiB.
         let limited = |sizes: &str| {
             let flags = format!("--devices=0,GPU-17 --gpu-memory-limit={sizes}");
             let bytes = capacities(&mut on(MIXED, &flags));
             bytes.iter().map(|bytes| bytes / MIB + 800).collect::<Vec<_>>()
         };
         assert_eq!(limited("6GiB,2GiB"), [6144, 2048]);
-        assert_eq!(limited("2GiB,60GiB"), [2048, 6144 + 544]);
+        assert_eq!(limited("2GiB,60GiB"), [2048, 6144]);
+        assert_eq!(limited("auto,all"), [4096, 4096]);
         let said = refusal(2, &mut on(MIXED, "--gpu-memory-limit=6GiB,2GiB"));
         assert!(said.contains("2 sizes for 3 provers"), "{said}");
+    }
+
+    #[test]
+    fn a_driver_that_does_not_start_is_named_with_its_fix_and_the_cpu_does_not_stand_in() {
+        for (variable, code, words) in [
+            ("EMULATED_START_ERROR", "803", "reboot"),
+            ("EMULATED_START_ERROR", "804", "reboot"),
+            ("EMULATED_START_ERROR", "999", "does not start"),
+            ("EMULATED_START_ERROR", "12345", "does not start"),
+            ("EMULATED_OPEN_ERROR", "46", "has the GPU to itself"),
+        ] {
+            let said = refusal(1, on("1:90", "").env(variable, code));
+            assert!(
+                said.contains(&format!("CUDA error {code} ")) && said.contains(words),
+                "{said}"
+            );
+        }
     }
 
     #[test]

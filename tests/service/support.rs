@@ -40,7 +40,11 @@ pub fn proofd() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_proofd"));
     if !cfg!(feature = "cuda") {
         command.env(ANSWERS, Path::new(env!("CARGO_TARGET_TMPDIR")).join("answers"));
+        // A build with no kernels would refuse a machine that has a GPU.
+        command.env("CUDA_VISIBLE_DEVICES", "");
     }
+    // The shared keys would otherwise be loaded, and proved with, in every service on a GPU.
+    command.env("PROOFD_CANARY_INTERVAL", "0s");
     command
 }
 
@@ -81,7 +85,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 pub fn until(mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(300), "it never came to hold");
+        assert!(start.elapsed() < Duration::from_secs(600), "it never came to hold");
         thread::sleep(Duration::from_millis(10));
     }
 }

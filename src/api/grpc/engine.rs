@@ -84,7 +84,9 @@ pub async fn status(
         ordinal,
         name: status.name,
         vram_total_bytes: status.capacity_bytes,
-        vram_free_bytes: status.capacity_bytes.saturating_sub(status.reserved_bytes),
+        vram_free_bytes: status
+            .capacity_bytes
+            .saturating_sub(status.reserved_bytes + status.others_bytes.unwrap_or(0)),
         current_job_id: task
             .filter(|_| !identity.is_limited())
             .map(|(job, _)| job.to_string())

@@ -79,10 +79,11 @@ fn provers(provers: &[ProverStatus]) -> Markup {
                     td {
                         meter value=(prover.reserved_bytes) max=(prover.capacity_bytes) {}
                         " " (ByteSize(prover.reserved_bytes)) " of " (ByteSize(prover.capacity_bytes))
+                        @if let Some(others) = prover.others_bytes { "; other programs hold " (ByteSize(others)) }
                     }
                     td { (prover.resident_keys.join(", ")) }
                     td { (prover.restarts) }
-                    td { (prover.last_fault.as_deref().unwrap_or_default()) }
+                    td { (prover.canary_fault.as_deref().or(prover.last_fault.as_deref()).unwrap_or_default()) }
                 }
             }
         }

@@ -19,8 +19,8 @@ use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 pub use self::ntt::slopes;
 use super::{
-    Backend, Curve, Demand, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink, Stay,
-    Transform, twiddles::Twiddles,
+    Backend, Curve, Demand, Memory, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink,
+    Stay, Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Term, Unpacked, Witness};
 
@@ -77,8 +77,8 @@ impl Backend for Cpu {
         format!("CPU ({} threads)", self.pool.current_num_threads())
     }
 
-    fn capacity(&self) -> u64 {
-        self.capacity
+    fn memory(&self) -> Memory {
+        Memory::private(self.capacity)
     }
 
     fn lane(&self, demand: Demand) -> Result<Self> {

@@ -4,26 +4,39 @@
 //! A function missing from this list is a link error.
 
 use std::{
-    ffi::{c_char, c_int, c_uint, c_void},
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
     sync::LazyLock,
 };
 
-use anyhow::{Result, anyhow};
 use cust::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
     CUfunction_attribute, CUjit_option, CUmodule, CUresult, CUstream, CUuuid,
 };
 use libloading::Library;
 
+use super::driver_error::for_cust;
+
 static LIBRARY: LazyLock<Result<Library, libloading::Error>> =
     // SAFETY: NVIDIA's library has no initialiser that makes demands of its caller.
     LazyLock::new(|| unsafe { Library::new("libcuda.so.1") });
 
+#[derive(Debug, thiserror::Error)]
+#[error("NVIDIA's driver (libcuda.so.1) cannot be loaded: {0}")]
+pub struct NoDriver(&'static libloading::Error);
+
 /// Loads the driver, or says why it cannot.
-pub fn load() -> Result<()> {
-    match &*LIBRARY {
-        Ok(_) => Ok(()),
-        Err(error) => Err(anyhow!("NVIDIA's driver (libcuda.so.1) cannot be loaded: {error}")),
+pub fn load() -> Result<(), NoDriver> {
+    LIBRARY.as_ref().map(drop).map_err(NoDriver)
+}
+
+/// The driver's words for an error code, which need not be one that cust knows.
+pub fn error_text(code: c_uint) -> Option<&'static CStr> {
+    type Function = unsafe extern "C" fn(c_uint, *mut *const c_char) -> c_uint;
+    let mut text = std::ptr::null();
+    // SAFETY: that is the function's type in C. If it succeeds, it gives a string of the library's.
+    unsafe {
+        let function = LIBRARY.as_ref().ok()?.get::<Function>("cuGetErrorString").ok()?;
+        (function(code, &mut text) == 0).then(|| CStr::from_ptr(text))
     }
 }
 
@@ -31,18 +44,19 @@ macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
-            type Function = unsafe extern "C" fn($($type),*) -> CUresult;
-            const _: Function = sys::$name;
+            const _: unsafe extern "C" fn($($type),*) -> CUresult = sys::$name;
+            // A newer driver has codes that `CUresult` lacks, so the result is taken as a number.
+            type Function = unsafe extern "C" fn($($type),*) -> c_uint;
             static FUNCTION: LazyLock<Option<Function>> = LazyLock::new(|| {
-                // SAFETY: the constant above proves that this is the type that cust declares, and
-                // the library is never unloaded.
+                // SAFETY: the constant above proves that these are the parameters that cust declares,
+                // and the library is never unloaded.
                 unsafe { LIBRARY.as_ref().ok()?.get::<Function>(stringify!($name)).ok().map(|f| *f) }
             });
-            match *FUNCTION {
+            for_cust(match *FUNCTION {
                 // SAFETY: the caller upholds the driver's contract for this function.
                 Some(function) => unsafe { function($($argument),*) },
-                None => CUresult::CUDA_ERROR_NOT_INITIALIZED,
-            }
+                None => CUresult::CUDA_ERROR_NOT_INITIALIZED as c_uint,
+            })
         }
     )*};
 }
@@ -54,6 +68,7 @@ forward! {
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
+    cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
     cuDeviceGetUuid(uuid: *mut CUuuid, device: CUdevice);
     cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice);
     cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice);

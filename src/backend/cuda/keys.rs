@@ -16,6 +16,8 @@ use crate::backend::{Curve, PointSource, Stay};
 
 /// What deriving a key takes of the GPU besides its list of points.
 const DERIVING_BYTES: u64 = 2 << 30;
+/// A list in the host's memory crosses the bus twice to be decoded, and a display's watchdog ends a long launch.
+const DECODED_PER_LAUNCH: usize = if cfg!(test) { 1000 } else { 1 << 24 };
 const MULTIPLES_PER_LAUNCH: usize = 1 << 21;
 
 #[derive(Debug, thiserror::Error)]
@@ -27,33 +29,16 @@ impl Cuda {
         let bytes = source.count * C::BYTES;
         let points = match stay {
             Stay::Streamed => self.reserved()?.streamed_piece(bytes)?,
-            Stay::Anywhere if bytes as u64 + DERIVING_BYTES > self.card.capacity => {
+            Stay::Anywhere
+                if bytes as u64 + DERIVING_BYTES > self.card.memory().allowance_for_another(0) =>
+            {
                 Arena::on_host(bytes)?.take(bytes)?
             }
             Stay::Resident | Stay::Anywhere => Buffer::new(bytes)?,
         };
         self.uploader.fill(&points, |start, out| source.read::<C>(start, out))?;
 
-        let (queue, first_bad) = (&self.uploader.queue, self.first_bad.lock());
-        queue.fill(&first_bad, 0xff)?;
-        let (kernel, grid) = (format!("decode_{}", C::NAME), Grid::of_points::<C>(source.count));
-        // SAFETY: the buffer holds that many points.
-        unsafe {
-            launch!(
-                queue,
-                &kernel,
-                grid,
-                points.address(),
-                source.count as u32,
-                first_bad.address()
-            )?
-        };
-        let mut index = [0; 4];
-        queue.download(&first_bad, &mut index)?;
-        let index = match u32::from_le_bytes(index) {
-            u32::MAX => return Ok(points),
-            index => index as usize,
-        };
+        let Some(index) = self.decode::<C>(&points)? else { return Ok(points) };
         // A sound key must not take the blame for a GPU's bad memory.
         let mut encoded = vec![0; C::BYTES];
         source.read::<C>(index * C::BYTES, &mut encoded)?;
@@ -61,6 +46,34 @@ impl Cuda {
             Some(_) => Err(Misread.into()),
             None => Err(source.bad_point::<C>(index)),
         }
+    }
+
+    /// Decodes points in their place, and returns the index of the first that is not on the curve.
+    fn decode<C: Curve>(&self, points: &Buffer) -> Result<Option<usize>> {
+        let (queue, first_bad) = (&self.uploader.queue, self.first_bad.lock());
+        let (kernel, all) = (format!("decode_{}", C::NAME), points.bytes() / C::BYTES);
+        for first in (0..all).step_by(DECODED_PER_LAUNCH) {
+            let (count, piece) =
+                (DECODED_PER_LAUNCH.min(all - first), points.address() + (first * C::BYTES) as u64);
+            queue.fill(&first_bad, 0xff)?;
+            // SAFETY: there are `count` points from `piece` on.
+            unsafe {
+                launch!(
+                    queue,
+                    &kernel,
+                    Grid::of_points::<C>(count),
+                    piece,
+                    count as u32,
+                    first_bad.address()
+                )?
+            };
+            let mut index = [0; 4];
+            queue.download(&first_bad, &mut index)?;
+            if index != [0xff; 4] {
+                return Ok(Some(first + u32::from_le_bytes(index) as usize));
+            }
+        }
+        Ok(None)
     }
 
     pub(super) fn multiples<C: Curve>(

@@ -1,18 +1,56 @@
 //! GPU memory: allocated when a key loads, then handed out in pieces without calling the driver,
 //! whose allocations stall every stream.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    mem::ManuallyDrop,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 use cust::memory::{DeviceBuffer, LockedBuffer};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 /// What every piece's address and size is a multiple of.
 pub const ALIGN: usize = 256;
 
-enum Memory {
-    Device(DeviceBuffer<u8>),
+/// The bytes of this process's allocations on its GPU. Those that are being made or freed share the
+/// lock, so whoever has it alone finds the count and the driver's figures in step.
+static ALLOCATED: RwLock<AtomicU64> = RwLock::new(AtomicU64::new(0));
+
+/// Calls `measure` with the bytes that are allocated, unless that is changing. It does not wait,
+/// because freeing waits for every kernel that is queued.
+pub fn if_settled<T>(measure: impl FnOnce(u64) -> T) -> Option<T> {
+    ALLOCATED.try_write().map(|bytes| measure(bytes.load(Relaxed)))
+}
+
+struct Allocation(ManuallyDrop<DeviceBuffer<u8>>);
+
+impl Allocation {
+    fn new(bytes: usize) -> Result<Self> {
+        let allocated = ALLOCATED.read();
+        // SAFETY: any bytes are valid `u8`s, and only the GPU reads them.
+        let buffer = unsafe { DeviceBuffer::uninitialized(bytes) }?;
+        allocated.fetch_add(bytes as u64, Relaxed);
+        Ok(Self(ManuallyDrop::new(buffer)))
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let allocated = ALLOCATED.read();
+        allocated.fetch_sub(self.0.len() as u64, Relaxed);
+        // SAFETY: the buffer is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
+
+enum Place {
+    Device(Allocation),
     /// Pinned, so kernels reach it over the bus at the same addresses.
     Host(LockedBuffer<u8>),
     /// From this offset of another arena.
@@ -20,12 +58,12 @@ enum Memory {
 }
 
 // SAFETY: each belongs to the context, not to a thread, and only the GPU reads or writes it.
-unsafe impl Send for Memory {}
+unsafe impl Send for Place {}
 // SAFETY: as above.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for Place {}
 
 pub struct Arena {
-    memory: Memory,
+    place: Place,
     size: usize,
     /// The start and end of each piece in use.
     taken: Mutex<BTreeMap<usize, usize>>,
@@ -45,17 +83,16 @@ fn rounded(bytes: usize) -> usize {
 
 impl Arena {
     pub fn new(bytes: usize) -> Result<Arc<Self>> {
-        // SAFETY: any bytes are valid `u8`s, and only the GPU reads them.
-        let memory = unsafe { DeviceBuffer::uninitialized(rounded(bytes)) }
+        let memory = Allocation::new(rounded(bytes))
             .with_context(|| format!("cannot allocate {} on the GPU", ByteSize(bytes as u64)))?;
-        Ok(Self::of(Memory::Device(memory), bytes))
+        Ok(Self::of(Place::Device(memory), bytes))
     }
 
     pub fn on_host(bytes: usize) -> Result<Arc<Self>> {
-        // SAFETY: as above.
+        // SAFETY: any bytes are valid `u8`s, and only the GPU reads them.
         let memory = unsafe { LockedBuffer::uninitialized(rounded(bytes)) }
             .with_context(|| format!("cannot pin {} of host memory", ByteSize(bytes as u64)))?;
-        Ok(Self::of(Memory::Host(memory), bytes))
+        Ok(Self::of(Place::Host(memory), bytes))
     }
 
     /// Arenas of these sizes, end to end in this one's memory, which does not count them as taken.
@@ -65,20 +102,20 @@ impl Arena {
             let (start, bytes) = (end, bytes as usize);
             end += rounded(bytes);
             assert!(end <= self.size, "the overlays are larger than their arena");
-            Self::of(Memory::Overlay(self.clone(), start), bytes)
+            Self::of(Place::Overlay(self.clone(), start), bytes)
         })
     }
 
     fn address(&self) -> u64 {
-        match &self.memory {
-            Memory::Device(memory) => memory.as_device_ptr().as_raw(),
-            Memory::Host(memory) => memory.as_ptr() as u64,
-            Memory::Overlay(arena, start) => arena.address() + *start as u64,
+        match &self.place {
+            Place::Device(memory) => memory.0.as_device_ptr().as_raw(),
+            Place::Host(memory) => memory.as_ptr() as u64,
+            Place::Overlay(arena, start) => arena.address() + *start as u64,
         }
     }
 
-    fn of(memory: Memory, bytes: usize) -> Arc<Self> {
-        Arc::new(Self { memory, size: rounded(bytes), taken: Mutex::default() })
+    fn of(place: Place, bytes: usize) -> Arc<Self> {
+        Arc::new(Self { place, size: rounded(bytes), taken: Mutex::default() })
     }
 
     /// The bytes after the last piece in use.

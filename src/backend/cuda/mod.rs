@@ -10,6 +10,7 @@ mod bytes;
 mod card;
 mod chains;
 mod driver;
+mod driver_error;
 mod duplicates;
 mod keys;
 mod memory;
@@ -39,19 +40,22 @@ use blstrs::{G1Projective, Scalar};
 use cust::{context::CurrentContext, error::CudaError, event::Event};
 use parking_lot::Mutex;
 
-pub use self::card::*;
+pub use self::{
+    card::*,
+    driver_error::{DriverError, is_out_of_memory},
+};
 use self::{
     keys::Misread,
     memory::{Arena, Buffer},
     ntt::Operands,
-    queue::{DriverError, Grid, Priority, Queue, launch},
+    queue::{Grid, Priority, Queue, launch},
     r1cs::{GpuMask, GpuMatrices},
     upload::Uploader,
     witness::GpuWitness,
 };
 use super::{
-    Backend, Curve, Demand, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink, Stay,
-    Transform, twiddles::Twiddles,
+    Backend, Curve, Demand, Memory, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink,
+    Stay, Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
 
@@ -164,8 +168,8 @@ impl Backend for Cuda {
         self.card.name.clone()
     }
 
-    fn capacity(&self) -> u64 {
-        self.card.capacity
+    fn memory(&self) -> Memory {
+        self.card.memory()
     }
 
     fn lane(&self, demand: Demand) -> Result<Self> {
@@ -211,12 +215,6 @@ impl Backend for Cuda {
 
     fn uploaded_bytes(&self) -> u64 {
         self.uploader.total_bytes.load(Relaxed)
-    }
-
-    fn used_bytes(&self) -> Result<Option<u64>> {
-        self.bound()?;
-        let (free, total) = cust::memory::mem_get_info()?;
-        Ok(Some((total - free) as u64))
     }
 
     fn is_fault(error: &anyhow::Error) -> bool {

@@ -11,7 +11,7 @@ use cust::{
     },
 };
 
-use super::{Cuda, abi::Windows, budget::Budget, msm::Msms, queue::check, sort::sort};
+use super::{Cuda, abi::Windows, budget::Budget, driver_error::check, msm::Msms, sort::sort};
 use crate::backend::Curve;
 
 /// Of the most that a multiprocessor has. The rest is its cache.

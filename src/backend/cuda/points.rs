@@ -9,6 +9,7 @@ use group::Group;
 
 use super::{
     Cuda,
+    abi::{POINT_BLOCKS, POINT_THREADS},
     bytes::{point_bytes_mut, scalar_bytes},
     memory::Buffer,
     queue::{Grid, launch},
@@ -22,30 +23,54 @@ const POINT: usize = G1Projective::BYTES;
 /// The points whose scalars, or encodings, are on the GPU at a time.
 const PIECE: usize = if cfg!(test) { 100 } else { 1 << 22 };
 
+/// How many times a launch fills the GPU with threads that multiply points. Each time takes tens of
+/// milliseconds on any card, and a display's watchdog ends a launch that takes seconds.
+const WAVES: usize = 8;
+
 impl Cuda {
+    /// Cuts the threads of a kernel into launches, each with its first thread.
+    fn launches(&self, threads: usize) -> impl Iterator<Item = (u32, Grid)> {
+        let most = match cfg!(test) {
+            true => POINT_THREADS,
+            false => WAVES * self.card.multiprocessors * POINT_BLOCKS * POINT_THREADS,
+        };
+        let launch =
+            move |first: usize| (first as u32, Grid::of(most.min(threads - first), POINT_THREADS));
+        (0..threads).step_by(most).map(launch)
+    }
+
     pub(super) fn transform_points(&self, points: &Buffer, root: Root) -> Result<()> {
         let (n, points) = (points.bytes() / POINT, points.address());
         assert!(n.is_power_of_two() && n > 1);
         let (queue, log_n, inverse) = (&self.queue, n.ilog2(), u32::from(root == Root::Inverse));
+        let twiddles = self.twiddles.address();
         // SAFETY: each kernel stays within the `n` points.
         unsafe {
             if log_n % 2 == 1 {
-                launch!(queue, "split_points", Grid::of(n / 2, 128), points, n as u32 / 2)?;
+                for (first, grid) in self.launches(n / 2) {
+                    launch!(queue, "split_points", grid, first, points, n as u32 / 2)?;
+                }
             }
             for quarter in (0..log_n / 2).rev().map(|level| 1u32 << (2 * level)) {
-                let (grid, twiddles) = (Grid::of(n / 4, 128), self.twiddles.address());
-                launch!(
-                    queue,
-                    "quarter_points",
-                    grid,
-                    points,
-                    n as u32,
-                    quarter,
-                    twiddles,
-                    inverse
-                )?;
+                for (first, grid) in self.launches(n / 4) {
+                    launch!(
+                        queue,
+                        "quarter_points",
+                        grid,
+                        first,
+                        points,
+                        n as u32,
+                        quarter,
+                        twiddles,
+                        inverse
+                    )?;
+                }
+                // The driver spins while its queue is full.
+                queue.finish()?;
             }
-            launch!(queue, "bit_reverse_points", Grid::of(n, 256), points, log_n)?;
+            for (first, grid) in self.launches(n) {
+                launch!(queue, "bit_reverse_points", grid, first, points, log_n)?;
+            }
         }
         queue.finish()
     }
@@ -65,11 +90,21 @@ impl Cuda {
                 }
                 Ok(())
             })?;
-            let (grid, piece) = (Grid::of(count, 128), points.address() + (first * POINT) as u64);
-            // SAFETY: there are `count` points from `piece` on, and as many scalars.
-            unsafe {
-                launch!(self.queue, "scale_points", grid, piece, scalars.address(), count as u32)?
-            };
+            let piece = points.address() + (first * POINT) as u64;
+            for (first, grid) in self.launches(count) {
+                // SAFETY: there are `count` points from `piece` on, and as many scalars.
+                unsafe {
+                    launch!(
+                        self.queue,
+                        "scale_points",
+                        grid,
+                        first,
+                        piece,
+                        scalars.address(),
+                        count as u32
+                    )?
+                };
+            }
             self.queue.finish()?;
         }
         Ok(())
@@ -90,19 +125,22 @@ impl Cuda {
         let coefficients = self.uploader.copy(scalar_bytes(coefficients))?;
         let mut sums = vec![G1Projective::identity(); matrix.rows()];
         let out = Buffer::new(size_of_val(&sums[..]))?;
-        // SAFETY: `out` has a point for each row, and the terms are checked above.
-        unsafe {
-            launch!(
-                self.queue,
-                "sum_points",
-                Grid::of(sums.len(), 128),
-                out.address(),
-                starts.address(),
-                terms.address(),
-                sums.len() as u32,
-                coefficients.address(),
-                points.address()
-            )?;
+        for (first, grid) in self.launches(sums.len()) {
+            // SAFETY: `out` has a point for each row, and the terms are checked above.
+            unsafe {
+                launch!(
+                    self.queue,
+                    "sum_points",
+                    grid,
+                    first,
+                    out.address(),
+                    starts.address(),
+                    terms.address(),
+                    sums.len() as u32,
+                    coefficients.address(),
+                    points.address()
+                )?;
+            }
         }
         self.queue.download(&out, point_bytes_mut(&mut sums))?;
         Ok(sums)

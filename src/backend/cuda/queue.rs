@@ -2,16 +2,16 @@
 
 use std::{ffi::c_void, ops::Range, sync::Arc};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cust::{
     event::{Event, EventFlags},
     module::Module,
     stream::{Stream, StreamFlags, StreamWaitEventFlags},
-    sys::{self, CUresult},
+    sys,
 };
 use tracing::Level;
 
-use super::{abi::POINT_THREADS, memory::Buffer};
+use super::{abi::POINT_THREADS, driver_error::check, memory::Buffer};
 use crate::backend::Curve;
 
 /// Queues a kernel: `launch!(queue, name, grid, arguments...)`. Unsafe as [`Queue::launch`] is.
@@ -55,16 +55,6 @@ pub enum Priority {
 pub struct Queue {
     stream: Stream,
     module: Arc<Module>,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("the GPU's driver reports {0:?}")]
-pub struct DriverError(CUresult);
-
-/// cust's own copies and fills need its slice types, which cannot name a piece of an arena.
-pub fn check(result: CUresult) -> Result<()> {
-    ensure!(result == CUresult::CUDA_SUCCESS, DriverError(result));
-    Ok(())
 }
 
 impl Queue {

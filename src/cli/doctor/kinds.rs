@@ -16,7 +16,7 @@ use crate::{
         KeyFolder, fetch_command,
         judge::{Item, Role, State},
     },
-    provers::share,
+    provers::{room_alone, share},
 };
 
 pub struct Candidate<'a> {
@@ -62,7 +62,7 @@ impl Candidate<'_> {
     }
 
     fn room(&self, prover: &Passed) -> u64 {
-        share(prover.capacity_bytes, self.circuit.kind)
+        share(prover.memory.capacity, self.circuit.kind)
     }
 
     fn memory_findings(&self) -> Vec<Finding> {
@@ -79,7 +79,7 @@ impl Candidate<'_> {
             });
         }
         let least = self.needs.of_prover.least_bytes();
-        let largest = self.provers.iter().max_by_key(|prover| prover.capacity_bytes);
+        let largest = self.provers.iter().max_by_key(|prover| prover.memory.capacity);
         if let Some(prover) = largest.filter(|prover| self.room(prover) < least) {
             let detail = short(least, &format!("the memory of {}", prover.name), self.room(prover));
             let fix = format!("give {} more memory, or prove on another device", prover.name);
@@ -104,9 +104,11 @@ impl Candidate<'_> {
         let (need, key) = (self.needs.of_prover, KeyFile::open(&params.path).ok());
         let points = key.map(|key| key.point_bytes());
         words.extend(self.provers.iter().map(|prover| {
-            let (name, room) = (&prover.name, self.room(prover));
+            let (name, least) = (&prover.name, need.least_bytes());
+            let room = room_alone(prover.memory, self.circuit.kind, least);
             match points.and_then(|points| need.streamed_bytes(points, room)) {
-                _ if room < need.least_bytes() => format!("{name} is too small for it"),
+                _ if self.room(prover) < least => format!("{name} is too small for it"),
+                _ if room < least => format!("it waits until other programs free memory on {name}"),
                 None => format!("{name} proves it"),
                 Some(0) => format!("{name} holds the whole key"),
                 Some(streamed) => format!(
@@ -146,7 +148,10 @@ impl Candidate<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::filecoin::{Kind, SectorSize};
+    use crate::{
+        backend::Memory,
+        filecoin::{Kind, SectorSize},
+    };
 
     #[test]
     fn one_prover_that_holds_a_circuit_is_enough() {
@@ -159,7 +164,7 @@ mod tests {
         let check = |capacities: [u64; 2], dev_params: bool| {
             let provers = &[0, 1].map(|index| Passed {
                 name: format!("GPU {index}"),
-                capacity_bytes: capacities[index],
+                memory: Memory::private(capacities[index]),
                 seconds: 1.0,
             });
             let candidate =

@@ -11,7 +11,7 @@ use super::{
     self_test::{self, CIRCUIT, Passed},
 };
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::{Gpu, OldDriver, Release};
+use crate::backend::cuda::{DriverError, Gpu, OldDriver, Release};
 use crate::{
     cli::{
         exit::Exit,
@@ -27,6 +27,9 @@ const WAITING: u64 = 100;
 /// What to do about an error that keeps proofs off the GPUs.
 #[cfg(feature = "cuda")]
 fn get_a_gpu(error: &anyhow::Error) -> String {
+    if let Some(fix) = error.downcast_ref::<DriverError>().and_then(|error| error.fix()) {
+        return fix.into();
+    }
     match error.downcast_ref::<OldDriver>() {
         Some(old) => old.needs.advice(),
         None => format!(
@@ -55,9 +58,9 @@ fn release(hardware: &Hardware) -> Result<Check> {
 }
 
 /// The shares are `None` if the service would not start.
-pub fn driver(hardware: &Hardware) -> (Check, Option<Shares>) {
+pub fn driver(hardware: &Hardware, dev_params: bool) -> (Check, Option<Shares>) {
     let mut fallback = None;
-    let shares = hardware.share_or(|why| fallback = Some(why));
+    let shares = hardware.share_or(dev_params, |why| fallback = Some(why));
     let check = shares.as_ref().map(|shares| match (shares.devices[0], fallback) {
         #[cfg(feature = "cuda")]
         (Device::Gpu { .. }, _) => release(hardware).unwrap_or_else(|error| unusable(&error)),
@@ -88,13 +91,18 @@ fn tested(device: Device, outcome: &Result<Passed>) -> Check {
         ),
     };
     match outcome {
-        Ok(Passed { name: model, capacity_bytes, seconds, .. }) => Check::ok(
-            name,
-            format!(
-                "{model} has {} for keys and work; its {CIRCUIT} key and proof verified, in {seconds:.1} s",
-                ByteSize(*capacity_bytes)
-            ),
-        ),
+        Ok(Passed { name: model, memory, seconds }) => {
+            let others = memory
+                .others
+                .map(|bytes| format!(", and other programs hold {} of it", ByteSize(bytes)));
+            let (capacity, others) = (ByteSize(memory.capacity), others.unwrap_or_default());
+            Check::ok(
+                name,
+                format!(
+                    "{model} has {capacity} for keys and work{others}; its {CIRCUIT} key and proof verified, in {seconds:.1} s"
+                ),
+            )
+        }
         Err(error) => Check::ok(name, format!("the self-test failed: {error:#}"))
             .needing(Verdict::Failed, fix),
     }
@@ -153,4 +161,21 @@ pub fn key_folder(dir: &Path) -> Check {
         }
     };
     Check::ok("key folder", format!("{} {state}", dir.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::Memory;
+
+    #[test]
+    fn a_devices_check_says_what_others_hold_of_it() {
+        let memory = Memory { others: Some(5 << 30), ..Memory::private(23 << 30) };
+        let passed = Passed { name: "GPU 0".into(), memory, seconds: 1.0 };
+        let detail = tested(Device::Cpu { capacity: 0 }, &Ok(passed)).detail;
+        assert!(
+            detail.contains("23.0 GiB for keys and work, and other programs hold 5.0 GiB"),
+            "{detail}"
+        );
+    }
 }

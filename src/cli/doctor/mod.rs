@@ -64,7 +64,7 @@ impl Args {
         let spinner = progress::spinner("measuring sample jobs");
         let needs: Vec<_> = circuits.par_iter().copied().map(Needs::of).collect::<Result<_>>()?;
         spinner.set_message("testing each device");
-        let (driver, shares) = machine::driver(&self.hardware);
+        let (driver, shares) = machine::driver(&self.hardware, self.dev_params);
         let devices = shares.as_ref().map_or(&[][..], |shares| &shares.devices);
         let (tests, passed) = machine::devices(devices);
 

@@ -13,7 +13,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    backend::Backend,
+    backend::{Backend, Memory},
     cli::output,
     filecoin::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample},
     keys::{KeyFolder, KeyStates, upstream_variables},
@@ -30,7 +30,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 #[derive(Deserialize, Serialize)]
 pub struct Passed {
     pub name: String,
-    pub capacity_bytes: u64,
+    pub memory: Memory,
     pub seconds: f64,
 }
 
@@ -52,11 +52,10 @@ struct Trial(KeyStates);
 
 impl WithBackend for Trial {
     fn run<B: Backend>(self, backend: B) -> Result<()> {
-        let (name, capacity_bytes, start) =
-            (backend.describe(), backend.capacity(), Instant::now());
+        let (name, memory, start) = (backend.describe(), backend.memory(), Instant::now());
         let request = Sample::new(ProofType::current(CIRCUIT), rand::random()).request()?;
         engine(backend).prove(&self.0, &*Request::parse(&request)?.statement)?;
-        output::json(&Passed { name, capacity_bytes, seconds: start.elapsed().as_secs_f64() })
+        output::json(&Passed { name, memory, seconds: start.elapsed().as_secs_f64() })
     }
 }
 

@@ -1,5 +1,7 @@
 //! Picks the back ends, and shares the host's memory out.
 
+mod limit;
+mod presence;
 mod selector;
 
 use anyhow::{Context, Result, anyhow};
@@ -8,15 +10,19 @@ use clap::ValueEnum;
 use sysinfo::{Process, ProcessesToUpdate, System};
 use tracing::warn;
 
-use self::selector::Selector;
+use self::{limit::Limit, selector::Selector};
 use super::exit::Exit;
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::{Card, Gpu};
+use crate::backend::cuda::{Allotment, Gpu, may_mean_no_gpu};
 use crate::worker::{Device, WithBackend};
+
+/// What upstream's PreCommit2 takes of a GPU.
+#[cfg(feature = "cuda")]
+const HEADROOM: u64 = 6 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Choice {
-    /// The GPUs if there are any, else the CPU
+    /// The GPUs, or the CPU if the machine has no NVIDIA GPU
     Auto,
     Cpu,
     Cuda,
@@ -45,15 +51,9 @@ pub struct Hardware {
     #[arg(long, env = "PROOFD_MEMORY_LIMIT", value_name = "SIZE")]
     memory_limit: Option<ByteSize>,
 
-    /// The most GPU memory that a prover uses, as one size for all or one for each; what does not fit of a key is streamed [default: all that is free]
-    #[arg(
-        long,
-        env = "PROOFD_GPU_MEMORY_LIMIT",
-        value_delimiter = ',',
-        value_parser = |size: &str| size.trim().parse::<ByteSize>(),
-        value_name = "SIZE,..."
-    )]
-    gpu_memory_limit: Vec<ByteSize>,
+    /// The most GPU memory that a prover uses, once for all or for each: a size, `all` that is free, or `auto`, which leaves 6 GiB of that to other programs [default: auto]
+    #[arg(long, env = "PROOFD_GPU_MEMORY_LIMIT", value_delimiter = ',', value_name = "SIZE,...")]
+    gpu_memory_limit: Vec<Limit>,
 
     /// Which kernels the GPUs run
     #[arg(long, env = "PROOFD_KERNELS", value_enum, default_value_t = Kernels::Auto)]
@@ -82,6 +82,26 @@ fn ceiling(mut limits: Vec<u64>, mut bytes: u64) -> u64 {
     u64::MAX
 }
 
+/// Gives back why no GPU is seen, if that is because the machine has none, or the user has hidden them.
+/// The CPU takes hours over a proof, so it must not stand in for a GPU whose driver is broken.
+fn only_with_no_gpu(why: anyhow::Error) -> Result<anyhow::Error> {
+    #[cfg(feature = "cuda")]
+    let (is_absence, fix) = (
+        may_mean_no_gpu(&why),
+        "install or load the driver, give a container its GPUs, or check CUDA_VISIBLE_DEVICES",
+    );
+    #[cfg(not(feature = "cuda"))]
+    let (is_absence, fix) = (true, "build it with that");
+    match presence::gpu_on_the_bus() {
+        _ if presence::are_gpus_hidden() => Ok(why),
+        _ if !is_absence => Err(why).context("no GPU can be used"),
+        Some(address) => Err(anyhow!(
+            "the NVIDIA GPU at {address} cannot be used, since {why:#}: {fix}. `--backend cpu` proves without it"
+        )),
+        None => Ok(why),
+    }
+}
+
 fn name(choice: impl ValueEnum) -> String {
     choice.to_possible_value().expect("no choice is hidden").get_name().into()
 }
@@ -102,15 +122,26 @@ impl Hardware {
         Ok(limits.into_iter().flatten().min_by_key(|(bytes, _)| *bytes).expect("there is a first"))
     }
 
-    pub fn share(&self) -> Result<Shares> {
-        self.share_or(|why| warn!("proving on the CPU, since {why:#}"))
+    /// Whether `--gpu-memory-limit` says that no other program needs the GPUs' memory.
+    pub fn takes_all(&self) -> bool {
+        !self.gpu_memory_limit.is_empty()
+            && self.gpu_memory_limit.iter().all(|&limit| limit == Limit::All)
+    }
+
+    /// `dev_params` is whether the keys are development keys.
+    pub fn share(&self, dev_params: bool) -> Result<Shares> {
+        self.share_or(dev_params, |why| warn!("proving on the CPU, since {why:#}"))
     }
 
     /// An eighth of the memory is left for the program itself and for recording matrices, and
     /// an eighth is for bodies. Jobs get the rest. On the CPU, bodies get a sixteenth and jobs a quarter,
     /// and the provers' keys and vectors take the rest.
     /// `fall_back` learns why the CPU stands in for GPUs, if it does.
-    pub fn share_or(&self, fall_back: impl FnOnce(anyhow::Error)) -> Result<Shares> {
+    pub fn share_or(
+        &self,
+        dev_params: bool,
+        fall_back: impl FnOnce(anyhow::Error),
+    ) -> Result<Shares> {
         let eighth = self.memory()?.0 / 8;
         if !self.devices.is_empty() {
             // A wrong count is refused even where the limits go unused.
@@ -128,24 +159,29 @@ impl Hardware {
                 Err(why) if self.backend == Choice::Cuda => {
                     return Err(why).context("no GPU can be used");
                 }
-                Err(why) => fall_back(why),
+                // A trial of a build with no kernels loses nothing by the CPU.
+                Err(why) if dev_params && !cfg!(feature = "cuda") => fall_back(why),
+                Err(why) => fall_back(only_with_no_gpu(why)?),
             }
         }
         let provers = self.devices.len().max(1);
-        let limits =
-            if self.backend == Choice::Cpu { self.limits(provers)? } else { vec![None; provers] };
-        let limits: Vec<_> = limits.into_iter().map(|limit| limit.unwrap_or(u64::MAX)).collect();
+        let limits = if self.backend == Choice::Cpu {
+            self.limits(provers)?
+        } else {
+            vec![Limit::All; provers]
+        };
+        let limits: Vec<_> = limits.into_iter().map(Limit::bytes).collect();
         let most = ceiling(limits.clone(), 9 * eighth / 2);
         let devices = limits.into_iter().map(|limit| Device::Cpu { capacity: limit.min(most) });
         Ok(Shares { devices: devices.collect(), job_bytes: 2 * eighth, body_bytes: eighth / 2 })
     }
 
     /// The `--gpu-memory-limit` of each prover.
-    fn limits(&self, provers: usize) -> Result<Vec<Option<u64>>> {
+    fn limits(&self, provers: usize) -> Result<Vec<Limit>> {
         match &self.gpu_memory_limit[..] {
-            [] => Ok(vec![None; provers]),
-            [all] => Ok(vec![Some(all.0); provers]),
-            each if each.len() == provers => Ok(each.iter().map(|limit| Some(limit.0)).collect()),
+            [] => Ok(vec![Limit::Auto; provers]),
+            [all] => Ok(vec![*all; provers]),
+            each if each.len() == provers => Ok(each.into()),
             each => Err(Exit::Usage.with(anyhow!(
                 "--gpu-memory-limit has {} sizes for {provers} prover{}: give one size for all, \
                  or one for each in the order of --devices",
@@ -156,11 +192,11 @@ impl Hardware {
     }
 
     /// Opens the first device in this process.
-    pub fn open(&self, user: impl WithBackend) -> Result<()> {
-        self.share()?.devices[0].open(false, user)
+    pub fn open(&self, dev_params: bool, user: impl WithBackend) -> Result<()> {
+        self.share(dev_params)?.devices[0].open(false, user)
     }
 
-    /// The outer error is that there is no GPU; the inner, that those which are there cannot be
+    /// The outer error is that no GPU is seen; the inner, that those which are there cannot be
     /// used as asked.
     #[cfg(feature = "cuda")]
     fn gpus(&self) -> Result<Result<Vec<Device>>> {
@@ -192,23 +228,25 @@ impl Hardware {
         fatal.map_or(Ok(devices), Err)
     }
 
-    /// A prover on one GPU for each limit. Several limits are fitted to the card here, before any
-    /// prover has taken of it, so that the order in which they start does not matter.
+    /// A prover on one GPU for each limit. Several limits are fitted to the card here, so that the
+    /// order in which the provers start does not matter.
     #[cfg(feature = "cuda")]
-    fn provers_sharing(&self, gpu: &Gpu, limits: Vec<Option<u64>>) -> Result<Vec<Device>> {
+    fn provers_sharing(&self, gpu: &Gpu, limits: Vec<Limit>) -> Result<Vec<Device>> {
         let consumer = self.kernels == Kernels::Consumer;
-        let (&Gpu { number, ordinal, .. }, id) = (gpu, gpu.check(consumer)?);
-        let prover = |limit, sharers| Device::Gpu { number, ordinal, id, limit, sharers, consumer };
-        let sizes: Vec<_> = limits.iter().copied().flatten().collect();
-        if sizes.len() < 2 {
-            return Ok(limits.iter().map(|&limit| prover(limit, limits.len() as u64)).collect());
-        }
-        let room = Card::room(ordinal).with_context(|| format!("cannot open {gpu}"))?;
-        let most = ceiling(sizes.clone(), room);
-        if sizes.iter().any(|&size| size > most) {
+        let (&Gpu { number, ordinal, .. }, identity) = (gpu, gpu.check(consumer)?);
+        let most =
+            ceiling(limits.iter().map(|limit| limit.bytes()).collect(), identity.memory_bytes);
+        if limits.len() > 1
+            && limits.iter().any(|&limit| matches!(limit, Limit::Bytes(size) if size > most))
+        {
             warn!("the limits do not fit in {gpu}, so no prover gets over {}", ByteSize(most));
         }
-        Ok(sizes.into_iter().map(|size| prover(Some(size.min(most)), 1)).collect())
+        let prover = |limit: Limit| {
+            let headroom = if limit == Limit::Auto { HEADROOM } else { 0 };
+            let allotment = Allotment { limit: limit.bytes().min(most), headroom };
+            Device::Gpu { number, ordinal, id: identity.id, allotment, consumer }
+        };
+        Ok(limits.into_iter().map(prover).collect())
     }
 
     /// Why each GPU that is asked for and cannot run the kernels is left out.
@@ -230,9 +268,9 @@ impl Hardware {
             format!("--kernels={}", name(self.kernels)),
         ];
         flags.extend(self.devices.iter().map(|device| format!("--devices={device}")));
-        flags.extend(self.memory_limit.map(|limit| format!("--memory-limit={}", limit.0)));
+        flags.extend(self.memory_limit.map(|limit| format!("--memory-limit={}B", limit.0)));
         let limits = self.gpu_memory_limit.iter();
-        flags.extend(limits.map(|limit| format!("--gpu-memory-limit={}", limit.0)));
+        flags.extend(limits.map(|limit| format!("--gpu-memory-limit={limit}")));
         flags
     }
 }
@@ -261,9 +299,9 @@ mod tests {
     fn the_flags_give_the_same_settings_again() {
         let flags = |words: &str| Command::parse_from(words.split(' ')).hardware.flags().join(" ");
         let given = "proofd --backend=cuda --kernels=consumer --devices=1,gpu-AB \
-                     --memory-limit=9 --gpu-memory-limit=1KiB,2KiB";
+                     --memory-limit=9B --gpu-memory-limit=1KiB,All,auto";
         let passed = "--backend=cuda --kernels=consumer --devices=1 --devices=GPU-ab \
-                      --memory-limit=9 --gpu-memory-limit=1024 --gpu-memory-limit=2048";
+                      --memory-limit=9B --gpu-memory-limit=1024B --gpu-memory-limit=all --gpu-memory-limit=auto";
         assert_eq!(flags(given), passed);
         assert_eq!(flags(&format!("proofd {passed}")), passed);
     }

@@ -94,7 +94,8 @@ mod tests {
 
         let gpu = |number, start: Option<u128>| {
             let id = start.map(|start| GpuId::Whole(uuid::Uuid::from_u128(start << 112)));
-            let identity = id.map(|id| Identity { model: "T4".into(), id, capability: 75 });
+            let identity =
+                id.map(|id| Identity { model: "T4".into(), id, capability: 75, memory_bytes: 0 });
             Gpu { number, ordinal: 2 - number, identity: identity.ok_or(anyhow::anyhow!("lost")) }
         };
         let gpus = [gpu(0, Some(0xab12)), gpu(1, None), gpu(2, Some(0xab34))];

@@ -115,9 +115,11 @@ impl Command {
                         anyhow!("development keys need a folder of their own: give --params-dir");
                     return Err(Exit::Usage.with(why));
                 }
-                args.hardware.open((&args, KeyFolder::new(true)))
+                args.hardware.open(true, (&args, KeyFolder::new(true)))
             }
-            Self::Derive(args) => args.hardware.open((&args, KeyFolder::new(args.dev_params))),
+            Self::Derive(args) => {
+                args.hardware.open(args.dev_params, (&args, KeyFolder::new(args.dev_params)))
+            }
         }
     }
 }

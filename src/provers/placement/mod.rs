@@ -3,6 +3,7 @@
 //! Each prover keeps a reserve for WinningPoSt keys, and the other kinds share the rest. A key takes
 //! as much of the free room as it can use, so one that comes later may be a guest: it streams most of
 //! its points, and proves beside the resident key. Only if even that does not fit is a key evicted.
+//! The room is what the prover's memory allows at that moment, beside other programs.
 
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ mod tests;
 use std::cmp::Reverse;
 
 use crate::{
+    backend::Memory,
     filecoin::Kind,
     keys::KeyId,
     worker::{Residency, Step},
@@ -37,7 +39,7 @@ pub struct Held {
 #[derive(Clone, Default)]
 pub struct ProverView {
     pub in_service: bool,
-    pub capacity: u64,
+    pub memory: Memory,
     /// The least recently used first.
     pub keys: Vec<Held>,
     /// The keys of its last tasks since it loaded one, WinningPoSts apart.
@@ -69,6 +71,8 @@ pub struct Want<'a> {
     pub alone: bool,
     /// Whether the key's file can be read. If not, only the provers that hold the key can serve.
     pub may_load: bool,
+    /// Whether another program's PoSt has the GPUs, so that no prover can serve.
+    pub is_kept_out: bool,
     /// How many jobs rank before its own.
     pub behind: usize,
 }
@@ -110,6 +114,11 @@ pub fn share(capacity: u64, kind: Kind) -> u64 {
     if kind == Kind::WinningPost { capacity } else { capacity - reserve(capacity) }
 }
 
+/// What a key that proves in `least` bytes would get now, with no other key of its size on the prover.
+pub fn room_alone(memory: Memory, kind: Kind, least: u64) -> u64 {
+    ProverView { memory, ..ProverView::default() }.room_for(kind, least, &[])
+}
+
 impl Held {
     fn has_lane_for(&self, goal: Goal) -> bool {
         match (self.residency, goal) {
@@ -140,18 +149,22 @@ impl ProverView {
 
     /// The memory that a task's key would get, without the keys that are leaving and those `evicted`.
     fn room(&self, want: &Want, evicted: &[usize]) -> u64 {
+        self.room_for(want.key.circuit.kind, want.least, evicted).min(want.most.max(want.least))
+    }
+
+    fn room_for(&self, kind: Kind, least: u64, evicted: &[usize]) -> u64 {
         let bytes = |winning: bool| {
             let staying = self.keys.iter().enumerate().filter(|(place, held)| {
                 is_winning(held.key) == winning && !held.leaving && !evicted.contains(place)
             });
             staying.map(|(_, held)| held.bytes).sum::<u64>()
         };
-        let (free, reserve) = (self.capacity.saturating_sub(bytes(false)), reserve(self.capacity));
-        let room = match is_winning(want.key) {
-            true => free.saturating_sub(bytes(true)).min(reserve.max(want.least)),
-            false => free.saturating_sub(bytes(true).max(reserve)),
-        };
-        room.min(want.most.max(want.least))
+        let (available, reserve) = (self.memory.available(), reserve(self.memory.available()));
+        if kind == Kind::WinningPost {
+            return available.saturating_sub(bytes(false) + bytes(true)).min(reserve.max(least));
+        }
+        let for_winning = bytes(true).max(reserve);
+        self.memory.allowance(least + for_winning).saturating_sub(bytes(false) + for_winning)
     }
 
     /// Whether a load must wait for memory that is about to come free.
@@ -161,7 +174,7 @@ impl ProverView {
         match is_winning(want.key) {
             true => {
                 leaving().any(|held| held.key == want.key)
-                    || taken + self.room(want, &[]) > self.capacity
+                    || taken + self.room(want, &[]) > self.memory.available()
             }
             false => leaving().next().is_some(),
         }
@@ -169,7 +182,8 @@ impl ProverView {
 
     /// Whether a key streams although it has most of the prover's tasks, and could be given more room.
     fn has_outgrown(&self, held: &Held) -> bool {
-        let share = share(self.capacity, held.key.circuit.kind);
+        let large: Vec<usize> = self.large_keys().map(|(place, _)| place).collect();
+        let share = self.room_for(held.key.circuit.kind, 0, &large);
         held.residency
             .is_some_and(|residency| residency.streams && residency.bytes < share - share / 8)
             && self.recent.iter().filter(|&&key| key == held.key).count() >= MAJORITY
@@ -211,8 +225,10 @@ impl Round<'_> {
             };
             is_meant
                 && view.in_service
-                && (want.may_load || view.holding(want.key).is_some())
-                && share(view.capacity, want.key.circuit.kind) >= want.least
+                && !want.is_kept_out
+                && (view.holding(want.key).is_some()
+                    || (want.may_load
+                        && share(view.memory.available(), want.key.circuit.kind) >= want.least))
         });
         let (avoided, preferred): (Vec<_>, Vec<_>) =
             capable.partition(|at| want.avoid.contains(at));
@@ -229,7 +245,8 @@ impl Round<'_> {
     }
 
     /// The fewest keys that `allowed` lets go, and whose going makes room: those that fewest jobs
-    /// want, and of those the least recently used. Only a WinningPoSt's key evicts another's.
+    /// want, and of those the least recently used. A key of another kind evicts WinningPoSts' keys
+    /// last, and leaves the one that was used last.
     fn victims(
         &self,
         view: &ProverView,
@@ -237,11 +254,14 @@ impl Round<'_> {
         allowed: impl Fn(KeyId) -> bool,
     ) -> Option<Vec<usize>> {
         let mut places: Vec<usize> = (0..view.keys.len()).collect();
+        let last_winning = view.keys.iter().rposition(|held| is_winning(held.key) && !held.leaving);
         places.retain(|&place| {
             let Held { key, leaving, .. } = view.keys[place];
-            !leaving && allowed(key) && (is_winning(want.key) || !is_winning(key))
+            !leaving && allowed(key) && (is_winning(want.key) || Some(place) != last_winning)
         });
-        places.sort_by_key(|&at| (!is_winning(view.keys[at].key), self.demand(view.keys[at].key)));
+        places.sort_by_key(|&at| {
+            (is_winning(view.keys[at].key) != is_winning(want.key), self.demand(view.keys[at].key))
+        });
         let enough = |count: &usize| view.room(want, &places[..*count]) >= want.least;
         (0..=places.len()).find(enough).map(|count| places[..count].to_vec())
     }

@@ -10,7 +10,17 @@ fn key(kind: Kind) -> KeyId {
 fn want(kind: Kind) -> Want<'static> {
     let (least, most) = if kind == WinningPost { (GIB / 16, 2 * GIB) } else { (6 * GIB, 75 * GIB) };
     let goal = Goal::Prove(Step::Quotient);
-    Want { goal, key: key(kind), least, most, avoid: &[], alone: false, may_load: true, behind: 0 }
+    Want {
+        goal,
+        key: key(kind),
+        least,
+        most,
+        avoid: &[],
+        alone: false,
+        may_load: true,
+        is_kept_out: false,
+        behind: 0,
+    }
 }
 
 fn idle(kind: Kind, bytes: u64) -> Held {
@@ -27,7 +37,12 @@ fn loading(kind: Kind, bytes: u64) -> Held {
 }
 
 fn view<const N: usize>(gib: u64, keys: [Held; N]) -> ProverView {
-    ProverView { in_service: true, capacity: gib * GIB, keys: keys.into(), ..ProverView::default() }
+    ProverView {
+        in_service: true,
+        memory: Memory::private(gib * GIB),
+        keys: keys.into(),
+        ..ProverView::default()
+    }
 }
 
 fn run(task: usize, prover: usize) -> Option<Move> {
@@ -163,4 +178,62 @@ fn a_key_that_cannot_be_read_stays_where_it_is_and_is_loaded_nowhere_else() {
     let recent = vec![key(Porep); MAJORITY];
     let outgrown = ProverView { recent, ..view(80, [idle(Porep, 8 * GIB)]) };
     assert_eq!(place(&[outgrown, view(23, [])], unread, jobs), run(0, 0));
+}
+
+/// A card of 23 GiB with 6 GiB of headroom, of which other programs hold `others` GiB.
+fn shared<const N: usize>(others: u64, keys: [Held; N]) -> ProverView {
+    let held = keys.iter().map(|held| held.bytes).sum();
+    let memory = Memory {
+        held,
+        spare: (23 - others) * GIB - held,
+        headroom: 6 * GIB,
+        ..Memory::private(23 * GIB)
+    };
+    ProverView { memory, ..view(23, keys) }
+}
+
+#[test]
+fn a_key_leaves_the_headroom_or_else_takes_its_least_or_else_waits() {
+    let next = |others: u64| place(&[shared(others, [])], &[want(Porep)], &[]);
+    assert_eq!(next(0), load(0, 0, share(23 * GIB, Porep) - 6 * GIB));
+    assert_eq!(next(10), load(0, 0, 7 * GIB - (320 << 20)));
+    assert_eq!([next(12), next(16)], [load(0, 0, 6 * GIB), load(0, 0, 6 * GIB)]);
+    assert_eq!(next(17), None);
+    assert_eq!(place(&[shared(17, [idle(Porep, 6 * GIB)])], &[want(Porep)], &[]), run(0, 0));
+    assert_eq!(place(&[shared(20, [])], &[want(WinningPost)], &[]), load(0, 0, 320 << 20));
+    assert_eq!(place(&[shared(0, [idle(Porep, 16 * GIB)])], &[want(Snap)], &[]), evict(0, &[0]));
+}
+
+#[test]
+fn a_busy_key_grows_once_a_neighbour_has_left() {
+    let next = |others: u64| {
+        let recent = vec![key(Porep); MAJORITY];
+        place(
+            &[ProverView { recent, ..shared(others, [idle(Porep, 6 * GIB)]) }],
+            &[want(Porep)],
+            &[],
+        )
+    };
+    assert_eq!([next(15), next(10), next(0)], [run(0, 0), run(0, 0), evict(0, &[0])]);
+}
+
+#[test]
+fn winning_post_keys_beyond_the_last_make_room_for_a_key_that_has_no_other() {
+    let circuit = Circuit { kind: WinningPost, size: SectorSize::GiB64 };
+    let other =
+        || Held { key: KeyId { circuit, derived: false }, ..idle(WinningPost, GIB * 3 / 4) };
+    let keys = || [other(), idle(WinningPost, GIB / 2), idle(Snap, 5 * GIB)];
+    assert_eq!(place(&[view(8, keys())], &[want(Porep)], &[]), evict(0, &[2]));
+    assert_eq!(place(&[view(7, keys())], &[want(Porep)], &[]), evict(0, &[2, 0]));
+}
+
+#[test]
+fn a_task_that_is_kept_out_waits_and_a_preload_is_skipped() {
+    let (views, kept_out) =
+        (&[view(23, [idle(Porep, 8 * GIB)])], || Want { is_kept_out: true, ..want(Porep) });
+    assert_eq!(place(views, &[kept_out()], &[]), None);
+    assert_eq!(
+        place(views, &[Want { goal: Goal::Preload(0), ..kept_out() }], &[]),
+        Some(Move::Skip { task: 0 })
+    );
 }

@@ -11,7 +11,11 @@ use cust::{
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{code, driver};
+use super::{
+    super::driver_error::{DriverError, coded},
+    code,
+    driver::{self, NoDriver},
+};
 
 /// A GPU's UUID, which is shown as nvidia-smi shows it and CUDA_VISIBLE_DEVICES takes it.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -36,6 +40,7 @@ pub struct Identity {
     pub model: String,
     pub id: GpuId,
     pub capability: u32,
+    pub memory_bytes: u64,
 }
 
 impl Identity {
@@ -51,7 +56,12 @@ impl Identity {
         // The second version differs for a MIG instance. Drivers before CUDA 11.4 lack it.
         let instance = uuid(sys::cuDeviceGetUuid_v2).ok().filter(|&instance| instance != whole);
         let id = instance.map_or(GpuId::Whole(whole), GpuId::Mig);
-        Ok(Self { model, id, capability: capability(device)? })
+        Ok(Self {
+            model,
+            id,
+            capability: capability(device)?,
+            memory_bytes: device.total_memory()? as u64,
+        })
     }
 }
 
@@ -61,12 +71,23 @@ pub fn capability(device: Device) -> Result<u32> {
     Ok((10 * major + minor) as u32)
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("NVIDIA's driver sees no GPU")]
+struct NoGpuSeen;
+
+/// Whether a machine with no NVIDIA GPU could give this error of [`Gpu::all`].
+pub fn may_mean_no_gpu(error: &anyhow::Error) -> bool {
+    error.is::<NoDriver>()
+        || error.is::<NoGpuSeen>()
+        || error.downcast_ref::<DriverError>().is_some_and(|error| error.may_mean_no_gpu())
+}
+
 /// Starts the driver, and counts its GPUs. There is at least one.
 pub fn count() -> Result<u32> {
     driver::load()?;
-    cust::init(CudaFlags::empty()).context("NVIDIA's driver does not start")?;
-    let count = Device::num_devices()?;
-    ensure!(count > 0, "NVIDIA's driver sees no GPU");
+    coded(cust::init(CudaFlags::empty())).context("NVIDIA's driver does not start")?;
+    let count = coded(Device::num_devices())?;
+    ensure!(count > 0, NoGpuSeen);
     Ok(count)
 }
 
@@ -94,12 +115,12 @@ impl Gpu {
         Ok((0..).zip(ordinals).map(gpu).collect())
     }
 
-    /// Its UUID, or why it cannot run the kernels.
-    pub fn check(&self, consumer: bool) -> Result<GpuId> {
+    /// What the driver says of it, or why it cannot run the kernels.
+    pub fn check(&self, consumer: bool) -> Result<&Identity> {
         let Ok(identity) = &self.identity else { bail!("cannot use {self}") };
         code::fatbin(identity.capability, consumer)
             .with_context(|| format!("cannot use {self}"))?;
-        Ok(identity.id)
+        Ok(identity)
     }
 }
 

@@ -1,0 +1,153 @@
+//! The canary: a sample WinningPoSt that each prover makes now and then with each such key, so that a
+//! bad key or GPU shows before it loses a block. It also keeps those keys loaded.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use tokio::time::sleep;
+use tracing::{Instrument, debug_span};
+use uuid::Uuid;
+
+use super::{
+    resources::{Resources, Threads, Ticket},
+    retries::Proving,
+};
+use crate::{
+    failure::JobError,
+    filecoin::{Circuit, Kind, ProofType, Request, Statement, sample::Sample},
+    health::{Dependency, Fault},
+};
+
+const LOOK_PERIOD: Duration = Duration::from_secs(1);
+/// The pause after a canary that has failed. It doubles with each in a row, up to the interval.
+const RETRY: Duration = Duration::from_secs(15);
+
+/// A prover's last canary with one key.
+struct Last {
+    ended: Instant,
+    /// How many in a row have failed, up to this one.
+    failures: u32,
+    /// The worker that made it, and the count of changes to the keys' files before it.
+    made_with: (Option<u32>, u64),
+}
+
+pub struct Canary {
+    resources: Arc<Resources>,
+    interval: Duration,
+    is_first_round: AtomicBool,
+}
+
+fn sample(circuit: Circuit) -> Arc<dyn Statement> {
+    let request = Sample::new(ProofType::current(circuit), 0).request();
+    let request = request.expect("every current type has samples");
+    Request::parse(&request).expect("a sample is valid").statement.into()
+}
+
+impl Canary {
+    /// An `interval` of zero turns it off.
+    pub fn start(resources: Arc<Resources>, interval: Duration) -> Arc<Self> {
+        let is_on = !interval.is_zero();
+        let canary = Arc::new(Self { resources, interval, is_first_round: is_on.into() });
+        if is_on {
+            tokio::spawn(canary.clone().run());
+        }
+        canary
+    }
+
+    /// Whether a key that was here at the start has yet to be tried.
+    pub fn is_first_round(&self) -> bool {
+        self.is_first_round.load(Relaxed)
+    }
+
+    async fn run(self: Arc<Self>) {
+        let mut circuits: Vec<_> =
+            Circuit::all().filter(|it| it.kind == Kind::WinningPost).collect();
+        // The network's sizes come first to the memory.
+        circuits.reverse();
+        // One id for all of a key's canaries makes them one strike, so that a bad key sets no prover aside.
+        let ids: Vec<Uuid> = circuits.iter().map(|_| Uuid::new_v4()).collect();
+        let mut lasts = HashMap::<(usize, Circuit), Option<Last>>::new();
+        loop {
+            for (&circuit, &id) in circuits.iter().zip(&ids) {
+                for prover in 0..self.resources.provers.count() {
+                    self.attend(id, prover, circuit, lasts.entry((prover, circuit)).or_default())
+                        .await;
+                }
+            }
+            self.is_first_round.store(false, Relaxed);
+            sleep(LOOK_PERIOD).await;
+        }
+    }
+
+    /// Makes a canary if one is due, and tells the provers its outcome.
+    async fn attend(&self, id: Uuid, prover: usize, circuit: Circuit, last: &mut Option<Last>) {
+        let provers = &self.resources.provers;
+        let states = &provers.keys.states;
+        if states.verifying_digest(circuit).is_none() || states.fault_in_use(circuit).is_some() {
+            return;
+        }
+        let is_loaded = provers.holds(prover, circuit);
+        let worker = provers.serving_worker(prover);
+        if worker.is_none() {
+            return;
+        }
+        if !is_loaded && !provers.keys.can_load(circuit) {
+            // The state of the key or of its disk tells of that.
+            return provers.note_canary(prover, circuit, None);
+        }
+        let made_with = (worker, states.changes());
+        let is_due = last.as_ref().is_none_or(|last| match last.failures.checked_sub(1) {
+            None => {
+                last.ended.elapsed() >= self.interval || !is_loaded || last.made_with != made_with
+            }
+            Some(doublings) => {
+                last.ended.elapsed() >= self.interval.min(RETRY * (1 << doublings.min(16)))
+                    || last.made_with.1 != made_with.1
+            }
+        });
+        if !is_due {
+            return;
+        }
+        let outcome =
+            self.prove(id, prover, circuit, is_loaded).instrument(debug_span!("canary", prover));
+        if let Some(outcome) = outcome.await.transpose() {
+            let before = last.as_ref().map_or(0, |last| last.failures);
+            let failures = if outcome.is_ok() { 0 } else { before + 1 };
+            *last = Some(Last { ended: Instant::now(), failures, made_with });
+            provers.note_canary(prover, circuit, outcome.err());
+        }
+    }
+
+    /// `None` if the prover has no room for the key, or has left meanwhile.
+    async fn prove(
+        &self,
+        id: Uuid,
+        prover: usize,
+        circuit: Circuit,
+        is_loaded: bool,
+    ) -> Result<Option<()>, Fault> {
+        let (resources, threads) = (&*self.resources, &Threads::default());
+        let provers = &resources.provers;
+        if !is_loaded && !provers.preload(prover, circuit).await? {
+            return Ok(None);
+        }
+        let statement = threads.run(move || sample(circuit)).await?;
+        let proving = Proving { resources, ticket: &Ticket::of_canary(id, prover), threads };
+        let outcome = tokio::select! {
+            proof = proving.verified_proof(statement) => proof.map(|_| Some(())),
+            _ = provers.held_up(id) => Ok(None),
+        };
+        provers.sweep();
+        provers.forget(id);
+        outcome.map_err(|error| match error {
+            JobError::Fault(fault) => fault,
+            JobError::Failure(failure) => Dependency::Prover.fault(failure),
+        })
+    }
+}
