@@ -7,6 +7,7 @@ services:
       dockerfile: docker/Dockerfile
     environment:
       NVIDIA_VISIBLE_DEVICES: void
+      PROOFD_BACKEND: cpu
       PROOFD_TOKEN: ${PROOFD_TOKEN:?choose a token for clients}
       PROOFD_DEV_PARAMS: ${PROOFD_DEV_PARAMS:-false}
       PROOFD_PRELOAD: null

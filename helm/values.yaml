@@ -85,7 +85,8 @@ log:
   filter: info
   format: json
 
-# Other settings of `serve`, as its TOML file names them, such as {retention: 48h}.
+# Other settings of `serve`, as its TOML file names them, such as {retention: 48h}. `gpu_memory_limit` is
+# `all` unless it is given here: give `auto` if pods share a GPU by time-slicing.
 settings: {}
 # Other variables of all its containers, in Kubernetes' form, such as a proxy for `fetch`.
 env: []

@@ -128,6 +128,13 @@ rules:
     annotations:
       summary: "{{ $labels.pod }} cannot prove a {{ $labels.sector_size }} {{ $labels.kind }}."
 
+  - alert: ProofdCanaryFailing
+    expr: proofd_prover_canary_failing{SERIES} == 1
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: Prover {{ $labels.prover }} of {{ $labels.pod }} cannot prove a sample WinningPoSt.
+
   - alert: ProofdJobsStranded
     expr: max(proofd_jobs_stranded{SERIES}) > 0
     for: 5m
@@ -164,10 +171,11 @@ rules:
     annotations:
       summary: "{{ $value }} jobs wait, of at most MAX_QUEUED."
 
+  # The canaries keep each prover a little busy.
   - alert: ProofdQueueStalled
     expr: |-
       max(proofd_jobs_queued{SERIES}) > 0
-      and sum(rate(proofd_prover_busy_seconds_total{SERIES}[5m])) == 0
+      and max(rate(proofd_prover_busy_seconds_total{SERIES}[5m])) < 0.01
     for: 10m
     labels: {severity: critical}
     annotations:

@@ -164,6 +164,9 @@ env:
 
 {{/* JSON's strings, numbers, booleans and lists are TOML's too. */}}
 {{- define "proofd.settings" -}}
+{{- if not (or (hasKey .Values.settings "gpu_memory_limit") (hasKey .Values.settings "gpu-memory-limit")) }}
+{{- print "gpu_memory_limit = \"all\"\n" }}
+{{- end }}
 {{- range $name, $value := .Values.settings }}
 {{- if not (kindIs "invalid" $value) }}
 {{- printf "%s = %s\n" $name (toJson $value) }}

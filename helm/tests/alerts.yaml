@@ -255,7 +255,7 @@ tests:
       - series: proofd_jobs_queued{namespace="n",job="proofd",pod="a"}
         values: 850x90
       - series: proofd_prover_busy_seconds_total{namespace="n",job="proofd",pod="a",prover="0"}
-        values: 0+60x20 1200x70
+        values: 0+60x20 1200+0.03x70
     promql_expr_test:
       - expr: *firing
         eval_time: 15m
@@ -266,6 +266,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="ProofdQueueNearlyFull"}', value: 1}
           - {labels: '{alertname="ProofdQueueStalled"}', value: 1}
+
+  - name: A canary fails once, and later for good
+    interval: 1m
+    input_series:
+      - series: up{namespace="n",job="proofd",pod="a"}
+        values: 1x90
+      - series: proofd_prover_canary_failing{namespace="n",job="proofd",pod="a",prover="0"}
+        values: 0x9 1 0x19 1x59
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 11m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="ProofdCanaryFailing",pod="a"}', value: 1}
 
   - name: Memory nears the limit
     interval: 1m
