@@ -220,7 +220,7 @@ fn a_drain_waits_for_a_posts_upload_and_not_for_one_of_sealing() {
         let mut stream = TcpStream::connect(server.address()).unwrap();
         write!(
             stream,
-            "POST /proofs HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n",
+            "POST /proofs HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n",
             body.len()
         )
         .unwrap();
