@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::support::{Server, sample, stalled_keys};
+use crate::support::{Server, sample, stalled_keys, until};
 
 /// Run with `UPDATE_OPENAPI=1` to rewrite the file.
 #[test]
@@ -109,10 +109,14 @@ fn a_full_queue_gives_429_and_an_urgent_job_overtakes() {
     assert_eq!((refused.status, refused.body["code"].as_str()), (429, Some("queue_full")));
     assert!(refused.headers.contains_key("retry-after"));
 
+    let event =
+        |name: &str, job: usize| format!(",{name},{}", accepted[job].body["id"].as_str().unwrap());
+    until(|| server.text("/timeline").matches(&event("GPU_QUEUE", 3)).count() == 2);
     drop(stall);
     let jobs: Vec<Value> = accepted.iter().map(|answer| server.ended(answer)).collect();
     assert!(jobs.iter().all(|job| job["status"] == "succeeded"));
-    // The critical job came after the third, so it can only have taken less time by ending first.
-    let total = |job: &Value| job["timings"]["total_ms"].as_u64();
-    assert!(total(&jobs[3]) < total(&jobs[2]));
+    // Both tasks of the critical job start before any of the job that came before it.
+    let timeline = server.text("/timeline");
+    let last_of_critical = timeline.rfind(&event("GPU_START", 3)).unwrap();
+    assert!(last_of_critical < timeline.find(&event("GPU_START", 2)).unwrap());
 }
