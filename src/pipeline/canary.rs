@@ -2,7 +2,6 @@
 //! bad key or GPU shows before it loses a block. It also keeps those keys loaded.
 
 use std::{
-    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -54,33 +53,29 @@ impl Canary {
     pub fn start(resources: Arc<Resources>, interval: Duration) -> Arc<Self> {
         let is_on = !interval.is_zero();
         let canary = Arc::new(Self { resources, interval, is_first_round: is_on.into() });
-        if is_on {
-            tokio::spawn(canary.clone().run());
+        for prover in (0..canary.resources.provers.count()).filter(|_| is_on) {
+            tokio::spawn(canary.clone().run(prover));
         }
         canary
     }
 
-    /// Whether a key that was here at the start has yet to be tried.
+    /// Whether no prover has yet tried the keys that were here at the start.
     pub fn is_first_round(&self) -> bool {
         self.is_first_round.load(Relaxed)
     }
 
-    async fn run(self: Arc<Self>) {
-        let mut circuits: Vec<_> =
-            Circuit::all().filter(|it| it.kind == Kind::WinningPost).collect();
-        // The network's sizes come first to the memory.
-        circuits.reverse();
+    /// Each prover has a task of its own, so that one which hangs holds up no other.
+    async fn run(self: Arc<Self>, prover: usize) {
         // One id for all of a key's canaries makes them one strike, so that a bad key sets no prover aside.
-        let ids: Vec<Uuid> = circuits.iter().map(|_| Uuid::new_v4()).collect();
-        let mut lasts = HashMap::<(usize, Circuit), Option<Last>>::new();
+        let circuits = Circuit::all().filter(|circuit| circuit.kind == Kind::WinningPost);
+        let mut keys: Vec<_> = circuits.map(|circuit| (circuit, Uuid::new_v4(), None)).collect();
         loop {
-            for (&circuit, &id) in circuits.iter().zip(&ids) {
-                for prover in 0..self.resources.provers.count() {
-                    self.attend(id, prover, circuit, lasts.entry((prover, circuit)).or_default())
-                        .await;
-                }
+            let is_serving = self.resources.provers.serving_worker(prover).is_some();
+            // The network's sizes come first to the memory.
+            for (circuit, id, last) in keys.iter_mut().rev() {
+                self.attend(*id, prover, *circuit, last).await;
             }
-            self.is_first_round.store(false, Relaxed);
+            self.is_first_round.fetch_and(!is_serving, Relaxed);
             sleep(LOOK_PERIOD).await;
         }
     }

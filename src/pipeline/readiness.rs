@@ -66,7 +66,7 @@ impl Service {
     }
 
     fn preloading(&self) -> Option<Fault> {
-        if self.canary.is_first_round() {
+        if self.canary.is_first_round() && self.provers.absence().is_none() {
             return Some(
                 Dependency::Prover.fault("the WinningPoSt keys have yet to prove a sample"),
             );

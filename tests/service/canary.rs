@@ -75,3 +75,13 @@ fn a_prover_that_goes_wrong_later_is_the_one_that_is_named() {
     until(|| server.prover(1)["canary_fault"].to_string().contains("verifier rejected"));
     assert!(server.prover(0)["canary_fault"].is_null() && server.is_ready());
 }
+
+#[test]
+fn a_prover_that_hangs_in_its_first_canary_keeps_no_other_from_being_ready() {
+    let ((keys, _), faults) = (own_key(), TempDir::new().unwrap());
+    fs::write(faults.path().join("prover-0"), "hang").unwrap();
+    let flags = ["--dev-params", "--devices=0,0", "--canary-interval=1h", "--prover-faults"];
+    let server = Server::of(serve(keys.path(), &flags).arg(faults.path()));
+    until(|| server.is_ready());
+    assert_eq!(server.prover(1)["resident_keys"], json!(["2KiB WinningPoSt"]));
+}
