@@ -64,7 +64,7 @@ struct Cli {
 enum Command {
     /// Run the service
     #[command(after_help = examples::SERVE)]
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Start the service, post a small job and print its verified proof
     Demo(demo::Args),
     /// Submit a request or a C1 output, show its progress and print the proof in base64
