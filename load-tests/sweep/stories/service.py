@@ -167,10 +167,13 @@ def run(oracle: Oracle) -> None:
     if case.moment not in STRIKES:
         service.start()
     oracle.recovers()
+    # This comes first, since a service that has yet to see its development key cannot tell that a
+    # stored proof is of that key, and so makes it again.
+    oracle.proves_again()
     # A careful client repeats its request. That finds its job, or makes it if it was refused.
     repeat = oracle.post(case.kind, key=KEY)
     oracle.check(
         Rule.NO_LOSS, not own or own.id == repeat.id, f"a repeat of {own} has made {repeat}"
     )
-    oracle.proves_again()
+    oracle.settles()
     oracle.has_stored_all()
