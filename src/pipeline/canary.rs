@@ -19,8 +19,9 @@ use super::{
 };
 use crate::{
     failure::JobError,
-    filecoin::{Circuit, Kind, ProofType, Request, Statement, sample::Sample},
+    filecoin::{Circuit, Kind},
     health::{Dependency, Fault},
+    provers::Preload,
 };
 
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
@@ -40,12 +41,6 @@ pub struct Canary {
     resources: Arc<Resources>,
     interval: Duration,
     is_first_round: AtomicBool,
-}
-
-fn sample(circuit: Circuit) -> Arc<dyn Statement> {
-    let request = Sample::new(ProofType::current(circuit), 0).request();
-    let request = request.expect("every current type has samples");
-    Request::parse(&request).expect("a sample is valid").statement.into()
 }
 
 impl Canary {
@@ -68,12 +63,13 @@ impl Canary {
     async fn run(self: Arc<Self>, prover: usize) {
         // One id for all of a key's canaries makes them one strike, so that a bad key sets no prover aside.
         let circuits = Circuit::all().filter(|circuit| circuit.kind == Kind::WinningPost);
-        let mut keys: Vec<_> = circuits.map(|circuit| (circuit, Uuid::new_v4(), None)).collect();
+        let mut keys: Vec<_> =
+            circuits.map(|circuit| (Arc::new(circuit.into()), Uuid::new_v4(), None)).collect();
         loop {
             let is_serving = self.resources.provers.serving_worker(prover).is_some();
             // The network's sizes come first to the memory.
-            for (circuit, id, last) in keys.iter_mut().rev() {
-                self.attend(*id, prover, *circuit, last).await;
+            for (preload, id, last) in keys.iter_mut().rev() {
+                self.attend(*id, prover, preload, last).await;
             }
             self.is_first_round.fetch_and(!is_serving, Relaxed);
             sleep(LOOK_PERIOD).await;
@@ -81,8 +77,14 @@ impl Canary {
     }
 
     /// Makes a canary if one is due, and tells the provers its outcome.
-    async fn attend(&self, id: Uuid, prover: usize, circuit: Circuit, last: &mut Option<Last>) {
-        let provers = &self.resources.provers;
+    async fn attend(
+        &self,
+        id: Uuid,
+        prover: usize,
+        preload: &Arc<Preload>,
+        last: &mut Option<Last>,
+    ) {
+        let (provers, circuit) = (&self.resources.provers, preload.circuit);
         let states = &provers.keys.states;
         if states.verifying_digest(circuit).is_none() || states.fault_in_use(circuit).is_some() {
             return;
@@ -110,7 +112,7 @@ impl Canary {
             return;
         }
         let outcome =
-            self.prove(id, prover, circuit, is_loaded).instrument(debug_span!("canary", prover));
+            self.prove(id, prover, preload, is_loaded).instrument(debug_span!("canary", prover));
         if let Some(outcome) = outcome.await.transpose() {
             let before = last.as_ref().map_or(0, |last| last.failures);
             let failures = if outcome.is_ok() { 0 } else { before + 1 };
@@ -124,15 +126,16 @@ impl Canary {
         &self,
         id: Uuid,
         prover: usize,
-        circuit: Circuit,
+        preload: &Arc<Preload>,
         is_loaded: bool,
     ) -> Result<Option<()>, Fault> {
         let (resources, threads) = (&*self.resources, &Threads::default());
         let provers = &resources.provers;
-        if !is_loaded && !provers.preload(prover, circuit).await? {
+        if !is_loaded && !provers.preload(prover, preload).await? {
             return Ok(None);
         }
-        let statement = threads.run(move || sample(circuit)).await?;
+        let own = preload.clone();
+        let statement = threads.run(move || own.sample()).await?;
         let proving = Proving { resources, ticket: &Ticket::of_canary(id, prover), threads };
         let outcome = tokio::select! {
             proof = proving.verified_proof(statement) => proof.map(|_| Some(())),

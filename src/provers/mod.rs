@@ -28,11 +28,11 @@ use uuid::Uuid;
 pub use self::{
     health::{ProverState, ProverStatus},
     placement::{room_alone, share},
+    preload::Preload,
     slot::Activity,
     task::{Done, SharedWitness, Work},
 };
 use self::{
-    preload::Preload,
     priority_lock::PriorityLock,
     scheduler::{ActiveJob, Scheduler},
     slot::Slot,

@@ -45,7 +45,7 @@ impl From<Circuit> for Preload {
 }
 
 impl Preload {
-    fn sample(&self) -> Arc<dyn Statement> {
+    pub fn sample(&self) -> Arc<dyn Statement> {
         let make = || {
             let sectors = (self.circuit.kind == Kind::WindowPost).then_some(1);
             let sample = Sample { sectors, ..Sample::new(ProofType::current(self.circuit), 0) };
@@ -113,16 +113,19 @@ impl Provers {
         Ok(self.holds(prover, circuit))
     }
 
-    /// The same for a circuit that need not be in `--preload`. It does not wait for a prover that is out.
-    pub async fn preload(self: &Arc<Self>, prover: usize, circuit: Circuit) -> Result<bool, Fault> {
-        let preload = Arc::new(circuit.into());
+    /// The same, without waiting for a prover that is out.
+    pub async fn preload(
+        self: &Arc<Self>,
+        prover: usize,
+        preload: &Arc<Preload>,
+    ) -> Result<bool, Fault> {
         let taken_out = async {
             while !self.activities()[prover].status.state.is_out() {
                 sleep(ROOM_PERIOD / 8).await;
             }
         };
         tokio::select! {
-            loaded = self.preload_on(prover, &preload) => loaded,
+            loaded = self.preload_on(prover, preload) => loaded,
             () = taken_out => Ok(false),
         }
     }

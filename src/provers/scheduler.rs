@@ -16,7 +16,7 @@ use crate::{
     failure::Failure,
     filecoin::Circuit,
     groth16::Need,
-    health::{Dependency, Fault},
+    health::Dependency,
     keys::KeyId,
     queue::Rank,
     worker::{Answer, CallError, Outcome},
@@ -100,6 +100,15 @@ impl Scheduler {
     fn take(&mut self, id: u64) -> Option<Task> {
         let place = self.waiting.iter().position(|(task, _)| task.id == id)?;
         Some(self.waiting.remove(place).0)
+    }
+
+    /// Takes the task that an unfinished call was made for.
+    fn task_of(&mut self, call: CallKind) -> Option<Task> {
+        match call {
+            CallKind::Load { task, .. } => self.take(task),
+            CallKind::Prove { task, .. } => Some(*task),
+            CallKind::Evict => None,
+        }
     }
 
     fn next_move(&self) -> Option<Move> {
@@ -234,18 +243,13 @@ impl Scheduler {
         let slot = &mut self.slots[prover];
         let Pending { kind, key, .. } =
             slot.close(number, None).ok_or("the worker answered no call")?;
-        let fault: Fault = Dependency::Prover.fault(format_args!(
+        let fault = Dependency::Prover.fault(format_args!(
             "{} is short of memory for the {key} key: {why}",
             slot.status.name
         ));
         info!("{fault}");
         slot.mark_for_eviction(|_, held, _| held == key);
-        let task = match kind {
-            CallKind::Load { task, .. } => self.take(task),
-            CallKind::Prove { task, .. } => Some(*task),
-            CallKind::Evict => None,
-        };
-        match task {
+        match self.task_of(kind) {
             Some(task) if task.shortages + 1 >= MOST_SHORTAGES => task.give_up(fault),
             Some(task) => self.put(Task { shortages: task.shortages + 1, ..task }),
             None => {}
@@ -257,13 +261,7 @@ impl Scheduler {
     /// have been the cause, and this returns the job of the likeliest.
     pub fn withdraw(&mut self, prover: usize, fault: Option<&str>) -> Option<Uuid> {
         let calls = self.slots[prover].disconnect().into_iter();
-        let mut tasks: Vec<Task> = calls
-            .filter_map(|call| match call.kind {
-                CallKind::Load { task, .. } => self.take(task),
-                CallKind::Prove { task, .. } => Some(*task),
-                CallKind::Evict => None,
-            })
-            .collect();
+        let mut tasks: Vec<Task> = calls.filter_map(|call| self.task_of(call.kind)).collect();
         tasks.sort_by_key(|task| task.faults);
         let suspect = tasks.iter().rev().find_map(|task| Some(task.work()?.job));
         let Some(fault) = fault else {
