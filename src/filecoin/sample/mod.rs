@@ -26,6 +26,9 @@ pub struct Sample {
     pub sectors: Option<usize>,
     /// For a WindowPoSt: the one partition to prove.
     pub partition_index: Option<u32>,
+    /// For a PoRep or an update: whether the sector's data is all zeros, as a committed-capacity
+    /// sector's is.
+    pub empty: bool,
 }
 
 fn random_node(rng: &mut impl Rng) -> Node {
@@ -38,7 +41,12 @@ fn encoded(bytes: Vec<u8>) -> Text<'static> {
 
 impl Sample {
     pub fn new(proof_type: ProofType, seed: u64) -> Self {
-        Self { proof_type, seed, sectors: None, partition_index: None }
+        Self { proof_type, seed, sectors: None, partition_index: None, empty: false }
+    }
+
+    /// A leaf of tree D.
+    fn data_node(self, rng: &mut impl Rng) -> Node {
+        if self.empty { Node::truncated([0; 32]) } else { random_node(rng) }
     }
 
     /// The JSON body of a request.
@@ -66,17 +74,13 @@ impl Sample {
         match kind {
             Kind::Porep => {
                 let sector = rng.gen_range(1..1 << 20);
-                let input = porep::input(
-                    self.proof_type,
-                    super::fields::prover_id(&body.miner_id)?,
-                    sector,
-                    rng,
-                )?;
+                let input =
+                    porep::input(self, super::fields::prover_id(&body.miner_id)?, sector, rng)?;
                 body.sector_number = Some(sector.into());
                 body.vanilla_proof = Some(encoded(serde_json::to_vec(&input)?));
             }
             Kind::Snap => {
-                let (commitments, partitions) = snap::update(self.proof_type.circuit.size, rng);
+                let (commitments, partitions) = snap::update(self, rng);
                 body.sector_number = Some(rng.gen_range(1..1 << 20).into());
                 body.comm_r_old = hex(commitments.r_old);
                 body.comm_r_new = hex(commitments.r_new);

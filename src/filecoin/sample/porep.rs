@@ -12,12 +12,12 @@ use storage_proofs_core::drgraph::Graph;
 use storage_proofs_porep::stacked::{Challenges, TOTAL_PARENTS};
 
 use super::{
-    random_node,
+    Sample, random_node,
     tree::{Tree, poseidon},
 };
 use crate::{
     filecoin::{
-        ProofType, SectorSize,
+        SectorSize,
         lists::List,
         merkle::{Node, Shape},
         porep::{
@@ -31,7 +31,7 @@ use crate::{
 const DATA_RUNS: usize = 1 << 10;
 
 pub fn input(
-    proof_type: ProofType,
+    sample @ Sample { proof_type, .. }: Sample,
     prover_id: [u8; 32],
     sector: u64,
     rng: &mut impl Rng,
@@ -39,7 +39,7 @@ pub fn input(
     let (size, registered_proof) = (proof_type.circuit.size, proof_type.seal());
     // The graph and the challenges do not depend on the trees' shape.
     let params = parameters::public_params::<SectorShapeBase>(&registered_proof.as_v1_config())?;
-    let data: Vec<Node> = (0..DATA_RUNS.min(size.nodes())).map(|_| random_node(rng)).collect();
+    let data: Vec<Node> = (0..DATA_RUNS.min(size.nodes())).map(|_| sample.data_node(rng)).collect();
     let tree_d = Tree::regular(Shape::data(size), &data);
     let (comm_d, [seed, ticket]) = (tree_d.root(), rng.r#gen::<[[u8; 32]; 2]>());
     let replica_id = replica_id(proof_type, &prover_id, sector, &ticket, comm_d);

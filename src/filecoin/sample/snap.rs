@@ -4,11 +4,10 @@ use rand::Rng;
 use storage_proofs_update::{Challenges, constants::h_default, rho};
 
 use super::{
-    random_node,
+    Sample, random_node,
     tree::{Tree, poseidon},
 };
 use crate::filecoin::{
-    SectorSize,
     circuit::snap_params,
     merkle::{Node, Shape},
     snap::{Challenge, Commitments, Partition},
@@ -17,10 +16,11 @@ use crate::filecoin::{
 /// At least as many as there are factors, so that one factor encodes a whole run.
 const RUNS: usize = 1 << 12;
 
-pub fn update(size: SectorSize, rng: &mut impl Rng) -> (Commitments, Vec<Partition>) {
+pub fn update(sample: Sample, rng: &mut impl Rng) -> (Commitments, Vec<Partition>) {
+    let size = sample.proof_type.circuit.size;
     let (params, runs) = (snap_params(size), RUNS.min(size.nodes()));
-    let [old, data]: [Vec<Node>; 2] =
-        [(); 2].map(|()| (0..runs).map(|_| random_node(rng)).collect());
+    let old: Vec<Node> = (0..runs).map(|_| random_node(rng)).collect();
+    let data: Vec<Node> = (0..runs).map(|_| sample.data_node(rng)).collect();
     let (tree_old, tree_d) =
         (Tree::regular(Shape::replica(size), &old), Tree::regular(Shape::data(size), &data));
     let comm_c = random_node(rng);
