@@ -63,6 +63,14 @@ struct NttPass {
     const Fr* table;               // of every T[k] that the pass needs, or null
     u32 log_n, first_stage, stages, root_node;
     u32 log_parts;  // a derivative's vector is part `root_node` of this many
+    u32 skipped;    // the upper levels of a pass by matrices that the pass before it has taken
+
+    // The same pass on the part that is `k` places further on, in the tree and in the vectors.
+    DEVICE NttPass sibling(u32 k) const {
+        NttPass pass = *this;
+        pass.from += k << log_n, pass.to += k << log_n, pass.root_node += k;
+        return pass;
+    }
 
     DEVICE u32 log_stride() const { return log_n - first_stage - stages; }
 
@@ -187,11 +195,12 @@ struct NttPass {
     // Three levels under node `top`, on eight rows. With FRESH, those are as `Spread::read` gave
     // them. With ROOT, `top` is node 0, under which seven of the twelve twiddles are 1.
     template <bool INVERSE, bool FRESH, bool ROOT = false>
-    DEVICE void three_levels(Spread (&x)[8], u32 top) const {
+    DEVICE void three_levels(Spread (&x)[8], u32 top, u32 first_level) const {
         FactorShare factor;
         UNROLL for (int pair = 0; pair < 12; pair++) {
             const int level = INVERSE ? 2 - pair / 4 : pair / 4, half = 4 >> level;
             const int branch = pair % 4 / half, i = 2 * half * branch + pair % half;
+            if (level < int(first_level)) continue;
             if (ROOT && branch == 0) {
                 butterfly<false>(x[i], x[i + half], [](const Spread& value) { return value; });
                 continue;
@@ -207,23 +216,35 @@ struct NttPass {
         }
     }
 
-    // Six stages over 64 rows of 16 columns. For the upper three, warp w holds rows w + 8j; for the
-    // lower three, rows 8w + j.
+    // A pass by matrices takes six stages over 64 rows of 16 columns. For the upper three, warp w
+    // holds rows w + 8j; for the lower three, rows 8w + j.
+    DEVICE u32 tile_element(bool is_upper, u32 j, u32 column) const {
+        const u32 warp = threadIdx.x / 32;
+        return at(4, is_upper ? warp + 8 * j : 8 * warp + j, column);
+    }
+
+    // The place of this thread's result j of `six_levels`.
+    DEVICE u32 result_element(bool inverse, u32 j) const {
+        return tile_element(inverse, 2 * j + threadIdx.x % 32 / 16, threadIdx.x % 16);
+    }
+
     template <bool INVERSE>
-    DEVICE void by_matrices() const {
+    DEVICE void read_tile(Spread (&x)[8]) const {
+        UNROLL for (int j = 0; j < 8; j++) x[j] = Spread::read(from + tile_element(!INVERSE, j, 0));
+    }
+
+    // `x` has reduced scalars.
+    template <bool INVERSE>
+    DEVICE void six_levels(Spread (&x)[8], Fr (&results)[4]) const {
         __shared__ union {
             Exchange exchanges[NTT_WARPS];
             uint2 squares[2][8][8][32];  // they take turns, so that one barrier serves a word
         } shared;
         const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, upper = node(4),
                   lower = 8 * upper + warp;
-        const auto element = [&](bool is_upper, u32 j, u32 column) {
-            return at(4, is_upper ? warp + 8 * j : 8 * warp + j, column);
-        };
-        Spread x[8];
-        UNROLL for (int j = 0; j < 8; j++) x[j] = Spread::read(from + element(!INVERSE, j, 0));
-        if (!INVERSE && upper == 0) three_levels<INVERSE, true, true>(x, 0);
-        else three_levels<INVERSE, true>(x, INVERSE ? lower : upper);
+        if (INVERSE) three_levels<INVERSE, true>(x, lower, 0);
+        else if (upper == 0) three_levels<INVERSE, true, true>(x, 0, skipped);
+        else three_levels<INVERSE, true>(x, upper, skipped);
         UNROLL for (int k = 0; k < 3; k++) {
             auto& square = shared.squares[k % 2];
             UNROLL for (int j = 0; j < 8; j++) {
@@ -236,14 +257,21 @@ struct NttPass {
             }
         }
         __syncthreads();
-        if (INVERSE && upper == 0) three_levels<INVERSE, false, true>(x, 0);
-        else three_levels<INVERSE, false>(x, INVERSE ? upper : lower);
-        Fr results[4];
+        if (!INVERSE) three_levels<INVERSE, false>(x, lower, 0);
+        else if (upper == 0) three_levels<INVERSE, false, true>(x, 0, skipped);
+        else three_levels<INVERSE, false>(x, upper, skipped);
         UNROLL for (int j = 0; j < 4; j++) {
             results[j] = shared.exchanges[warp].scalar(x[2 * j], x[2 * j + 1]);
         }
-        store<INVERSE>(results,
-                       [&](u32 j) { return element(INVERSE, 2 * j + lane / 16, lane % 16); });
+    }
+
+    template <bool INVERSE>
+    DEVICE void by_matrices() const {
+        Spread x[8];
+        read_tile<INVERSE>(x);
+        Fr results[4];
+        six_levels<INVERSE>(x, results);
+        store<INVERSE>(results, [&](u32 j) { return result_element(INVERSE, j); });
     }
 };
 

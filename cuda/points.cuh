@@ -14,10 +14,15 @@ DEVICE void store_affine(Affine<Fp>* out, u32 stride, const G1 (&points)[COUNT])
     normalize(points, COUNT, [&](u32 k, const Affine<Fp>& point) { out[k * stride] = point; });
 }
 
+// out = scalars points + addends, if there are any of those. `out` may be either list.
 KERNEL(POINT_THREADS, POINT_BLOCKS)
-scale_points(u32 start, Affine<Fp>* points, const Fr* scalars, u32 n) {
+scale_points(u32 start, Affine<Fp>* out, const Affine<Fp>* points, const Fr* scalars,
+             const Affine<Fp>* addends, u32 n) {
     const u32 i = start + thread_index();
-    if (i < n) store_affine<1>(points + i, 0, {ladder::multiple(points[i], scalars[i])});
+    if (i >= n) return;
+    G1 sum = ladder::multiple(points[i], scalars[i]);
+    if (addends) sum = ladder::plus(sum, addends[i]);
+    store_affine<1>(out + i, 0, {sum});
 }
 
 // The butterflies of the tree's root, whose twiddle is one.

@@ -14,21 +14,31 @@ struct Instance {
     u32 first_row, first_variable, first_port;
 };
 
-enum Action : u32 { SET, SET_BIT_REVERSED, ADD, MULTIPLY, ADD_PRODUCT };
+enum Action : u32 { SET, SET_BIT_REVERSED, ADD, MULTIPLY, ADD_PRODUCT, LIST };
+
+// The byte of a row whose value is in a list.
+constexpr int WIDE_ROW = -128;
 
 // What the value of each row in [first, end) does to a vector. Row i has element i of it, and of
-// `factors`, modulo their lengths.
+// `factors`, modulo their lengths. With LIST, `values` has an element for each row in `wide`.
 struct RowValues {
     Fr weight;  // of an addend, if `weighted`
     Fr* values;
     const Fr* factors;
     Mask shift;  // if there is one, its rows have one taken from them
+    Mask wide;
+    int8_t* bytes;
     u32 first, end, log_length, log_factors, action, weighted;
 
     DEVICE bool has(u32 row) const { return first <= row && row < end; }
 
     DEVICE void put(u32 row, Fr value) const {
         if (shift.words && shift.test(row)) value = value - Fr::one();
+        if (action == LIST) {
+            values[wide.rank(row)] = value;
+            bytes[row] = WIDE_ROW;
+            return;
+        }
         if (action == SET || action == SET_BIT_REVERSED) {
             values[action == SET ? row : __brev(row) >> (32 - log_length)] = value;
             return;
@@ -54,22 +64,32 @@ struct SparseProduct {
     const u32* ports;
     const Fr* coefficients;
     Witness head, rest;  // for the variables below `head_end`, and for the others
+    Witness base;        // if it has ones, it is taken from those; it is wide only where they are
     u32 head_end, instance_count;
+
+    DEVICE u32 variable(const Instance& instance, Term term) const {
+        return term.column & PORT ? ports[instance.first_port + (term.column & ~PORT)]
+                                  : instance.first_variable + term.column;
+    }
 
     // Sums every `step`th term of a row. Only a wide variable costs a multiplication.
     DEVICE Fr sum(const Instance& instance, u32 row, u32 offset, u32 step) const {
         Fr total = Fr::zero();
         for (u32 i = starts[row] + offset, end = starts[row + 1]; i < end; i += step) {
             const Term term = terms[i];
-            const u32 variable = term.column & PORT
-                                     ? ports[instance.first_port + (term.column & ~PORT)]
-                                     : instance.first_variable + term.column;
-            const Witness witness = variable < head_end ? head : rest;
-            const bool wide = witness.wide.test(variable);
-            if (!wide && !witness.is_one(variable)) continue;
-            Fr addend = coefficients[term.coefficient];
-            if (wide) addend = addend * witness.values[witness.wide.rank(variable)];
-            total = total + addend;
+            const u32 at = variable(instance, term);
+            const Witness witness = at < head_end ? head : rest;
+            const bool base_is_one = base.ones && base.is_one(at);
+            if (witness.wide.test(at)) {
+                Fr value = witness.values[witness.wide.rank(at)];
+                if (base_is_one) value = value - Fr::one();
+                if (base.ones && base.wide.test(at))
+                    value = value - base.values[base.wide.rank(at)];
+                total = total + coefficients[term.coefficient] * value;
+            } else if (witness.is_one(at) != base_is_one) {
+                const Fr coefficient = coefficients[term.coefficient];
+                total = total + Fr::select(base_is_one, -coefficient, coefficient);
+            }
         }
         return total;
     }

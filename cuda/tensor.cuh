@@ -74,6 +74,11 @@ struct Spread {
         return {{{first.x, second.x}, {first.y, second.y}, {0, 0}}};
     }
 
+    // Sets this lane's quarter of its first or its second scalar.
+    DEVICE void set_quarter(int which, uint2 quarter) {
+        words[0][which] = quarter.x, words[1][which] = quarter.y, words[2][which] = 0;
+    }
+
     DEVICE Spread operator+(const Spread& b) const {
         Spread r;
         UNROLL for (int i = 0; i < 2; i++) {

@@ -28,7 +28,7 @@ pub use self::{
     source::{PointSource, Subset},
     twiddles::twiddle_bytes,
 };
-use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
+use crate::r1cs::{Baseline, Mask, Matrices, Side, Sparse, Witness};
 
 /// The most witnesses that share one pass over a key's points.
 pub const MAX_BATCH: usize = 16;
@@ -225,7 +225,12 @@ pub trait Backend: Send + Sync + Sized + 'static {
         self.finish()
     }
 
-    fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<Self::Matrices>;
+    /// With a baseline, they are multiplied by each witness less that.
+    fn load_matrices(
+        &self,
+        matrices: &Arc<Matrices>,
+        baseline: Option<&Arc<Baseline>>,
+    ) -> Result<Self::Matrices>;
 
     fn load_mask(&self, mask: &Mask) -> Result<Self::Mask>;
 
@@ -278,6 +283,16 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// From polynomials' values on the domain, in natural order, to those of n X (a b)'.
     fn product_slopes(&self, a: Self::Vector, b: Self::Vector) -> Result<Self::Vector>;
 
+    /// [`Self::product_slopes`] of A z and B z, where the back end has a faster way to that: with a
+    /// baseline, it may keep most of their rows as bytes. `None` if it has none, or no room for it.
+    fn narrow_product_slopes(
+        &self,
+        _matrices: &Self::Matrices,
+        _z: &Self::Witness,
+    ) -> Result<Option<Self::Vector>> {
+        Ok(None)
+    }
+
     /// The sum of `points[i] * scalars[first + i]`.
     fn msm<C: Curve>(
         &self,
@@ -305,6 +320,14 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn scale_points(
         &self,
         points: &mut Self::Points<G1Projective>,
+        scalar: impl Fn(usize) -> Scalar + Sync,
+    ) -> Result<()>;
+
+    /// Adds each of `points` times the scalar for its index to a sum, from the one at `first` on.
+    fn add_multiples(
+        &self,
+        sums_and_first: (&mut Self::Points<G1Projective>, usize),
+        points: &Self::Points<G1Projective>,
         scalar: impl Fn(usize) -> Scalar + Sync,
     ) -> Result<()>;
 

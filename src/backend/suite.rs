@@ -13,8 +13,8 @@ use super::{
     Selection, Stay, Transform,
 };
 use crate::r1cs::{
-    Bits, Mask, Sparse, Term, record,
-    reference::{Synthesis, Toy, pack, pack_hashes, pack_repeated},
+    Bits, Mask, Side, Sparse, Term, record,
+    reference::{Mixer, Synthesis, Toy, pack, pack_hashes, pack_repeated},
 };
 
 const DEMAND: Demand = Demand {
@@ -42,7 +42,9 @@ macro_rules! backend_suite {
             backend::multiples_of_the_generator_match_blst,
             backend::a_point_off_the_curve_is_located,
             backend::the_sparse_product_matches_plain_synthesis,
+            backend::a_baseline_is_taken_from_every_row,
             groth16::fixed_blinding_gives_bellpersons_bytes,
+            groth16::a_key_derived_at_cc52efa_proves,
             groth16::bellperson_proves_with_our_key
         );
     };
@@ -279,6 +281,12 @@ pub fn maps_of_points_match_their_logarithms<B: Backend>(backend: &B) {
     let mut scaled = load(&logs);
     backend.scale_points(&mut scaled, |i| scalars[i]).unwrap();
     assert!(holds(&scaled, &logs.iter().zip(&scalars).map(|(a, b)| a * b).collect::<Vec<_>>()));
+
+    let mut sums = load(&logs);
+    backend.add_multiples((&mut sums, 3), &load(&logs[1..105]), |i| scalars[i]).unwrap();
+    let mut expected = logs.clone();
+    (0..104).for_each(|i| expected[3 + i] += logs[1 + i] * scalars[i]);
+    assert!(holds(&sums, &expected));
 
     // No term; a term and its opposite; a term twice; and every point.
     let rows = [
@@ -522,7 +530,7 @@ pub fn the_sparse_product_matches_plain_synthesis(backend: &impl Backend) {
         *value -= Scalar::from(bit);
     }
     let shift = backend.load_mask(&shift.into()).unwrap();
-    let matrices = backend.load_matrices(&matrices.into()).unwrap();
+    let matrices = backend.load_matrices(&matrices.into(), None).unwrap();
     let cases =
         [(Order::Natural, Some(&shift), &shifted), (Order::BitReversed, None, &synthesis.rows)];
     for (order, shift, rows) in cases {
@@ -533,4 +541,30 @@ pub fn the_sparse_product_matches_plain_synthesis(backend: &impl Backend) {
             assert!(backend.values(vector).into_iter().eq(expected));
         }
     }
+}
+
+/// A circuit's matrices with a baseline, a witness, and its rows less the baseline's.
+pub fn deviating<B: Backend>(
+    backend: &B,
+    blocks: usize,
+) -> (B::Matrices, B::Witness, [Vec<Scalar>; 2]) {
+    let circuit = Mixer { seed: 3, blocks };
+    let matrices = record(Mixer { blocks: 1, ..circuit }, blocks).unwrap().shortened();
+    let (synthesis, baseline) =
+        (Synthesis::of(circuit), Mixer { seed: 4, blocks }.hints().baseline.unwrap());
+    let rows = [Side::A, Side::B].map(|side| {
+        let mut rows = baseline.values.rows(&matrices, side);
+        rows.iter_mut()
+            .zip(&synthesis.rows[side as usize])
+            .for_each(|(base, row)| *base = row - *base);
+        rows
+    });
+    let witness = backend.load_witness(&synthesis.witness(), 0..matrices.variables).unwrap();
+    (backend.load_matrices(&matrices.into(), Some(&baseline.into())).unwrap(), witness, rows)
+}
+
+pub fn a_baseline_is_taken_from_every_row(backend: &impl Backend) {
+    let (matrices, witness, rows) = deviating(backend, 5);
+    let vectors = backend.evaluate(&matrices, &witness, Order::Natural, None).unwrap();
+    assert!(vectors.map(|vector| backend.values(&vector)) == rows);
 }

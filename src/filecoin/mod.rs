@@ -6,6 +6,7 @@ pub mod c1;
 mod circuit;
 pub mod fields;
 mod gadgets;
+mod hints;
 mod invalid;
 pub mod json;
 mod lists;

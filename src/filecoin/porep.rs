@@ -289,7 +289,12 @@ pub fn label(
     message.extend([node >> 32, node].map(|half| Word::with_variables(half as u32, !0)));
     message.resize(16, Word::constant(0));
     message.extend(parents.iter().cycle().take(TOTAL_PARENTS).flatten());
-    sha256::hash(z, message)
+    // After the first, each block has two parents. The last has one, and the padding.
+    let (repeating, period) = (1..=TOTAL_PARENTS / 2, parents.len() / 2);
+    sha256::hash_repeating(z, message, |block| match repeating.contains(&block) {
+        true => 1 + (block - 1) % period,
+        false => block,
+    })
 }
 
 impl Statement for Porep {

@@ -6,6 +6,7 @@ use std::collections::HashSet;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use blstrs::Scalar;
 use clap::ValueEnum;
+use ff::Field;
 use filecoin_proofs::{
     DefaultPieceHasher, FallbackPoStSectorProof, parameters, partition_vanilla_proofs,
 };
@@ -30,7 +31,10 @@ use super::{
     porep, post,
     sample::{Sample, tree::Tree as SampleTree},
 };
-use crate::r1cs::{Assignment, Matrices, Side, Witness, record, reference::Synthesis};
+use crate::{
+    groth16::{Reduction, columns, powers},
+    r1cs::{Assignment, Matrices, Query, Side, Witness, record, reference::Synthesis},
+};
 
 fn current(kind: Kind, size: SectorSize) -> Sample {
     Sample::new(ProofType::current(Circuit { kind, size }), 1)
@@ -68,12 +72,18 @@ fn assert_rows(matrices: &Matrices, witness: &Witness, synthesis: &Synthesis) {
     for (side, rows) in [Side::A, Side::B, Side::C].into_iter().zip(&synthesis.rows) {
         assert_same(&witness.rows(matrices, side)[..matrices.rows], rows, "row");
     }
+    let shortened = witness.rows(&matrices.shortened(), Side::A);
+    assert_same(&shortened[..matrices.rows], &synthesis.rows[0], "shortened row");
 }
 
 /// Otherwise a job could be accepted at its POST, and then not fit.
 fn assert_need_covers(statement: &dyn Statement, matrices: &Matrices) {
     let (need, circuit) = (statement.need().unwrap(), statement.circuit());
-    assert!(matrices.bytes() <= need.matrix_bytes, "{circuit}: {need:?}");
+    let baseline_bytes = circuit.hints().unwrap().baseline.map_or(0, |at| at.bytes(need.size));
+    assert!(
+        matrices.shortened().bytes() + baseline_bytes <= need.matrix_bytes,
+        "{circuit}: {need:?}"
+    );
     assert!(matrices.domain().max(matrices.variables) <= need.size, "{circuit}: {need:?}");
 }
 
@@ -99,6 +109,84 @@ fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) 
     let matrices = statement.circuit().matrices().unwrap();
     assert_rows(&matrices, &witness, synthesis);
     assert_need_covers(statement, &matrices);
+    assert_reduced_queries_agree(statement.circuit(), &matrices, &witness);
+}
+
+/// A query with a random scalar in the place of each point gives the same sum once it is reduced.
+fn assert_reduced_queries_agree(
+    circuit: Circuit,
+    matrices: &Matrices,
+    witness: &Witness,
+) -> Reduction {
+    let z = witness.unpack(0..matrices.variables).unwrap();
+    let reduction = Reduction::new(matrices, circuit.hints().unwrap());
+    if let Some(baseline) = &reduction.tables.baseline {
+        assert!(baseline.wide == *z.wide.bits());
+    }
+    let random = |count: usize| {
+        powers(Scalar::from(5).pow_vartime([999]), Scalar::from(7).pow_vartime([777]), count)
+    };
+    let of_matrix = |side: Side| columns(matrices, side, &random(matrices.rows));
+    let tables = &reduction.tables;
+    for (query, left) in
+        [(Some(Query::L), &tables.l), (Some(Query::A), &tables.a), (None, &tables.b)]
+    {
+        let logs = match query {
+            Some(Query::L) => random(matrices.variables),
+            Some(Query::A) => of_matrix(Side::A),
+            None => of_matrix(Side::B),
+        };
+        let expected: Scalar = logs.iter().enumerate().map(|(at, log)| z.get(at) * log).sum();
+        let reduced = reduction.of_logarithms(query, logs);
+        let found: Scalar =
+            left.bits().members().zip(reduced).map(|(at, log)| z.get(at) * log).sum();
+        assert_eq!(found, expected, "{circuit}");
+    }
+    reduction
+}
+
+#[test]
+#[ignore = "holds gigabytes, for minutes"]
+fn full_size_keys_lose_their_linear_and_equal_variables() {
+    for kind in [Kind::Porep, Kind::Snap, Kind::WindowPost] {
+        let circuit = Circuit { kind, size: SectorSize::GiB32 };
+        let sectors = (kind == Kind::WindowPost).then_some(2);
+        let witness = |empty: bool| {
+            let (_, statement) = parsed(Sample { empty, sectors, ..current(kind, circuit.size) });
+            statement.witnesses(0..1, 0..1).unwrap().unwrap().remove(0)
+        };
+        let t = std::time::Instant::now();
+        let matrices = circuit.matrices().unwrap();
+        eprintln!("recorded {:?} templates {}", t.elapsed(), matrices.templates.len());
+        let short = matrices.shortened();
+        eprintln!("short {:?} {} {}", t.elapsed(), matrices.bytes(), short.bytes());
+        let tables = Reduction::new(&matrices, circuit.hints().unwrap()).tables;
+        eprintln!(
+            "reduced {:?} vars {} l {} a {} of {} b {} of {}",
+            t.elapsed(),
+            matrices.variables,
+            tables.l.count(),
+            tables.a.count(),
+            matrices.used(Side::A).count(),
+            tables.b.count(),
+            matrices.used(Side::B).count()
+        );
+        if let Some(base) = &tables.baseline {
+            let nz = |side: Side, z: &crate::r1cs::Unpacked| {
+                let mut set = crate::r1cs::Bits::zeros(matrices.domain());
+                let (x, y) = (z.rows(&short, side), base.values.rows(&short, side));
+                (0..x.len()).filter(|&i| x[i] != y[i]).for_each(|i| set.set(i));
+                set
+            };
+            for empty in [false, true] {
+                let z = witness(empty).unpack(0..matrices.variables).unwrap();
+                let (a, b) = (nz(Side::A, &z), nz(Side::B, &z));
+                let count: u32 =
+                    a.words().iter().zip(b.words()).map(|(a, b)| (a | b).count_ones()).sum();
+                eprintln!("empty {empty}: {count} of {} {:?}", matrices.rows, t.elapsed());
+            }
+        }
+    }
 }
 
 /// For a circuit too large for a test, which upstream has synthesised with its first blocks alone.

@@ -11,12 +11,13 @@ use crate::{
     backend::cpu::Cpu,
     groth16::{DERIVE_STEPS, KeyFile, Need, Plan, generate},
     keys::KeyFolder,
-    r1cs::{Matrices, record, reference::Toy},
+    r1cs::{Matrices, record, reference::Mixer},
 };
 
 /// A key of the toy circuit, and a file for its derived key.
 pub struct ToyKey {
     cpu: Cpu,
+    circuit: Mixer,
     matrices: Arc<Matrices>,
     public: NamedTempFile,
     derived: NamedTempFile,
@@ -24,10 +25,11 @@ pub struct ToyKey {
 
 impl ToyKey {
     pub fn new(blocks: usize) -> Self {
-        let (cpu, matrices) = (Cpu::new(0).unwrap(), record(Toy { seed: 1, blocks }, 1).unwrap());
+        let circuit = Mixer { seed: 1, blocks };
+        let (cpu, matrices) = (Cpu::new(0).unwrap(), record(circuit, 1).unwrap());
         let [public, derived] = [(); 2].map(|()| NamedTempFile::new().unwrap());
         generate(&cpu, &matrices, ChaCha8Rng::seed_from_u64(0), &mut public.as_file()).unwrap();
-        Self { cpu, matrices: matrices.into(), public, derived }
+        Self { cpu, circuit, matrices: matrices.into(), public, derived }
     }
 
     fn plan(&self) -> anyhow::Result<Plan> {
@@ -35,7 +37,12 @@ impl ToyKey {
     }
 
     fn derive(&self, done: impl Fn(u8)) -> anyhow::Result<()> {
-        self.plan()?.derive(&self.cpu, self.derived.as_file(), self.derived.path(), done)
+        let out = (self.derived.as_file(), self.derived.path());
+        self.plan()?.derive(&self.cpu, self.circuit.hints(), out, done)
+    }
+
+    fn derived_plan(&self) -> anyhow::Result<Plan> {
+        Plan::derived(self.derived.path(), None, self.matrices.clone())
     }
 
     fn loads(&self, plan: anyhow::Result<Plan>) -> bool {
@@ -54,7 +61,7 @@ impl ToyKey {
         self.derive(drop).unwrap();
         Target::new(vec![fs::read(&self.derived).unwrap()], move |bytes| {
             fs::write(&self.derived, bytes).unwrap();
-            self.loads(frugally(bytes, || self.plan()?.with_derived(self.derived.path())))
+            self.loads(frugally(bytes, || self.derived_plan()))
         })
     }
 
@@ -65,7 +72,7 @@ impl ToyKey {
         Target::new(seeds.take(), move |bytes| {
             fs::write(&self.derived, bytes).unwrap();
             self.derive(|steps| assert!(steps <= DERIVE_STEPS)).is_ok()
-                && self.loads(Ok(self.plan().unwrap().with_derived(self.derived.path()).unwrap()))
+                && self.loads(Ok(self.derived_plan().unwrap()))
         })
     }
 }

@@ -9,7 +9,10 @@ use blstrs::{G1Projective, G2Projective};
 use group::prime::PrimeCurveAffine;
 
 use super::{Header, layout::PointBytes};
-use crate::backend::{Curve, PointSource};
+use crate::{
+    backend::{Curve, PointSource},
+    r1cs::Mask,
+};
 
 const G1: usize = G1Projective::BYTES;
 const G2: usize = G2Projective::BYTES;
@@ -18,6 +21,8 @@ const G2: usize = G2Projective::BYTES;
 const BETA_G2: usize = 2 * G1;
 const DELTA_G2: usize = 3 * G1 + 2 * G2;
 const FIXED_BYTES: usize = DELTA_G2 + G2;
+
+const DAMAGED: &str = "its verifying key is damaged";
 
 /// A list of points in a file.
 #[derive(Clone)]
@@ -31,6 +36,16 @@ pub struct Section {
 impl Section {
     pub fn end<C: Curve>(&self) -> u64 {
         self.offset + (self.count * C::BYTES) as u64
+    }
+
+    /// Fails unless it has a point for each of these variables.
+    pub fn check_count(&self, variables: &Mask) -> Result<()> {
+        let (path, found, expected) = (self.path.display(), self.count, variables.count());
+        ensure!(
+            found == expected,
+            "{path} is for another circuit: a query has {found} points, not {expected}"
+        );
+        Ok(())
     }
 
     pub fn points<C: Curve>(&self, range: Range<usize>) -> PointSource<'_> {
@@ -73,12 +88,17 @@ impl KeyFile {
 
         let mut verifying_key = vec![0; inputs.offset as usize + inputs.count * G1];
         file.read_exact_at(&mut verifying_key, 0)?;
+        Self::new(verifying_key, [h, l, a, b])
+    }
+
+    pub(super) fn new(verifying_key: Vec<u8>, [h, l, a, b]: [Section; 4]) -> Result<Self> {
+        let input_bytes = verifying_key.len().checked_sub(FIXED_BYTES + 4).context(DAMAGED)?;
         let header = Header {
             alpha: fixed_point(&verifying_key, 0)?,
             beta: fixed_point(&verifying_key, BETA_G2)?,
             delta: fixed_point(&verifying_key, DELTA_G2)?,
         };
-        Ok(Self { verifying_key, header, inputs: inputs.count, h, l, a, b })
+        Ok(Self { verifying_key, header, inputs: input_bytes / G1, h, l, a, b })
     }
 
     /// The size of the points that proving reads.
@@ -92,5 +112,5 @@ impl KeyFile {
 fn fixed_point<C: Curve>(verifying_key: &[u8], offset: usize) -> Result<C> {
     let point = C::decode(&verifying_key[offset..offset + C::BYTES]);
     let point = point.filter(|point| !bool::from(point.is_identity()));
-    Ok(point.context("its verifying key is damaged")?.to_curve())
+    Ok(point.context(DAMAGED)?.to_curve())
 }

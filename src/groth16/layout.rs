@@ -95,7 +95,11 @@ impl Need {
     fn main_lane(self, parts: Option<usize>, slots: usize) -> LaneLayout {
         let work_bytes = match parts {
             None => self.each(96) + LEAST_SCRATCH_BYTES,
-            Some(parts) => self.each(32) + (self.each(32) / parts as u64).max(LEAST_SCRATCH_BYTES),
+            Some(parts) => {
+                // A sealing circuit's rows are kept as bytes, except in the least memory.
+                let rows = if self.batch > 1 && parts <= 2 { self.each(3) } else { 0 };
+                self.each(32) + (self.each(32) / parts as u64).max(LEAST_SCRATCH_BYTES) + rows
+            }
         };
         let witness_bytes = match slots {
             0 => self.witness_bytes / 16,

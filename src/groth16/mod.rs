@@ -9,8 +9,10 @@ mod layout;
 mod lean;
 mod prover;
 mod query;
+mod reduction;
 mod setup;
 mod stopwatch;
+mod stored_query;
 #[cfg(test)]
 pub mod suite;
 mod sums;
@@ -29,3 +31,8 @@ use stopwatch::Stopwatch;
 pub use stopwatch::{Lap, Stage};
 pub use sums::Sums;
 pub use trapdoor::Trapdoor;
+#[cfg(test)]
+pub use {
+    reduction::Reduction,
+    setup::{columns, powers},
+};

@@ -8,7 +8,10 @@ use rand::{CryptoRng, RngCore};
 use serde::{Deserialize, Serialize};
 
 use super::{Key, Lap, Stage, Sums, Task, lane::Running, lean::Lean};
-use crate::backend::{Backend, Order, Transform};
+use crate::{
+    backend::{Backend, Order, Transform},
+    r1cs::Witness,
+};
 
 /// The points of the verifying key that a proof is built on.
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
@@ -38,7 +41,10 @@ impl Blinding {
 
 impl<B: Backend> Key<B> {
     fn check(&self, task: &Task) -> Result<()> {
-        let fits = task.own.iter().all(|(_, z)| z.shape.variables == self.variables);
+        let fits = task.own.iter().all(|(_, Witness { shape, .. })| {
+            shape.variables == self.variables
+                && self.wide_variables.is_none_or(|wide| wide == shape.wide)
+        });
         ensure!(fits, "a witness does not fit its circuit");
         Ok(())
     }
@@ -60,25 +66,30 @@ impl<B: Backend> Key<B> {
         let over_n = Scalar::from(self.domain as u64).invert().expect("the domain is not empty");
         self.main.run(task, |Running { watch, turn, whole }| {
             let (witness, whole) = (&task.own[0].1, whole.map(|whole| whole[0]));
+            // `derive.rs` explains the scalars of a derived key.
+            let narrow =
+                |z: &B::Witness| self.main.backend.narrow_product_slopes(&self.matrices, z);
             let (scalars, scale) = match (self.layout.parts, whole) {
+                (_, Some(z)) if let Some(slopes) = narrow(z)? => {
+                    watch.time(Stage::Ntt, |_| Ok((slopes, over_n.cube())))?
+                }
                 (None, Some(z)) => {
                     let shift = self.shift.as_ref();
-                    let order = if shift.is_some() { Order::Natural } else { Order::BitReversed };
+                    let order = if self.is_derived { Order::Natural } else { Order::BitReversed };
                     let evaluate = |backend: &B| backend.evaluate(&self.matrices, z, order, shift);
                     let [a, b] = watch.time(Stage::Evaluate, evaluate)?;
                     watch.time(Stage::Ntt, |backend| {
-                        Ok(match shift {
-                            None => (Self::coefficients(backend, [a, b], over_n)?, Scalar::ONE),
-                            // `derive.rs` explains this.
-                            Some(_) => (backend.product_slopes(a, b)?, over_n.cube()),
+                        Ok(match self.is_derived {
+                            false => (Self::coefficients(backend, [a, b], over_n)?, Scalar::ONE),
+                            true => (backend.product_slopes(a, b)?, over_n.cube()),
                         })
                     })?
                 }
                 (parts, whole) => {
                     let lean = Lean { key: self, parts: parts.unwrap_or(1), witness, whole };
-                    let scalars = watch.time(Stage::Ntt, |_| match self.shift {
-                        None => lean.coefficients(),
-                        Some(_) => lean.product_slopes(),
+                    let scalars = watch.time(Stage::Ntt, |_| match self.is_derived {
+                        false => lean.coefficients(),
+                        true => lean.product_slopes(),
                     })?;
                     (scalars, over_n.cube())
                 }

@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use blstrs::G1Projective as G1;
 use group::Group;
 use parking_lot::Mutex;
@@ -161,13 +161,7 @@ pub struct WitnessQuery<B: Backend, C: Curve> {
 impl<B: Backend, C: Curve> WitnessQuery<B, C> {
     /// Loads points while there is `room`, and takes their size off it.
     pub fn load(backend: &B, section: &Section, used: Mask, room: &mut u64) -> Result<Self> {
-        ensure!(
-            section.count == used.count(),
-            "{} is for another circuit: a query has {} points, not {}",
-            section.path.display(),
-            section.count,
-            used.count()
-        );
+        section.check_count(&used)?;
         let resident_end = used.reach(0, *room as usize / C::BYTES);
         *room -= (used.rank(resident_end) * C::BYTES) as u64;
         Ok(Self {

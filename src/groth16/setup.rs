@@ -69,7 +69,7 @@ fn write_query<C: Curve>(
 }
 
 /// `first * ratio^i` for i below `count`.
-pub(super) fn powers(first: Scalar, ratio: Scalar, count: usize) -> Vec<Scalar> {
+pub fn powers(first: Scalar, ratio: Scalar, count: usize) -> Vec<Scalar> {
     let mut powers = Vec::new();
     rayon::iter::repeat_n(Scalar::ZERO, count).collect_into_vec(&mut powers);
     powers.par_chunks_mut(STRETCH).enumerate().for_each(|(stretch, powers)| {
@@ -95,7 +95,7 @@ pub(super) fn lagrange_basis(n: usize, tau: Scalar, vanishing: Scalar) -> Vec<Sc
 }
 
 /// A matrix's transpose times `weights`.
-pub(super) fn columns(matrices: &Matrices, side: Side, weights: &[Scalar]) -> Vec<Scalar> {
+pub fn columns(matrices: &Matrices, side: Side, weights: &[Scalar]) -> Vec<Scalar> {
     let mut columns = Vec::new();
     rayon::iter::repeat_n(Scalar::ZERO, matrices.variables).collect_into_vec(&mut columns);
     // Each instance sums into its own variables in place, and into its ports on the side.

@@ -1,8 +1,13 @@
 //! The prover and the setup on any back end, against bellperson's.
 
-use bellperson::groth16::{
-    Parameters, Proof, create_proof, create_random_proof, generate_random_parameters,
-    prepare_verifying_key, verify_proof,
+use std::sync::Arc;
+
+use bellperson::{
+    Circuit,
+    groth16::{
+        Parameters, Proof, create_proof, create_random_proof, generate_random_parameters,
+        prepare_verifying_key, verify_proof,
+    },
 };
 use blstrs::{Bls12, Scalar};
 use ff::Field;
@@ -13,14 +18,15 @@ use super::{
     layout::{LaneLayout, Layout, PointBytes},
 };
 use crate::{
-    backend::{Backend, Demand, cpu::Cpu, suite::rng},
+    backend::{Backend, Demand, suite::rng},
     r1cs::{
         Matrices, record,
-        reference::{Synthesis, Toy},
+        reference::{Mixer, Synthesis, Toy},
     },
 };
 
 const TOYS: [Toy; 2] = [Toy { seed: 11, blocks: 3 }, Toy { seed: 12, blocks: 3 }];
+const MIXERS: [Mixer; 2] = [Mixer { seed: 11, blocks: 5 }, Mixer { seed: 12, blocks: 5 }];
 
 fn matrices() -> Matrices {
     record(Toy { blocks: 1, ..TOYS[0] }, TOYS[0].blocks).unwrap()
@@ -32,14 +38,17 @@ fn bytes(proof: &Proof<Bls12>) -> Vec<u8> {
     bytes
 }
 
-fn accepts(key: &Parameters<Bls12>, toy: Toy, proof: &Proof<Bls12>) -> bool {
-    let inputs = &Synthesis::of(toy).variables()[1..key.vk.ic.len()];
+fn accepts(key: &Parameters<Bls12>, circuit: impl Circuit<Scalar>, proof: &Proof<Bls12>) -> bool {
+    let inputs = &Synthesis::of(circuit).variables()[1..key.vk.ic.len()];
     verify_proof(&prepare_verifying_key(&key.vk), proof, inputs).unwrap()
 }
 
-/// A key that bellperson generates for the toy circuit, and its file.
-fn bellpersons_key(rng: &mut impl rand::Rng) -> (Parameters<Bls12>, NamedTempFile) {
-    let key = generate_random_parameters::<Bls12, _, _>(TOYS[0], rng).unwrap();
+/// A key that bellperson generates for a circuit, and its file.
+fn bellpersons_key(
+    circuit: impl Circuit<Scalar>,
+    rng: &mut impl rand::Rng,
+) -> (Parameters<Bls12>, NamedTempFile) {
+    let key = generate_random_parameters::<Bls12, _, _>(circuit, rng).unwrap();
     let file = NamedTempFile::new().unwrap();
     key.write(&file).unwrap();
     (key, file)
@@ -69,12 +78,13 @@ fn layouts(plan: &Plan, witness_bytes: u64) -> [Layout; 4] {
 /// With bellperson's key and the one derived from it, in every kind of layout.
 pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let rng = &mut rng();
-    let (theirs, file) = bellpersons_key(rng);
-    let public = || Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
+    let (theirs, file) = bellpersons_key(MIXERS[0], rng);
+    let matrices = Arc::new(record(Mixer { blocks: 1, ..MIXERS[0] }, MIXERS[0].blocks).unwrap());
+    let public = Plan::new(KeyFile::open(file.path()).unwrap(), matrices.clone()).unwrap();
     let derived = NamedTempFile::new().unwrap();
-    public().derive(backend, derived.as_file(), derived.path(), drop).unwrap();
-    let plans = [public(), public().with_derived(derived.path()).unwrap()];
-    let witnesses = TOYS.map(|toy| (toy.seed, Synthesis::of(toy).witness()));
+    public.derive(backend, MIXERS[0].hints(), (derived.as_file(), derived.path()), drop).unwrap();
+    let plans = [public, Plan::derived(derived.path(), None, matrices).unwrap()];
+    let witnesses = MIXERS.map(|toy| (toy.seed, Synthesis::of(toy).witness()));
     let witness_bytes = witnesses[0].1.shape.bytes();
     let batch = Task { own: &witnesses, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
 
@@ -85,7 +95,7 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
         if layout.parts == Some(2) {
             assert!(key.sums(&batch).unwrap().0 == sums, "backwards");
         }
-        for (index, (toy, sums)) in TOYS.into_iter().zip(sums).enumerate() {
+        for (index, (toy, sums)) in MIXERS.into_iter().zip(sums).enumerate() {
             let (own, later) = witnesses[index..].split_at(1);
             let ahead = &Ahead::first_of(later);
             let (quotient, _) = key.quotient(&Task { own, ahead, ..batch }).unwrap();
@@ -107,18 +117,18 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
 }
 
 /// The file is the one that release derived from this seed's key.
-#[test]
-fn a_key_derived_at_cc52efa_proves() {
-    let (backend, rng) = (Cpu::new(0).unwrap(), &mut rng());
-    let (theirs, file) = bellpersons_key(rng);
+pub fn a_key_derived_at_cc52efa_proves(backend: &impl Backend) {
+    let rng = &mut rng();
+    let (theirs, file) = bellpersons_key(TOYS[0], rng);
     let derived = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/cc52efa/toy.derived");
-    let plan = Plan::new(KeyFile::open(file.path()).unwrap(), matrices().into()).unwrap();
-    let plan = plan.with_derived(derived.as_ref()).unwrap();
+    let open = |public: Option<KeyFile>| Plan::derived(derived.as_ref(), public, matrices().into());
+    assert!(format!("{:#}", open(None).err().unwrap()).contains("needs its .params file"));
+    let plan = open(KeyFile::open(file.path()).ok()).unwrap();
     let own = &[(0, Synthesis::of(TOYS[1]).witness())];
     let task = Task { own, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
 
     for layout in layouts(&plan, own[0].1.shape.bytes()) {
-        let key = plan.load(&backend, layout).unwrap();
+        let key = plan.load(backend, layout).unwrap();
         let (sums, quotient) = (key.sums(&task).unwrap().0, key.quotient(&task).unwrap().0);
         let proof = key.header.assemble(&sums[0], quotient, Blinding::random(&mut *rng));
         assert!(accepts(&theirs, TOYS[1], &proof), "{layout:?}");

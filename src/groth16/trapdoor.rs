@@ -11,22 +11,25 @@
 //! D's entries are w^i / (w^j - w^i) in row j and column i, and (n - 1) / 2 on the diagonal. The sum
 //! of D_ji H'_j and D_ij H'_i is therefore n^2 y_j y_i / (Z(tau) delta) where i is not j, and so
 //!
-//!   (n Ds H' + F' J F (s H')) / n^3 = (s . y) y / delta + s e.
+//!   W(s) = (s . y) y / delta + s e.
 
-use std::{fs::File, path::Path};
+use std::fs::File;
 
 use anyhow::Result;
-use blstrs::{G1Projective as G1, Scalar};
+use blstrs::{G1Projective as G1, G2Projective as G2, Scalar};
 use ff::{Field, PrimeField};
 use rayon::prelude::*;
 
 use super::{
     Plan,
-    derive::shift,
     derived_file::DerivedFile,
+    reduction::Reduction,
     setup::{columns, lagrange_basis, powers},
 };
-use crate::{backend::Backend, r1cs::Side};
+use crate::{
+    backend::Backend,
+    r1cs::{Hints, Query, Side},
+};
 
 /// The secrets of a key from [`generate`](super::generate) that its derived key is computed from.
 pub struct Trapdoor {
@@ -38,17 +41,18 @@ pub struct Trapdoor {
 
 impl Trapdoor {
     /// Writes to an empty file the bytes that [`Plan::derive`] would. `plan` must be of the key that
-    /// was generated with this trapdoor. It holds four scalars for each element of the domain.
+    /// was generated with this trapdoor. It holds five scalars for each element of the domain.
     pub fn write_derived(
         self,
         backend: &impl Backend,
         plan: &Plan,
+        hints: Hints,
         mut out: &File,
-        path: &Path,
     ) -> Result<()> {
         let Self { tau, over_delta, mut l } = self;
         let (matrices, n) = (&*plan.matrices, plan.matrices.domain());
-        let DerivedFile { shift, .. } = DerivedFile::start(out, path, plan, shift(matrices))?;
+        let reduction = Reduction::new(matrices, hints);
+        DerivedFile::start(out, plan, &reduction.tables)?;
         let (size, last_power) = (Scalar::from(n as u64), tau.pow_vartime([n as u64 - 1]));
         let vanishing = last_power * tau - Scalar::ONE;
         let (k, y) = (vanishing * over_delta, lagrange_basis(n, tau, vanishing));
@@ -58,25 +62,39 @@ impl Trapdoor {
         (&mut h, &y).into_par_iter().for_each(|(h, y)| *h += nk * y);
         backend.write_multiples::<G1>(&h, &mut out)?;
 
-        // Each row's weight in C^T takes the place of H', and its weight in B^T that of y.
-        let shifted = (0..matrices.rows).into_par_iter().filter(|&row| shift.get(row));
-        let shift_at_tau: Scalar = shifted.map(|row| y[row]).sum();
         let scale = (size - Scalar::ONE) * size.square().invert().expect("the domain is not empty");
-        let (mut c_weights, mut b_weights) = (h, y);
-        (&mut c_weights, &mut b_weights).into_par_iter().enumerate().for_each(|(row, (c, b))| {
-            let (h, y) = (*c, *b);
-            let y_over_delta = y * over_delta;
-            let e = scale * h - y * y_over_delta;
-            *c = -(y_over_delta + e);
-            *b = shift_at_tau * y_over_delta + if shift.get(row) { e } else { Scalar::ZERO };
-        });
+        let mut e = h;
+        (&mut e, &y).into_par_iter().for_each(|(e, y)| *e = scale * *e - y.square() * over_delta);
 
         l[..matrices.inputs].fill(Scalar::ZERO);
-        for (side, weights) in [(Side::B, b_weights), (Side::C, c_weights)] {
-            let sums = columns(matrices, side, &weights);
-            (&mut l, &sums).into_par_iter().for_each(|(l, sum)| *l += sum);
+        let add = |l: &mut Vec<Scalar>, sums: &[Scalar]| {
+            (l, sums).into_par_iter().for_each(|(l, sum)| *l += sum);
+        };
+        for baseline in reduction.tables.baseline.iter().map(|baseline| &baseline.values) {
+            for (side, other) in [(Side::A, Side::B), (Side::B, Side::A)] {
+                let mut w = baseline.rows(&plan.shortened, side);
+                let at_tau =
+                    (&w, &y).into_par_iter().map(|(s, y)| s * y).sum::<Scalar>() * over_delta;
+                (&mut w, &y, &e).into_par_iter().for_each(|(s, y, e)| *s = at_tau * y + *s * e);
+                let sums = columns(&plan.shortened, other, &w);
+                add(&mut l, &sums);
+                if other == Side::B {
+                    let terms = sums.par_iter().enumerate().map(|(at, sum)| baseline.get(at) * sum);
+                    l[0] -= terms.sum::<Scalar>();
+                }
+            }
         }
-        backend.write_multiples::<G1>(&l, &mut out)
+        (&mut e, &y).into_par_iter().for_each(|(e, y)| *e = -(y * over_delta + *e));
+        add(&mut l, &columns(matrices, Side::C, &e));
+        drop(e);
+
+        backend.write_multiples::<G1>(&reduction.of_logarithms(Some(Query::L), l), &mut out)?;
+        let at_tau = |side: Side| columns(matrices, side, &y);
+        backend.write_multiples::<G1>(
+            &reduction.of_logarithms(Some(Query::A), at_tau(Side::A)),
+            &mut out,
+        )?;
+        backend.write_multiples::<G2>(&reduction.of_logarithms(None, at_tau(Side::B)), &mut out)
     }
 }
 
@@ -91,10 +109,10 @@ mod tests {
     use crate::{
         backend::{cpu::Cpu, suite::rng},
         groth16::{KeyFile, generate},
-        r1cs::{Matrices, record, reference::Toy},
+        r1cs::{Matrices, record, reference::Mixer},
     };
 
-    /// Squares a value this many times and publishes the result, so it has no row to shift.
+    /// Squares a value this many times and publishes the result.
     struct Squares(usize);
 
     impl Circuit<Scalar> for Squares {
@@ -110,29 +128,29 @@ mod tests {
         }
     }
 
-    fn both_ways_agree(matrices: Matrices, shifted: bool) {
-        assert_eq!(shift(&matrices).words().iter().any(|&word| word != 0), shifted);
+    fn both_ways_agree(matrices: Matrices, hints: impl Fn() -> Hints) {
         let cpu = Cpu::new(u64::MAX).unwrap();
         let [public, direct, derived] = [(); 3].map(|()| NamedTempFile::new().unwrap());
         let trapdoor = generate(&cpu, &matrices, rng(), &mut public.as_file()).unwrap();
         let plan = Plan::new(KeyFile::open(public.path()).unwrap(), matrices.into()).unwrap();
-        trapdoor.write_derived(&cpu, &plan, direct.as_file(), direct.path()).unwrap();
-        plan.derive(&cpu, derived.as_file(), derived.path(), drop).unwrap();
+        trapdoor.write_derived(&cpu, &plan, hints(), direct.as_file()).unwrap();
+        plan.derive(&cpu, hints(), (derived.as_file(), derived.path()), drop).unwrap();
         assert!(fs::read(direct).unwrap() == fs::read(derived).unwrap());
     }
 
     #[test]
-    fn the_bytes_are_derives_with_a_shift() {
-        both_ways_agree(record(Toy { seed: 11, blocks: 1 }, 3).unwrap(), true);
+    fn the_bytes_are_derives_with_a_baseline() {
+        let circuit = Mixer { seed: 11, blocks: 3 };
+        both_ways_agree(record(Mixer { blocks: 1, ..circuit }, 3).unwrap(), || circuit.hints());
     }
 
     #[test]
-    fn the_bytes_are_derives_without_a_shift() {
+    fn the_bytes_are_derives_without_a_baseline() {
         // The rows fill the domain, or leave almost half of it as padding.
         for (squares, rows) in [(61, 64), (62, 65)] {
             let matrices = record(Squares(squares), 1).unwrap();
             assert_eq!(matrices.rows, rows);
-            both_ways_agree(matrices, false);
+            both_ways_agree(matrices, Hints::default);
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::{filecoin::Circuit, groth16::Plan};
 
 const FOLDER_VARIABLE: &str = "FIL_PROOFS_PARAMETER_CACHE";
 
-/// A circuit's key as upstream's file has it, or with the H and L derived from that.
+/// A circuit's key as upstream's file has it, or the one that is derived from that.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct KeyId {
     pub circuit: Circuit,
@@ -116,7 +116,10 @@ impl KeyFolder {
     /// A key and its circuit's matrices, ready to load.
     pub fn plan(&self, KeyId { circuit, derived }: KeyId) -> Result<Plan> {
         let file = self.open(circuit)?.with_context(|| self.missing(circuit))?;
-        let plan = Plan::new(file, self.recordings.get(circuit)?)?;
-        if derived { plan.with_derived(&self.derived_path(circuit)?) } else { Ok(plan) }
+        let matrices = self.recordings.get(circuit)?;
+        match derived {
+            true => Plan::derived(&self.derived_path(circuit)?, Some(file), matrices),
+            false => Plan::new(file, matrices),
+        }
     }
 }

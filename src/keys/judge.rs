@@ -233,8 +233,7 @@ impl KeyFolder {
             let Ok(key) = KeyFile::open(&item.path.with_extension("params")) else {
                 return Ok(item);
             };
-            let plan = Plan::new(key, item.circuit.matrices()?.into());
-            let state = plan.and_then(|plan| plan.with_derived(&item.path));
+            let state = Plan::derived(&item.path, Some(key), item.circuit.matrices()?.into());
             return Ok(item.found(state.map(|_| State::Present)));
         }
         if !self.is_hashed(&item) {

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     backend::Backend,
     filecoin::{Circuit, Kind, SectorSize},
-    groth16::{self, Plan, Trapdoor},
+    groth16::{self, Trapdoor},
 };
 
 impl KeyFolder {
@@ -87,11 +87,11 @@ impl KeyFolder {
             let (plan, path) = (self.plan(public)?, self.derived_path(circuit)?);
             self.write_new(&path, |out| {
                 info!("writing the derived {circuit} key from its trapdoor");
-                trapdoor.write_derived(backend, &plan, out, &path)
+                trapdoor.write_derived(backend, &plan, circuit.hints()?, out)
             })?;
         }
         self.has_pair(circuit)?;
-        self.check_derived(circuit, self.plan(public)?)
+        self.check_derived(circuit)
     }
 
     /// Writes the derived key unless there is one, calling `done` as [`Plan::derive`] does.
@@ -103,12 +103,14 @@ impl KeyFolder {
     ) -> Result<()> {
         let (plan, path) =
             (self.plan(KeyId { circuit, derived: false })?, self.derived_path(circuit)?);
-        self.write_resuming(&path, |out| plan.derive(backend, out, &path, done))?;
-        self.check_derived(circuit, plan)
+        self.write_resuming(&path, |out| {
+            plan.derive(backend, circuit.hints()?, (out, &path), done)
+        })?;
+        self.check_derived(circuit)
     }
 
-    fn check_derived(&self, circuit: Circuit, plan: Plan) -> Result<()> {
-        let checked = plan.with_derived(&self.derived_path(circuit)?).map(drop);
+    fn check_derived(&self, circuit: Circuit) -> Result<()> {
+        let checked = self.plan(KeyId { circuit, derived: true }).map(drop);
         checked.map_err(|error| anyhow!("{error:#}: delete it, and derive it again"))
     }
 

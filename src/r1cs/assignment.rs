@@ -1,9 +1,11 @@
 //! The values of a run of variables, as gadgets allocate them.
 
+use std::ops::Range;
+
 use blstrs::Scalar;
 
 use super::{
-    Bits,
+    Bits, EqualVariables,
     duplicates::{Duplicate, NodeHash},
     sboxes::{Expansion, Limbs, OUTPUTS, SBox, limbs, scalar, write_outputs},
     witness::{VALUE_BYTES, table_bytes},
@@ -19,6 +21,7 @@ pub struct Assignment {
     pub(super) stored: Vec<Limbs>,
     pub(super) sboxes: Vec<SBox>,
     pub(super) hashes: Vec<NodeHash>,
+    pub(super) equal: Vec<EqualVariables>,
 }
 
 impl Assignment {
@@ -66,6 +69,11 @@ impl Assignment {
         digest
     }
 
+    /// Notes that the circuit makes `copy` equal to the variables from `original` on, whatever its inputs.
+    pub fn note_equal(&mut self, original: usize, copy: Range<usize>) {
+        self.equal.push(EqualVariables { original, first: copy.start, len: copy.len() });
+    }
+
     #[inline]
     fn allocate_wide(&mut self, count: u32) {
         self.wide.pad_to(self.ones.len());
@@ -80,6 +88,7 @@ impl Assignment {
         self.stored.clear();
         self.sboxes.clear();
         self.hashes.clear();
+        self.equal.clear();
     }
 
     pub fn variables(&self) -> usize {

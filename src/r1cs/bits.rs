@@ -21,7 +21,12 @@ impl Bits {
         bits
     }
 
-    pub(super) fn from_words(words: Vec<u64>, len: usize) -> Self {
+    pub fn zeros(len: usize) -> Self {
+        Self { words: vec![0; len.div_ceil(64)], len }
+    }
+
+    /// The bits of the last word past `len` must be zero.
+    pub fn from_words(words: Vec<u64>, len: usize) -> Self {
         Self { words, len }
     }
 
@@ -32,6 +37,11 @@ impl Bits {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// The number of set bits.
+    pub fn count(&self) -> usize {
+        self.words.iter().map(|word| word.count_ones() as usize).sum()
     }
 
     pub fn words(&self) -> &[u64] {
@@ -52,6 +62,10 @@ impl Bits {
 
     pub fn set(&mut self, index: usize) {
         self.words[index / 64] |= 1 << (index % 64);
+    }
+
+    pub fn unset(&mut self, index: usize) {
+        self.words[index / 64] &= !(1 << (index % 64));
     }
 
     /// The places of the set bits, in rising order.
@@ -80,6 +94,12 @@ impl Bits {
             _ => self.words.push(value),
         }
         self.len += count as usize;
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        for (first, &word) in (0..).step_by(64).zip(&other.words) {
+            self.push(word, (other.len - first).min(64) as u32);
+        }
     }
 
     /// Appends zeros up to `len`.

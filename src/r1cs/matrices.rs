@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use blstrs::Scalar;
 use bytemuck::{Pod, Zeroable};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::{Bits, Mask};
@@ -11,7 +12,7 @@ use super::{Bits, Mask};
 /// Marks a column that is outside the instance's own variables.
 pub const PORT: u32 = 1 << 31;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Side {
     A,
     B,
@@ -48,6 +49,17 @@ impl Default for Sparse {
     }
 }
 
+impl<'a> FromIterator<&'a [Term]> for Sparse {
+    fn from_iter<I: IntoIterator<Item = &'a [Term]>>(rows: I) -> Self {
+        let mut sparse = Self::default();
+        for row in rows {
+            sparse.terms.extend_from_slice(row);
+            sparse.starts.push(sparse.terms.len() as u32);
+        }
+        sparse
+    }
+}
+
 impl Sparse {
     pub fn rows(&self) -> usize {
         self.starts.len() - 1
@@ -80,6 +92,17 @@ impl Template {
     pub fn side(&self, side: Side) -> &Sparse {
         &self.sides[side as usize]
     }
+
+    /// The own variables that are in a set of the circuit's variables, for at least one instance.
+    pub(super) fn own_in_any_instance(&self, set: &Bits) -> Bits {
+        let mut found = Bits::default();
+        for offset in (0..self.variables).step_by(64) {
+            let word = |at: &Instance| set.word_at(at.first_variable as isize + offset as isize);
+            let any = self.instances.iter().map(word).fold(0, |any, word| any | word);
+            found.push(any, (self.variables - offset).min(64) as u32);
+        }
+        found
+    }
 }
 
 /// Consecutive rows, and a range that has every variable after the head that they read.
@@ -100,7 +123,7 @@ impl Stretch {
     }
 }
 
-/// `filecoin/recordings.rs` stores these fields, in this order.
+/// `keys/recordings.rs` stores these fields, in this order.
 #[derive(Deserialize, Serialize)]
 pub struct Matrices {
     pub templates: Vec<Template>,
@@ -166,22 +189,26 @@ impl Matrices {
         all
     }
 
-    /// The variables that appear in a matrix. A key's A and B queries have points for these alone.
+    /// Sets the variables that some terms of a template have in any of its instances.
+    pub(super) fn mark_variables(
+        &self,
+        template: &Template,
+        terms: impl Iterator<Item = Term>,
+        marked: &mut Bits,
+    ) {
+        let mut distinct: Vec<Term> = terms.map(|term| Term { coefficient: 0, ..term }).collect();
+        distinct.par_sort_unstable_by_key(|term| term.column);
+        distinct.dedup();
+        for instance in &template.instances {
+            distinct.iter().for_each(|&term| marked.set(self.variable(instance, term)));
+        }
+    }
+
+    /// The variables that appear in a matrix. A public key's A and B queries have points for these alone.
     pub fn used(&self, side: Side) -> Mask {
-        let mut used = Bits::span(0..0, self.variables);
+        let mut used = Bits::zeros(self.variables);
         for template in &self.templates {
-            let mut seen = Bits::span(0..0, template.variables);
-            let mut distinct = template.side(side).terms.clone();
-            distinct.retain(|term| {
-                term.own().is_none_or(|offset| {
-                    let fresh = !seen.get(offset);
-                    seen.set(offset);
-                    fresh
-                })
-            });
-            for instance in &template.instances {
-                distinct.iter().for_each(|&term| used.set(self.variable(instance, term)));
-            }
+            self.mark_variables(template, template.side(side).terms.iter().copied(), &mut used);
         }
         used.into()
     }

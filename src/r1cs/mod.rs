@@ -4,10 +4,14 @@
 //! private variables.
 
 mod assignment;
+mod baseline;
 mod bits;
 mod draft;
 mod duplicates;
+mod linear;
 mod matrices;
+#[cfg(feature = "cuda")]
+mod narrow;
 mod recorder;
 #[cfg(test)]
 pub mod reference;
@@ -17,12 +21,17 @@ mod stored;
 mod witness;
 
 pub use assignment::Assignment;
+pub use baseline::{Baseline, EqualVariables, Hints};
 pub use bits::{Bits, Mask};
 pub use draft::Draft;
-#[cfg(feature = "cuda")]
-pub use matrices::PORT;
+pub use linear::{Elimination, Query};
 pub use matrices::{Instance, Matrices, Side, Sparse, Stretch, Term};
+#[cfg(feature = "cuda")]
+pub use matrices::{PORT, Template};
 pub use recorder::{Prefix, record};
 pub use witness::{Shape, Unpacked, Witness};
 #[cfg(feature = "cuda")]
-pub use {duplicates::Duplicate, sboxes::SBox, stored::StoredValues, witness::Repeats};
+pub use {
+    duplicates::Duplicate, narrow::narrow_coefficient, sboxes::SBox, stored::StoredValues,
+    witness::Repeats,
+};

@@ -1,14 +1,17 @@
-//! The plain synthesis that tests hold packed witnesses and recorded matrices against, and a small
-//! circuit for them to prove.
+//! The plain synthesis that tests hold packed witnesses and recorded matrices against, and small
+//! circuits for them to prove.
 
 use bellperson::{
     Circuit, ConstraintSystem, Index, LinearCombination, SynthesisError, Variable,
-    gadgets::{boolean::AllocatedBit, num::AllocatedNum},
+    gadgets::{
+        boolean::AllocatedBit, multieq::MultiEq, multipack::pack_bits, num::AllocatedNum,
+        uint32::UInt32,
+    },
 };
 use blstrs::Scalar;
 use ff::Field;
 
-use super::{Assignment, Draft, Witness};
+use super::{Assignment, Baseline, Draft, EqualVariables, Hints, Witness};
 
 /// Every variable's value, and every row's a, b and c.
 pub struct Synthesis {
@@ -143,8 +146,72 @@ impl Circuit<Scalar> for Toy {
             for bit in &bits[..40] {
                 bellperson::gadgets::boolean::Boolean::and(cs.namespace(|| "and"), bit, &flag)?;
             }
-            let packed = bellperson::gadgets::multipack::pack_bits(cs.namespace(|| "pack"), &bits)?;
+            let packed = pack_bits(cs.namespace(|| "pack"), &bits)?;
             packed.square(cs.namespace(|| "square"))?.inputize(cs.namespace(|| "result"))?;
+        }
+        Ok(())
+    }
+}
+
+/// A public seed, then blocks with what a derived key takes out of a hash: sums of bits that are in no
+/// other row, bits that are computed twice, and field elements that are linear in others.
+#[derive(Clone, Copy)]
+pub struct Mixer {
+    pub seed: u64,
+    pub blocks: usize,
+}
+
+impl Mixer {
+    /// With a baseline that has some of this witness's values, and some that no witness has.
+    pub fn hints(self) -> Hints {
+        let variables = |blocks: usize| Synthesis::of(Self { blocks, ..self }).variables().len();
+        let (all, mut values) = (Synthesis::of(self), Vec::new());
+        // Each block has one public input, and the XORs follow its two words.
+        let (each, first) = (variables(1) - variables(0) - 1, all.inputs.len() + 1 + 64);
+        let equal = (0..self.blocks).map(|block| first + block * each);
+        let equal =
+            equal.map(|original| EqualVariables { original, first: original + 32, len: 32 });
+
+        let wide = all.witness().wide_set().unwrap();
+        for (variable, value) in all.variables().into_iter().enumerate() {
+            values.push(match variable % 5 {
+                3 => Scalar::from(if wide.get(variable) { 9 } else { 1 }),
+                4 => Scalar::ZERO,
+                _ => value,
+            });
+        }
+        let values = pack(&values).unpack(0..values.len()).unwrap();
+        Hints { equal: equal.collect(), baseline: Some(Baseline { wide, values }) }
+    }
+}
+
+impl Circuit<Scalar> for Mixer {
+    fn synthesize<CS: ConstraintSystem<Scalar>>(self, cs: &mut CS) -> Result<(), SynthesisError> {
+        let seed = AllocatedNum::alloc(cs.namespace(|| "seed"), || Ok(Scalar::from(self.seed)))?;
+        seed.inputize(cs.namespace(|| "public seed"))?;
+        for block in 0..self.blocks as u64 {
+            let mut cs = cs.namespace(|| "block");
+            let mut cs = cs.namespace(|| "mix");
+            let words = (self.seed + block).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let x = UInt32::alloc(&mut cs, Some(words as u32))?;
+            let y = UInt32::alloc(&mut cs, Some((words >> 32) as u32))?;
+            let operands = [x.xor(&mut cs, &y)?, x.xor(&mut cs, &y)?, UInt32::constant(77), y];
+            let sum = UInt32::addmany(MultiEq::new(&mut cs), &operands)?;
+
+            let mut value = pack_bits(&mut cs, &sum.into_bits())?.mul(&mut cs, &seed)?;
+            for weight in [3, 5].map(Scalar::from) {
+                let square = value.square(&mut cs)?;
+                let mixed = square.get_value().zip(value.get_value()).map(|(s, v)| s * weight + v);
+                let next = AllocatedNum::alloc(&mut cs, || Ok(mixed.unwrap_or_default()))?;
+                cs.enforce(
+                    || "",
+                    |lc| lc + (weight, square.get_variable()) + value.get_variable(),
+                    |lc| lc + CS::one(),
+                    |lc| lc + next.get_variable(),
+                );
+                value = next.square(&mut cs)?;
+            }
+            value.inputize(&mut cs)?;
         }
         Ok(())
     }

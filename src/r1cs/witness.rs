@@ -4,6 +4,7 @@ use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::OnceLock};
 
 use blstrs::Scalar;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use ff::Field;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -123,6 +124,23 @@ pub struct Unpacked {
     pub values: Vec<Scalar>,
 }
 
+impl Unpacked {
+    pub fn is_one(&self, variable: usize) -> bool {
+        self.ones.get(variable - self.first)
+    }
+
+    /// A variable's value, if it is wide.
+    pub fn wide(&self, variable: usize) -> Option<Scalar> {
+        let index = variable - self.first;
+        self.wide.bits().get(index).then(|| self.values[self.wide.rank(index)])
+    }
+
+    pub fn get(&self, variable: usize) -> Scalar {
+        let bit = || if self.is_one(variable) { Scalar::ONE } else { Scalar::ZERO };
+        self.wide(variable).unwrap_or_else(bit)
+    }
+}
+
 impl Witness {
     /// The most that alignment adds to a loaded witness.
     pub const PADDING_BYTES: u64 = 256;
@@ -144,7 +162,7 @@ impl Witness {
     /// A witness of the wide variables alone, in order.
     pub fn wide_values(&self) -> io::Result<Self> {
         let count = self.shape.wide;
-        let (ones, wide) = (Bits::span(0..0, count), Mask::from(Bits::span(0..count, count)));
+        let (ones, wide) = (Bits::zeros(count), Mask::from(Bits::span(0..count, count)));
         let tables: [&[u8]; 3] =
             [cast_slice(ones.words()), cast_slice(wide.bits().words()), cast_slice(wide.ranks())];
         self.viewed((count, count), View::Wide(tables.concat()))
@@ -276,13 +294,7 @@ impl Witness {
     /// Every variable as a field element.
     #[cfg(test)]
     pub fn scalars(&self) -> Vec<Scalar> {
-        let Unpacked { ones, wide, values, .. } = self.unpack(0..self.shape.variables).unwrap();
-        let mut values = values.into_iter();
-        (0..ones.len())
-            .map(|i| match wide.bits().get(i) {
-                true => values.next().unwrap(),
-                false => Scalar::from(u64::from(ones.get(i))),
-            })
-            .collect()
+        let unpacked = self.unpack(0..self.shape.variables).unwrap();
+        (0..self.shape.variables).map(|variable| unpacked.get(variable)).collect()
     }
 }

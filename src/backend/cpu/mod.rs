@@ -18,11 +18,12 @@ use group::prime::PrimeCurveAffine;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 pub use self::ntt::slopes;
+use self::r1cs::Product;
 use super::{
     Backend, Curve, Demand, Memory, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink,
     Stay, Transform, twiddles::Twiddles,
 };
-use crate::r1cs::{Mask, Matrices, Side, Sparse, Term, Unpacked, Witness};
+use crate::r1cs::{Baseline, Mask, Matrices, Side, Sparse, Term, Unpacked, Witness};
 
 /// The variables or points that one task handles.
 const STRETCH: usize = 1 << 14;
@@ -66,7 +67,7 @@ fn multiple(point: &G1Affine, scalar: Scalar) -> G1Projective {
 }
 
 impl Backend for Cpu {
-    type Matrices = Arc<Matrices>;
+    type Matrices = (Arc<Matrices>, Option<Arc<Baseline>>);
     type Mask = Mask;
     type Points<C: Curve> = Vec<C::Affine>;
     type Witness = Unpacked;
@@ -98,8 +99,12 @@ impl Backend for Cpu {
         Ok(*end - *start)
     }
 
-    fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<Self::Matrices> {
-        Ok(matrices.clone())
+    fn load_matrices(
+        &self,
+        matrices: &Arc<Matrices>,
+        baseline: Option<&Arc<Baseline>>,
+    ) -> Result<Self::Matrices> {
+        Ok((matrices.clone(), baseline.cloned()))
     }
 
     fn load_mask(&self, mask: &Mask) -> Result<Mask> {
@@ -131,7 +136,7 @@ impl Backend for Cpu {
 
     fn evaluate_into(
         &self,
-        Rows { matrices, side, range, shift, head, z }: Rows<Self>,
+        Rows { matrices: (matrices, baseline), side, range, shift, head, z }: Rows<Self>,
         sink: &Sink<Vec<Scalar>>,
         out: &mut Vec<Scalar>,
     ) -> Result<()> {
@@ -149,19 +154,22 @@ impl Backend for Cpu {
         };
         let first = range.start % out.len();
         let out = &mut out[first..first + range.len()];
-        self.step(|| z.each_row(head, (matrices, side), range.start, out, visit));
+        let product = Product { matrices, side, head, z, baseline: baseline.as_deref() };
+        self.step(|| product.each_row(range.start, out, visit));
         Ok(())
     }
 
     fn evaluate(
         &self,
-        matrices: &Self::Matrices,
+        (matrices, baseline): &Self::Matrices,
         z: &Unpacked,
         order: Order,
         shift: Option<&Mask>,
     ) -> Result<[Vec<Scalar>; 2]> {
         Ok(self.step(|| {
-            let [mut a, b] = [Side::A, Side::B].map(|side| z.rows(matrices, side));
+            let baseline = baseline.as_deref();
+            let rows = |side: Side| Product { matrices, side, head: z, z, baseline }.rows();
+            let [mut a, b] = [Side::A, Side::B].map(rows);
             for row in shift.iter().flat_map(|shift| shift.bits().members()) {
                 a[row] -= Scalar::ONE;
             }
@@ -266,6 +274,20 @@ impl Backend for Cpu {
     ) -> Result<()> {
         let scale = |(i, point): (usize, &mut G1Affine)| *point = multiple(point, scalar(i)).into();
         self.pool.install(|| points.par_iter_mut().enumerate().for_each(scale));
+        Ok(())
+    }
+
+    fn add_multiples(
+        &self,
+        (sums, first): (&mut Vec<G1Affine>, usize),
+        points: &Vec<G1Affine>,
+        scalar: impl Fn(usize) -> Scalar + Sync,
+    ) -> Result<()> {
+        let pairs = sums[first..first + points.len()].par_iter_mut().zip(points).enumerate();
+        let add = |(i, (sum, point)): (usize, (&mut G1Affine, _))| {
+            *sum = (multiple(point, scalar(i)) + *sum).into();
+        };
+        self.pool.install(|| pairs.for_each(add));
         Ok(())
     }
 

@@ -9,36 +9,36 @@ use rayon::prelude::*;
 use super::{STRETCH, msm};
 use crate::{
     backend::Curve,
-    r1cs::{Mask, Matrices, Side, Unpacked},
+    r1cs::{Baseline, Mask, Matrices, Side, Unpacked},
 };
 
-impl Unpacked {
-    fn is_one(&self, variable: usize) -> bool {
-        self.ones.get(variable - self.first)
-    }
+/// One matrix times a witness, less any baseline.
+pub struct Product<'a> {
+    pub matrices: &'a Matrices,
+    pub side: Side,
+    /// The witness's [head](Matrices::head), and its other variables.
+    pub head: &'a Unpacked,
+    pub z: &'a Unpacked,
+    pub baseline: Option<&'a Baseline>,
+}
 
-    fn wide(&self, variable: usize) -> Option<Scalar> {
-        let index = variable - self.first;
-        self.wide.bits().get(index).then(|| self.values[self.wide.rank(index)])
-    }
-
-    /// One matrix times the witness, in the order of the rows and padded to the domain.
-    pub fn rows(&self, matrices: &Matrices, side: Side) -> Vec<Scalar> {
-        let mut rows = vec![Scalar::ZERO; matrices.domain()];
-        let set = |_, value: Scalar, out: &mut Scalar| *out = value;
-        self.each_row(self, (matrices, side), 0, &mut rows[..matrices.rows], set);
+impl Product<'_> {
+    /// In the order of the rows, and padded to the domain.
+    pub fn rows(&self) -> Vec<Scalar> {
+        let mut rows = Vec::new();
+        rayon::iter::repeat_n(Scalar::ZERO, self.matrices.domain()).collect_into_vec(&mut rows);
+        self.each_row(0, &mut rows[..self.matrices.rows], |_, value, out| *out = value);
         rows
     }
 
     /// Gives `visit` the number and the value of each row from `first`, with its element of `out`.
-    pub(super) fn each_row(
+    pub fn each_row(
         &self,
-        head: &Self,
-        (matrices, side): (&Matrices, Side),
         first: usize,
         mut out: &mut [Scalar],
         visit: impl Fn(usize, Scalar, &mut Scalar) + Sync,
     ) {
+        let Self { matrices, side, head, z, baseline } = *self;
         let (end, mut tasks) = (first + out.len(), Vec::new());
         for (template, instance) in matrices.instances() {
             let (sparse, start) = (template.side(side), instance.first_row as usize);
@@ -52,17 +52,35 @@ impl Unpacked {
                 let mut sum = Scalar::ZERO;
                 for &term in sparse.row(row - instance.first_row as usize) {
                     let variable = matrices.variable(instance, term);
-                    let z = if variable < matrices.head() { head } else { self };
+                    let z = if variable < matrices.head() { head } else { z };
                     let coefficient = &matrices.coefficients[term.coefficient as usize];
-                    if z.is_one(variable) {
-                        sum += coefficient;
-                    } else if let Some(value) = z.wide(variable) {
-                        sum += value * coefficient;
+                    if let Some(addend) = z.times(variable, coefficient) {
+                        sum += addend;
+                    }
+                    if let Some(addend) =
+                        baseline.and_then(|at| at.values.times(variable, coefficient))
+                    {
+                        sum -= addend;
                     }
                 }
                 visit(row, sum, out);
             });
         });
+    }
+}
+
+impl Unpacked {
+    /// A variable times a coefficient, unless the variable is a bit that is zero.
+    fn times(&self, variable: usize, coefficient: &Scalar) -> Option<Scalar> {
+        match self.is_one(variable) {
+            true => Some(*coefficient),
+            false => self.wide(variable).map(|value| value * coefficient),
+        }
+    }
+
+    /// One matrix times the witness, in the order of the rows and padded to the domain.
+    pub fn rows(&self, matrices: &Matrices, side: Side) -> Vec<Scalar> {
+        Product { matrices, side, head: self, z: self, baseline: None }.rows()
     }
 
     /// `points` starts with that of the first of the `variables` that is in `used`.

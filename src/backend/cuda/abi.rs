@@ -49,6 +49,8 @@ constants! {
     /// For how many sweeps a chain's next points are listed at a time.
     LINKED_SWEEPS: usize = 16 => "LINKED_SWEEPS";
     LOG_LOW_TWIDDLES: u32 = 18 => "LOG_LOW_TWIDDLES";
+    /// The instances of a template in which one thread evaluates a narrow row.
+    INSTANCES_PER_THREAD: usize = 6 => "INSTANCES_PER_THREAD";
     LOG_TILE: u32 = 9 => "LOG_TILE";
     MATRIX_BYTES: usize = 1536 => "sizeof(FactorMatrix)";
     MAX_BATCH: usize = 16 => "MAX_BATCH";
@@ -77,6 +79,7 @@ pub enum Action {
     Add,
     Multiply,
     AddProduct,
+    List,
 }
 
 structs! {
@@ -97,6 +100,7 @@ structs! {
         ranks: u64,
     }
 
+    #[derive(Default)]
     struct Witness = "Witness" {
         ones: u64,
         wide: Mask,
@@ -124,6 +128,8 @@ structs! {
         values: u64,
         factors: u64,
         shift: Mask,
+        wide: Mask,
+        bytes: u64,
         first: u32,
         end: u32,
         log_length: u32,
@@ -141,10 +147,12 @@ structs! {
         coefficients: u64,
         head: Witness,
         rest: Witness,
+        base: Witness,
         head_end: u32,
         instance_count: u32,
     }
 
+    #[derive(Default)]
     struct NttPass = "NttPass" {
         from: u64,
         to: u64,
@@ -158,6 +166,14 @@ structs! {
         stages: u32,
         root_node: u32,
         log_parts: u32,
+        skipped: u32,
+    }
+
+    struct NarrowVector = "NarrowVector" {
+        bytes: u64,
+        wide: Mask,
+        values: u64,
+        integers: u64,
     }
 
     #[derive(Debug)]
@@ -248,6 +264,7 @@ pub fn assertions() -> String {
         ("ADD", Action::Add),
         ("MULTIPLY", Action::Multiply),
         ("ADD_PRODUCT", Action::AddProduct),
+        ("LIST", Action::List),
     ];
     let actions = actions.map(|(name, action)| format!("{name} == {}", action as u32));
     let checks = constant_checks().into_iter().chain(struct_checks()).chain(actions);

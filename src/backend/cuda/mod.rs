@@ -15,6 +15,7 @@ mod duplicates;
 mod keys;
 mod memory;
 mod msm;
+mod narrow;
 mod ntt;
 mod overlap;
 mod plan;
@@ -57,7 +58,7 @@ use super::{
     Backend, Curve, Demand, Memory, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink,
     Stay, Transform, twiddles::Twiddles,
 };
-use crate::r1cs::{Mask, Matrices, Side, Sparse, Witness};
+use crate::r1cs::{Baseline, Mask, Matrices, Side, Sparse, Witness};
 
 /// A lane's memory. The copy stream writes the last two, and only what no queued kernel reads.
 struct Reserved {
@@ -236,8 +237,12 @@ impl Backend for Cuda {
         self.bound()?.queue.finish()
     }
 
-    fn load_matrices(&self, matrices: &Arc<Matrices>) -> Result<GpuMatrices> {
-        self.bound()?.upload_matrices(matrices)
+    fn load_matrices(
+        &self,
+        matrices: &Arc<Matrices>,
+        baseline: Option<&Arc<Baseline>>,
+    ) -> Result<GpuMatrices> {
+        self.bound()?.upload_matrices(matrices, baseline.map(Arc::as_ref))
     }
 
     fn load_mask(&self, mask: &Mask) -> Result<GpuMask> {
@@ -333,6 +338,14 @@ impl Backend for Cuda {
         Ok(a)
     }
 
+    fn narrow_product_slopes(
+        &self,
+        matrices: &GpuMatrices,
+        z: &GpuWitness,
+    ) -> Result<Option<Buffer>> {
+        self.bound()?.narrow_slopes(matrices, z)
+    }
+
     fn msm<C: Curve>(&self, points: &Buffer, scalars: &Buffer, first: usize) -> Result<C> {
         self.bound()?.dense_msm(points, scalars, first)
     }
@@ -359,7 +372,16 @@ impl Backend for Cuda {
         points: &mut Buffer,
         scalar: impl Fn(usize) -> Scalar + Sync,
     ) -> Result<()> {
-        self.bound()?.scale(points, scalar)
+        self.bound()?.scale(points, None, scalar)
+    }
+
+    fn add_multiples(
+        &self,
+        (sums, first): (&mut Buffer, usize),
+        points: &Buffer,
+        scalar: impl Fn(usize) -> Scalar + Sync,
+    ) -> Result<()> {
+        self.bound()?.scale(points, Some((sums, first)), scalar)
     }
 
     fn sum_points(

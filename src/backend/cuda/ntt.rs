@@ -6,18 +6,67 @@ use super::{
     Cuda,
     abi::{self, LOG_TILE, NTT_THREADS},
     memory::{ALIGN, Buffer},
-    queue::{Grid, launch},
+    queue::{Grid, Queue, launch},
 };
 use crate::backend::{
     Part, Transform,
-    twiddles::{MATRIX_BYTES, MATRIX_STAGES, matrix_passes},
+    twiddles::{MATRIX_BYTES, MATRIX_STAGES, MIN_LAST_STAGES},
 };
 
-struct Pass {
-    kernel: &'static str,
-    grid: Grid,
-    first_stage: u32,
+/// A part that is to stay in L2 has at least this many bytes, so that its passes fill the GPU.
+const LEAST_CACHED_BYTES: usize = 8 << 20;
+/// A pass by matrices can leave out this many of its upper levels.
+const MOST_SKIPPED: u32 = 2;
+
+/// Some levels of the twiddle tree, which one kernel takes.
+#[derive(Clone, Copy)]
+pub struct Pass {
+    pub by_matrices: bool,
+    /// The elements under a node of its first level, as a power of two.
+    log_node: u32,
     stages: u32,
+    /// How many of those the pass before it has taken.
+    skipped: u32,
+    /// The threads of a block.
+    block: usize,
+}
+
+impl Pass {
+    /// The kernel's argument and its grid, for some vectors.
+    pub fn on(self, view: abi::NttPass) -> (abi::NttPass, Grid) {
+        let Self { stages, skipped, .. } = self;
+        let threads = (1 << view.log_n) / if self.by_matrices { 4 } else { 2 };
+        let first_stage = view.log_n - self.log_node;
+        (abi::NttPass { first_stage, stages, skipped, ..view }, Grid::of(threads, self.block))
+    }
+}
+
+impl abi::NttPass {
+    /// The part that is `k` places further on, in the tree and in the vectors.
+    pub fn sibling(self, k: u32) -> Self {
+        let bytes = u64::from(k) * (32 << self.log_n);
+        Self { from: self.from + bytes, to: self.to + bytes, root_node: self.root_node + k, ..self }
+    }
+
+    /// The first part under it that has 2^log_n elements.
+    fn first_part(self, log_n: u32) -> Self {
+        let depth = self.log_n - log_n;
+        Self {
+            log_n,
+            root_node: self.root_node << depth,
+            log_parts: self.log_parts + depth,
+            ..self
+        }
+    }
+}
+
+pub fn knob(name: &str) -> Option<usize> {
+    std::env::var(name).ok()?.parse().ok()
+}
+
+/// How much of a vector stays in a cache of this size, beside the twiddles.
+pub fn cached_bytes(l2_bytes: usize) -> Option<usize> {
+    Some(1 << (l2_bytes / 3 * 2).max(1).ilog2()).filter(|&bytes| bytes >= LEAST_CACHED_BYTES)
 }
 
 /// The vectors of a pass, or of a whole derivative. They are equally long.
@@ -39,27 +88,38 @@ impl<'a> Operands<'a> {
     }
 }
 
-/// From the root. The last is over contiguous tiles; those before it take any stages that are left.
-/// The `matrices` bytes of twiddles reach less far below a `root_node` that is deeper in the tree.
-fn passes(n: usize, root_node: usize, matrices: usize) -> Vec<Pass> {
-    let reach = |passes: &u32| ((root_node + 1) * MATRIX_BYTES) << (MATRIX_STAGES * passes - 1);
-    let with_matrices =
-        (1..=matrix_passes(n)).filter(|count| reach(count) <= matrices).count() as u32;
-    let by_matrices = |index: u32| Pass {
-        kernel: "matrix_ntt",
-        grid: Grid::of(n / 4, NTT_THREADS),
-        first_stage: index * MATRIX_STAGES,
-        stages: MATRIX_STAGES,
+/// The passes of a part of `n` elements, from its root. The last is over contiguous tiles; those before
+/// it take any stages that are left. The `matrices` bytes of twiddles reach only so deep in the tree, so
+/// a part that starts below the root has fewer stages by matrices.
+fn passes(n: usize, root: Part, matrices: usize) -> Vec<Pass> {
+    let (log_n, depth) = (n.ilog2(), root.of.ilog2().min(MOST_SKIPPED));
+    let stages_of = |count: u32| MATRIX_STAGES * count - if count > 1 { depth } else { 0 };
+    let fits = |&count: &u32| {
+        let reach = ((root.index + 1) * MATRIX_BYTES) << (stages_of(count) - 1);
+        reach <= matrices && stages_of(count) + MIN_LAST_STAGES <= log_n
     };
-    let done = MATRIX_STAGES * with_matrices;
-    let last = (n.ilog2() - done).min(LOG_TILE);
+    let with_matrices = (1..log_n / MATRIX_STAGES + 1).take_while(fits).count() as u32;
+    let done = stages_of(with_matrices);
+    let by_matrices = |index: u32| {
+        let first_stage = (index * MATRIX_STAGES).min(done - MATRIX_STAGES);
+        let skipped = index * MATRIX_STAGES - first_stage;
+        Pass {
+            by_matrices: true,
+            log_node: log_n - first_stage,
+            stages: MATRIX_STAGES,
+            skipped,
+            block: NTT_THREADS,
+        }
+    };
+    let last = (log_n - done).min(LOG_TILE);
     let by_products = |first_stage: u32, stages: u32| Pass {
-        kernel: "ntt",
-        grid: Grid::of(n / 2, 1 << (last - 1)),
-        first_stage,
+        by_matrices: false,
+        log_node: log_n - first_stage,
         stages,
+        skipped: 0,
+        block: 1 << (last - 1),
     };
-    let end = n.ilog2() - last;
+    let end = log_n - last;
     let middle = (done..end).step_by(last as usize).map(|at| by_products(at, last.min(end - at)));
     (0..with_matrices).map(by_matrices).chain(middle).chain([by_products(end, last)]).collect()
 }
@@ -87,7 +147,10 @@ impl Cuda {
     /// Without them, a derivative computes each one four times.
     pub(super) fn twiddle_table(&self, n: usize) -> Result<Option<Buffer>> {
         let count = n / 2;
-        if self.reserved()?.work.tail() < 32 * count + ALIGN {
+        // The table would push a vector's part out of L2.
+        if self.log_cached().is_some() && knob("K_TABLE").is_none()
+            || self.reserved()?.work.tail() < 32 * count + ALIGN
+        {
             return Ok(None);
         }
         let (table, grid) = (self.work(32 * count)?, Grid::of(count, 256));
@@ -101,58 +164,99 @@ impl Cuda {
 
     pub(super) fn transform(&self, vector: &Buffer, transform: Transform) -> Result<()> {
         self.pace()?;
-        let root = Part { index: transform.root_node(), of: 1 };
-        let passes = self.passes(vector, root)?;
-        let run = |direction: &str, pass: &Pass| {
-            self.run_pass(pass, direction, root, Operands::plain(vector, vector))
-        };
+        let (n, root) = (vector.bytes() / 32, Part { index: transform.root_node(), of: 1 });
+        let (passes, view) = (self.passes(n, root)?, self.pass_view((vector, vector), n, root)?);
+        let run = |direction: &str, pass: &Pass| run_pass(&self.queue, pass, direction, view);
         match transform.is_inverse() {
             true => passes.iter().rev().try_for_each(|pass| run("inverse", pass)),
             false => passes.iter().try_for_each(|pass| run("forward", pass)),
         }
     }
 
-    fn passes(&self, vector: &Buffer, root: Part) -> Result<Vec<Pass>> {
-        let matrices = self.reserved()?.twiddle_matrices.bytes() - MATRIX_BYTES;
-        Ok(passes(vector.bytes() / 32, root.index, matrices))
+    pub(super) fn passes(&self, n: usize, root: Part) -> Result<Vec<Pass>> {
+        Ok(passes(n, root, self.reserved()?.twiddle_matrices.bytes() - MATRIX_BYTES))
+    }
+
+    /// What the passes of a part have in common. It is the first `n` elements of two vectors.
+    pub(super) fn pass_view(
+        &self,
+        (from, to): (&Buffer, &Buffer),
+        n: usize,
+        root: Part,
+    ) -> Result<abi::NttPass> {
+        assert!(32 * n <= from.bytes().min(to.bytes()));
+        Ok(abi::NttPass {
+            from: from.address(),
+            to: to.address(),
+            twiddles: self.twiddles.address(),
+            matrices: self.reserved()?.twiddle_matrices.address(),
+            log_n: n.ilog2(),
+            root_node: root.index as u32,
+            log_parts: root.of.ilog2(),
+            ..Default::default()
+        })
     }
 
     /// As [`Backend::slopes`](crate::backend::Backend::slopes). The passes before the last work in `to`.
     pub(super) fn derivative(&self, operands: Operands, part: Part) -> Result<()> {
         self.pace()?;
-        let passes = self.passes(operands.from, part)?;
-        let (middle, outer) = passes.split_last().expect("a transform has a pass");
-        let descent = outer.iter().map(|pass| (pass, "forward"));
-        let climb = outer.iter().rev().map(|pass| (pass, "inverse"));
-        let mut steps = descent.chain([(middle, "derivative")]).chain(climb);
-        let (last, last_direction) = steps.next_back().expect("there is a middle");
-        let Operands { mut from, to, table, .. } = operands;
-        for (pass, direction) in steps {
-            self.run_pass(pass, direction, part, Operands { table, ..Operands::plain(from, to) })?;
-            from = to;
+        let Operands { from, to, factors, addends, table } = operands;
+        let (n, address) =
+            (from.bytes() / 32, |buffer: Option<&Buffer>| buffer.map_or(0, Buffer::address));
+        assert!([Some(to), factors, addends].iter().flatten().all(|other| other.bytes() == 32 * n));
+        let first = abi::NttPass { table: address(table), ..self.pass_view((from, to), n, part)? };
+        let inner = abi::NttPass { from: to.address(), ..first };
+        let last =
+            |view| abi::NttPass { factors: address(factors), addends: address(addends), ..view };
+        match self.passes(n, part)?.split_first().expect("a transform has a pass") {
+            (only, []) => run_pass(&self.queue, only, "derivative", last(first)),
+            (outer, rest) => {
+                run_pass(&self.queue, outer, "forward", first)?;
+                self.inner_passes(rest, inner)?;
+                run_pass(&self.queue, outer, "inverse", last(inner))
+            }
         }
-        self.run_pass(last, last_direction, part, Operands { from, ..operands })
     }
 
-    fn run_pass(&self, pass: &Pass, direction: &str, root: Part, operands: Operands) -> Result<()> {
-        let Operands { from, to, factors, addends, table } = operands;
-        let (n, matrices) = (from.bytes() / 32, &self.reserved()?.twiddle_matrices);
-        assert!([Some(to), factors, addends].iter().flatten().all(|other| other.bytes() == 32 * n));
-        let view = abi::NttPass {
-            from: from.address(),
-            to: to.address(),
-            factors: factors.map_or(0, Buffer::address),
-            addends: addends.map_or(0, Buffer::address),
-            twiddles: self.twiddles.address(),
-            matrices: matrices.address(),
-            table: table.map_or(0, Buffer::address),
-            log_n: n.ilog2(),
-            first_stage: pass.first_stage,
-            stages: pass.stages,
-            root_node: root.index as u32,
-            log_parts: root.of.ilog2(),
-        };
-        // SAFETY: the grid covers the vectors once, and `passes` keeps within the matrices.
-        unsafe { launch!(self.queue, &format!("{}_{direction}", pass.kernel), pass.grid, view) }
+    /// The elements of a part that stays in L2, as a power of two.
+    fn log_cached(&self) -> Option<u32> {
+        let bytes =
+            knob("K_CACHED").map_or(self.card.cached_bytes, |mib| (mib > 0).then_some(mib << 20));
+        bytes.map(|bytes| (bytes / 32).ilog2())
     }
+
+    /// Descends and climbs through a derivative's innermost passes, in place. From the first of them whose
+    /// nodes fit L2, it takes the vector a part at a time, so the rest cost one reading and one writing.
+    pub(super) fn inner_passes(&self, passes: &[Pass], view: abi::NttPass) -> Result<()> {
+        let log_part = self.log_cached().filter(|&log_part| log_part < view.log_n);
+        let outer =
+            passes.iter().take_while(|pass| log_part.is_some_and(|log| pass.log_node > log));
+        let (outer, cached) = passes.split_at(outer.count().min(passes.len() - 1));
+        outer.iter().try_for_each(|pass| run_pass(&self.queue, pass, "forward", view))?;
+
+        let log_part = log_part.map_or(view.log_n, |log_part| log_part.max(cached[0].log_node));
+        let (middle, above) = cached.split_last().expect("a transform has a pass");
+        let two = knob("K_QUEUES") == Some(2);
+        if two {
+            self.sort_queue.wait_for(self.queue.mark()?)?;
+        }
+        for index in 0..1 << (view.log_n - log_part) {
+            let queue = if two && index % 2 == 1 { &self.sort_queue } else { &self.queue };
+            let part = view.first_part(log_part).sibling(index);
+            above.iter().try_for_each(|pass| run_pass(queue, pass, "forward", part))?;
+            run_pass(queue, middle, "derivative", part)?;
+            above.iter().rev().try_for_each(|pass| run_pass(queue, pass, "inverse", part))?;
+        }
+        if two {
+            self.queue.wait_for(self.sort_queue.mark()?)?;
+        }
+        outer.iter().rev().try_for_each(|pass| run_pass(&self.queue, pass, "inverse", view))
+    }
+}
+
+fn run_pass(queue: &Queue, pass: &Pass, direction: &str, view: abi::NttPass) -> Result<()> {
+    let (view, grid) = pass.on(view);
+    let kernel = format!("{}ntt_{direction}", if pass.by_matrices { "matrix_" } else { "" });
+    // SAFETY: the grid covers the view's elements once, and `passes` keeps within the matrices.
+    unsafe { launch!(queue, &kernel, grid, view) }
 }

@@ -75,12 +75,15 @@ impl Cuda {
         queue.finish()
     }
 
+    /// Multiplies the points in their place, or adds their multiples to `sums`, from an index on.
     pub(super) fn scale(
         &self,
         points: &Buffer,
+        sums: Option<(&Buffer, usize)>,
         scalar: impl Fn(usize) -> Scalar + Sync,
     ) -> Result<()> {
         let n = points.bytes() / POINT;
+        assert!(sums.is_none_or(|(sums, start)| (start + n) * POINT <= sums.bytes()));
         for first in (0..n).step_by(PIECE) {
             let count = PIECE.min(n - first);
             let scalars = Buffer::new(32 * count)?;
@@ -91,16 +94,20 @@ impl Cuda {
                 Ok(())
             })?;
             let piece = points.address() + (first * POINT) as u64;
+            let addends =
+                sums.map(|(sums, start)| sums.address() + ((start + first) * POINT) as u64);
             for (first, grid) in self.launches(count) {
-                // SAFETY: there are `count` points from `piece` on, and as many scalars.
+                // SAFETY: there are `count` points from `piece` on, and as many scalars and sums.
                 unsafe {
                     launch!(
                         self.queue,
                         "scale_points",
                         grid,
                         first,
+                        addends.unwrap_or(piece),
                         piece,
                         scalars.address(),
+                        addends.unwrap_or(0),
                         count as u32
                     )?
                 };

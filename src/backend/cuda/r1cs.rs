@@ -1,6 +1,6 @@
 //! Matrices on the GPU, and their product with a witness.
 
-use std::ops::Range;
+use std::{mem, ops::Range};
 
 use anyhow::Result;
 use blstrs::Scalar;
@@ -9,19 +9,23 @@ use ff::Field;
 
 use super::{
     Cuda,
-    abi::{self, Action, ROW_THREADS, RowValues},
+    abi::{self, Action, INSTANCES_PER_THREAD, ROW_THREADS, RowValues},
     bytes::scalar_bytes,
     memory::Buffer,
+    narrow::NarrowVector,
     queue::{Grid, launch},
     witness::GpuWitness,
 };
 use crate::{
     backend::{Order, Rows, Sink},
-    r1cs::{Instance, Mask, Matrices, Side, Sparse},
+    r1cs::{Baseline, Bits, Instance, Mask, Matrices, Side, Sparse, Template, narrow_coefficient},
 };
 
 /// A row with more terms than this is shared among `ROW_THREADS` threads.
 const SHORT_ROW: usize = 12;
+
+/// The largest size of a sum of two narrow rows.
+const LARGEST_SUM: u64 = 254;
 
 /// One matrix of one template, as offsets into the circuit's buffer.
 struct TemplateSide {
@@ -31,8 +35,23 @@ struct TemplateSide {
     /// The first row of each instance, in rising order, and how many each has.
     first_rows: Vec<u32>,
     rows: usize,
-    /// The short rows' numbers and how many there are, then the long rows'.
-    by_length: [(u64, usize); 2],
+    /// The narrow rows' numbers and how many there are, then the other short rows', then the long rows'.
+    lists: [(u64, usize); 3],
+}
+
+pub struct GpuBaseline {
+    view: abi::Witness,
+    /// The address of each coefficient as a byte, where a narrow row may have it.
+    coefficients: u64,
+    /// The address of zero in a table of the sums of two narrow rows.
+    pub zero: u64,
+    wide_rows: [GpuMask; 2],
+}
+
+impl GpuBaseline {
+    pub fn wide_rows(&self, side: Side) -> &GpuMask {
+        &self.wide_rows[side as usize]
+    }
 }
 
 pub struct GpuMatrices {
@@ -41,7 +60,8 @@ pub struct GpuMatrices {
     sides: [Vec<TemplateSide>; 2],
     head: usize,
     rows: usize,
-    domain: usize,
+    pub domain: usize,
+    pub baseline: Option<GpuBaseline>,
 }
 
 pub struct GpuMask {
@@ -52,6 +72,12 @@ pub struct GpuMask {
     pub ranks: Vec<u32>,
 }
 
+impl GpuMask {
+    pub fn count(&self) -> usize {
+        self.ranks[self.ranks.len() - 1] as usize
+    }
+}
+
 impl RowValues {
     fn new(out: &Buffer, rows: Range<usize>, action: Action) -> Self {
         Self {
@@ -59,9 +85,11 @@ impl RowValues {
             values: out.address(),
             factors: 0,
             shift: abi::Mask::default(),
+            wide: abi::Mask::default(),
+            bytes: 0,
             first: rows.start as u32,
             end: rows.end as u32,
-            log_length: (out.bytes() / 32).ilog2(),
+            log_length: (out.bytes() / 32).max(1).ilog2(),
             log_factors: 0,
             action,
             weighted: 0,
@@ -80,9 +108,36 @@ impl Image {
         (self.0.len() - bytes.len()) as u64
     }
 
-    fn add_rows(&mut self, sparse: &Sparse, instances: &[Instance]) -> TemplateSide {
-        let (short, long): (Vec<u32>, Vec<u32>) =
-            (0..sparse.rows() as u32).partition(|&row| sparse.row(row as usize).len() <= SHORT_ROW);
+    /// Returns the places of the fields of [`GpuBaseline`], in order.
+    fn add_baseline(
+        &mut self,
+        Baseline { values, .. }: &Baseline,
+        coefficients: &[Scalar],
+    ) -> [u64; 6] {
+        let bytes: Vec<i8> =
+            coefficients.iter().map(|c| narrow_coefficient(c).unwrap_or(0)).collect();
+        let sums: Vec<_> =
+            (0..=2 * LARGEST_SUM).map(|i| Scalar::from(i) - Scalar::from(LARGEST_SUM)).collect();
+        [
+            self.add(cast_slice(values.ones.words())),
+            self.add(cast_slice(values.wide.bits().words())),
+            self.add(cast_slice(values.wide.ranks())),
+            self.add(scalar_bytes(&values.values)),
+            self.add(cast_slice(&bytes)),
+            self.add(scalar_bytes(&sums)) + 32 * LARGEST_SUM,
+        ]
+    }
+
+    fn add_rows(
+        &mut self,
+        sparse: &Sparse,
+        instances: &[Instance],
+        narrow: Option<&Bits>,
+    ) -> TemplateSide {
+        let (narrow, wide): (Vec<u32>, Vec<u32>) = (0..sparse.rows() as u32)
+            .partition(|&row| narrow.is_some_and(|set| set.get(row as usize)));
+        let (short, long) =
+            wide.into_iter().partition(|&row| sparse.row(row as usize).len() <= SHORT_ROW);
         assert!(instances.is_sorted_by_key(|instance| instance.first_row));
         TemplateSide {
             starts: self.add(cast_slice(&sparse.starts)),
@@ -90,22 +145,49 @@ impl Image {
             instances: self.add(cast_slice(instances)),
             first_rows: instances.iter().map(|instance| instance.first_row).collect(),
             rows: sparse.rows(),
-            by_length: [short, long].map(|rows| (self.add(cast_slice(&rows)), rows.len())),
+            lists: [narrow, short, long].map(|rows| (self.add(cast_slice(&rows)), rows.len())),
         }
     }
 }
 
 impl Cuda {
-    pub(super) fn upload_matrices(&self, matrices: &Matrices) -> Result<GpuMatrices> {
+    pub(super) fn upload_matrices(
+        &self,
+        matrices: &Matrices,
+        baseline: Option<&Baseline>,
+    ) -> Result<GpuMatrices> {
         let mut image = Image::default();
         image.add(scalar_bytes(&matrices.coefficients));
         let ports = image.add(cast_slice(&matrices.ports));
+        let narrow =
+            baseline.map(|at| [Side::A, Side::B].map(|side| matrices.narrow_rows(side, &at.wide)));
         let sides = [Side::A, Side::B].map(|side| {
-            matrices.templates.iter().map(|t| image.add_rows(t.side(side), &t.instances)).collect()
+            let add = |(index, template): (usize, &Template)| {
+                let narrow =
+                    narrow.as_ref().map(|narrow| &narrow[side as usize].of_templates[index]);
+                image.add_rows(template.side(side), &template.instances, narrow)
+            };
+            matrices.templates.iter().enumerate().map(add).collect()
         });
+        let offsets = baseline.map(|baseline| image.add_baseline(baseline, &matrices.coefficients));
         let buffer = self.uploader.copy(&image.0)?;
-        let (head, rows) = (matrices.head(), matrices.rows);
-        Ok(GpuMatrices { buffer, ports, sides, head, rows, domain: matrices.domain() })
+        let baseline = offsets.zip(narrow).map(|(offsets, [a, b])| {
+            let [ones, words, ranks, values, coefficients, zero] =
+                offsets.map(|at| buffer.address() + at);
+            let view = abi::Witness { ones, wide: abi::Mask { words, ranks }, values };
+            let wide_rows = [self.upload_mask(&a.wide)?, self.upload_mask(&b.wide)?];
+            anyhow::Ok(GpuBaseline { view, coefficients, zero, wide_rows })
+        });
+        let (head, rows, domain) = (matrices.head(), matrices.rows, matrices.domain());
+        Ok(GpuMatrices {
+            buffer,
+            ports,
+            sides,
+            head,
+            rows,
+            domain,
+            baseline: baseline.transpose()?,
+        })
     }
 
     pub(super) fn upload_mask(&self, mask: &Mask) -> Result<GpuMask> {
@@ -135,6 +217,27 @@ impl Cuda {
         // SAFETY: `out` holds the domain.
         unsafe { launch!(self.queue, "pad_rows", grid, values)? };
         Ok(out)
+    }
+
+    /// One matrix times a whole witness, for matrices that have a baseline.
+    pub(super) fn narrow_product(
+        &self,
+        matrices: &GpuMatrices,
+        side: Side,
+        z: &GpuWitness,
+    ) -> Result<NarrowVector> {
+        let wide = matrices.baseline.as_ref().expect("the caller has checked").wide_rows(side);
+        let (bytes, values) = (self.work(matrices.domain)?, self.work(32 * wide.count())?);
+        // The padding is zero.
+        self.queue.fill(&bytes, 0)?;
+        let out = RowValues::new(&values, 0..matrices.rows, Action::List);
+        self.put_rows(
+            matrices,
+            side,
+            [z, z],
+            RowValues { wide: wide.view, bytes: bytes.address(), ..out },
+        )?;
+        Ok(NarrowVector { bytes, values })
     }
 
     pub(super) fn sink_rows(
@@ -182,11 +285,33 @@ impl Cuda {
                 coefficients: base,
                 head: head.view,
                 rest: rest.view,
+                base: matrices.baseline.as_ref().map(|baseline| baseline.view).unwrap_or_default(),
                 head_end: matrices.head as u32,
                 instance_count: count as u32,
             };
-            let kernels = [("evaluate_short_rows", 1), ("evaluate_long_rows", ROW_THREADS)];
-            for ((kernel, threads), (list, rows)) in kernels.into_iter().zip(template.by_length) {
+            let [mut narrow, short, long] = template.lists;
+            if let (Action::List, Some(baseline)) = (out.action, &matrices.baseline) {
+                let (list, rows) = (base + narrow.0, mem::take(&mut narrow.1));
+                let blocks = (rows.div_ceil(256), count.div_ceil(INSTANCES_PER_THREAD));
+                // SAFETY: each row has a byte, and the witness is whole.
+                unsafe {
+                    launch!(
+                        self.queue,
+                        "evaluate_narrow_rows",
+                        Grid { blocks, block: 256 },
+                        product,
+                        list,
+                        rows as u32,
+                        baseline.coefficients
+                    )?
+                };
+            }
+            let launches = [
+                ("evaluate_short_rows", 1, narrow),
+                ("evaluate_short_rows", 1, short),
+                ("evaluate_long_rows", ROW_THREADS, long),
+            ];
+            for (kernel, threads, (list, rows)) in launches {
                 let grid = Grid::of(count * rows * threads, 256);
                 // SAFETY: each row has an element, and the prover has loaded every variable that
                 // these rows read.

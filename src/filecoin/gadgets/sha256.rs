@@ -42,17 +42,34 @@ pub fn words(value: Scalar) -> [Word; 8] {
 }
 
 /// Allocates the compressions of `message`, then the digest as an element.
-pub fn hash(z: &mut Assignment, mut message: Vec<Word>) -> Scalar {
+pub fn hash(z: &mut Assignment, message: Vec<Word>) -> Scalar {
+    hash_repeating(z, message, |block| block)
+}
+
+/// The same where each block has the very variables of block `original(block)`, which is not a later
+/// one. Their message schedules are then equal.
+pub fn hash_repeating(
+    z: &mut Assignment,
+    mut message: Vec<Word>,
+    original: impl Fn(usize) -> usize,
+) -> Scalar {
     let bits = 32 * message.len() as u32;
     message.push(Word::constant(1 << 31));
     message.resize((message.len() + 2).next_multiple_of(16) - 1, Word::constant(0));
     message.push(Word::constant(bits));
-    let start = INITIAL_STATE.map(Word::constant);
-    let state = message.as_chunks().0.iter().fold(start, |state, block| compress(z, state, block));
+    let (mut state, mut starts) = (INITIAL_STATE.map(Word::constant), Vec::new());
+    for (index, block) in message.as_chunks().0.iter().enumerate() {
+        starts.push(z.variables());
+        let schedule = schedule(z, block);
+        if original(index) < index {
+            z.note_equal(starts[original(index)], starts[index]..z.variables());
+        }
+        state = compress(z, state, schedule);
+    }
     z.field(Node::truncated(array::from_fn(|i| state[i / 4].value.to_be_bytes()[i % 4])).0)
 }
 
-fn compress(z: &mut Assignment, state: [Word; 8], block: &[Word; 16]) -> [Word; 8] {
+fn schedule(z: &mut Assignment, block: &[Word; 16]) -> [Word; 64] {
     let mut w = [Word::constant(0); 64];
     w[..16].copy_from_slice(block);
     for i in 16..64 {
@@ -61,7 +78,10 @@ fn compress(z: &mut Assignment, state: [Word; 8], block: &[Word; 16]) -> [Word; 
         let s1 = y.rotate(17).xor(z, y.rotate(19)).xor(z, y.shift(10));
         w[i] = Sum::of(&[w[i - 16], s0, w[i - 7], s1]).word(z);
     }
+    w
+}
 
+fn compress(z: &mut Assignment, state: [Word; 8], w: [Word; 64]) -> [Word; 8] {
     // A round leaves its new `a` and `e` as sums, which the next allocates when it needs them.
     let [_, mut b, mut c, mut d, _, mut f, mut g, mut h] = state;
     let (mut next_a, mut next_e) = (Sum::default(), Sum::default());

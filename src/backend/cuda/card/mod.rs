@@ -21,7 +21,7 @@ pub use self::{
     code::{OldDriver, Release},
     gpus::{Gpu, GpuId, may_mean_no_gpu},
 };
-use super::{chains::Chaining, driver, driver_error::coded, memory, overlap};
+use super::{chains::Chaining, driver, driver_error::coded, memory, ntt, overlap};
 use crate::backend::Memory;
 
 /// What the driver's context takes of a GPU before any allocation.
@@ -46,6 +46,8 @@ impl Allotment {
 pub struct Card {
     pub(super) name: String,
     pub(super) multiprocessors: usize,
+    /// How much of a vector an NTT keeps in L2 between its passes, if that pays.
+    pub(super) cached_bytes: Option<usize>,
     pub(super) chaining: Chaining,
     /// The last measurement.
     pub(super) memory: Mutex<Memory>,
@@ -89,6 +91,9 @@ impl Card {
         Ok(Self {
             name,
             multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
+            cached_bytes: ntt::cached_bytes(
+                device.get_attribute(DeviceAttribute::L2CacheSize)? as usize
+            ),
             chaining,
             memory: Mutex::new(Memory { headroom, ..Memory::private(usable - SLACK_BYTES) }),
             module: Arc::new(module),
