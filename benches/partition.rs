@@ -66,7 +66,7 @@ fn main() -> Result<()> {
     let (matrices, points) = (Arc::new(matrices?.shortened()), points?);
     let baseline = circuit.hints()?.baseline.context("only a sealing circuit has a baseline")?;
     let demand = |work_bytes: u64| Demand {
-        twiddle_bytes: twiddle_bytes(matrices.domain()) / 2,
+        twiddle_bytes: twiddle_bytes(matrices.domain()),
         work_bytes,
         witness_bytes: 1 << 28,
         piece_bytes: 0,

@@ -3,6 +3,7 @@
 #include "chains.cuh"
 #include "duplicates.cuh"
 #include "keys.cuh"
+#include "middle.cuh"
 #include "narrow.cuh"
 #include "ntt.cuh"
 #include "points.cuh"

@@ -49,10 +49,19 @@ struct NarrowVector {
         return *(byte == WIDE_ROW ? values + wide.rank(row) : integers + byte);
     }
 
+    // Nearly every row is between -2 and 2.
     DEVICE Fr times(const Fr& x, u32 row, int byte) const {
-        if (byte == WIDE_ROW) return x * values[wide.rank(row)];
-        const Fr size = x.times_word(byte < 0 ? -byte : byte);
-        return Fr::select(byte < 0, -size, size);
+        const u32 size = byte < 0 ? -byte : byte;
+        if (size > 2)
+            return general_product(x, byte == WIDE_ROW ? values + wide.rank(row) : integers + byte);
+        const Fr multiple =
+            Fr::select(size > 0, x, Fr::zero()) + Fr::select(size > 1, x, Fr::zero());
+        return Fr::select(byte < 0, -multiple, multiple);
+    }
+
+  private:
+    __device__ __noinline__ static Fr general_product(Fr x, const Fr* factor) {
+        return x * *factor;
     }
 };
 
@@ -99,45 +108,56 @@ KERNEL(256, 2) descend_from_narrow(NttPass first_half, NarrowVector from) {
     }
     __syncwarp();
     Fr results[4];
-    pass.six_levels<false>(x, results);
+    __shared__ TileMemory shared;
+    pass.six_levels<false>(x, results, shared, pass.root_node);
     UNROLL for (u32 j = 0; j < 4; j++) pass.to[pass.result_element(false, j)] = results[j];
 }
 
-// The last pass of the climb from `halves` halves, from `root_node` on. It multiplies the whole
-// vector's results by `factors`, and adds them to `addends` if there are any. A half that is left
-// out counts as zeros.
-KERNEL(256, 2) climb_to_narrow(NttPass first_half, u32 halves, NarrowVector factors) {
+// The last pass of the climb from HALVES halves, from `root_node` on. It multiplies the whole
+// vector's results by `factors`, and adds them to `addends` if there are any. Those are in the
+// results' place. A half that is left out counts as zeros.
+template <u32 HALVES>
+DEVICE void climb_to_narrow(const NttPass& first_half, const NarrowVector& factors) {
+    __shared__ TileMemory shared;
     const u32 half = 1 << first_half.log_n;
-    Fr results[2][4];
-    ROLLED for (u32 k = 0; k < halves; k++) {
+    const bool adds = first_half.addends;
+    const auto row_of = [&](u32 i) {
+        return i % 2 * half + first_half.result_element(true, i / 2);
+    };
+    u64 bytes = 0;
+    UNROLL for (u32 i = 0; i < 8; i++) bytes |= u64(uint8_t(factors.bytes[row_of(i)])) << 8 * i;
+    const auto byte = [&](u32 i) { return int8_t(bytes >> 8 * i); };
+
+    Fr results[HALVES][4];
+    UNROLL for (u32 k = 0; k < HALVES; k++) {
         const NttPass pass = first_half.sibling(k);
         Spread x[8];
         pass.read_tile<true>(x);
-        Fr own[4];
-        pass.six_levels<true>(x, own);
-        UNROLL for (u32 j = 0; j < 4; j++) results[k][j] = own[j];
-        __syncthreads();
+        if (k > 0) __syncthreads();
+        pass.six_levels<true>(x, results[k], shared, HALVES == 2 ? k : pass.root_node);
     }
-    const auto row_of = [&](u32 j, u32 run) {
-        return run * half + first_half.result_element(true, j);
-    };
-    ROLLED for (u32 run = 0; run < 2; run++) {
-        int bytes[4];
+    // The addends are asked for four at a time, before the first is needed.
+    UNROLL for (u32 first = 0; first < 8; first += 4) {
         Fr addends[4] = {};
-        UNROLL for (u32 j = 0; j < 4; j++) bytes[j] = factors.bytes[row_of(j, run)];
-        UNROLL for (u32 j = 0; j < 4; j++) {
-            if (first_half.addends && bytes[j] != 0)
-                addends[j] = first_half.addends[row_of(j, run)];
+        UNROLL for (u32 i = first; i < first + 4; i++) {
+            if (adds && byte(i) != 0) addends[i % 4] = first_half.addends[row_of(i)];
         }
-        UNROLL for (u32 j = 0; j < 4; j++) {
-            // The addends are in the results' place, so a row whose factor is zero is left alone.
-            if (first_half.addends && bytes[j] == 0) continue;
-            Fr y = results[0][j];
-            if (halves == 2) y = run == 0 ? y + results[1][j] : y - results[1][j];
-            else if (run == 1 && first_half.root_node == 1) y = -y;
-            y = factors.times(y, row_of(j, run), bytes[j]);
-            if (first_half.addends) y = y + addends[j];
-            first_half.to[row_of(j, run)] = y;
+        UNROLL for (u32 i = first; i < first + 4; i++) {
+            if (adds && byte(i) == 0) continue;
+            Fr y = results[0][i / 2];
+            if (HALVES == 2)
+                y = i % 2 ? y - results[HALVES - 1][i / 2] : y + results[HALVES - 1][i / 2];
+            else if (i % 2 && first_half.root_node == 1) y = -y;
+            y = factors.times(y, row_of(i), byte(i));
+            if (adds) y = y + addends[i % 4];
+            first_half.to[row_of(i)] = y;
         }
     }
+}
+
+KERNEL(256, 2) climb_half_to_narrow(NttPass pass, NarrowVector factors) {
+    climb_to_narrow<1>(pass, factors);
+}
+KERNEL(256, 2) climb_whole_to_narrow(NttPass pass, NarrowVector factors) {
+    climb_to_narrow<2>(pass, factors);
 }

@@ -24,6 +24,15 @@ struct Subtree {
     Prepared<1 << PREPARED_LEVELS> prepared;
 };
 
+// The shared memory of a pass by matrices.
+union TileMemory {
+    union {
+        Exchange exchange;
+        Fr rows[8][16];
+    } warps[NTT_WARPS];
+    uint2 squares[2][8][8][32];  // they take turns, so that one barrier serves a word
+};
+
 // `times` multiplies by T[k] or, for the inverse, by -1 / T[k].
 template <bool INVERSE, class T, class Times>
 DEVICE void butterfly(T& u, T& v, Times times) {
@@ -63,7 +72,6 @@ struct NttPass {
     const Fr* table;               // of every T[k] that the pass needs, or null
     u32 log_n, first_stage, stages, root_node;
     u32 log_parts;  // a derivative's vector is part `root_node` of this many
-    u32 skipped;    // the upper levels of a pass by matrices that the pass before it has taken
 
     // The same pass on the part that is `k` places further on, in the tree and in the vectors.
     DEVICE NttPass sibling(u32 k) const {
@@ -195,12 +203,11 @@ struct NttPass {
     // Three levels under node `top`, on eight rows. With FRESH, those are as `Spread::read` gave
     // them. With ROOT, `top` is node 0, under which seven of the twelve twiddles are 1.
     template <bool INVERSE, bool FRESH, bool ROOT = false>
-    DEVICE void three_levels(Spread (&x)[8], u32 top, u32 first_level) const {
+    DEVICE void three_levels(Spread (&x)[8], u32 top) const {
         FactorShare factor;
         UNROLL for (int pair = 0; pair < 12; pair++) {
             const int level = INVERSE ? 2 - pair / 4 : pair / 4, half = 4 >> level;
             const int branch = pair % 4 / half, i = 2 * half * branch + pair % half;
-            if (level < int(first_level)) continue;
             if (ROOT && branch == 0) {
                 butterfly<false>(x[i], x[i + half], [](const Spread& value) { return value; });
                 continue;
@@ -233,18 +240,12 @@ struct NttPass {
         UNROLL for (int j = 0; j < 8; j++) x[j] = Spread::read(from + tile_element(!INVERSE, j, 0));
     }
 
-    // `x` has reduced scalars.
+    // The six levels under node `upper`. `x` has reduced scalars.
     template <bool INVERSE>
-    DEVICE void six_levels(Spread (&x)[8], Fr (&results)[4]) const {
-        __shared__ union {
-            Exchange exchanges[NTT_WARPS];
-            uint2 squares[2][8][8][32];  // they take turns, so that one barrier serves a word
-        } shared;
-        const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, upper = node(4),
-                  lower = 8 * upper + warp;
-        if (INVERSE) three_levels<INVERSE, true>(x, lower, 0);
-        else if (upper == 0) three_levels<INVERSE, true, true>(x, 0, skipped);
-        else three_levels<INVERSE, true>(x, upper, skipped);
+    DEVICE void six_levels(Spread (&x)[8], Fr (&results)[4], TileMemory& shared, u32 upper) const {
+        const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, lower = 8 * upper + warp;
+        if (!INVERSE && upper == 0) three_levels<INVERSE, true, true>(x, 0);
+        else three_levels<INVERSE, true>(x, INVERSE ? lower : upper);
         UNROLL for (int k = 0; k < 3; k++) {
             auto& square = shared.squares[k % 2];
             UNROLL for (int j = 0; j < 8; j++) {
@@ -257,20 +258,20 @@ struct NttPass {
             }
         }
         __syncthreads();
-        if (!INVERSE) three_levels<INVERSE, false>(x, lower, 0);
-        else if (upper == 0) three_levels<INVERSE, false, true>(x, 0, skipped);
-        else three_levels<INVERSE, false>(x, upper, skipped);
+        if (INVERSE && upper == 0) three_levels<INVERSE, false, true>(x, 0);
+        else three_levels<INVERSE, false>(x, INVERSE ? upper : lower);
         UNROLL for (int j = 0; j < 4; j++) {
-            results[j] = shared.exchanges[warp].scalar(x[2 * j], x[2 * j + 1]);
+            results[j] = shared.warps[warp].exchange.scalar(x[2 * j], x[2 * j + 1]);
         }
     }
 
     template <bool INVERSE>
     DEVICE void by_matrices() const {
+        __shared__ TileMemory shared;
         Spread x[8];
         read_tile<INVERSE>(x);
         Fr results[4];
-        six_levels<INVERSE>(x, results);
+        six_levels<INVERSE>(x, results, shared, node(4));
         store<INVERSE>(results, [&](u32 j) { return result_element(INVERSE, j); });
     }
 };

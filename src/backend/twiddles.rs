@@ -11,12 +11,12 @@ pub const LOW_BITS: u32 = 18;
 const HIGH_BITS: u32 = 12;
 
 /// The last pass is the slower kind, but its twiddles are too many to keep as matrices.
-pub const MIN_LAST_STAGES: u32 = 8;
+const MIN_LAST_STAGES: u32 = 8;
 pub const MATRIX_STAGES: u32 = 6;
 pub const MATRIX_BYTES: usize = 1536;
 
 /// How many passes of a GPU's NTT, from the root, may take their twiddles as matrices.
-fn matrix_passes(n: usize) -> u32 {
+pub fn matrix_passes(n: usize) -> u32 {
     n.max(1).ilog2().saturating_sub(MIN_LAST_STAGES) / MATRIX_STAGES
 }
 

@@ -8,7 +8,7 @@ use rayon::{iter::Either, prelude::*};
 use super::{Circuit, Invalid, Kind, invalid::Defect};
 use crate::{
     groth16::{Need, batch_limit},
-    r1cs::{Assignment, Draft, Witness},
+    r1cs::{Assignment, Baseline, Draft, Witness},
 };
 
 /// A claim and its vanilla proof. Each partition's witness is a head and then equal blocks, one for
@@ -58,13 +58,16 @@ impl dyn Statement + '_ {
         let has_one_partition = self.circuit().kind == Kind::WinningPost;
         // The matrices keep one block. `tests.rs` holds these bounds against every circuit.
         let matrix_bytes_per_variable = match self.circuit().kind {
-            Kind::Porep => 43,
+            Kind::Porep => 38,
             Kind::Snap => 20,
-            Kind::WindowPost | Kind::WinningPost => 106,
+            Kind::WindowPost | Kind::WinningPost => 56,
         };
+        let size = (head.variables() + self.blocks() * block.variables()).next_power_of_two();
+        let is_sealing = matches!(self.circuit().kind, Kind::Porep | Kind::Snap);
+        let baseline_bytes = if is_sealing { Baseline::table_bytes(size) } else { 0 };
         Ok(Need {
-            matrix_bytes: matrix_bytes_per_variable * block.variables() as u64,
-            size: (head.variables() + self.blocks() * block.variables()).next_power_of_two(),
+            matrix_bytes: matrix_bytes_per_variable * block.variables() as u64 + baseline_bytes,
+            size,
             witness_bytes,
             stored_bytes: head.bytes() + block.stored_bytes(self.blocks()),
             batch: if has_one_partition { 1 } else { batch_limit(witness_bytes) },

@@ -33,7 +33,7 @@ pub struct Need {
     pub stored_bytes: u64,
     /// The most witnesses in a batch.
     pub batch: usize,
-    /// The most that the circuit's matrices take.
+    /// The most that the circuit's matrices take, with any baseline.
     pub matrix_bytes: u64,
 }
 
@@ -93,11 +93,12 @@ impl Need {
     }
 
     fn main_lane(self, parts: Option<usize>, slots: usize) -> LaneLayout {
+        // A sealing circuit's rows are kept as bytes, except in the least memory.
+        let is_narrow = self.batch > 1 && parts.is_none_or(|parts| parts <= 2);
         let work_bytes = match parts {
             None => self.each(96) + LEAST_SCRATCH_BYTES,
             Some(parts) => {
-                // A sealing circuit's rows are kept as bytes, except in the least memory.
-                let rows = if self.batch > 1 && parts <= 2 { self.each(3) } else { 0 };
+                let rows = if is_narrow { self.each(3) } else { 0 };
                 self.each(32) + (self.each(32) / parts as u64).max(LEAST_SCRATCH_BYTES) + rows
             }
         };
@@ -105,8 +106,8 @@ impl Need {
             0 => self.witness_bytes / 16,
             _ => slots as u64 * (self.witness_bytes + Witness::PADDING_BYTES),
         };
-        // A lean quotient never leaves the domain.
-        let twiddle_bytes = twiddle_bytes(self.size) >> u32::from(parts.is_some());
+        // A lean quotient never leaves the domain. Narrow rows go one level deeper there.
+        let twiddle_bytes = twiddle_bytes(self.size) >> u32::from(parts.is_some() && !is_narrow);
         let demand = Demand { twiddle_bytes, work_bytes, witness_bytes, piece_bytes: 0 };
         LaneLayout { demand, slots }
     }

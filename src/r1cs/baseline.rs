@@ -29,10 +29,15 @@ pub struct Baseline {
 }
 
 impl Baseline {
-    /// What a prover loads of it, in a domain of `size`: its values, and the wide rows of A and of B.
+    /// What a prover loads of one, in a domain of `size`, besides its few wide values: its sets, and the
+    /// wide rows of A and of B.
+    pub fn table_bytes(size: usize) -> u64 {
+        table_bytes(size) + 2 * Mask::bytes(size)
+    }
+
+    /// The same with this one's wide values.
     pub fn bytes(&self, size: usize) -> u64 {
-        let values = VALUE_BYTES * self.values.values.len() as u64;
-        values + table_bytes(self.wide.len()) + 2 * Mask::bytes(size)
+        Self::table_bytes(size) + VALUE_BYTES * self.values.values.len() as u64
     }
 }
 

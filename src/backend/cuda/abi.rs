@@ -52,6 +52,8 @@ constants! {
     /// The instances of a template in which one thread evaluates a narrow row.
     INSTANCES_PER_THREAD: usize = 6 => "INSTANCES_PER_THREAD";
     LOG_TILE: u32 = 9 => "LOG_TILE";
+    /// The levels that the middle of a derivative takes when it twists its nodes.
+    LOG_TWISTED: u32 = 8 => "LOG_TWISTED";
     MATRIX_BYTES: usize = 1536 => "sizeof(FactorMatrix)";
     MAX_BATCH: usize = 16 => "MAX_BATCH";
     /// The most runs of equal scalars whose points one thread adds.
@@ -166,7 +168,6 @@ structs! {
         stages: u32,
         root_node: u32,
         log_parts: u32,
-        skipped: u32,
     }
 
     struct NarrowVector = "NarrowVector" {

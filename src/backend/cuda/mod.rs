@@ -101,7 +101,14 @@ impl Cuda {
         let card = Arc::new(card);
         let uploader = Uploader::new(card.clone(), Arc::default())?;
         let twiddles = uploader.copy(bytes::scalar_bytes(&Twiddles::of(Root::Forward).0))?;
-        Self::on(card, uploader.into(), twiddles.into(), Pacer::default(), Priority::Computing)
+        let device = Self::on(
+            card,
+            uploader.into(),
+            twiddles.into(),
+            Pacer::default(),
+            Priority::Computing,
+        )?;
+        device.prepare_inner_twiddles().map(|()| device)
     }
 
     fn on(

@@ -63,11 +63,9 @@ impl Cuda {
         let (a, b) = (baseline.view(Side::A, &a), baseline.view(Side::B, &b));
         let at_once = if work.tail() >= 32 * n { 2 } else { 1 };
         let slopes = self.work(16 * n * at_once)?;
-        let table = self.twiddle_table(n)?;
 
         let view = |first: usize, scratch: &Buffer| {
-            let view = self.pass_view((scratch, scratch), n / 2, Part { index: first, of: 2 })?;
-            anyhow::Ok(abi::NttPass { table: table.as_ref().map_or(0, Buffer::address), ..view })
+            self.pass_view((scratch, scratch), n / 2, Part { index: first, of: 2 })
         };
         self.descend_and_climb(view(0, &sum)?, (&passes, 0..2), a)?;
         self.multiply_by_rows(view(0, &sum)?, (&passes, 0..2), b)?;
@@ -105,8 +103,10 @@ impl Cuda {
         rows: abi::NarrowVector,
     ) -> Result<()> {
         let (last, grid) = passes[halves.start][0].on(view);
+        let kernel =
+            if halves.len() == 2 { "climb_whole_to_narrow" } else { "climb_half_to_narrow" };
         // SAFETY: `view` reads these halves, and writes a whole vector, which has a row for each element.
-        unsafe { launch!(self.queue, "climb_to_narrow", grid, last, halves.len() as u32, rows) }
+        unsafe { launch!(self.queue, kernel, grid, last, rows) }
     }
 }
 
@@ -142,17 +142,8 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU"]
     fn narrow_rows_give_the_slopes_of_whole_ones() {
-        matches_the_cpu(
-            300,
-            16,
-            &[(50, None), (56, Some(32 << 10)), (96, None), (72, Some(1 << 10))],
-        );
-    }
-
-    /// Only a transform this large has a second pass by matrices, which leaves out a level.
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn narrow_rows_give_the_same_slopes_through_two_passes_by_matrices() {
-        matches_the_cpu(3300, 20, &[(72, Some(1 << 20))]);
+        matches_the_cpu(150, 15, &[(50, None), (56, Some(32 << 10)), (96, None)]);
+        // Its middle is not twisted, and has a pass above it whose nodes do not fit the cache.
+        matches_the_cpu(500, 17, &[(72, Some(16 << 10))]);
     }
 }

@@ -4,19 +4,17 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{self, LOG_TILE, NTT_THREADS},
+    abi::{self, LOG_TILE, LOG_TWISTED, NTT_THREADS},
     memory::{ALIGN, Buffer},
     queue::{Grid, Queue, launch},
 };
 use crate::backend::{
     Part, Transform,
-    twiddles::{MATRIX_BYTES, MATRIX_STAGES, MIN_LAST_STAGES},
+    twiddles::{MATRIX_BYTES, MATRIX_STAGES, matrix_passes},
 };
 
 /// A part that is to stay in L2 has at least this many bytes, so that its passes fill the GPU.
 const LEAST_CACHED_BYTES: usize = 8 << 20;
-/// A pass by matrices can leave out this many of its upper levels.
-const MOST_SKIPPED: u32 = 2;
 
 /// Some levels of the twiddle tree, which one kernel takes.
 #[derive(Clone, Copy)]
@@ -25,8 +23,6 @@ pub struct Pass {
     /// The elements under a node of its first level, as a power of two.
     log_node: u32,
     stages: u32,
-    /// How many of those the pass before it has taken.
-    skipped: u32,
     /// The threads of a block.
     block: usize,
 }
@@ -34,10 +30,9 @@ pub struct Pass {
 impl Pass {
     /// The kernel's argument and its grid, for some vectors.
     pub fn on(self, view: abi::NttPass) -> (abi::NttPass, Grid) {
-        let Self { stages, skipped, .. } = self;
         let threads = (1 << view.log_n) / if self.by_matrices { 4 } else { 2 };
         let first_stage = view.log_n - self.log_node;
-        (abi::NttPass { first_stage, stages, skipped, ..view }, Grid::of(threads, self.block))
+        (abi::NttPass { first_stage, stages: self.stages, ..view }, Grid::of(threads, self.block))
     }
 }
 
@@ -89,34 +84,24 @@ impl<'a> Operands<'a> {
 }
 
 /// The passes of a part of `n` elements, from its root. The last is over contiguous tiles; those before
-/// it take any stages that are left. The `matrices` bytes of twiddles reach only so deep in the tree, so
-/// a part that starts below the root has fewer stages by matrices.
+/// it take any stages that are left. The `matrices` bytes of twiddles reach less far below a root that
+/// is deeper in the tree.
 fn passes(n: usize, root: Part, matrices: usize) -> Vec<Pass> {
-    let (log_n, depth) = (n.ilog2(), root.of.ilog2().min(MOST_SKIPPED));
-    let stages_of = |count: u32| MATRIX_STAGES * count - if count > 1 { depth } else { 0 };
-    let fits = |&count: &u32| {
-        let reach = ((root.index + 1) * MATRIX_BYTES) << (stages_of(count) - 1);
-        reach <= matrices && stages_of(count) + MIN_LAST_STAGES <= log_n
-    };
-    let with_matrices = (1..log_n / MATRIX_STAGES + 1).take_while(fits).count() as u32;
-    let done = stages_of(with_matrices);
-    let by_matrices = |index: u32| {
-        let first_stage = (index * MATRIX_STAGES).min(done - MATRIX_STAGES);
-        let skipped = index * MATRIX_STAGES - first_stage;
-        Pass {
-            by_matrices: true,
-            log_node: log_n - first_stage,
-            stages: MATRIX_STAGES,
-            skipped,
-            block: NTT_THREADS,
-        }
+    let reach = |passes: &u32| ((root.index + 1) * MATRIX_BYTES) << (MATRIX_STAGES * passes - 1);
+    let with_matrices =
+        (1..=matrix_passes(n)).filter(|count| reach(count) <= matrices).count() as u32;
+    let (log_n, done) = (n.ilog2(), MATRIX_STAGES * with_matrices);
+    let by_matrices = |index: u32| Pass {
+        by_matrices: true,
+        log_node: log_n - index * MATRIX_STAGES,
+        stages: MATRIX_STAGES,
+        block: NTT_THREADS,
     };
     let last = (log_n - done).min(LOG_TILE);
     let by_products = |first_stage: u32, stages: u32| Pass {
         by_matrices: false,
         log_node: log_n - first_stage,
         stages,
-        skipped: 0,
         block: 1 << (last - 1),
     };
     let end = log_n - last;
@@ -143,14 +128,26 @@ impl Cuda {
         Ok(matrices)
     }
 
+    /// Fills the constants of `cuda/middle.cuh`, which all of a card's lanes share.
+    pub(super) fn prepare_inner_twiddles(&self) -> Result<()> {
+        // SAFETY: the kernel reads the first of the twiddles.
+        unsafe {
+            launch!(
+                self.queue,
+                "prepare_inner_twiddles",
+                Grid::of(1, 256),
+                self.twiddles.address()
+            )?
+        };
+        self.queue.finish()
+    }
+
     /// Every twiddle of a transform of `n` elements on the domain, if the lane has room for them.
     /// Without them, a derivative computes each one four times.
     pub(super) fn twiddle_table(&self, n: usize) -> Result<Option<Buffer>> {
         let count = n / 2;
         // The table would push a vector's part out of L2.
-        if self.log_cached().is_some() && knob("K_TABLE").is_none()
-            || self.reserved()?.work.tail() < 32 * count + ALIGN
-        {
+        if self.log_cached().is_some() || self.reserved()?.work.tail() < 32 * count + ALIGN {
             return Ok(None);
         }
         let (table, grid) = (self.work(32 * count)?, Grid::of(count, 256));
@@ -236,6 +233,10 @@ impl Cuda {
 
         let log_part = log_part.map_or(view.log_n, |log_part| log_part.max(cached[0].log_node));
         let (middle, above) = cached.split_last().expect("a transform has a pass");
+        // A last pass this short follows one by matrices, so the lane has those of the first six levels.
+        let is_twisted = middle.stages == LOG_TWISTED
+            && log_part >= LOG_TWISTED + 2
+            && knob("K_TABLE").is_none();
         let two = knob("K_QUEUES") == Some(2);
         if two {
             self.sort_queue.wait_for(self.queue.mark()?)?;
@@ -244,7 +245,18 @@ impl Cuda {
             let queue = if two && index % 2 == 1 { &self.sort_queue } else { &self.queue };
             let part = view.first_part(log_part).sibling(index);
             above.iter().try_for_each(|pass| run_pass(queue, pass, "forward", part))?;
-            run_pass(queue, middle, "derivative", part)?;
+            match is_twisted {
+                // SAFETY: each block has four whole nodes of the part, and reads the first matrices.
+                true => unsafe {
+                    launch!(
+                        queue,
+                        "twisted_derivative",
+                        Grid::of(1 << part.log_n >> 2, NTT_THREADS),
+                        part
+                    )?
+                },
+                false => run_pass(queue, middle, "derivative", part)?,
+            }
             above.iter().rev().try_for_each(|pass| run_pass(queue, pass, "inverse", part))?;
         }
         if two {
