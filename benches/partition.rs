@@ -17,7 +17,7 @@ use proofd::unstable::{
 };
 use rayon::prelude::*;
 
-const RUNS: usize = 4;
+const RUNS: usize = 3;
 
 /// Calls `cuProfilerStart` or `cuProfilerStop`.
 #[allow(unsafe_code)]
@@ -58,12 +58,8 @@ fn main() -> Result<()> {
     let device = Cuda::new(Card::open(0, 0, Allotment::ALL, argument(1, "auto") == "consumer")?)?;
     println!("{}", device.describe());
 
-    let (matrices, points) = std::thread::scope(|scope| {
-        let matrices = scope.spawn(|| circuit.matrices());
-        let points = random_points(&device, 130_278_869);
-        (matrices.join().unwrap(), points)
-    });
-    let (matrices, points) = (Arc::new(matrices?.shortened()), points?);
+    let matrices = Arc::new(circuit.matrices()?.shortened());
+    let points = random_points(&device, matrices.rows)?;
     let baseline = circuit.hints()?.baseline.context("only a sealing circuit has a baseline")?;
     let demand = |work_bytes: u64| Demand {
         twiddle_bytes: twiddle_bytes(matrices.domain()),
@@ -84,7 +80,7 @@ fn main() -> Result<()> {
         for case in argument(2, "20480").split(';') {
             let mut words = case.split(',');
             let gpu = device.lane(demand(words.next().unwrap().parse::<u64>()? << 20))?;
-            for name in ["K_CACHED", "K_QUEUES", "K_TABLE"] {
+            for name in ["K_CACHED"] {
                 #[allow(unsafe_code)]
                 unsafe {
                     match words.next().filter(|w| !w.is_empty()) {
@@ -102,10 +98,6 @@ fn main() -> Result<()> {
                 let scalars =
                     gpu.narrow_product_slopes(&loaded, &z)?.context("too little memory")?;
                 gpu.finish_spinning()?;
-                if run == RUNS {
-                    profiler("cuProfilerStop")?;
-                    profiler("cuProfilerStart")?;
-                }
                 let middle = Instant::now();
                 ensure!(gpu.msm::<G1>(&points, &scalars, 0)? == expected, "the quotient is wrong");
                 scalar_times.push(1e3 * (middle - start).as_secs_f64());

@@ -1,7 +1,10 @@
 // In-place NTTs over Fr, as walks of the tree in twiddles.cuh.
 //
 // Near the root, a twiddle serves whole warps. It is then stored as a matrix, and the tensor cores
-// multiply by it.
+// multiply by it. Such a pass is bound by latency, since its registers leave each scheduler four
+// warps: on an H200 no unit is over 60% busy. It gains nothing from prefetching its tile or its
+// matrices, from storing each element in one access, from several tiles to a block, or from having
+// its tile in L2.
 #pragma once
 
 #include "common.cuh"

@@ -60,7 +60,7 @@ impl dyn Statement + '_ {
         let matrix_bytes_per_variable = match self.circuit().kind {
             Kind::Porep => 38,
             Kind::Snap => 20,
-            Kind::WindowPost | Kind::WinningPost => 56,
+            Kind::WindowPost | Kind::WinningPost => 106,
         };
         let size = (head.variables() + self.blocks() * block.variables()).next_power_of_two();
         let is_sealing = matches!(self.circuit().kind, Kind::Porep | Kind::Snap);

@@ -33,7 +33,7 @@ use super::{
 };
 use crate::{
     groth16::{Reduction, columns, powers},
-    r1cs::{Assignment, Matrices, Query, Side, Witness, record, reference::Synthesis},
+    r1cs::{Assignment, Bits, Mask, Matrices, Query, Side, Witness, record, reference::Synthesis},
 };
 
 fn current(kind: Kind, size: SectorSize) -> Sample {
@@ -113,11 +113,7 @@ fn assert_partition(statement: &dyn Statement, k: usize, synthesis: &Synthesis) 
 }
 
 /// A query with a random scalar in the place of each point gives the same sum once it is reduced.
-fn assert_reduced_queries_agree(
-    circuit: Circuit,
-    matrices: &Matrices,
-    witness: &Witness,
-) -> Reduction {
+fn assert_reduced_queries_agree(circuit: Circuit, matrices: &Matrices, witness: &Witness) {
     let z = witness.unpack(0..matrices.variables).unwrap();
     let reduction = Reduction::new(matrices, circuit.hints().unwrap());
     if let Some(baseline) = &reduction.tables.baseline {
@@ -142,51 +138,34 @@ fn assert_reduced_queries_agree(
             left.bits().members().zip(reduced).map(|(at, log)| z.get(at) * log).sum();
         assert_eq!(found, expected, "{circuit}");
     }
-    reduction
 }
 
 #[test]
-#[ignore = "holds gigabytes, for minutes"]
-fn full_size_keys_lose_their_linear_and_equal_variables() {
-    for kind in [Kind::Porep, Kind::Snap, Kind::WindowPost] {
-        let circuit = Circuit { kind, size: SectorSize::GiB32 };
-        let sectors = (kind == Kind::WindowPost).then_some(2);
-        let witness = |empty: bool| {
-            let (_, statement) = parsed(Sample { empty, sectors, ..current(kind, circuit.size) });
-            statement.witnesses(0..1, 0..1).unwrap().unwrap().remove(0)
-        };
-        let t = std::time::Instant::now();
-        let matrices = circuit.matrices().unwrap();
-        eprintln!("recorded {:?} templates {}", t.elapsed(), matrices.templates.len());
-        let short = matrices.shortened();
-        eprintln!("short {:?} {} {}", t.elapsed(), matrices.bytes(), short.bytes());
-        let tables = Reduction::new(&matrices, circuit.hints().unwrap()).tables;
-        eprintln!(
-            "reduced {:?} vars {} l {} a {} of {} b {} of {}",
-            t.elapsed(),
-            matrices.variables,
-            tables.l.count(),
-            tables.a.count(),
-            matrices.used(Side::A).count(),
-            tables.b.count(),
-            matrices.used(Side::B).count()
-        );
-        if let Some(base) = &tables.baseline {
-            let nz = |side: Side, z: &crate::r1cs::Unpacked| {
-                let mut set = crate::r1cs::Bits::zeros(matrices.domain());
-                let (x, y) = (z.rows(&short, side), base.values.rows(&short, side));
-                (0..x.len()).filter(|&i| x[i] != y[i]).for_each(|i| set.set(i));
-                set
-            };
-            for empty in [false, true] {
-                let z = witness(empty).unpack(0..matrices.variables).unwrap();
-                let (a, b) = (nz(Side::A, &z), nz(Side::B, &z));
-                let count: u32 =
-                    a.words().iter().zip(b.words()).map(|(a, b)| (a | b).count_ones()).sum();
-                eprintln!("empty {empty}: {count} of {} {:?}", matrices.rows, t.elapsed());
-            }
+#[ignore = "holds 12 GiB, for minutes"]
+fn a_full_size_poreps_derived_key_is_smaller_and_an_empty_sector_has_fewer_scalars() {
+    let circuit = Circuit { kind: Kind::Porep, size: SectorSize::GiB32 };
+    let matrices = circuit.matrices().unwrap();
+    let tables = Reduction::new(&matrices, circuit.hints().unwrap()).tables;
+    assert_eq!(
+        [&tables.l, &tables.a, &tables.b].map(Mask::count),
+        [113_709_055, 65_612_092, 29_440_282]
+    );
+
+    let (matrices, baseline) = (matrices.shortened(), tables.baseline.unwrap());
+    let millions_of_scalars = |empty: bool| {
+        let (_, statement) = parsed(Sample { empty, ..current(circuit.kind, circuit.size) });
+        let witness = statement.witnesses(0..1, 0..1).unwrap().unwrap().remove(0);
+        let (z, mut differing) =
+            (witness.unpack(0..matrices.variables).unwrap(), Bits::zeros(matrices.rows));
+        for side in [Side::A, Side::B] {
+            let (own, base) = (z.rows(&matrices, side), baseline.values.rows(&matrices, side));
+            (0..matrices.rows)
+                .filter(|&row| own[row] != base[row])
+                .for_each(|row| differing.set(row));
         }
-    }
+        (differing.count() as f64 / 1e6).round()
+    };
+    assert_eq!([false, true].map(millions_of_scalars), [90.0, 73.0]);
 }
 
 /// For a circuit too large for a test, which upstream has synthesised with its first blocks alone.

@@ -71,6 +71,8 @@ constants! {
     SORT_THREADS: usize = 256 => "SORT_THREADS";
     /// The entries that one block sorts.
     SORT_TILE: usize = 16 * SORT_THREADS => "SORT_TILE";
+    /// The nodes that a block of the twisted middle takes.
+    TWISTED_NODES: u32 = 4 => "TWISTED_NODES";
 }
 
 #[derive(Clone, Copy)]

@@ -86,7 +86,7 @@ pub struct Cuda {
     twiddles: Arc<Buffer>,
     first_bad: Mutex<Buffer>,
     queue: Queue,
-    /// Sorts an MSM's next pass while `queue` adds this one.
+    /// Sorts an MSM's next pass while `queue` adds this one, and takes every other part of an NTT in L2.
     sort_queue: Queue,
     uploader: Arc<Uploader>,
     pacer: Pacer,

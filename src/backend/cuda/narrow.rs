@@ -67,11 +67,11 @@ impl Cuda {
         let view = |first: usize, scratch: &Buffer| {
             self.pass_view((scratch, scratch), n / 2, Part { index: first, of: 2 })
         };
-        self.descend_and_climb(view(0, &sum)?, (&passes, 0..2), a)?;
+        self.all_but_last_pass(view(0, &sum)?, (&passes, 0..2), a)?;
         self.multiply_by_rows(view(0, &sum)?, (&passes, 0..2), b)?;
         for first in (0..2).step_by(at_once) {
             let (view, halves) = (view(first, &slopes)?, (&passes, first..first + at_once));
-            self.descend_and_climb(view, halves.clone(), b)?;
+            self.all_but_last_pass(view, halves.clone(), b)?;
             let adding = abi::NttPass { to: sum.address(), addends: sum.address(), ..view };
             self.multiply_by_rows(adding, halves, a)?;
         }
@@ -79,7 +79,7 @@ impl Cuda {
     }
 
     /// Every pass of some halves of a derivative but the last. `view` is of the first half.
-    fn descend_and_climb(
+    fn all_but_last_pass(
         &self,
         view: abi::NttPass,
         (passes, halves): (&Halves, Range<usize>),
@@ -142,7 +142,7 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU"]
     fn narrow_rows_give_the_slopes_of_whole_ones() {
-        matches_the_cpu(150, 15, &[(50, None), (56, Some(32 << 10)), (96, None)]);
+        matches_the_cpu(150, 15, &[(50, None), (56, Some(64 << 10)), (96, Some(8 << 10))]);
         // Its middle is not twisted, and has a pass above it whose nodes do not fit the cache.
         matches_the_cpu(500, 17, &[(72, Some(16 << 10))]);
     }

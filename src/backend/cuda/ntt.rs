@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{self, LOG_TILE, LOG_TWISTED, NTT_THREADS},
+    abi::{self, LOG_TILE, LOG_TWISTED, NTT_THREADS, TWISTED_NODES},
     memory::{ALIGN, Buffer},
     queue::{Grid, Queue, launch},
 };
@@ -13,7 +13,7 @@ use crate::backend::{
     twiddles::{MATRIX_BYTES, MATRIX_STAGES, matrix_passes},
 };
 
-/// A part that is to stay in L2 has at least this many bytes, so that its passes fill the GPU.
+/// With less of a vector in L2 than this, its passes would not fill the GPU.
 const LEAST_CACHED_BYTES: usize = 8 << 20;
 
 /// Some levels of the twiddle tree, which one kernel takes.
@@ -55,13 +55,9 @@ impl abi::NttPass {
     }
 }
 
-pub fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok()?.parse().ok()
-}
-
-/// How much of a vector stays in a cache of this size, beside the twiddles.
+/// How much of a vector stays in an L2 cache of this size, beside the twiddles.
 pub fn cached_bytes(l2_bytes: usize) -> Option<usize> {
-    Some(1 << (l2_bytes / 3 * 2).max(1).ilog2()).filter(|&bytes| bytes >= LEAST_CACHED_BYTES)
+    Some(l2_bytes / 3 * 2).filter(|&bytes| bytes >= LEAST_CACHED_BYTES)
 }
 
 /// The vectors of a pass, or of a whole derivative. They are equally long.
@@ -147,7 +143,7 @@ impl Cuda {
     pub(super) fn twiddle_table(&self, n: usize) -> Result<Option<Buffer>> {
         let count = n / 2;
         // The table would push a vector's part out of L2.
-        if self.log_cached().is_some() || self.reserved()?.work.tail() < 32 * count + ALIGN {
+        if self.cached_bytes().is_some() || self.reserved()?.work.tail() < 32 * count + ALIGN {
             return Ok(None);
         }
         let (table, grid) = (self.work(32 * count)?, Grid::of(count, 256));
@@ -215,55 +211,53 @@ impl Cuda {
         }
     }
 
-    /// The elements of a part that stays in L2, as a power of two.
-    fn log_cached(&self) -> Option<u32> {
-        let bytes =
-            knob("K_CACHED").map_or(self.card.cached_bytes, |mib| (mib > 0).then_some(mib << 20));
-        bytes.map(|bytes| (bytes / 32).ilog2())
+    fn cached_bytes(&self) -> Option<usize> {
+        let knob = std::env::var("K_CACHED").ok().and_then(|mib| mib.parse::<usize>().ok());
+        knob.map_or(self.card.cached_bytes, |mib| (mib > 0).then_some(mib << 20))
     }
 
     /// Descends and climbs through a derivative's innermost passes, in place. From the first of them whose
     /// nodes fit L2, it takes the vector a part at a time, so the rest cost one reading and one writing.
     pub(super) fn inner_passes(&self, passes: &[Pass], view: abi::NttPass) -> Result<()> {
-        let log_part = self.log_cached().filter(|&log_part| log_part < view.log_n);
-        let outer =
-            passes.iter().take_while(|pass| log_part.is_some_and(|log| pass.log_node > log));
-        let (outer, cached) = passes.split_at(outer.count().min(passes.len() - 1));
+        let log_cached = self.cached_bytes().map_or(view.log_n, |bytes| (bytes / 32).ilog2());
+        let Some(first) = passes
+            .iter()
+            .position(|pass| pass.log_node <= log_cached)
+            .filter(|_| log_cached < view.log_n)
+        else {
+            return descend_and_climb(&self.queue, passes, view);
+        };
+        let (outer, cached) = passes.split_at(first);
         outer.iter().try_for_each(|pass| run_pass(&self.queue, pass, "forward", view))?;
-
-        let log_part = log_part.map_or(view.log_n, |log_part| log_part.max(cached[0].log_node));
-        let (middle, above) = cached.split_last().expect("a transform has a pass");
-        // A last pass this short follows one by matrices, so the lane has those of the first six levels.
-        let is_twisted = middle.stages == LOG_TWISTED
-            && log_part >= LOG_TWISTED + 2
-            && knob("K_TABLE").is_none();
-        let two = knob("K_QUEUES") == Some(2);
-        if two {
-            self.sort_queue.wait_for(self.queue.mark()?)?;
-        }
-        for index in 0..1 << (view.log_n - log_part) {
-            let queue = if two && index % 2 == 1 { &self.sort_queue } else { &self.queue };
-            let part = view.first_part(log_part).sibling(index);
-            above.iter().try_for_each(|pass| run_pass(queue, pass, "forward", part))?;
-            match is_twisted {
-                // SAFETY: each block has four whole nodes of the part, and reads the first matrices.
-                true => unsafe {
-                    launch!(
-                        queue,
-                        "twisted_derivative",
-                        Grid::of(1 << part.log_n >> 2, NTT_THREADS),
-                        part
-                    )?
-                },
-                false => run_pass(queue, middle, "derivative", part)?,
-            }
-            above.iter().rev().try_for_each(|pass| run_pass(queue, pass, "inverse", part))?;
-        }
-        if two {
-            self.queue.wait_for(self.sort_queue.mark()?)?;
-        }
+        // Where two parts fit, each fills the GPU while the other's kernel starts or ends.
+        let queues =
+            &[&self.queue, &self.sort_queue][..if cached[0].log_node < log_cached { 2 } else { 1 }];
+        let log_part = log_cached - queues.len().ilog2();
+        self.sort_queue.wait_for(self.queue.mark()?)?;
+        let queued = (0..1 << (view.log_n - log_part)).zip(queues.iter().cycle()).try_for_each(
+            |(index, queue)| {
+                descend_and_climb(queue, cached, view.first_part(log_part).sibling(index))
+            },
+        );
+        // After an error too, the vector's next user must come after both queues.
+        self.queue.wait_for(self.sort_queue.mark()?).and(queued)?;
         outer.iter().rev().try_for_each(|pass| run_pass(&self.queue, pass, "inverse", view))
     }
+}
+
+/// The innermost passes of a derivative, each over the whole view.
+fn descend_and_climb(queue: &Queue, passes: &[Pass], view: abi::NttPass) -> Result<()> {
+    let (middle, above) = passes.split_last().expect("a transform has a pass");
+    above.iter().try_for_each(|pass| run_pass(queue, pass, "forward", view))?;
+    if middle.stages == LOG_TWISTED && view.log_n >= LOG_TWISTED + TWISTED_NODES.ilog2() {
+        let grid = Grid::of((1 << view.log_n) / 4, NTT_THREADS);
+        // SAFETY: each block has whole nodes of the view. A last pass this short follows one by
+        // matrices, so the lane has those of the first six levels.
+        unsafe { launch!(queue, "twisted_derivative", grid, view)? };
+    } else {
+        run_pass(queue, middle, "derivative", view)?;
+    }
+    above.iter().rev().try_for_each(|pass| run_pass(queue, pass, "inverse", view))
 }
 
 fn run_pass(queue: &Queue, pass: &Pass, direction: &str, view: abi::NttPass) -> Result<()> {
