@@ -76,12 +76,14 @@ Examples:
 pub const SAMPLE: &str = "\
 Examples:
   proofd sample --kind porep --sector-size 32GiB --seed 7 > request.json
+  proofd sample --kind porep --empty
   proofd sample --kind window_post --sectors 5";
 
 pub const BENCH: &str = "\
 Examples:
   proofd bench --kind window_post --concurrency 1,2,4
   proofd bench --sector-size 32GiB --also winning_post:1s,window_post:20s
+  proofd bench --sector-size 32GiB --empty
   proofd bench c1.json --url http://127.0.0.1:9830 --count 20";
 
 pub const TIMELINE: &str = "\

@@ -25,6 +25,10 @@ pub struct Choice {
     /// For window_post: prove this partition alone
     #[arg(long, value_name = "K")]
     partition_index: Option<u32>,
+
+    /// For porep and snap: a sector whose data is all zeros, as a committed-capacity sector's is
+    #[arg(long)]
+    pub empty: bool,
 }
 
 impl Choice {
@@ -41,10 +45,15 @@ impl Choice {
             self.kind == Kind::WindowPost || self.sectors.or(self.partition_index).is_none(),
             "--sectors and --partition-index are for --kind window_post"
         );
+        ensure!(
+            matches!(self.kind, Kind::Porep | Kind::Snap) || !self.empty,
+            "--empty is for --kind porep or snap"
+        );
         let sectors = self.sectors.map(|sectors| sectors as usize);
         Ok(Sample {
             sectors,
             partition_index: self.partition_index,
+            empty: self.empty,
             ..Sample::new(proof_type, seed)
         })
     }

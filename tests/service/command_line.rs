@@ -117,6 +117,30 @@ fn bench_reports_each_concurrency() {
 }
 
 #[test]
+fn only_poreps_and_updates_have_empty_sectors() {
+    let of_zeros = "fc7e928296e516faade986b28f92d44a4f24b935485223376a799027bc18f833";
+    assert_eq!(sample("--kind snap --empty")["comm_d_new"], of_zeros);
+    assert_ne!(sample("--kind snap")["comm_d_new"], of_zeros);
+    for name in ["sample", "bench"] {
+        let said = exits(2, proofd().args([name, "--kind=window_post", "--empty"]));
+        assert!(said.contains("--empty is for --kind porep or snap"), "{said}");
+    }
+    assert!(exits(2, proofd().args(["bench", "--empty", "c1.json"])).contains("--empty"));
+}
+
+#[test]
+#[ignore = "three updates take minutes of one core: run it on a GPU"]
+fn bench_reports_empty_sectors_beside_those_of_data() {
+    let flags = ["bench", "--kind=snap", "--empty", "--count=1", "--concurrency=1", "--params-dir"];
+    let (code, report) = json_of(proofd().args(flags).arg(&*PARAMS));
+    assert_eq!(code, 0, "{report}");
+    for sort in ["runs", "empty_runs"] {
+        let [run] = &report[sort].as_array().unwrap()[..] else { panic!("{report}") };
+        assert!(run["proofs"] == 1 && run["end_seconds"][0] == run["seconds_per_proof"], "{run}");
+    }
+}
+
+#[test]
 fn bench_reports_each_kind_of_a_mixed_workload() {
     let server = Server::start(&[]);
     let bench = |flags: &str| {

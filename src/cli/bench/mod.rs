@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use self::{
     also::{Also, Stream},
-    report::Report,
+    report::{Report, Run},
     workload::Workload,
 };
 use super::{
@@ -23,11 +23,18 @@ use super::{
     output,
     sample::Choice,
 };
-use crate::{api::http::Job, client::Client, filecoin::Request};
+use crate::{
+    api::http::Job,
+    client::Client,
+    filecoin::{Request, sample::Sample},
+};
 
-const SAMPLE_FLAGS: [&str; 3] = ["kind", "sector_size", "registered_proof"];
+const SAMPLE_FLAGS: [&str; 4] = ["kind", "sector_size", "registered_proof", "empty"];
+const EMPTY_HELP: &str =
+    "For porep and snap: after the sectors of data, time empty ones too, and report both";
 
 #[derive(clap::Args)]
+#[command(mut_arg("empty", |flag| flag.help(EMPTY_HELP)))]
 pub struct Args {
     #[command(flatten)]
     choice: Choice,
@@ -82,6 +89,7 @@ fn prove(client: &Client, request: &[u8], watch: impl FnMut(&Job)) -> Result<Job
 impl Args {
     pub fn run(self) -> Result<()> {
         let (requests, streams) = self.requests()?;
+        let empty_requests = self.choice.empty.then(|| self.samples(true)).transpose()?;
         let (client, _service) = match &self.url {
             Some(url) => (self.credentials.client(url)?, None),
             None => {
@@ -91,21 +99,17 @@ impl Args {
         };
         let start = Instant::now();
         let kind = prove(&client, &requests[0], |_| ())?.kind;
-        let workload = Workload {
-            client: &client,
-            kind,
-            proofs: self.count as usize,
-            requests: &requests,
-            streams: &streams,
+        let first_proof_seconds = start.elapsed().as_secs_f64();
+        let sweep = |requests: &[Vec<u8>]| -> Result<Vec<Run>> {
+            let proofs = self.count as usize;
+            let workload = Workload { client: &client, kind, proofs, requests, streams: &streams };
+            self.concurrency.iter().map(|&jobs| workload.measure(jobs)).collect()
         };
         let report = Report {
-            first_proof_seconds: start.elapsed().as_secs_f64(),
+            first_proof_seconds,
             provers: client.status()?.provers.into_iter().map(|prover| prover.name).collect(),
-            runs: self
-                .concurrency
-                .iter()
-                .map(|&jobs| workload.measure(jobs))
-                .collect::<Result<_>>()?,
+            runs: sweep(&requests)?,
+            empty_runs: empty_requests.as_deref().map(sweep).transpose()?,
         };
         match self.json {
             true => output::json(&report),
@@ -113,13 +117,17 @@ impl Args {
         }
     }
 
+    /// A different request for each main job of a run, and one more to load the key.
+    fn samples(&self, empty: bool) -> Result<Vec<Vec<u8>>> {
+        let seeds = (0..=u64::from(self.count)).into_par_iter();
+        seeds.map(|seed| Sample { empty, ..self.choice.sample(seed)? }.request()).collect()
+    }
+
     /// The main jobs' requests, and those of `--also`.
     fn requests(&self) -> Result<(Vec<Vec<u8>>, Vec<Stream>)> {
         let Some(file) = self.file.as_ref().or(self.input.as_ref()) else {
             let streams = Stream::all(&self.also, self.choice.sample(0)?.proof_type.circuit)?;
-            let seeds = (0..=u64::from(self.count)).into_par_iter();
-            let samples = seeds.map(|seed| self.choice.sample(seed)?.request());
-            return Ok((samples.collect::<Result<_>>()?, streams));
+            return Ok((self.samples(false)?, streams));
         };
         let request = self.sector.read_request(file)?;
         let mut streams = Vec::new();

@@ -12,7 +12,11 @@ pub struct Report {
     pub provers: Vec<String>,
     /// From its POST to its proof, with the key's load or generation.
     pub first_proof_seconds: f64,
+    /// Of sectors of data, or of the input file.
     pub runs: Vec<Run>,
+    /// With `--empty`: the same runs, of empty sectors.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub empty_runs: Option<Vec<Run>>,
 }
 
 /// Its proofs, latencies and stages are the main kind's, except in `kinds`.
@@ -22,8 +26,10 @@ pub struct Run {
     pub proofs: usize,
     /// From the first POST to the last proof, over the number of proofs.
     pub seconds_per_proof: f64,
-    /// In the steady state, which takes three proofs or more.
+    /// In the steady state, if the run is long enough to have one.
     pub seconds_between_proofs: Option<f64>,
+    /// From the first POST to each proof, in order.
+    pub end_seconds: Vec<f64>,
     pub latency_p50_seconds: f64,
     pub latency_p95_seconds: f64,
     pub latency_max_seconds: f64,
@@ -65,22 +71,32 @@ pub fn percentile(values: &mut [f64], percent: usize) -> f64 {
     values.get((percent * values.len()).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)
 }
 
-/// The mean time from one proof to the next. The last does not count, since no later job is prepared
-/// beside it.
-pub fn steady_interval(ends: &mut [f64]) -> Option<f64> {
-    ends.sort_by(f64::total_cmp);
-    let [first, between @ .., last_but_one, _] = ends else { return None };
-    Some((*last_but_one - *first) / (between.len() + 1) as f64)
+/// The mean time from one proof to the next, given the proofs' times in order.
+///
+/// The first `concurrency` jobs are posted at once. They overtake each other, and if they end
+/// together, the next job is prepared while the prover idles. So the count starts at that next job's
+/// proof. The last proof does not count, since no later job is prepared beside it. The service
+/// prepares just one job ahead, so the proofs before the last are still in the steady state.
+pub fn steady_interval(ends: &[f64], concurrency: usize) -> Option<f64> {
+    let uneven = if concurrency > 1 { concurrency } else { 0 };
+    let [first, between @ .., last_but_one, _] = ends.get(uneven..)? else { return None };
+    Some((last_but_one - first) / (between.len() + 1) as f64)
 }
 
 impl Report {
-    /// A row for each measure, and a column for each concurrency.
+    /// A row for each measure, and a column for each run.
     pub fn table(&self) -> String {
         let (provers, first) = (self.provers.join(", "), self.first_proof_seconds);
         let mut table = format!("{provers}; first proof after {first:.2} s");
+        if let Some(empty_runs) = &self.empty_runs {
+            let cells = |sort: &str, runs: &[Run]| format!("{sort:>12}").repeat(runs.len());
+            let (data, empty) = (cells("data", &self.runs), cells("empty", empty_runs));
+            table += &format!("\n{:<24}{data}{empty}", "sectors");
+        }
+        let runs = || self.runs.iter().chain(self.empty_runs.iter().flatten());
         let mut row = |name: &str, cell: &dyn Fn(&Run) -> String| {
             table += &format!("\n{name:<24}");
-            table.extend(self.runs.iter().map(|run| format!("{:>12}", cell(run))));
+            table.extend(runs().map(|run| format!("{:>12}", cell(run))));
         };
         row("concurrency", &|run| run.concurrency.to_string());
         row("proofs", &|run| run.proofs.to_string());
@@ -123,8 +139,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_steady_interval_leaves_out_the_start_and_the_last_proof() {
-        assert_eq!(steady_interval(&mut [19.0, 9.0, 13.0, 20.0]), Some(5.0));
-        assert_eq!(steady_interval(&mut [9.0, 13.0]), None);
+    fn the_steady_interval_leaves_out_the_first_jobs_and_the_last_proof() {
+        let overtaking = [8.0, 9.5, 13.0, 17.0, 21.0, 25.0, 28.0];
+        let together = [12.8, 12.9, 13.0, 18.0, 22.0, 26.0, 29.0];
+        for ends in [overtaking, together] {
+            assert_eq!(steady_interval(&ends, 3), Some(4.0));
+            assert_eq!(steady_interval(&ends[..6], 3), Some(4.0));
+            assert_eq!([3, 9].map(|jobs| steady_interval(&ends[..5], jobs)), [None; 2]);
+        }
+    }
+
+    #[test]
+    fn jobs_that_come_one_at_a_time_are_steady_from_the_first() {
+        assert_eq!(steady_interval(&[5.0, 10.0, 15.0], 1), Some(5.0));
+        assert_eq!(steady_interval(&[5.0, 10.0], 1), None);
     }
 }

@@ -126,6 +126,7 @@ impl Workload<'_> {
         let proved: Vec<Proved> = results?.into_iter().flatten().collect();
         let mut ends: Vec<f64> =
             proved.iter().map(|job| (job.ended - start).as_secs_f64()).collect();
+        ends.sort_by(f64::total_cmp);
         let mut latencies: Vec<f64> =
             proved.iter().map(|job| (job.ended - job.posted).as_secs_f64()).collect();
         let mut stage_ms = BTreeMap::<String, u64>::new();
@@ -141,7 +142,8 @@ impl Workload<'_> {
             concurrency,
             proofs,
             seconds_per_proof: percentile(&mut ends, 100) / proofs as f64,
-            seconds_between_proofs: steady_interval(&mut ends),
+            seconds_between_proofs: steady_interval(&ends, concurrency as usize),
+            end_seconds: ends,
             latency_p50_seconds: percentile(&mut latencies, 50),
             latency_p95_seconds: percentile(&mut latencies, 95),
             latency_max_seconds: percentile(&mut latencies, 100),
