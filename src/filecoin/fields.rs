@@ -32,16 +32,22 @@ pub fn binary<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     })
 }
 
+/// Standard base64, with or without padding.
+pub(super) const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
 /// Standard base64, with or without padding and line breaks.
 pub fn base64(name: &str, text: &str) -> Result<Vec<u8>, Invalid> {
-    const ENGINE: GeneralPurpose = GeneralPurpose::new(
-        &alphabet::STANDARD,
-        GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-    );
-    let wrapped = text.bytes().any(|byte| byte.is_ascii_whitespace());
-    let text: Cow<str> =
-        if wrapped { text.split_ascii_whitespace().collect() } else { text.into() };
-    ENGINE.decode(&*text).map_err(|error| malformed(name, format_args!("is not base64: {error}")))
+    // Looking for line breaks takes as long as decoding, so only a text that fails is searched.
+    let decoded = BASE64.decode(text).or_else(|error| {
+        match text.bytes().any(|byte| byte.is_ascii_whitespace()) {
+            true => BASE64.decode(text.split_ascii_whitespace().collect::<String>()),
+            false => Err(error),
+        }
+    });
+    decoded.map_err(|error| malformed(name, format_args!("is not base64: {error}")))
 }
 
 fn bytes32(name: &str, bytes: &[u8]) -> Result<[u8; 32], Invalid> {

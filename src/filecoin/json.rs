@@ -90,12 +90,22 @@ pub fn object<'a, T: Deserialize<'a>>(
 }
 
 /// The same for an object that has no long string anywhere.
-pub fn short_strings<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T, Invalid> {
+pub fn short_strings<'a, T: Deserialize<'a>>(name: &str, bytes: &'a [u8]) -> Result<T, Invalid> {
     let bytes = braced(name, bytes)?;
     if after_long_strings(bytes).next().is_some() {
         return Err(malformed(name, format_args!("has a string of over {SHORT_BYTES} bytes")));
     }
     parse(name, bytes, |source| T::deserialize(source))
+}
+
+/// The value that `bytes` start with, and what follows it. `None` if the value is invalid, or if
+/// `bytes` have a long string anywhere.
+pub(super) fn leading<T: DeserializeOwned>(bytes: &[u8]) -> Option<(T, &[u8])> {
+    if after_long_strings(bytes).next().is_some() {
+        return None;
+    }
+    let mut values = Source::from_slice(bytes).into_iter();
+    Some((values.next()?.ok()?, &bytes[values.byte_offset()..]))
 }
 
 /// Any value, from a file of the user's own, whose errors may take any memory.

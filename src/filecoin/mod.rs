@@ -11,6 +11,7 @@ pub mod json;
 mod lists;
 mod merkle;
 mod owner;
+mod parallel;
 mod porep;
 mod post;
 mod registry;

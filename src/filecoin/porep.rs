@@ -29,12 +29,13 @@ use crate::r1cs::Assignment;
 /// Upstream's aggregation blocks rayon's threads on channels, so two at once can starve its pool.
 static AGGREGATION: Mutex<()> = Mutex::new(());
 
-/// `SealCommitPhase1Output`.
+/// `SealCommitPhase1Output`, with a `C` for each challenge.
 #[derive(Deserialize, Serialize)]
-pub struct Input {
+#[serde(bound(deserialize = "C: Deserialize<'de>"))]
+pub struct Input<C = Challenge> {
     pub registered_proof: RegisteredSealProof,
     #[serde(deserialize_with = "one_entry")]
-    pub vanilla_proofs: Partitions,
+    pub vanilla_proofs: Partitions<C>,
     pub comm_r: Node,
     pub comm_d: Node,
     pub replica_id: Node,
@@ -43,7 +44,7 @@ pub struct Input {
 }
 
 /// One entry, named after the sector size, that holds each partition's challenges.
-pub type Partitions = std::collections::BTreeMap<String, List<List<Challenge>, MOST_PARTITIONS>>;
+pub type Partitions<C> = std::collections::BTreeMap<String, List<List<C>, MOST_PARTITIONS>>;
 
 /// Above a non-interactive PoRep's.
 const MOST_PARTITIONS: usize = 256;

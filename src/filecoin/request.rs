@@ -16,6 +16,7 @@ use super::{
     fields::{self, SEALED, UNSEALED, required},
     json,
     lists::List,
+    parallel,
     porep::Porep,
     post::Post,
     snap::{Commitments, Snap},
@@ -211,8 +212,7 @@ impl RequestBody<'_> {
                     required("sector_number", self.sector_number.as_ref())?,
                 )?;
                 let Text(text) = required("vanilla_proof", self.vanilla_proof.as_ref())?;
-                let input =
-                    json::short_strings("vanilla_proof", &fields::base64("vanilla_proof", text)?)?;
+                let input = parallel::porep_input(text)?;
                 let mut porep = Porep::new(proof_type, prover_id, sector, input)?;
                 porep.circuit_proofs = self.circuit_proofs.unwrap_or(false);
                 Box::new(porep)

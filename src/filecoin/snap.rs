@@ -4,6 +4,7 @@ use anyhow::Result;
 use blstrs::Scalar;
 use ff::PrimeField;
 use filecoin_proofs_api::update;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use storage_proofs_update::{
     Challenges, PublicParams,
@@ -126,8 +127,9 @@ impl Snap {
             )?;
             Ok(partition)
         };
-        let partitions =
-            vanilla_proofs.iter().enumerate().map(read).collect::<Result<_, Invalid>>()?;
+        // In two steps, so that the error is the first partition's whichever thread ends first.
+        let outcomes: Vec<_> = vanilla_proofs.par_iter().enumerate().map(read).collect();
+        let partitions = outcomes.into_iter().collect::<Result<_, Invalid>>()?;
         Ok(Self {
             proof_type,
             params,

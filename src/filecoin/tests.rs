@@ -7,7 +7,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use blstrs::Scalar;
 use clap::ValueEnum;
 use filecoin_proofs::{
-    DefaultPieceHasher, FallbackPoStSectorProof, parameters, partition_vanilla_proofs,
+    DefaultPieceHasher, FallbackPoStSectorProof, PaddedBytesAmount, parameters,
+    partition_vanilla_proofs, pieces::zero_padding,
 };
 use filecoin_proofs_api::seal::SealCommitPhase1Output;
 use serde_json::Value;
@@ -210,7 +211,12 @@ fn padded_window_posts_of_every_type_match_upstream() {
     }
 }
 
-fn snap_synthesis<T: Tree>(size: SectorSize, body: &Value, k: usize) -> Synthesis {
+/// Partition `k`'s public inputs, once upstream has accepted every partition's vanilla proof.
+fn verified_snap_inputs<T: Tree>(
+    size: SectorSize,
+    body: &Value,
+    k: usize,
+) -> storage_proofs_update::PublicInputs {
     let commitment =
         |name: &str| fields::commitment(name, body[name].as_str().unwrap(), 0).unwrap();
     let inputs = storage_proofs_update::PublicInputs {
@@ -222,6 +228,12 @@ fn snap_synthesis<T: Tree>(size: SectorSize, body: &Value, k: usize) -> Synthesi
     };
     let (params, partitions) = (snap_params(size), vanilla_proofs::<PartitionProof<T>>(body));
     assert!(EmptySectorUpdate::<T>::verify_all_partitions(&params, &inputs, &partitions).unwrap());
+    inputs
+}
+
+fn snap_synthesis<T: Tree>(size: SectorSize, body: &Value, k: usize) -> Synthesis {
+    let inputs = verified_snap_inputs::<T>(size, body, k);
+    let (params, partitions) = (snap_params(size), vanilla_proofs::<PartitionProof<T>>(body));
     let circuit =
         EmptySectorUpdateCompound::<T>::circuit(&inputs, (), &partitions[k], &params, Some(k))
             .unwrap();
@@ -234,6 +246,25 @@ fn small_snaps_match_upstream() {
     for (size, k) in [(SectorSize::KiB2, 0), (SectorSize::MiB8, 2)] {
         let (body, statement) = parsed(current(Kind::Snap, size));
         assert_partition(&*statement, k, &with_tree!(size, snap_synthesis(size, &body, k)));
+    }
+}
+
+#[test]
+fn empty_samples_are_valid_and_commit_to_a_sector_of_zeros() {
+    for size in [SectorSize::KiB2, SectorSize::GiB32] {
+        let empty = |kind: Kind| Sample { empty: true, ..current(kind, size) };
+        let of_zeros = zero_padding(PaddedBytesAmount(size.bytes()).into()).unwrap().commitment;
+
+        let (body, statement) = parsed(empty(Kind::Porep));
+        let output: SealCommitPhase1Output =
+            serde_json::from_slice(&decoded(&body["vanilla_proof"])).unwrap();
+        assert_eq!(output.comm_d, of_zeros);
+        assert_first_blocks(&*statement, 0, 1, &with_tree!(size, porep_synthesis(&body, 1)).0);
+
+        let (body, statement) = parsed(empty(Kind::Snap));
+        assert_eq!(body["comm_d_new"], hex::encode(of_zeros));
+        with_tree!(size, verified_snap_inputs(size, &body, 0));
+        statement.witnesses(0..1, 0..0).unwrap().unwrap();
     }
 }
 
@@ -263,6 +294,16 @@ fn every_snap_is_recorded_from_one_challenge() {
     for &size in SectorSize::value_variants() {
         with_tree!(size, assert_snap_recordings_agree(size, None));
     }
+}
+
+#[test]
+fn a_snaps_error_is_that_of_its_first_bad_partition() {
+    let (mut body, _) = parsed(current(Kind::Snap, SectorSize::MiB8));
+    // The later partition fails sooner.
+    body["vanilla_proofs"][1] = body["vanilla_proofs"][0].clone();
+    body["vanilla_proofs"][2] = "AAAA".into();
+    let error = Request::parse(body.to_string().as_bytes()).err().unwrap().to_string();
+    assert_eq!(error, "vanilla_proofs[1] does not answer the challenges of partition 1");
 }
 
 #[test]

@@ -15,6 +15,7 @@ use super::{
     error::ServiceError,
     identity::Identity,
     provenance,
+    resources::ParsingPool,
     runner::Runner,
     trace,
 };
@@ -98,6 +99,7 @@ pub struct Intake {
     pub(super) admission: Arc<Admission>,
     pub(super) provers: Arc<Provers>,
     pub(super) runner: Arc<Runner>,
+    pub(super) parsing_pool: ParsingPool,
     pub(super) max_queued: usize,
 }
 
@@ -174,7 +176,9 @@ impl Intake {
         let parsing = self.admission.parsing(body.class(), body.len).await?;
         let is_json = matches!(format, Format::Json { .. });
         let (bytes, caller, notes) = (body.read().await?, identity.clone(), remarks.clone());
-        let mut upload = compute(move || Upload::new(bytes, format, &caller, &notes)).await??;
+        let (pool, class) = (self.parsing_pool.clone(), body.class());
+        let read = move || pool.run(class, || Upload::new(bytes, format, &caller, &notes));
+        let mut upload = compute(read).await??;
         let idempotency = upload.fingerprint.take().map(|fingerprint| {
             let keys = self.provers.keys.clone();
             let is_of_our_keys =
@@ -182,13 +186,14 @@ impl Intake {
             Idempotency { fingerprint, repeats, is_of_our_keys }
         });
         // A repeat of sealing needs no parsing, and is answered during a drain too.
-        if let Some(idempotency) = idempotency.as_ref().filter(|_| body.class() == Class::Sealing)
+        if let Some(idempotency) = idempotency.as_ref().filter(|_| class == Class::Sealing)
             && let Some(earlier) = self.queue.earlier(idempotency).await?
         {
             return self.answer(&identity, earlier, 0);
         }
         let request = upload.json.clone();
-        let (job, statement) = self.check(id, identity.clone(), upload, remarks.clone()).await?;
+        let (job, statement) =
+            self.check(id, identity.clone(), class, upload, remarks.clone()).await?;
         remarks.ignored().iter().for_each(|remark| warn!("{remark}"));
 
         let (circuit, class) = (statement.circuit(), Class::from(job.kind));
@@ -248,20 +253,24 @@ impl Intake {
         }
     }
 
-    /// Parses the upload, unless that is done, and refuses what could never be proved.
+    /// Parses the upload, unless that is done, and refuses what could never be proved. `class` is
+    /// the one that its body has waited in.
     async fn check(
         &self,
         id: Uuid,
         identity: Arc<Identity>,
+        class: Class,
         upload: Upload,
         remarks: Arc<Remarks>,
     ) -> Result<(Job, Box<dyn Statement>), ServiceError> {
         let (provers, runner, span) =
             (self.provers.clone(), self.runner.clone(), trace::context_of(&Span::current()));
+        let pool = self.parsing_pool.clone();
         let check = compute(move || {
             let Upload { json, checksum, parsed, .. } = upload;
+            let parse = || pool.run(class, || Request::parse_noting(&json, &remarks));
             let Request { miner_id, subject, priority, deadline, statement } =
-                parsed.map_or_else(|| Request::parse_noting(&json, &remarks), Ok)?;
+                parsed.map_or_else(parse, Ok)?;
             let circuit = statement.circuit();
             if Class::from(circuit.kind) == Class::Sealing && runner.is_draining() {
                 return Err(ServiceError::Draining);

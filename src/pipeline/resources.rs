@@ -25,6 +25,7 @@ pub const SHORTAGE_PAUSE: Duration = Duration::from_secs(1);
 pub struct Resources {
     pub admission: Arc<Admission>,
     pub provers: Arc<Provers>,
+    pub parsing_pool: ParsingPool,
     witness_pool: Arc<ThreadPool>,
     /// Threads for critical PoSts' witnesses, which would otherwise wait until the other pool is idle.
     urgent_pool: Arc<ThreadPool>,
@@ -43,6 +44,7 @@ impl Resources {
             provers,
             witness_pool: pool("witness")?,
             urgent_pool: pool("urgent-witness")?,
+            parsing_pool: ParsingPool(pool("parsing")?),
         })
     }
 
@@ -50,6 +52,17 @@ impl Resources {
     pub fn pool(&self, rank: &Rank) -> Arc<ThreadPool> {
         let is_urgent = rank.level().is_critical_post();
         Arc::clone(if is_urgent { &self.urgent_pool } else { &self.witness_pool })
+    }
+}
+
+/// The threads that parse sealing's requests. They do nothing else, so no PoSt's work waits for them.
+#[derive(Clone)]
+pub struct ParsingPool(Arc<ThreadPool>);
+
+impl ParsingPool {
+    /// Runs the parser of a request of this class, and blocks. A PoSt's runs on the caller's thread.
+    pub fn run<T: Send>(&self, class: Class, parser: impl FnOnce() -> T + Send) -> T {
+        if class == Class::Sealing { self.0.install(parser) } else { parser() }
     }
 }
 

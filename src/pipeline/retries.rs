@@ -68,7 +68,9 @@ impl Proving<'_> {
                 return Ok(statement);
             }
             let request = claim.request().await?;
-            Ok::<_, JobError>(self.threads.run(move || Request::parse(&request)).await??.statement)
+            let (pool, class) = (self.resources.parsing_pool.clone(), claim.rank.class());
+            let parse = move || pool.run(class, || Request::parse(&request));
+            Ok::<_, JobError>(self.threads.run(parse).await??.statement)
         };
         Ok(stage(self.ticket, debug_span!("parse"), |t| &mut t.parse_ms, parse).await?.into())
     }

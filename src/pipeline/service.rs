@@ -90,12 +90,14 @@ impl Service {
         let provers = Provers::start(launches, WatchedKeys::start(keys).await?, provers).await?;
         let resources = Arc::new(Resources::new(admission.clone(), provers.clone())?);
         let canary = Canary::start(resources.clone(), canary_interval);
+        let parsing_pool = resources.parsing_pool.clone();
         let runner = Runner::start(queue.clone(), resources, metrics.clone()).await;
         let intake = Arc::new(Intake {
             queue: queue.clone(),
             admission: admission.clone(),
             provers: provers.clone(),
             runner: runner.clone(),
+            parsing_pool,
             max_queued,
         });
         let (refusals, denials, uploads) = Default::default();
