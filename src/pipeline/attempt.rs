@@ -51,19 +51,20 @@ impl Attempt<'_> {
         let range = |batch: usize| batch * partitions / batches..(batch + 1) * partitions / batches;
         self.ticket.update(|job| job.progress.partitions_done = 0);
 
-        // Every partition is checked before any reaches a prover.
-        let mut queued = self.queue(0..partitions, range(0)).await?;
+        // The first batch checks every partition, so a bad request costs at most its early groups.
+        let mut queued = self.queue(range(0), partitions).await?;
         let mut made = Made::default();
         for batch in 1..batches {
             // Together, since the next batch may wait for the turn that this one holds.
-            let next = self.queue(range(batch), range(batch));
+            let next = self.queue(range(batch), range(batch).end);
             (queued, ()) = try_join(next, self.assemble(queued, &mut made)).await?;
         }
         self.assemble(queued, &mut made).await?;
         Ok(made)
     }
 
-    async fn queue(&self, check: Range<usize>, keep: Range<usize>) -> Result<Batch<'_>, JobError> {
+    /// Queues the tasks of the partitions in `keep`. It also checks those up to `checked_end`.
+    async fn queue(&self, keep: Range<usize>, checked_end: usize) -> Result<Batch<'_>, JobError> {
         let (Resources { admission, provers, .. }, rank) = (self.resources, &self.ticket.rank);
         let (job, stored_bytes) = (self.ticket.id, self.need.stored_bytes);
         let turns = async {
@@ -73,27 +74,70 @@ impl Attempt<'_> {
         let (turn, synthesis) = turns.instrument(debug_span!("turn", partitions = ?keep)).await?;
         // Not before its turn, which a job of a lower rank may hold while it waits to evict this key.
         let key_hold = provers.hold_key(job, rank, self.key);
-        let witnesses = self.witnesses(check, keep.clone()).await?;
+
+        let (mut witnesses, mut quotients) = (Vec::new(), Vec::new());
+        let mut rest = keep.clone();
+        while let Some(early) = self.early_group(&rest, witnesses.len()) {
+            let made = match self.witnesses(early.clone(), early.clone()).await {
+                // The check of all the rest finds this defect again, and a PoSt's other bad sectors.
+                Err(JobError::Failure(_)) => break,
+                made => made?,
+            };
+            quotients.extend(self.push(self.quotients(early.clone(), &made).collect()));
+            witnesses.extend(made);
+            rest.start = early.end;
+        }
+        let made = self.witnesses(rest.start..checked_end, rest.clone()).await?;
         drop(synthesis);
 
-        let work = |step: Step, partitions: Range<usize>, witnesses: Vec<Arc<SharedWitness>>| {
-            let (rank, span, avoid) = (rank.clone(), Span::current(), self.avoid.clone());
-            Work {
-                job,
-                is_canary: self.ticket.tested.is_some(),
-                rank,
-                span,
-                step,
-                partitions,
-                witnesses,
-                avoid,
-            }
-        };
-        let mut works = vec![work(Step::Sums, keep.clone(), witnesses.clone())];
-        works.extend(keep.zip(witnesses).map(|(k, z)| work(Step::Quotient, k..k + 1, vec![z])));
-        let pending = provers.push((self.key, self.need), works).into_iter();
-        let mut quotients: Vec<Pending> = pending.map(FutureExt::boxed).collect();
-        Ok(Batch { _permit: turn, _key_hold: key_hold, sums: quotients.remove(0), quotients })
+        witnesses.extend(made.iter().cloned());
+        let mut works = vec![self.work(Step::Sums, keep, witnesses)];
+        works.extend(self.quotients(rest, &made));
+        let mut pending = self.push(works);
+        let sums = pending.remove(0);
+        quotients.extend(pending);
+        Ok(Batch { _permit: turn, _key_hold: key_hold, sums, quotients })
+    }
+
+    /// The partitions to send ahead of the `rest` of a batch, after `sent` others.
+    ///
+    /// Provers that lack work get one partition as soon as all the cores can make it, then two, then
+    /// four. Each group is made while they prove the one before. The last comes with the batch's sums.
+    fn early_group(&self, rest: &Range<usize>, sent: usize) -> Option<Range<usize>> {
+        let group = rest.start..rest.start + sent + 1;
+        let is_wanted = || sent > 0 || self.resources.provers.lack_work_for(self.key);
+        (group.end < rest.end && is_wanted()).then_some(group)
+    }
+
+    fn work(
+        &self,
+        step: Step,
+        partitions: Range<usize>,
+        witnesses: Vec<Arc<SharedWitness>>,
+    ) -> Work {
+        Work {
+            job: self.ticket.id,
+            is_canary: self.ticket.tested.is_some(),
+            rank: self.ticket.rank.clone(),
+            span: Span::current(),
+            step,
+            partitions,
+            witnesses,
+            avoid: self.avoid.clone(),
+        }
+    }
+
+    fn quotients(
+        &self,
+        partitions: Range<usize>,
+        witnesses: &[Arc<SharedWitness>],
+    ) -> impl Iterator<Item = Work> {
+        partitions.zip(witnesses).map(|(k, z)| self.work(Step::Quotient, k..k + 1, vec![z.clone()]))
+    }
+
+    fn push(&self, works: Vec<Work>) -> Vec<Pending> {
+        let pending = self.resources.provers.push((self.key, self.need), works);
+        pending.into_iter().map(FutureExt::boxed).collect()
     }
 
     async fn witnesses(

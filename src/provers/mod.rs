@@ -206,6 +206,11 @@ impl Provers {
         KeyHold { provers: self, job }
     }
 
+    /// Whether a task of this key would be next on a prover, and would need no load.
+    pub fn lack_work_for(&self, key: KeyId) -> bool {
+        self.scheduler.lock().lacks_work_for(key)
+    }
+
     /// Queues the tasks together, so that each prover knows what follows its first.
     pub fn push(
         &self,

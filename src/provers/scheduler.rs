@@ -79,6 +79,12 @@ impl Scheduler {
         Some(tasks.find(|task| task.work().is_some_and(|work| work.job == job))?.key)
     }
 
+    /// Whether a prover in service has this key loaded, and no job's task waits.
+    pub fn lacks_work_for(&self, key: KeyId) -> bool {
+        self.slots.iter().any(|slot| slot.in_service() && slot.residency(key).is_some())
+            && self.waiting.iter().all(|(task, _)| task.work().is_none())
+    }
+
     /// How long a prover's new strikes have it set aside, if at all.
     pub fn take_rest(&mut self, prover: usize) -> Option<Duration> {
         let mut others = (0..).zip(&self.slots).filter(|&(index, _)| index != prover);

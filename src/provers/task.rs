@@ -140,10 +140,10 @@ impl Task {
         }
     }
 
-    /// The least goes first: loads on request, then the jobs' tasks, then preloads.
+    /// The least goes first: loads on request, then the jobs' tasks, then preloads. One job's tasks
+    /// go in the order in which it queued them.
     pub fn order(&self) -> impl Ord + use<> {
-        let among_jobs =
-            self.work().map(|work| (work.rank.order(), work.partitions.start, work.step));
+        let among_jobs = self.work().map(|work| work.rank.order());
         (matches!(self.goal(), Goal::Preload(_)), among_jobs, self.id)
     }
 

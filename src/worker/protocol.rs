@@ -32,7 +32,7 @@ pub enum StartError {
     Broken(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Step {
     /// The MSMs over A, B and L, for a batch of partitions.
     Sums,

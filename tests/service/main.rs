@@ -16,6 +16,7 @@ mod denials;
 mod devices;
 mod doctor;
 mod durability;
+mod early_start;
 #[cfg(feature = "cuda")]
 mod emulator;
 mod fetch;

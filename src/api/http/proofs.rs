@@ -45,7 +45,7 @@ fn parsed(id: Id) -> Result<Uuid, Problem> {
 /// Submit a job
 ///
 /// The body is read as JSON whatever its content type. Faults that only hashing the Merkle paths
-/// can find fail the job instead, before any of it reaches a prover.
+/// can find fail the job instead.
 #[utoipa::path(
     post,
     path = "/proofs",
