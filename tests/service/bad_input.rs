@@ -1,4 +1,4 @@
-//! Each bad request gets an error that names its cause, and none reaches a prover.
+//! Each bad request gets an error that names its cause, and none has a key loaded.
 
 use serde_json::{Value, json};
 
