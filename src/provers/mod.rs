@@ -177,7 +177,7 @@ impl Provers {
 
     /// Forgets the workers that a job has cost, once it has ended.
     pub fn forget(&self, job: Uuid) {
-        self.scheduler.lock().kills.remove(&job);
+        self.scheduler.lock().forget(job);
     }
 
     pub fn count(&self) -> usize {

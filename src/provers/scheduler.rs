@@ -1,6 +1,10 @@
 //! The tasks that wait and the provers that there are. Every change ends in the moves that it allows.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tracing::{Span, info};
 use uuid::Uuid;
@@ -48,15 +52,34 @@ pub struct Scheduler {
     pub post_waits: bool,
     /// For each job that has gone back to the queue for its lost workers, or has killed a sound
     /// prover: how many it has killed.
-    pub kills: HashMap<Uuid, u32>,
+    kills: HashMap<Uuid, u32>,
+    /// For each job that has been on a worker when that was lost: how often.
+    losses: HashMap<Uuid, u32>,
     /// The tasks that wait for a prover, each with the span of its wait.
     waiting: Vec<(Task, Span)>,
 }
 
 impl Scheduler {
     pub fn new(slots: Vec<Slot>, priority_lock: Arc<PriorityLock>) -> Self {
-        let (active_jobs, needs, unloadable, post_waits, kills, waiting) = Default::default();
-        Self { slots, priority_lock, active_jobs, needs, unloadable, post_waits, kills, waiting }
+        let (active_jobs, needs, unloadable, post_waits, kills, losses, waiting) =
+            Default::default();
+        Self {
+            slots,
+            priority_lock,
+            active_jobs,
+            needs,
+            unloadable,
+            post_waits,
+            kills,
+            losses,
+            waiting,
+        }
+    }
+
+    /// Forgets the workers that a job has cost.
+    pub fn forget(&mut self, job: Uuid) {
+        self.kills.remove(&job);
+        self.losses.remove(&job);
     }
 
     /// Refuses what no prover could ever hold. One that has yet to start may hold anything.
@@ -145,7 +168,15 @@ impl Scheduler {
     /// Makes every move that can be made.
     pub fn dispatch(&mut self) {
         self.waiting.retain(|(task, _)| !task.is_abandoned());
-        self.waiting.sort_by_cached_key(|(task, _)| task.order());
+        // A job that kills its worker would otherwise be first again after every restart. No other job
+        // could then show that the prover is sound, which is what lets that one fail.
+        let is_in_doubt = self
+            .slots
+            .iter()
+            .filter(|slot| slot.in_service())
+            .all(|slot| slot.strikes.is_in_doubt());
+        let losses = |job: Uuid| self.losses.get(&job).filter(|_| is_in_doubt).unwrap_or(&0);
+        self.waiting.sort_by_cached_key(|(task, _)| task.order(|job| losses(job) / MOST_FAULTS));
         while let Some(next) = self.next_move() {
             match next {
                 Move::Load { task, prover, room } => {
@@ -282,6 +313,8 @@ impl Scheduler {
             .filter(|&job| self.slots[prover].strikes.is_sound_but_for(job));
         let kills = killer
             .map_or(0, |job| *self.kills.entry(job).and_modify(|kills| *kills += 1).or_insert(1));
+        let jobs: HashSet<Uuid> = tasks.iter().filter_map(|task| Some(task.work()?.job)).collect();
+        jobs.into_iter().for_each(|job| *self.losses.entry(job).or_default() += 1);
         for mut task in tasks {
             task.faults += 1;
             match task.purpose {
@@ -340,10 +373,14 @@ mod tests {
 
     /// Queues a task, and returns its witness's id and what keeps it from being abandoned.
     fn push(scheduler: &mut Scheduler, arrival: i64) -> (u64, impl Sized + use<>) {
+        push_for(scheduler, Uuid::new_v4(), arrival)
+    }
+
+    fn push_for(scheduler: &mut Scheduler, job: Uuid, arrival: i64) -> (u64, impl Sized + use<>) {
         let witness = SharedWitness::from(pack(&[Scalar::from(2)]));
         let (id, (reply, result)) = (witness.sent.id, oneshot::channel());
         let work = Work {
-            job: Uuid::new_v4(),
+            job,
             is_canary: false,
             rank: Rank::new(Class::Window, Priority::High, None, arrival),
             span: Span::none(),
@@ -355,6 +392,39 @@ mod tests {
         scheduler.put(Task::new(KEY, NEED, false, Purpose::Prove(work, reply)));
         scheduler.dispatch();
         (id, result)
+    }
+
+    #[test]
+    fn a_job_that_has_cost_three_workers_lets_others_go_first_until_a_proof_is_verified() {
+        let slot = Slot::new(0, Duration::from_secs(60), true);
+        let scheduler = &mut Scheduler::new(vec![slot], Arc::default());
+        // The witness that a new worker is first asked to prove.
+        let restart = |scheduler: &mut Scheduler| {
+            let (caller, calls) = Caller::recorded();
+            let state = State { memory: Memory::private(1 << 30), ..State::default() };
+            scheduler.slots[0].connect(0, caller, state);
+            scheduler.dispatch();
+            let residency = Residency { bytes: 1, streams: false, has_side_lane: false };
+            scheduler.answer(0, calls()[0].0, Ok((Answer::Loaded(residency), Vec::new()))).unwrap();
+            scheduler.dispatch();
+            calls().into_iter().find_map(|(_, call)| match call {
+                Call::Prove { witnesses, .. } => Some(witnesses[0].id),
+                _ => None,
+            })
+        };
+        let [deadly, other] = [0, 1].map(|arrival| push(scheduler, arrival));
+        let job = scheduler.waiting[0].0.work().unwrap().job;
+        for _ in 0..MOST_FAULTS {
+            assert_eq!(restart(scheduler), Some(deadly.0));
+            scheduler.withdraw(0, Some("it has crashed"));
+            scheduler.slots[0].strikes.add(Some(job));
+        }
+        let deadly = push_for(scheduler, job, 0);
+        assert_eq!(restart(scheduler), Some(other.0));
+
+        scheduler.withdraw(0, None);
+        scheduler.slots[0].strikes.credit();
+        assert_eq!(restart(scheduler), Some(deadly.0));
     }
 
     #[test]

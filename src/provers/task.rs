@@ -141,9 +141,9 @@ impl Task {
     }
 
     /// The least goes first: loads on request, then the jobs' tasks, then preloads. One job's tasks
-    /// go in the order in which it queued them.
-    pub fn order(&self) -> impl Ord + use<> {
-        let among_jobs = self.work().map(|work| work.rank.order());
+    /// go in the order in which it queued them. Among jobs, less `suspicion` comes before a higher rank.
+    pub fn order<F: Fn(Uuid) -> u32>(&self, suspicion: F) -> impl Ord + use<F> {
+        let among_jobs = self.work().map(|work| (suspicion(work.job), work.rank.order()));
         (matches!(self.goal(), Goal::Preload(_)), among_jobs, self.id)
     }
 
