@@ -52,10 +52,11 @@ keys:
   kinds: [porep, snap, window_post, winning_post]
   sectorSizes: [32GiB]
   # What a pod does first: `fetch` what is missing and check it all, only `verify`, or `none`.
+  # A volume that has derived keys in place of .params files needs `verify`, or those are fetched again.
   init: fetch
   # Where `fetch` downloads from, with commas between several. Empty for Filecoin's public gateways.
   gateway: ""
-  # Of the kinds, those to derive faster keys for, once for each volume: porep, snap or both.
+  # Of the kinds, those to derive faster keys for, once for each volume: porep, snap or window_post.
   derive: []
   # Of the kinds, those whose keys are loaded before a replica is ready.
   preload: [winning_post]

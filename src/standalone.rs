@@ -174,8 +174,8 @@ impl<B: Backend> Loader<B> {
             Some((_, key)) => key,
             None => {
                 keys.generate(id.circuit, &self.backend).map_err(bad_key)?;
-                keys.write_verifying_key(id.circuit).map_err(bad_key)?;
                 let plan = keys.plan(id).map_err(bad_key)?;
+                keys.write_verifying_key(id).map_err(bad_key)?;
                 let capacity = self.backend.memory().capacity;
                 plan.lay_out(need, capacity).map_err(|error| {
                     let (circuit, device) = (id.circuit, self.backend.describe());
@@ -248,6 +248,9 @@ impl<B: Backend> Engine for Loader<B> {
                 Err(error) => return Err(error),
             }
         }
-        Err(last.expect("the public key is always a choice"))
+        Err(match last.expect("a circuit has a key to choose") {
+            Error { kind: kind @ ErrorKind::Rejected, .. } => kind.error(keys.rejection(circuit)),
+            error => bad_key(keys.with_remedy(circuit, Dependency::Key.fault(error)).into()),
+        })
     }
 }

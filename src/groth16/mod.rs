@@ -20,6 +20,7 @@ mod transposed;
 mod trapdoor;
 
 pub use derive::DERIVE_STEPS;
+pub use derived_file::DerivedFile;
 pub use key::{Key, Plan};
 pub use key_file::KeyFile;
 pub use lane::{Ahead, Task};

@@ -1,6 +1,7 @@
 //! A folder of keys under upstream's names: the network's, or development keys, never both.
 //!
-//! This file names its files. `judge.rs` reads them, and `writing.rs` makes them.
+//! This file names its files. `pair.rs` opens them for proving, `judge.rs` reports on them, and
+//! `writing.rs` makes them.
 
 use std::{
     ffi::OsStr,
@@ -8,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use storage_proofs_core::{
@@ -17,7 +18,7 @@ use storage_proofs_core::{
 };
 
 use super::{Manifest, digests::Digests, recordings::Recordings};
-use crate::{filecoin::Circuit, groth16::Plan};
+use crate::filecoin::Circuit;
 
 const FOLDER_VARIABLE: &str = "FIL_PROOFS_PARAMETER_CACHE";
 
@@ -111,15 +112,5 @@ impl KeyFolder {
 
     pub(super) fn srs_path(&self) -> PathBuf {
         self.dir.join(parameter_cache_srs_key_path("", 0).file_name().unwrap_or_default())
-    }
-
-    /// A key and its circuit's matrices, ready to load.
-    pub fn plan(&self, KeyId { circuit, derived }: KeyId) -> Result<Plan> {
-        let file = self.open(circuit)?.with_context(|| self.missing(circuit))?;
-        let matrices = self.recordings.get(circuit)?;
-        match derived {
-            true => Plan::derived(&self.derived_path(circuit)?, Some(file), matrices),
-            false => Plan::new(file, matrices),
-        }
     }
 }

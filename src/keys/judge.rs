@@ -1,4 +1,4 @@
-//! The one judge of a key's files, for the service, the library and the commands. It changes no key.
+//! The state of each of a folder's files, by its header or by its digest. It changes no key.
 
 use std::{
     fmt,
@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 
@@ -15,16 +15,12 @@ use super::{
     KeyFolder,
     aggregation::{self, most_aggregated},
     digests::{Record, digest},
-    fetch_command,
+    pair::{FOR_TESTING, NOT_THEIRS, is_version_1},
 };
 use crate::{
     filecoin::{Circuit, Kind, SectorSize},
-    groth16::{KeyFile, Plan},
+    groth16::{DerivedFile, KeyFile, Plan},
 };
-
-const FOR_TESTING: &str = "or use --dev-params to make forgeable keys for testing";
-const NOT_THEIRS: &str =
-    "get the network's into another folder with `proofd params fetch`, or use --dev-params";
 
 /// Which of a circuit's files one is, named as its extension is.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -60,6 +56,8 @@ pub struct Item {
     pub bytes: Option<u64>,
     /// Why it is damaged.
     pub damage: Option<String>,
+    /// Whether it is a derived key of version 1, which needs its `.params` file.
+    pub is_version_1: bool,
 }
 
 impl fmt::Display for Item {
@@ -74,6 +72,24 @@ impl fmt::Display for Item {
 }
 
 impl Item {
+    /// Whether it is there, and nothing is known to be damaged in it.
+    pub fn is_whole(&self) -> bool {
+        matches!(self.state, State::Sound | State::Present | State::Development)
+    }
+
+    /// Its circuit's file of another role.
+    pub fn sibling<'a>(&self, role: Role, items: &'a [Self]) -> Option<&'a Self> {
+        items.iter().find(|other| other.circuit == self.circuit && other.role == role)
+    }
+
+    /// Whether it is a `.params` or `.vk` file that proving can do without, since `items` have a
+    /// derived key that holds all that a prover reads.
+    pub fn is_optional(&self, items: &[Self]) -> bool {
+        let derived = self.sibling(Role::Derived, items);
+        matches!(self.role, Role::Params | Role::Vk)
+            && derived.is_some_and(|derived| derived.is_whole() && !derived.is_version_1)
+    }
+
     /// An error is what is wrong with it.
     fn found(self, state: Result<State>) -> Self {
         let damage = state.as_ref().err().map(|error| format!("{error:#}"));
@@ -86,35 +102,6 @@ impl Item {
 }
 
 impl KeyFolder {
-    /// A circuit's key, if it is whole and this folder accepts it. `None` if it is missing.
-    pub fn open(&self, circuit: Circuit) -> Result<Option<KeyFile>> {
-        let path = self.params_path(circuit)?;
-        let unusable = || format!("the {circuit} key {} is unusable", path.display());
-        if !path.try_exists().with_context(unusable)? {
-            return Ok(None);
-        }
-        let (file, state) = self.read_header(&path).with_context(unusable)?;
-        ensure!(
-            self.is_dev || state != State::Development,
-            "{} is not the network's {circuit} key: {NOT_THEIRS}",
-            path.display()
-        );
-        Ok(Some(file))
-    }
-
-    /// What to say of a circuit that has no key.
-    pub fn missing(&self, circuit: Circuit) -> String {
-        let path = self.params_path(circuit).unwrap_or_default();
-        let missing = format!("the {circuit} key {} is missing", path.display());
-        match self.is_dev {
-            true => missing,
-            false => format!(
-                "{missing}: get it with `{}`, {FOR_TESTING}",
-                fetch_command(circuit, &self.dir)
-            ),
-        }
-    }
-
     /// What upstream reads of the key for aggregation, if this folder accepts that.
     pub fn read_srs(&self) -> Result<Vec<u8>> {
         let path = self.srs_path();
@@ -161,7 +148,9 @@ impl KeyFolder {
             ];
             for (role, path) in paths.into_iter().filter_map(|(role, path)| Some((role, path?))) {
                 let (state, bytes, damage) = (State::Missing, None, None);
-                items.push(self.glance(Item { circuit, role, path, state, bytes, damage })?);
+                let is_version_1 = role == Role::Derived && is_version_1(&path);
+                let item = Item { circuit, role, path, state, bytes, damage, is_version_1 };
+                items.push(self.glance(item)?);
             }
         }
         Ok(items)
@@ -182,30 +171,43 @@ impl KeyFolder {
         Ok(Item { bytes: Some(file.metadata()?.len()), ..item.found(state) })
     }
 
-    /// The verifying key decides which proofs are accepted, so its digest is what tells the
-    /// manifest's keys from others. A damaged point elsewhere can only have a proof rejected.
-    fn read_header(&self, params: &Path) -> Result<(KeyFile, State)> {
-        let file = KeyFile::open(params)?;
-        let found = digest(&file.verifying_key[..])?;
-        let is_listed = self.manifest.lists(&params.with_extension("vk"), &found);
-        Ok((file, if is_listed { State::Present } else { State::Development }))
+    fn by_verifying_key(&self, key: &KeyFile) -> State {
+        if self.is_networks(key) { State::Present } else { State::Development }
+    }
+
+    fn by_derived_header(&self, path: &Path) -> Result<State> {
+        let Some(DerivedFile { key, .. }) = DerivedFile::open(path)? else {
+            return Ok(State::Present);
+        };
+        let source = self.source_of(path);
+        let is_its_own = source.is_none_or(|public| public.verifying_key == key.verifying_key);
+        ensure!(is_its_own, "it is derived from another key");
+        Ok(self.by_verifying_key(&key))
+    }
+
+    /// The key whose verifying key a `.vk` file must repeat.
+    fn owner_of(&self, vk: &Path) -> Option<KeyFile> {
+        let derived = vk.with_extension("derived");
+        self.source_of(&derived).or_else(|| Some(DerivedFile::open(&derived).ok()??.key))
     }
 
     fn by_header(&self, Item { role, path, .. }: &Item, file: &File) -> Result<State> {
         Ok(match role {
-            Role::Params => self.read_header(path)?.1,
-            Role::Vk => match self.read_header(&path.with_extension("params")) {
-                Ok((key, State::Development)) => {
-                    ensure!(key.verifying_key == fs::read(path)?, "it is not its .params file's");
+            Role::Params => self.by_verifying_key(&KeyFile::open(path)?),
+            Role::Derived => self.by_derived_header(path)?,
+            Role::Vk => match self.owner_of(path).filter(|key| !self.is_networks(key)) {
+                Some(key) => {
+                    let owner = key.h.path.extension().unwrap_or_default().display();
+                    ensure!(key.verifying_key == fs::read(path)?, "it is not its .{owner} file's");
                     State::Development
                 }
-                _ => self.by_digest(path, &digest(file)?)?,
+                None => self.by_digest(path, &digest(file)?)?,
             },
             // The network's is thousands of times as long.
             Role::Srs if aggregation::lists(file)?[3].1 == 2 * most_aggregated() => {
                 self.by_digest(path, &digest(file)?).unwrap_or(State::Development)
             }
-            _ => State::Present,
+            Role::Srs => State::Present,
         })
     }
 
@@ -227,14 +229,17 @@ impl KeyFolder {
     }
 
     /// Hashes a large file afresh, through the reader that `watch` makes of it, and remembers the
-    /// digest. A derived key, which no manifest lists, is held against its key and circuit.
+    /// digest. A derived key, which no manifest lists, has its tables checked, and is held against its
+    /// circuit and any public key.
     pub fn read_through<R: Read>(&self, item: Item, watch: impl Fn(File) -> R) -> Result<Item> {
         if item.role == Role::Derived {
-            let Ok(key) = KeyFile::open(&item.path.with_extension("params")) else {
+            let source = self.source_of(&item.path);
+            if !item.is_whole() || item.is_version_1 && source.is_none() {
                 return Ok(item);
-            };
-            let state = Plan::derived(&item.path, Some(key), item.circuit.matrices()?.into());
-            return Ok(item.found(state.map(|_| State::Present)));
+            }
+            let plan = Plan::derived(&item.path, source, item.circuit.matrices()?.into());
+            let state = plan.map(|_| item.state).map_err(|error| anyhow!("{}", error.root_cause()));
+            return Ok(item.found(state));
         }
         if !self.is_hashed(&item) {
             return Ok(item);

@@ -6,8 +6,11 @@ pub mod fetch;
 mod folder;
 pub mod judge;
 mod manifest;
+mod pair;
 mod recordings;
 mod states;
+#[cfg(test)]
+mod tests;
 mod verifier;
 mod watch;
 mod writing;

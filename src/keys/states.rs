@@ -2,22 +2,19 @@
 
 use std::{
     collections::HashMap,
-    fs,
+    fs, mem,
     path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
 use parking_lot::Mutex;
 use tracing::{error, info, warn};
 
 use super::{
-    KeyFolder, KeyId,
-    digests::{FileIdentity, digest},
+    KeyFolder, KeyId, REJECTED,
+    digests::FileIdentity,
+    pair::{Pair, VerifyingKey},
 };
 use crate::{
     filecoin::{Circuit, Kind},
@@ -35,15 +32,6 @@ fn identity(path: &Path) -> Option<FileIdentity> {
     fs::metadata(path).ok().map(FileIdentity::from)
 }
 
-/// What the judge last said of the `.params` file.
-#[derive(Clone, Default, PartialEq)]
-enum Verdict {
-    #[default]
-    Missing,
-    Usable,
-    Unusable(String),
-}
-
 /// What the whole digest of the `.params` file says.
 #[derive(Clone)]
 pub enum Audit {
@@ -53,23 +41,21 @@ pub enum Audit {
     Damaged(String),
 }
 
-#[derive(Clone)]
-pub(super) struct VerifyingKey {
-    pub bytes: Arc<[u8]>,
-    digest: String,
-}
-
 #[derive(Default)]
 struct KeyState {
     params: Option<FileIdentity>,
     derived: Option<FileIdentity>,
-    verdict: Verdict,
+    pair: Pair,
     /// From the last file that was usable. It outlasts that file, for a key that is still loaded.
     verifying_key: Option<VerifyingKey>,
     /// Whether upstream's verifier has that verifying key, and so takes no other.
     is_with_verifier: bool,
     audit: Option<Audit>,
     derived_is_set_aside: bool,
+    /// The version of the last derived key that was usable.
+    derived_version: Option<u32>,
+    /// Whether provers may still hold a derived key of another version than that.
+    has_outdated_copies: bool,
     /// What went wrong in use, and when the key is to be tried again.
     failed: Option<(Fault, Instant)>,
     failures_in_a_row: u32,
@@ -96,52 +82,59 @@ impl KeyStates {
         use_state(self.states.lock().entry(circuit).or_default())
     }
 
-    /// Judges a circuit's key again, unless it was usable and its file is unchanged. `path` is that
-    /// file's. No other method reads the disk.
+    /// Judges a circuit's keys again, unless they were without a flaw and their files are unchanged.
+    /// `path` is the `.params` file's. No other method but the audit reads the disk.
     pub fn look(&self, circuit: Circuit, path: &Path) {
-        let (params, derived) = (identity(path), identity(&path.with_extension("derived")));
-        let is_missing = params.is_none() && path.try_exists().is_ok_and(|exists| !exists);
-        let holds = self.with(circuit, |old| match old.verdict {
-            Verdict::Usable => old.params == params,
-            Verdict::Missing => is_missing,
-            Verdict::Unusable(_) => false,
+        let paths = [path, &path.with_extension("derived")];
+        let [params, derived] = paths.map(identity);
+        let is_missing = || paths.iter().all(|path| path.try_exists().is_ok_and(|exists| !exists));
+        let (old, is_unchanged) = self.with(circuit, |old| {
+            (old.pair.clone(), (old.params, old.derived) == (params, derived))
         });
-        let judged = (!holds).then(|| self.read_verifying_key(circuit));
+        let holds = is_unchanged && old.flaw().is_none() && (old.is_usable() || is_missing());
+        let headers = (!holds).then(|| self.folder.read_headers(circuit));
         self.with(circuit, |state| {
             if (state.params, state.derived) != (params, derived) {
                 self.changes.fetch_add(1, Relaxed);
-                (state.derived_is_set_aside, state.failed, state.failures_in_a_row) = (false, None, 0);
+                (state.derived_is_set_aside, state.failed, state.failures_in_a_row) =
+                    (false, None, 0);
                 state.audit.take_if(|_| state.params != params);
                 (state.params, state.derived) = (params, derived);
             }
+            let Some(headers) = headers else { return };
             let held = state.verifying_key.as_ref().filter(|_| state.is_with_verifier);
-            let verdict = match judged {
-                None => return,
-                Some(Ok(None)) => Verdict::Missing,
-                Some(Ok(Some(found))) if held.is_some_and(|held| held.digest != found.digest) => {
-                    Verdict::Unusable(format!(
-                        "the {circuit} key is now from another setup, and upstream's verifier keeps the first until a restart"
-                    ))
-                }
-                Some(Ok(found)) => {
-                    state.verifying_key = found;
-                    Verdict::Usable
-                }
-                Some(Err(error)) => Verdict::Unusable(format!("{error:#}")),
-            };
-            match (std::mem::replace(&mut state.verdict, verdict.clone()), verdict) {
-                (Verdict::Usable | Verdict::Missing, Verdict::Unusable(why)) => error!("{why}"),
-                (Verdict::Usable, Verdict::Missing) => error!("{}", self.folder.missing(circuit)),
-                (Verdict::Unusable(_), Verdict::Usable) => info!("the {circuit} key is usable again"),
-                _ => {}
+            let (pair, verifying_key) = headers.judge(held);
+            state.verifying_key = verifying_key.or(state.verifying_key.take());
+            self.log_change(circuit, &state.pair, &pair);
+            if let Some(version) = pair.derived_version() {
+                let old = state.derived_version.replace(version);
+                state.has_outdated_copies |= old.is_some_and(|old| old != version);
             }
+            state.pair = pair;
         });
     }
 
-    fn read_verifying_key(&self, circuit: Circuit) -> Result<Option<VerifyingKey>> {
-        let Some(file) = self.folder.open(circuit)? else { return Ok(None) };
-        let digest = digest(&file.verifying_key[..])?;
-        Ok(Some(VerifyingKey { bytes: file.verifying_key.into(), digest }))
+    fn log_change(&self, circuit: Circuit, old: &Pair, new: &Pair) {
+        let was_unusable = !old.is_usable() && !old.is_missing();
+        if !new.is_usable() {
+            if old.is_usable() || old.is_missing() && !new.is_missing() {
+                error!("{}", new.fault(&self.folder, circuit).unwrap_or_default());
+            }
+            return;
+        }
+        if was_unusable {
+            info!("the {circuit} key is usable again");
+        }
+        let used = if new.public.is_usable() { "public" } else { "derived" };
+        match new.flaw() {
+            Some(flaw) if was_unusable || old.flaw().is_none() => {
+                warn!("{flaw}. Jobs go on with the {used} key")
+            }
+            None if old.public.is_usable() && !new.public.is_usable() => {
+                info!("the {circuit} key's .params file is gone. Jobs go on with the derived key")
+            }
+            _ => {}
+        }
     }
 
     /// Counts the changes of files that [`Self::look`] has seen.
@@ -149,12 +142,24 @@ impl KeyStates {
         self.changes.load(Relaxed)
     }
 
+    /// The version of the circuit's derived key, or of the last one that was usable.
+    pub fn derived_version(&self, circuit: Circuit) -> Option<u32> {
+        self.with(circuit, |state| state.derived_version)
+    }
+
+    /// The derived keys whose files have been replaced by another version since the last call. Their
+    /// loaded copies must go: the versions split a proof differently, so their answers do not add up.
+    pub fn take_outdated(&self) -> Vec<KeyId> {
+        let take = |(&circuit, state): (&Circuit, &mut KeyState)| {
+            mem::take(&mut state.has_outdated_copies).then_some(KeyId { circuit, derived: true })
+        };
+        self.states.lock().iter_mut().filter_map(take).collect()
+    }
+
     /// Whether the circuit has a key here, has had one, or would have one generated.
     pub fn is_known(&self, circuit: Circuit) -> bool {
         self.folder.is_dev
-            || self.with(circuit, |state| {
-                state.verdict != Verdict::Missing || state.verifying_key.is_some()
-            })
+            || self.with(circuit, |state| !state.pair.is_missing() || state.verifying_key.is_some())
     }
 
     /// A development key that has vanished may come back, so only one that was never here is made.
@@ -162,23 +167,49 @@ impl KeyStates {
         self.folder.is_dev && self.with(circuit, |state| state.verifying_key.is_none())
     }
 
-    /// Whether the key's file is neither usable nor yet to be generated.
+    /// Whether the circuit has neither a usable key nor one that is yet to be generated.
     pub fn has_file_fault(&self, circuit: Circuit) -> bool {
-        match self.with(circuit, |state| state.verdict.clone()) {
-            Verdict::Usable => false,
-            Verdict::Missing => !self.may_generate(circuit),
-            Verdict::Unusable(_) => true,
+        let (is_usable, is_missing) =
+            self.with(circuit, |state| (state.pair.is_usable(), state.pair.is_missing()));
+        !(is_usable || is_missing && self.may_generate(circuit))
+    }
+
+    /// Why neither of the circuit's keys can be loaded. A copy that is loaded already is none the worse.
+    pub fn file_fault(&self, circuit: Circuit) -> Option<Fault> {
+        let pair = self.with(circuit, |state| state.pair.clone());
+        if pair.is_missing() && self.may_generate(circuit) {
+            return None;
+        }
+        pair.fault(&self.folder, circuit).map(|why| Dependency::Key.fault(why))
+    }
+
+    /// Whether the circuit has a usable derived key, and no public key to stand in for that.
+    pub fn is_derived_alone(&self, circuit: Circuit) -> bool {
+        self.with(circuit, |state| state.pair.derived.is_usable() && !state.pair.public.is_usable())
+    }
+
+    /// Adds the remedy to a key's fault in use, if the circuit has only its derived key.
+    pub fn with_remedy(&self, circuit: Circuit, fault: Fault) -> Fault {
+        match fault.dependency == Dependency::Key && self.is_derived_alone(circuit) {
+            true => Dependency::Key.fault(format_args!(
+                "{}; {}",
+                fault.detail,
+                self.folder.lone_remedy(circuit)
+            )),
+            false => fault,
         }
     }
 
-    /// Why the key's file cannot be loaded. A copy that is loaded already is none the worse.
-    pub fn file_fault(&self, circuit: Circuit) -> Option<Fault> {
-        let why = match self.with(circuit, |state| state.verdict.clone()) {
-            Verdict::Unusable(why) => why,
-            Verdict::Missing if !self.may_generate(circuit) => self.folder.missing(circuit),
-            Verdict::Missing | Verdict::Usable => return None,
-        };
-        Some(Dependency::Key.fault(why))
+    /// What to say when none of the circuit's keys gives a proof that the verifier accepts.
+    pub fn rejection(&self, circuit: Circuit) -> String {
+        if !self.is_derived_alone(circuit) {
+            return REJECTED.into();
+        }
+        format!(
+            "upstream's verifier rejected the proof, so either the derived key {} is damaged or the GPU's memory is faulty; {}",
+            self.folder.derived_path(circuit).unwrap_or_default().display(),
+            self.folder.lone_remedy(circuit)
+        )
     }
 
     /// Why the key is not to be used for now, whether or not it is loaded.
@@ -200,13 +231,16 @@ impl KeyStates {
         });
     }
 
-    /// The keys to try for a proof, in order: the derived one, if it is here and not set aside, and
-    /// then the public one.
+    /// The keys to try for a proof, in order: the derived one, if it is usable and not set aside, and
+    /// then the public one. A derived key that is alone is the only choice.
     pub fn choices(&self, circuit: Circuit) -> Vec<KeyId> {
-        let has_derived =
-            self.with(circuit, |state| state.derived.is_some() && !state.derived_is_set_aside);
-        let choices = [true, false].into_iter().filter(|&derived| has_derived || !derived);
-        choices.map(|derived| KeyId { circuit, derived }).collect()
+        let derived: &[bool] = self.with(circuit, |state| match &state.pair {
+            pair if !pair.derived.is_usable() => &[false][..],
+            pair if !pair.public.is_usable() => &[true],
+            _ if state.derived_is_set_aside => &[false],
+            _ => &[true, false],
+        });
+        derived.iter().map(|&derived| KeyId { circuit, derived }).collect()
     }
 
     /// Notes a verified proof. If the derived key failed before it, with `derived_fault`, that is
@@ -238,10 +272,12 @@ impl KeyStates {
         self.with(circuit, |state| state.audit.clone().unwrap_or(Audit::NothingFound))
     }
 
-    /// Holds the whole of a network's key against the manifest, once for each file. It blocks.
-    pub(super) fn run_audit(&self, circuit: Circuit) {
+    /// Holds the whole of a network's `.params` file against the manifest, once for each file, if the
+    /// key that was loaded reads it. It blocks.
+    pub(super) fn run_audit(&self, KeyId { circuit, derived }: KeyId) {
         let begin = |state: &mut KeyState| {
-            let is_due = state.audit.is_none() && !self.folder.is_dev;
+            let is_read = !derived || state.pair.is_version_1;
+            let is_due = is_read && state.audit.is_none() && !self.folder.is_dev;
             is_due.then(|| state.audit = Some(Audit::Running)).map(|()| state.params)
         };
         let Some(file) = self.with(circuit, begin) else { return };

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
 use tokio::time::sleep;
 
-use super::{KeyFolder, KeyStates, verdict, verifier::VerifierFiles};
+use super::{KeyFolder, KeyId, KeyStates, verdict, verifier::VerifierFiles};
 use crate::{
     filecoin::{Circuit, Statement},
     health::{Dependency, Disk, Fault, compute},
@@ -83,8 +83,8 @@ impl WatchedKeys {
             };
             for (&circuit, path) in &keys.paths {
                 keys.states.look(circuit, path);
-                // This is for its time limit. A file's error is its own key's fault.
-                let _ = touch(path);
+                // These are for their time limit. A file's error is its own key's fault.
+                let _ = (touch(path), touch(&path.with_extension("derived")));
             }
             // The first development key makes its folder.
             if *is_dev { Ok(()) } else { folder.with_context(|| unreadable(dir)) }
@@ -109,12 +109,11 @@ impl WatchedKeys {
     }
 
     /// Starts to hold a key that has been loaded against the manifest.
-    pub fn start_audit(self: &Arc<Self>, circuit: Circuit) {
+    pub fn start_audit(self: &Arc<Self>, key: KeyId) {
         let keys = self.clone();
         // With no thread to be had, the key's next load tries again.
-        let _ = thread::Builder::new()
-            .name("audit".into())
-            .spawn(move || keys.states.run_audit(circuit));
+        let _ =
+            thread::Builder::new().name("audit".into()).spawn(move || keys.states.run_audit(key));
     }
 
     /// Reads the key for aggregation into memory, unless it is there.

@@ -13,25 +13,26 @@ use blstrs::Bls12;
 use clap::ValueEnum;
 use rand::rngs::OsRng;
 use tempfile::TempPath;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{
     KeyFolder, KeyId,
     aggregation::most_aggregated,
     digests::Record,
     judge::{Item, Role, State},
+    pair::is_version_1,
 };
 use crate::{
     backend::Backend,
     filecoin::{Circuit, Kind, SectorSize},
-    groth16::{self, Trapdoor},
+    groth16::{self, Plan, Trapdoor},
 };
 
 impl KeyFolder {
-    /// Makes a development key, if this folder takes those and the circuit has none. Returns its
-    /// trapdoor, unless there was a key or another writer has made it first.
+    /// Makes a development key, if this folder takes those and the circuit has neither a public
+    /// nor a derived key. Returns its trapdoor, unless there was a key or another writer has made it first.
     pub fn generate(&self, circuit: Circuit, backend: &impl Backend) -> Result<Option<Trapdoor>> {
-        if !self.is_dev || self.open(circuit)?.is_some() {
+        if !self.is_dev || self.derived_path(circuit)?.exists() || self.open(circuit)?.is_some() {
             return Ok(None);
         }
         self.refuse_mixing()?;
@@ -44,57 +45,75 @@ impl KeyFolder {
         Ok(trapdoor)
     }
 
-    /// Makes a missing `.vk` file from the start of its `.params` file, for upstream's code to read
-    /// in this folder. One that belongs to another key is an error.
-    pub fn write_verifying_key(&self, circuit: Circuit) -> Result<()> {
-        let key = self.open(circuit)?.with_context(|| self.missing(circuit))?.verifying_key;
-        let path = self.params_path(circuit)?.with_extension("vk");
+    /// Makes a missing `.vk` file from the start of a key's file, for upstream's code to read in this
+    /// folder. One that belongs to another key is an error.
+    pub fn write_verifying_key(&self, id: KeyId) -> Result<()> {
+        let key = self.require(id)?.verifying_key;
+        let path = self.params_path(id.circuit)?.with_extension("vk");
         if !path.exists() {
             self.write_new(&path, |out| Ok(out.write_all(&key)?))?;
         }
         ensure!(
             fs::read(&path).with_context(|| format!("cannot read {}", path.display()))? == key,
-            "{} is damaged or belongs to another key: delete it, and it is made again from the .params file",
+            "{} is damaged or belongs to another key: delete it, and it is made again from the key",
             path.display()
         );
         Ok(())
     }
 
-    /// True if a key and its derived key are both present, and false if both are missing. One
-    /// without the other is an error, since they can only be generated together.
-    pub fn has_pair(&self, circuit: Circuit) -> Result<bool> {
-        let (public, derived) = (self.open(circuit)?.is_some(), self.derived_path(circuit)?);
+    /// Fails if the circuit has a file that [`Self::generate`], or [`Self::generate_pair`] for a
+    /// `pair`, could neither keep nor complete. It reads only headers.
+    pub fn check_before_generating(&self, circuit: Circuit, pair: bool) -> Result<()> {
+        let has_public = self.open(circuit)?.is_some();
+        if has_public && !pair {
+            return Ok(());
+        }
+        let derived = self.open_derived(circuit).map_err(|error| self.advise(circuit, error))?;
         ensure!(
-            !public || derived.exists(),
+            !has_public || derived.is_some(),
             "the {circuit} key {} exists already, and its trapdoor is gone: get its derived key with `proofd params derive --dev-params`, or generate both in another --params-dir",
             self.params_path(circuit)?.display()
         );
-        ensure!(
-            public || !derived.exists(),
-            "{} was derived from a key that is gone: delete it",
-            derived.display()
-        );
-        Ok(public)
+        Ok(())
     }
 
-    /// Makes a missing development key and then, from its trapdoor, its derived key. The public key
-    /// takes its name first, so an interruption leaves no derived key without it.
+    /// Makes a development key and then, from its trapdoor, its derived key, unless the circuit has
+    /// either. The public key takes its name first, since the other can be derived from it.
     pub fn generate_pair(&self, circuit: Circuit, backend: &impl Backend) -> Result<()> {
-        let public = KeyId { circuit, derived: false };
-        if !self.has_pair(circuit)?
-            && let Some(trapdoor) = self.generate(circuit, backend)?
-        {
-            let (plan, path) = (self.plan(public)?, self.derived_path(circuit)?);
+        let path = self.derived_path(circuit)?;
+        if let Some(trapdoor) = self.generate(circuit, backend)? {
+            let plan = self.plan(KeyId { circuit, derived: false })?;
             self.write_new(&path, |out| {
                 info!("writing the derived {circuit} key from its trapdoor");
                 trapdoor.write_derived(backend, &plan, circuit.hints()?, out)
             })?;
         }
-        self.has_pair(circuit)?;
-        self.check_derived(circuit)
+        self.check_before_generating(circuit, true)?;
+        if is_version_1(&path) {
+            let path = path.display();
+            warn!("{path} is of version 1: `proofd params derive --dev-params` makes a faster one");
+        }
+        Ok(())
     }
 
-    /// Writes the derived key unless there is one, calling `done` as [`Plan::derive`] does.
+    /// Whether [`Self::derive`] has work to do: the derived key is missing, or is of version 1.
+    pub fn is_to_derive(&self, circuit: Circuit) -> Result<bool> {
+        let path = self.derived_path(circuit)?;
+        Ok(!path.exists() || is_version_1(&path))
+    }
+
+    /// Fails if the circuit's derived key can be neither kept nor made. It reads only headers.
+    pub fn check_before_deriving(&self, circuit: Circuit) -> Result<()> {
+        if self.is_to_derive(circuit)? && self.open(circuit)?.is_some() {
+            return Ok(());
+        }
+        let derived = self.open_derived(circuit).map_err(|error| self.advise(circuit, error))?;
+        ensure!(derived.is_some() || self.is_dev, self.missing(circuit));
+        Ok(())
+    }
+
+    /// Writes the derived key, calling `done` as [`Plan::derive`] does. A file of version 1 is
+    /// replaced once the new one is whole, and any other is left alone.
     pub fn derive(
         &self,
         circuit: Circuit,
@@ -103,15 +122,25 @@ impl KeyFolder {
     ) -> Result<()> {
         let (plan, path) =
             (self.plan(KeyId { circuit, derived: false })?, self.derived_path(circuit)?);
-        self.write_resuming(&path, |out| {
+        self.write_resuming(&path, is_version_1, |out| {
             plan.derive(backend, circuit.hints()?, (out, &path), done)
-        })?;
-        self.check_derived(circuit)
+        })
     }
 
-    fn check_derived(&self, circuit: Circuit) -> Result<()> {
-        let checked = self.plan(KeyId { circuit, derived: true }).map(drop);
-        checked.map_err(|error| anyhow!("{error:#}: delete it, and derive it again"))
+    /// Checks all of the derived key but its points, and holds it against the circuit and any public key.
+    pub fn check_derived(&self, circuit: Circuit) -> Result<()> {
+        let (path, matrices) = (self.derived_path(circuit)?, self.recordings.get(circuit)?);
+        let plan = Plan::derived(&path, self.source_of(&path), matrices);
+        plan.map(drop).map_err(|error| self.advise(circuit, error))
+    }
+
+    /// Adds the remedy to what is wrong with a derived key.
+    fn advise(&self, circuit: Circuit, error: anyhow::Error) -> anyhow::Error {
+        match self.open(circuit) {
+            Ok(Some(_)) => anyhow!("{error:#}; delete it, and derive it again"),
+            Ok(None) => anyhow!("{error:#}; {}", self.lone_remedy(circuit)),
+            Err(public) => anyhow!("{public:#}; {error:#}"),
+        }
     }
 
     /// Makes a development key for aggregation, if this folder takes those and has none.
@@ -143,12 +172,13 @@ impl KeyFolder {
     fn refuse_mixing(&self) -> Result<()> {
         for &size in SectorSize::value_variants() {
             let items = self.survey(Kind::value_variants(), size)?;
-            let is_networks = |Item { role, state, path, .. }: &&Item| match (role, state) {
-                (Role::Srs, State::Present) => {
-                    self.digests.of(path).is_ok_and(|found| self.manifest.lists(path, &found))
-                }
-                _ => *role != Role::Derived && matches!(state, State::Sound | State::Present),
-            };
+            let is_networks =
+                |Item { role, state, path, is_version_1, .. }: &&Item| match (role, state) {
+                    (Role::Srs, State::Present) => {
+                        self.digests.of(path).is_ok_and(|found| self.manifest.lists(path, &found))
+                    }
+                    _ => !is_version_1 && matches!(state, State::Sound | State::Present),
+                };
             if let Some(item) = items.iter().find(is_networks) {
                 return Err(anyhow!(
                     "{} is the network's, so no development key goes in its folder: choose another --params-dir",
@@ -162,22 +192,26 @@ impl KeyFolder {
     /// Writes a file that appears only when it is whole, unless another writer has made it first.
     /// Writers of one file take turns, and each starts over what an interrupted one left.
     fn write_new(&self, path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-        self.write_resuming(path, |file| {
+        let afresh = |file: &mut File| {
             file.set_len(0)?;
             write(file)
-        })
+        };
+        self.write_resuming(path, |_| false, afresh)
     }
 
     /// The same, but `write` gets the file as an interrupted writer left it. An error removes that.
+    /// A file that `is_outdated` counts as missing, and keeps its name until the new one takes it.
     fn write_resuming(
         &self,
         path: &Path,
+        is_outdated: fn(&Path) -> bool,
         write: impl FnOnce(&mut File) -> Result<()>,
     ) -> Result<()> {
+        let is_wanted = || !path.exists() || is_outdated(path);
         let attempt = || -> Result<()> {
             fs::create_dir_all(&self.dir)?;
             let partial = path.with_added_extension("partial");
-            while !path.exists() {
+            while is_wanted() {
                 let mut file = File::options()
                     .read(true)
                     .write(true)
@@ -192,10 +226,13 @@ impl KeyFolder {
                     continue;
                 }
                 let partial = TempPath::try_from_path(&partial)?;
-                if !path.exists() {
+                if is_wanted() {
                     write(&mut file)?;
                     file.sync_all()?;
-                    partial.persist_noclobber(path)?;
+                    match is_outdated(path) {
+                        true => partial.persist(path)?,
+                        false => partial.persist_noclobber(path)?,
+                    }
                 }
                 break;
             }

@@ -82,7 +82,7 @@ impl Proving<'_> {
         self.with_either_key(&statement, need).await
     }
 
-    /// Tries the derived key, if there is one, and then the public key.
+    /// Tries the derived key and then the public key, as far as the circuit has them.
     async fn with_either_key(
         &self,
         statement: &Arc<dyn Statement>,
@@ -90,7 +90,8 @@ impl Proving<'_> {
     ) -> Result<Vec<u8>, JobError> {
         let (circuit, provers) = (statement.circuit(), &self.resources.provers);
         let (states, mut last) = (&provers.keys.states, None);
-        for key in provers.choices(circuit)? {
+        let choices = provers.choices(circuit)?;
+        for &key in &choices {
             match self.with_key(statement, key, need).await {
                 Ok(proof) => {
                     let derived_fault = match last {
@@ -115,7 +116,15 @@ impl Proving<'_> {
         }
         let fault = match last.expect("a circuit has a key to choose") {
             NoProof::Failed(failure) => return Err(failure.into()),
-            NoProof::Proving(fault) | NoProof::Verifying(fault) => fault,
+            NoProof::Proving(fault) => states.with_remedy(circuit, fault),
+            NoProof::Verifying(fault) => fault,
+            // A derived key has no digest to go by. A canary runs on one prover, so its failure must
+            // not stop the key on the others.
+            NoProof::Rejected { repeats: true, .. }
+                if states.is_derived_alone(circuit) && self.ticket.tested.is_none() =>
+            {
+                Dependency::Key.fault(states.rejection(circuit))
+            }
             NoProof::Rejected { provers: authors, .. } => match states.audit(circuit) {
                 Audit::Damaged(damage) => Dependency::Key.fault(damage),
                 Audit::Running => Dependency::Prover.fault(REJECTED),
@@ -124,14 +133,15 @@ impl Proving<'_> {
                     authors
                         .into_iter()
                         .for_each(|prover| provers.blame(prover, self.ticket.id, REJECTED));
-                    Dependency::Prover.fault(REJECTED)
+                    Dependency::Prover.fault(states.rejection(circuit))
                 }
             },
         };
         if fault.dependency == Dependency::Key {
-            // A file that has gone is no fault of the copies that other provers have loaded.
+            // A file that has gone is no fault of the copies that other provers have loaded, nor of
+            // the circuit's other key.
             provers.keys.survey().await;
-            if provers.keys.can_load(circuit) {
+            if provers.keys.can_load(circuit) && states.choices(circuit) == choices {
                 states.note_fault(circuit, &fault);
             }
         }
@@ -151,6 +161,7 @@ impl Proving<'_> {
         let provers = &self.resources.provers;
         let (mut rejected, mut retries) = (Vec::<Vec<Done>>::new(), Vec::new());
         loop {
+            let version = provers.keys.states.derived_version(key.circuit);
             let only = retries.pop().or(self.ticket.tested);
             let avoid = (0..provers.count()).filter(|&other| only.is_some_and(|one| one != other));
             let attempt = Attempt {
@@ -168,9 +179,20 @@ impl Proving<'_> {
             let verify = self.verify(statement, key, proofs);
             let verdict =
                 stage(self.ticket, debug_span!("verify"), |t| &mut t.verify_ms, verify).await;
-            if let Some(proof) = verdict.map_err(NoProof::Verifying)? {
-                self.judge(key, &rejected, &answers);
-                return Ok(proof);
+            // Two versions of a derived key give different answers, for which no prover is to blame.
+            let is_replaced =
+                key.derived && provers.keys.states.derived_version(key.circuit) != version;
+            if is_replaced {
+                rejected.clear();
+                retries.clear();
+            }
+            match verdict.map_err(NoProof::Verifying)? {
+                Some(proof) => {
+                    self.judge(key, &rejected, &answers);
+                    return Ok(proof);
+                }
+                None if is_replaced => continue,
+                None => {}
             }
 
             let authors = provers_of(&answers);

@@ -92,7 +92,9 @@ impl Provers {
         tokio::select! {
             biased;
             fault = self.unloadable(circuit) => return Err(fault),
-            loaded = load_either => loaded?,
+            loaded = load_either => {
+                loaded.map_err(|fault| self.keys.states.with_remedy(circuit, fault))?
+            }
         }
         preload.verifier.get_or_init(|| self.warm_verifier(preload.sample())).await;
         Ok(())

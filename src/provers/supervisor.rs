@@ -214,14 +214,21 @@ impl Supervisor {
         scheduler.slots[self.index].hear(call);
         let loaded = outcome.map(|outcome| scheduler.answer(self.index, call, outcome));
         if let Some(key) = loaded.transpose()?.flatten() {
-            self.provers.keys.start_audit(key.circuit);
+            self.provers.keys.start_audit(key);
         }
         Ok(())
     }
 
-    /// Evicts idle keys, and those that are in the way of another program's PoSt. The error is that the worker has hung.
+    /// Evicts idle and outdated keys, and those that are in the way of another program's PoSt. The error is that the worker has hung.
     fn attend(&self, scheduler: &mut Scheduler) -> Result<Event, String> {
         let Provers { keys, preloads, key_idle_timeout, .. } = &*self.provers;
+        for outdated in keys.states.take_outdated() {
+            for slot in &mut scheduler.slots {
+                if slot.mark_for_eviction(|_, key, _| key == outdated) {
+                    slot.rewarm.notify_one();
+                }
+            }
+        }
         let slot = &mut scheduler.slots[self.index];
         let is_idle = |_, key, unused: Duration| {
             unused > *key_idle_timeout

@@ -194,7 +194,7 @@ impl<B: Backend> Server<B> {
 
     fn load(&self, id: KeyId, need: Need, room: u64, generate: bool) -> Result<Answer> {
         if generate && self.keys.generate(id.circuit, &self.device)?.is_some() {
-            self.keys.write_verifying_key(id.circuit)?;
+            self.keys.write_verifying_key(id)?;
         }
         let plan = self.keys.plan(id)?;
         let firm = if id.circuit.kind == Kind::WinningPost { room } else { 0 };
@@ -206,6 +206,7 @@ impl<B: Backend> Server<B> {
         if let Some(remembered) = &self.remembered {
             let mut files = vec![self.keys.params_path(id.circuit)?];
             files.extend(id.derived.then(|| files[0].with_extension("derived")));
+            files.retain(|path| path.exists());
             remembered.note_load(id, &files, &format!("{} {layout:?}", self.device.describe()))?;
         }
         self.loaded.lock().insert(id, key.into());

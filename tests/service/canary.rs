@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::{PARAMS, Server, generate, serve, signal, until};
+use crate::support::{PARAMS, Server, generate, replace, serve, signal, until, with_wrong_points};
 
 const FAILING: &str = r#"proofd_prover_canary_failing{prover="0"}"#;
 
@@ -43,10 +43,7 @@ fn a_key_that_is_found_is_loaded_before_the_service_is_ready_and_again_by_a_new_
 fn a_key_with_wrong_points_shows_with_no_job_until_it_is_repaired() {
     let (keys, path) = own_key();
     let whole = fs::read(&path).unwrap();
-    let replace = |bytes: &[u8]| {
-        fs::write(path.with_extension("next"), bytes).unwrap();
-        fs::rename(path.with_extension("next"), &path).unwrap();
-    };
+    let replace = |bytes: &[u8]| replace(&path, bytes);
     let (mut wrong, last) = (whole.clone(), whole.len() - 192);
     wrong.copy_within(last - 192..last, last);
     replace(&wrong);
@@ -63,6 +60,25 @@ fn a_key_with_wrong_points_shows_with_no_job_until_it_is_repaired() {
     replace(&whole);
     until(|| server.is_ready());
     assert_eq!((server.metric(FAILING), &server.prover(0)["restarts"]), (0, &json!(0)));
+}
+
+#[test]
+fn a_lone_derived_key_is_proved_with_and_named_when_its_points_are_wrong() {
+    let keys = TempDir::new().unwrap();
+    let [public, path] =
+        generate(keys.path(), &["--kind=winning_post", "--derived"]).try_into().unwrap();
+    fs::remove_file(public).unwrap();
+    let whole = fs::read(&path).unwrap();
+    replace(&path, &with_wrong_points(&whole));
+    let server =
+        Server::with_keys(keys.path(), &["--dev-params", "--devices=0", "--canary-interval=1h"]);
+    until(|| server.prover(0)["canary_fault"].to_string().contains(path.to_str().unwrap()));
+    assert!(!server.is_ready());
+
+    replace(&path, &whole);
+    until(|| server.is_ready());
+    until(|| server.prover(0)["resident_keys"] == json!(["2KiB WinningPoSt (derived)"]));
+    assert_eq!(server.metric(FAILING), 0);
 }
 
 #[test]

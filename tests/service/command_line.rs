@@ -171,9 +171,16 @@ fn generate_makes_a_derived_key_only_with_its_public_one() {
     fs::remove_file(derived).unwrap();
     assert!(exits(4, &mut params("generate --derived")).contains("`proofd params derive"));
 
-    fs::write(derived, direct).unwrap();
+    // A derived key that is alone is kept, whether or not it is sound.
+    fs::write(derived, &direct).unwrap();
     fs::remove_file(public).unwrap();
-    assert!(exits(4, &mut params("generate --derived")).contains("a key that is gone"));
+    for words in ["generate", "generate --derived"] {
+        assert_eq!(stdout(&mut params(words)).trim(), derived.to_str().unwrap());
+    }
+    assert!(fs::read(derived).unwrap() == direct);
+    stdout(&mut params("verify --dev-params"));
+    fs::write(derived, &direct[..direct.len() - 1]).unwrap();
+    assert!(exits(4, &mut params("generate --derived")).contains("it is truncated"));
     assert!(!public.exists());
 }
 

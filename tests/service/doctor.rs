@@ -5,7 +5,10 @@ use std::{fs, path::Path, process::Command};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{PARAMS, Server, exits, json_of, proofd, sample, window_key};
+use crate::support::{
+    PARAMS, Server, VERSION_1, WINDOW_PAIR, exits, json_of, lone_derived_key, proofd, sample,
+    window_key,
+};
 
 fn doctor(keys: &Path, flags: &str) -> Command {
     let mut command = proofd();
@@ -52,6 +55,28 @@ fn it_names_what_is_wrong_with_the_gpu_the_folders_and_the_keys() {
     );
     check(&report, "2KiB WinningPoSt", "failed", &advice);
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
+}
+
+#[test]
+fn it_goes_by_the_key_that_would_be_used() {
+    let (keys, derived) = lone_derived_key();
+    let (public, name) = (derived.with_extension("params"), "2KiB WindowPoSt");
+    let report =
+        |flags: &str| json_of(&mut doctor(keys.path(), &format!("--kind=window_post {flags}"))).1;
+    let with_device = || report("--dev-params --backend=cpu --memory-limit=2GiB");
+    check(&with_device(), name, "ok", "a derived development key");
+    check(&report(NO_DEVICE), name, "failed", "derived key is not the network's");
+
+    fs::write(&public, "cut").unwrap();
+    check(&with_device(), name, "warning", "key, which its jobs can do without, is damaged");
+    fs::write(&public, &WINDOW_PAIR[0]).unwrap();
+    fs::write(&derived, VERSION_1).unwrap();
+    check(&with_device(), name, "ok", "version 1, and `proofd params derive` makes a faster one");
+
+    fs::remove_file(&public).unwrap();
+    check(&report(NO_DEVICE), name, "failed", "its derived key of version 1 needs it");
+    fs::write(&derived, "cut").unwrap();
+    check(&report(NO_DEVICE), name, "failed", "put a sound derived key");
 }
 
 #[test]

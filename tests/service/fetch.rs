@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 use crate::{
     gateway::{Asked, Conduct, Files, Gateway},
-    support::{exits, json_of, proofd, stdout, until, window_key},
+    support::{WINDOW_PAIR, exits, json_of, proofd, stdout, until, window_key},
 };
 
 static KEY: LazyLock<PathBuf> = LazyLock::new(window_key);
@@ -36,10 +36,15 @@ struct Folder(TempDir);
 
 impl Folder {
     fn new() -> Self {
+        Self::listing(&FILES)
+    }
+
+    /// Its manifest lists these files.
+    fn listing(files: &Files) -> Self {
         let entry = |(cid, bytes): (&String, &Vec<u8>)| {
             (name(cid), json!({"cid": cid, "digest": blake2b_simd::blake2b(bytes).to_hex()[..32]}))
         };
-        let (dir, manifest) = (TempDir::new().unwrap(), Value::from_iter(FILES.iter().map(entry)));
+        let (dir, manifest) = (TempDir::new().unwrap(), Value::from_iter(files.iter().map(entry)));
         fs::write(dir.path().join("manifest.json"), manifest.to_string()).unwrap();
         Self(dir)
     }
@@ -306,6 +311,25 @@ fn verify_finds_damage_and_fetch_mends_only_that() {
     assert!(gateway.asked().iter().all(|asked| asked.path.ends_with("params")));
 
     fs::write(folder.path("derived"), "cut").unwrap();
-    assert_eq!(states(&mut folder.params("list")).1, "sound sound present");
+    assert_eq!(states(&mut folder.params("list")).1, "sound sound damaged");
     assert!(exits(4, &mut folder.params("verify")).contains("derive it again"));
+}
+
+#[test]
+fn a_lone_derived_key_is_held_against_the_manifest_and_spares_no_fetch() {
+    let [public, derived] = &*WINDOW_PAIR;
+    let verifying_key = public[..FILES["vk"].len()].to_vec();
+    let files = Files::from([("params".into(), public.clone()), ("vk".into(), verifying_key)]);
+    let (listed, unlisted, gateway) =
+        (Folder::listing(&files), Folder::new(), Gateway::sound(&files));
+    for folder in [&listed, &unlisted] {
+        fs::create_dir(folder.0.path().join("keys")).unwrap();
+        fs::write(folder.path("derived"), derived).unwrap();
+    }
+    let verify = "verify --kind=window_post --sector-size=2KiB";
+    assert_eq!(states(&mut listed.params(verify)), (0, "missing missing present".into()));
+    assert_eq!(states(&mut listed.fetch(&gateway)), (0, "sound sound present".into()));
+
+    assert_eq!(states(&mut unlisted.params(verify)), (4, "missing missing development".into()));
+    assert!(exits(4, &mut unlisted.fetch(&gateway)).contains(".derived is a development key"));
 }

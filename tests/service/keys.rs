@@ -11,8 +11,7 @@ use storage_proofs_post::fallback::FallbackPoStCompound;
 use tempfile::TempDir;
 
 use crate::support::{
-    Server, complaint, exits, generate, own_window_key, proofd, sample, serve, stalled_keys,
-    stdout, until,
+    Server, complaint, exits, own_window_key, proofd, replace, sample, serve, stalled_keys, until,
 };
 
 #[test]
@@ -49,11 +48,7 @@ fn without_dev_params_only_the_networks_keys_are_used() {
 fn a_damaged_key_is_named_and_never_yields_a_proof() {
     let ((dir, path), request) = (own_window_key(), sample("--kind window_post"));
     let (whole, name) = (fs::read(&path).unwrap(), path.display().to_string());
-    // Renamed into place, so that the service sees no file but these.
-    let replace = |bytes: &[u8]| {
-        fs::write(path.with_extension("next"), bytes).unwrap();
-        fs::rename(path.with_extension("next"), &path).unwrap();
-    };
+    let replace = |bytes: &[u8]| replace(&path, bytes);
     replace(&[]);
     let server = Server::with_keys(dir.path(), &["--dev-params", "--devices=0"]);
     let job = server.post(&request);
@@ -106,69 +101,6 @@ fn a_truncated_or_short_aggregation_key_is_named() {
 
 fn resident_keys(server: &Server) -> String {
     server.prover(0)["resident_keys"].to_string()
-}
-
-#[test]
-fn a_derived_key_is_used_and_a_bad_one_loses_no_job() {
-    let (dir, request) = (TempDir::new().unwrap(), sample("--kind window_post"));
-    let [public, derived] =
-        generate(dir.path(), &["--kind=window_post", "--derived"]).try_into().unwrap();
-    assert_eq!(derived, public.with_extension("derived"));
-    let from_the_trapdoor = fs::read(&derived).unwrap();
-    fs::remove_file(&derived).unwrap();
-    let derive = || {
-        let mut command = proofd();
-        command
-            .args(["params", "derive", "--kind=window_post", "--sector-size=2KiB", "--params-dir"])
-            .arg(dir.path());
-        command
-    };
-    assert!(complaint(&mut derive()).contains("is not the network's"));
-    let running = Server::with_keys(dir.path(), &["--dev-params"]);
-    running.prove(&request);
-    assert_eq!(stdout(derive().arg("--dev-params")).trim(), derived.to_str().unwrap());
-    assert!(!resident_keys(&running).contains("derived"));
-    until(|| running.prove(&request).len() == 192 && resident_keys(&running).contains("derived"));
-
-    let whole = fs::read(&derived).unwrap();
-    assert!(whole.starts_with(b"proofd derived key\n\0\0\0\x01") && whole == from_the_trapdoor);
-    let fresh = Server::with_keys(dir.path(), &["--dev-params"]);
-    fresh.prove(&request);
-    assert_eq!(resident_keys(&fresh), r#"["2KiB WindowPoSt (derived)"]"#);
-
-    let (last, flipped) = (whole.len() - 96, |at: usize| {
-        let mut bytes = whole.clone();
-        bytes[at] ^= 1;
-        bytes
-    });
-    let damages = [
-        (Vec::new(), Some("it is truncated")),
-        (whole[..last].to_vec(), Some("it is truncated")),
-        (flipped(22), Some("its format, 0,")),
-        (flipped(100), Some("it is damaged, or derived from another key")),
-        // A point off the curve, and a wrong one on it.
-        (flipped(last + 9), None),
-        ([&whole[..last], &whole[last - 96..last]].concat(), None),
-    ];
-    for (bytes, cause) in damages {
-        fs::write(&derived, bytes).unwrap();
-        let server = Server::with_keys(dir.path(), &["--dev-params", "--devices=0"]);
-        assert_eq!(server.prove(&request).len(), 192);
-        // While its file stays as it is, it is not tried again: the next job loads no key, and makes one proof.
-        let next = server.ended(&server.post(&request));
-        let (timeline, id) = (server.text("/timeline"), next["id"].as_str().unwrap());
-        let count = |event: &str| timeline.matches(&format!(",{event},{id}")).count();
-        assert_eq!((count("KEY_LOAD_START"), count("VERIFY_START")), (0, 1), "{cause:?}");
-        if let Some(cause) = cause {
-            assert!(complaint(derive().arg("--dev-params")).contains(cause), "{cause}");
-        } else {
-            // It is set aside only until it is repaired.
-            fs::write(&derived, &whole).unwrap();
-            until(|| {
-                server.prove(&request).len() == 192 && resident_keys(&server).contains("derived")
-            });
-        }
-    }
 }
 
 #[test]

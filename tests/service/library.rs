@@ -47,4 +47,17 @@ fn a_damaged_derived_key_gives_way_to_the_public_one() {
     fs::write(public.with_extension("derived"), "damaged").unwrap();
     let request = sample(&format!("--kind window_post {size}")).to_string();
     assert_eq!(prover.prove(request.as_bytes()).unwrap().len(), 192);
+    fs::remove_file(public.with_extension("derived")).unwrap();
+}
+
+#[test]
+fn a_derived_key_proves_without_its_public_one() {
+    // No other test has a key of this size. The first run leaves only the derived key to later ones.
+    let (size, mut prover) = ("--sector-size=512MiB", prover(Keys::Development, 1 << 30));
+    let derived = generate(&PARAMS, &["--kind=window_post", size, "--derived"]).pop().unwrap();
+    let [public, vk] = ["params", "vk"].map(|extension| derived.with_extension(extension));
+    let _ = (fs::remove_file(&public), fs::remove_file(vk));
+    let request = sample(&format!("--kind window_post {size}")).to_string();
+    assert_eq!(prover.prove(request.as_bytes()).unwrap().len(), 192);
+    assert!(!public.exists());
 }

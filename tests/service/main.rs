@@ -13,6 +13,7 @@ mod damage;
 mod damocles;
 mod damocles_faults;
 mod denials;
+mod derived_keys;
 mod devices;
 mod doctor;
 mod durability;

@@ -384,6 +384,39 @@ pub fn own_window_key() -> (TempDir, PathBuf) {
     (keys, own)
 }
 
+/// A derived key of version 1. It is a toy circuit's, so it serves only where it is never loaded.
+pub const VERSION_1: &[u8] = include_bytes!("../released/cc52efa/toy.derived");
+
+/// The bytes of a 2 KiB WindowPoSt key and of its derived key. They are not the shared key's.
+pub static WINDOW_PAIR: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| {
+    let dir = TempDir::new().unwrap();
+    let paths: [_; 2] =
+        generate(dir.path(), &["--kind=window_post", "--derived"]).try_into().unwrap();
+    paths.map(|path| fs::read(path).unwrap())
+});
+
+/// A folder with only the derived key of [`WINDOW_PAIR`], and that file.
+pub fn lone_derived_key() -> (TempDir, PathBuf) {
+    let keys = TempDir::new().unwrap();
+    let path = keys.path().join(window_key().file_name().unwrap()).with_extension("derived");
+    fs::write(&path, &WINDOW_PAIR[1]).unwrap();
+    (keys, path)
+}
+
+/// A key whose last points in G2 are on the curve, but are each its neighbour's. A single one might
+/// meet a scalar of zero.
+pub fn with_wrong_points(key: &[u8]) -> Vec<u8> {
+    let (mut wrong, first) = (key.to_vec(), key.len() - 64 * 192);
+    wrong[first..].rotate_left(192);
+    wrong
+}
+
+/// Renames a file into place, so that a service sees no part of it.
+pub fn replace(path: &Path, bytes: &[u8]) {
+    fs::write(path.with_extension("next"), bytes).unwrap();
+    fs::rename(path.with_extension("next"), path).unwrap();
+}
+
 pub fn window_key_fault(server: &Server) -> Value {
     let keys = server.get("/status").body["keys"].take();
     let is_window = |key: &&Value| key["kind"] == "window_post" && key["sector_size"] == "2KiB";

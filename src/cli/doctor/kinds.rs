@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     filecoin::Circuit,
-    groth16::KeyFile,
+    groth16::{DerivedFile, KeyFile},
     keys::{
         KeyFolder, fetch_command,
         judge::{Item, Role, State},
@@ -36,13 +36,34 @@ struct Finding {
 }
 
 impl Candidate<'_> {
-    fn key_finding(&self, item: &Item, keys: &KeyFolder) -> Option<Finding> {
+    /// The file whose key a job would be proved with, unless there is none.
+    fn used<'a>(&self, items: &'a [Item]) -> Option<&'a Item> {
+        let accepted = |role: Role| {
+            let item = items.iter().find(|item| item.role == role && item.is_whole());
+            item.filter(|item| self.dev_params || item.state != State::Development)
+        };
+        let public = accepted(Role::Params);
+        accepted(Role::Derived)
+            .filter(|derived| !derived.is_version_1 || public.is_some())
+            .or(public)
+    }
+
+    fn key_finding(&self, item: &Item, items: &[Item], keys: &KeyFolder) -> Option<Finding> {
         let fetch = format!("run `{}`", fetch_command(self.circuit, &keys.dir));
         let can_write = writable(&keys.dir).is_ok();
+        let (used, derived) = (self.used(items), item.sibling(Role::Derived, items));
+        let delete = format!("delete {}", item.path.display());
+        let damaged = format!("damaged ({})", item.damage.as_deref().unwrap_or_default());
         let (state, fix) = match (item.state, item.role) {
             (State::Sound | State::Present, _) => return None,
-            // The service takes the verifying key from the start of the `.params` file.
+            // The service takes the verifying key from the start of a key's file.
             (_, Role::Vk) => return None,
+            (State::Missing, Role::Params) if derived.is_some_and(|it| it.is_version_1) => (
+                "missing, and its derived key of version 1 needs it".into(),
+                if self.dev_params { "put its .params file back".into() } else { fetch },
+            ),
+            // The derived key is either enough, or has a finding of its own.
+            (State::Missing, Role::Params) if derived.is_some() => return None,
             // The service makes these itself.
             (State::Missing, _) if can_write && self.dev_params => return None,
             (State::Development, _) if self.dev_params => return None,
@@ -51,13 +72,18 @@ impl Candidate<'_> {
                 "not the network's".into(),
                 format!("{fetch} with another --params-dir, or give --dev-params"),
             ),
-            (State::Damaged, _) => (
-                format!("damaged ({})", item.damage.as_deref().unwrap_or_default()),
-                if self.dev_params { format!("delete {}", item.path.display()) } else { fetch },
-            ),
+            (State::Damaged, Role::Derived) if used.is_some() => {
+                (damaged, format!("{delete}, and run `proofd params derive`"))
+            }
+            (State::Damaged, _) if self.dev_params => (damaged, delete),
+            (State::Damaged, Role::Derived) => (damaged, keys.lone_remedy(self.circuit)),
+            (State::Damaged, _) => (damaged, fetch),
         };
-        let fatal = item.role != Role::Srs;
-        let only = if fatal { "" } else { ", which only a non-interactive PoRep needs," };
+        let (fatal, only) = match item.role {
+            Role::Srs => (false, ", which only a non-interactive PoRep needs,"),
+            _ if used.is_some() => (false, ", which its jobs can do without,"),
+            _ => (true, ""),
+        };
         Some(Finding { fatal, detail: format!("the {item}{only} is {state}"), fix })
     }
 
@@ -91,18 +117,30 @@ impl Candidate<'_> {
     /// What its key is, and how each prover holds it.
     fn outlook(&self, items: &[Item]) -> String {
         let params = items.iter().find(|item| item.role == Role::Params).expect("it has a key");
-        let mut words = vec![String::from(match params.state {
-            State::Sound => "the network's key, verified",
-            State::Present => "the network's key, which `proofd params verify` has yet to read",
-            State::Missing => "a development key, to be generated",
-            _ => "a development key",
+        let derived = self.used(items).filter(|item| item.role == Role::Derived);
+        let version_2 = derived.filter(|derived| !derived.is_version_1);
+        let mut words = vec![String::from(match (version_2.map(|it| it.state), params.state) {
+            (Some(State::Development), _) => "a derived development key",
+            (Some(_), _) => "a derived key, with the network's verifying key",
+            (None, State::Sound) => "the network's key, verified",
+            (None, State::Present) => {
+                "the network's key, which `proofd params verify` has yet to read"
+            }
+            (None, State::Missing) => "a development key, to be generated",
+            (None, _) => "a development key",
         })];
-        words.extend(
-            items.iter().filter(|item| item.role == Role::Derived).map(|_| "a derived key".into()),
-        );
+        if derived.is_some_and(|derived| derived.is_version_1) {
+            words.push(
+                "a derived key of version 1, and `proofd params derive` makes a faster one".into(),
+            );
+        }
         words.push(format!("a job takes about {} of host memory", ByteSize(self.needs.job_bytes)));
-        let (need, key) = (self.needs.of_prover, KeyFile::open(&params.path).ok());
-        let points = key.map(|key| key.point_bytes());
+        // A derived key of version 1 has about as many points as its public key.
+        let key = match version_2 {
+            Some(derived) => DerivedFile::open(&derived.path).ok().flatten().map(|file| file.key),
+            None => KeyFile::open(&params.path).ok(),
+        };
+        let (need, points) = (self.needs.of_prover, key.map(|key| key.point_bytes()));
         words.extend(self.provers.iter().map(|prover| {
             let (name, least) = (&prover.name, need.least_bytes());
             let room = room_alone(prover.memory, self.circuit.kind, least);
@@ -124,7 +162,7 @@ impl Candidate<'_> {
     pub fn check(&self, keys: &KeyFolder, otherwise: Verdict) -> Result<(bool, Check)> {
         let items = keys.survey(&[self.circuit.kind], self.circuit.size)?;
         let mut findings: Vec<_> =
-            items.iter().filter_map(|item| self.key_finding(item, keys)).collect();
+            items.iter().filter_map(|item| self.key_finding(item, &items, keys)).collect();
         findings.extend(self.memory_findings());
         if self.provers.is_empty() {
             let (detail, fix) = ("no device works".into(), "see the checks above".into());

@@ -45,6 +45,17 @@ pub struct Verify {
     dev_params: bool,
 }
 
+/// What a reader should know of a file, beyond its state and any damage.
+fn note(item: &Item, items: &[Item]) -> Option<&'static str> {
+    if item.is_version_1 {
+        Some("version 1, which needs its .params file: `proofd params derive` makes a faster one")
+    } else if item.state == State::Missing && item.is_optional(items) {
+        Some("not needed beside the derived key")
+    } else {
+        None
+    }
+}
+
 pub fn print(keys: &KeyFolder, items: &[Item], json: bool) -> Result<()> {
     if json {
         let file = |item: &Item| {
@@ -52,6 +63,7 @@ pub fn print(keys: &KeyFolder, items: &[Item], json: bool) -> Result<()> {
             json!({
                 "kind": item.circuit.kind, "sector_size": size, "role": item.role, "state": item.state,
                 "path": item.path.to_string_lossy(), "bytes": item.bytes, "damage": item.damage,
+                "note": note(item, items),
             })
         };
         let files: Vec<_> = items.iter().map(file).collect();
@@ -64,7 +76,7 @@ pub fn print(keys: &KeyFolder, items: &[Item], json: bool) -> Result<()> {
             item.to_string(),
             output::name(item.state),
             bytes.unwrap_or_default(),
-            damage.unwrap_or_default(),
+            damage.or(note(item, items).map(Into::into)).unwrap_or_default(),
         ]
     };
     output::line(format_args!("In {}:", keys.dir.display()))?;
@@ -113,30 +125,44 @@ impl List {
 }
 
 impl Verify {
-    pub fn run(self) -> Result<()> {
-        let Self { list, dev_params } = self;
-        let keys = list.folder.keys()?;
-        let items = read_through(&keys, list.survey(&keys)?, |_| true)?;
-        print(&keys, &items, list.json)?;
-
+    /// What is wrong with one of `items`, and its remedy.
+    fn fault(&self, keys: &KeyFolder, item: &Item, items: &[Item]) -> Option<String> {
         // Unless keys are named, a folder may hold only some.
-        let named = !list.kind.is_empty() || list.sector_size.is_some();
+        let named = !self.list.kind.is_empty() || self.list.sector_size.is_some();
         let needed = named || items.iter().all(|item| item.state == State::Missing);
-        let fault = |item: &Item| {
-            let fetch = format!("run `{}`", fetch_command(item.circuit, &keys.dir));
-            let (state, fix) = match item.state {
-                State::Damaged if item.role == Role::Derived => {
-                    ("damaged", "delete it, and derive it again")
-                }
-                State::Damaged => ("damaged", &*fetch),
-                State::Missing if needed => ("missing", &*fetch),
-                State::Development if !dev_params => {
-                    ("not the network's", "give --dev-params if that is meant")
-                }
-                _ => return None,
-            };
-            Some(format!("the {item} is {state}: {fix}"))
+        let has_public = item.sibling(Role::Params, items).is_some_and(Item::is_whole);
+        let derived = item.sibling(Role::Derived, items);
+        let fetch = format!("run `{}`", fetch_command(item.circuit, &keys.dir));
+        let (state, fix) = match (item.state, item.role) {
+            (State::Damaged, Role::Derived) if has_public => {
+                ("damaged", "delete it, and derive it again".into())
+            }
+            (State::Damaged, Role::Derived) => ("damaged", keys.lone_remedy(item.circuit)),
+            (State::Damaged, _) => ("damaged", fetch),
+            (State::Missing, _) if item.is_optional(items) => return None,
+            (State::Missing, Role::Params) if derived.is_some_and(|it| it.is_version_1) => {
+                ("missing, and its derived key of version 1 needs it", fetch)
+            }
+            // The damaged derived key is the one file at fault.
+            (State::Missing, Role::Params | Role::Vk) if derived.is_some() && !has_public => {
+                return None;
+            }
+            (State::Missing, _) if needed => ("missing", fetch),
+            (State::Development, _) if !self.dev_params => {
+                ("not the network's", "give --dev-params if that is meant".into())
+            }
+            _ => return None,
         };
+        Some(format!("the {item} is {state}: {fix}"))
+    }
+
+    pub fn run(self) -> Result<()> {
+        let mut keys = self.list.folder.keys()?;
+        keys.is_dev = self.dev_params;
+        let items = read_through(&keys, self.list.survey(&keys)?, |_| true)?;
+        print(&keys, &items, self.list.json)?;
+
+        let fault = |item: &Item| self.fault(&keys, item, &items);
         match &items.iter().filter_map(fault).collect::<Vec<_>>()[..] {
             [] => Ok(()),
             [only] => Err(Exit::Keys.with(anyhow!("{only}"))),

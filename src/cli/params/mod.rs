@@ -4,7 +4,7 @@ mod fetch;
 mod folder;
 mod list;
 
-use std::{iter, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
@@ -16,7 +16,7 @@ use crate::{
     backend::Backend,
     filecoin::{Circuit, Kind, SectorSize},
     groth16::DERIVE_STEPS,
-    keys::KeyFolder,
+    keys::{KeyFolder, KeyId},
     progress,
     worker::WithBackend,
 };
@@ -35,7 +35,7 @@ pub enum Command {
     /// Make development keys, in upstream's format. Their proofs are forgeable
     #[command(after_help = examples::GENERATE)]
     Generate(Generate),
-    /// Compute, from each key, a second file that makes its proofs faster. It takes minutes on a GPU, and resumes
+    /// Compute from each key a derived one, which proves faster and needs no other file. It takes minutes on a GPU, and resumes
     #[command(after_help = examples::DERIVE)]
     Derive(Derive),
 }
@@ -71,7 +71,7 @@ pub struct Generate {
 
 #[derive(clap::Args)]
 pub struct Derive {
-    /// The kinds to derive keys for; PoSt gains little
+    /// The kinds to derive keys for; `window_post` gains about 15% too
     #[arg(long, value_enum, value_delimiter = ',', default_value = "porep,snap")]
     kind: Vec<Kind>,
 
@@ -124,42 +124,46 @@ impl Command {
     }
 }
 
-/// Prints each path as soon as its file is made, or all together as JSON.
-fn print_made(mut paths: impl Iterator<Item = Result<PathBuf>>, json: bool) -> Result<()> {
+/// Prints each circuit's paths as soon as its files are made, or all together as JSON.
+fn print_made(mut made: impl Iterator<Item = Result<Vec<PathBuf>>>, json: bool) -> Result<()> {
     match json {
-        true => output::json(&paths.collect::<Result<Vec<_>>>()?),
-        false => paths.try_for_each(|path| output::line(path?.display())),
+        true => output::json(&made.collect::<Result<Vec<_>>>()?.concat()),
+        false => made
+            .try_for_each(|paths| paths?.iter().try_for_each(|path| output::line(path.display()))),
     }
+}
+
+fn bad_keys(error: anyhow::Error) -> anyhow::Error {
+    Exit::Keys.with(error)
 }
 
 impl WithBackend for (&Generate, KeyFolder) {
     fn run<B: Backend>(self, backend: B) -> Result<()> {
         let (args, keys) = self;
         let circuits = args.kind.iter().map(|&kind| Circuit { kind, size: args.sector_size });
-        if args.derived {
-            // A key whose trapdoor is gone is reported before minutes go to another.
-            for circuit in circuits.clone() {
-                keys.has_pair(circuit).map_err(|error| Exit::Keys.with(error))?;
-            }
+        // A file that is in the way is reported before minutes go to another key.
+        for circuit in circuits.clone() {
+            keys.check_before_generating(circuit, args.derived).map_err(bad_keys)?;
         }
         let generate = |circuit: Circuit| {
-            if args.derived {
-                keys.generate_pair(circuit, &backend)?;
-            } else {
-                keys.open(circuit).map_err(|error| Exit::Keys.with(error))?;
-                keys.generate(circuit, &backend)?;
+            match args.derived {
+                true => keys.generate_pair(circuit, &backend)?,
+                false => drop(keys.generate(circuit, &backend)?),
             }
-            keys.write_verifying_key(circuit).map_err(|error| Exit::Keys.with(error))?;
+            let public = Some(keys.params_path(circuit)?).filter(|path| path.exists());
+            let is_alone = public.is_none();
+            let derived = (args.derived || is_alone).then_some(keys.derived_path(circuit)?);
+            if derived.is_some() {
+                keys.check_derived(circuit).map_err(bad_keys)?;
+            }
+            keys.write_verifying_key(KeyId { circuit, derived: is_alone }).map_err(bad_keys)?;
             if circuit.kind == Kind::Porep {
                 keys.generate_srs()?;
                 keys.read_srs()?;
             }
-            keys.params_path(circuit)
+            Ok(public.into_iter().chain(derived).collect())
         };
-        let paths = circuits.flat_map(|circuit| {
-            iter::once(generate(circuit)).chain(args.derived.then(|| keys.derived_path(circuit)))
-        });
-        print_made(paths, args.json)
+        print_made(circuits.map(generate), args.json)
     }
 }
 
@@ -169,22 +173,24 @@ impl WithBackend for (&Derive, KeyFolder) {
         let circuits = args.kind.iter().map(|&kind| Circuit { kind, size: args.sector_size });
         // A missing key is reported before minutes go to another.
         for circuit in circuits.clone() {
-            if keys.open(circuit).map_err(|error| Exit::Keys.with(error))?.is_none() && !keys.is_dev
-            {
-                return Err(Exit::Keys.with(anyhow!(keys.missing(circuit))));
-            }
+            keys.check_before_deriving(circuit).map_err(bad_keys)?;
         }
         let derive = |circuit: Circuit| {
-            keys.generate(circuit, &backend)?;
-            let bar = progress::bar("transforms");
-            bar.set_length(DERIVE_STEPS.into());
-            keys.derive(circuit, &backend, |steps| {
-                bar.set_position(steps.into());
-                if bar.is_hidden() {
-                    info!("deriving the {circuit} key: {steps} of {DERIVE_STEPS} steps are done");
-                }
-            })?;
-            keys.derived_path(circuit)
+            if keys.is_to_derive(circuit)? {
+                keys.generate(circuit, &backend)?;
+                let bar = progress::bar("steps");
+                bar.set_length(DERIVE_STEPS.into());
+                keys.derive(circuit, &backend, |steps| {
+                    bar.set_position(steps.into());
+                    if bar.is_hidden() {
+                        info!(
+                            "deriving the {circuit} key: {steps} of {DERIVE_STEPS} steps are done"
+                        );
+                    }
+                })?;
+            }
+            keys.check_derived(circuit).map_err(bad_keys)?;
+            Ok(vec![keys.derived_path(circuit)?])
         };
         print_made(circuits.map(derive), args.json)
     }
