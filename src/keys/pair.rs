@@ -110,11 +110,17 @@ impl Pair {
         self.public.why_unusable().or(self.derived.why_unusable())
     }
 
-    /// Why neither key is usable, and what to do about that.
-    pub fn fault(&self, folder: &KeyFolder, circuit: Circuit) -> Option<String> {
+    /// Why neither key is usable, and what to do about that. `had_derived` is whether the folder has
+    /// had a usable derived key, which may have been its only one.
+    pub fn fault(&self, folder: &KeyFolder, circuit: Circuit, had_derived: bool) -> Option<String> {
         use Verdict::{Missing, Unusable, Usable};
         Some(match (&self.public, &self.derived) {
             (Usable, _) | (_, Usable) => return None,
+            (Missing, Missing) if had_derived => format!(
+                "the derived key {} is missing; {}",
+                folder.derived_path(circuit).unwrap_or_default().display(),
+                folder.lone_remedy(circuit)
+            ),
             (Missing, Missing) => folder.missing(circuit),
             (Unusable(why), Missing) => why.clone(),
             (Missing, Unusable(why)) => format!("{why}; {}", folder.lone_remedy(circuit)),
@@ -230,9 +236,9 @@ impl KeyFolder {
     /// What to do about a derived key that is unusable, when no public key can stand in.
     pub fn lone_remedy(&self, circuit: Circuit) -> String {
         let public = match self.is_dev {
-            true => "its .params file beside it".into(),
+            true => "its .params file in that folder".into(),
             false => format!("get the public key with `{}`", fetch_command(circuit, &self.dir)),
         };
-        format!("put a sound derived key of version 2 in its place, or {public}")
+        format!("put a sound derived key of version 2 there, or {public}")
     }
 }

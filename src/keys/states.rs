@@ -105,7 +105,7 @@ impl KeyStates {
             let held = state.verifying_key.as_ref().filter(|_| state.is_with_verifier);
             let (pair, verifying_key) = headers.judge(held);
             state.verifying_key = verifying_key.or(state.verifying_key.take());
-            self.log_change(circuit, &state.pair, &pair);
+            self.log_change(circuit, state, &pair);
             if let Some(version) = pair.derived_version() {
                 let old = state.derived_version.replace(version);
                 state.has_outdated_copies |= old.is_some_and(|old| old != version);
@@ -114,11 +114,12 @@ impl KeyStates {
         });
     }
 
-    fn log_change(&self, circuit: Circuit, old: &Pair, new: &Pair) {
+    fn log_change(&self, circuit: Circuit, state: &KeyState, new: &Pair) {
+        let (old, had_derived) = (&state.pair, state.derived_version.is_some());
         let was_unusable = !old.is_usable() && !old.is_missing();
         if !new.is_usable() {
             if old.is_usable() || old.is_missing() && !new.is_missing() {
-                error!("{}", new.fault(&self.folder, circuit).unwrap_or_default());
+                error!("{}", new.fault(&self.folder, circuit, had_derived).unwrap_or_default());
             }
             return;
         }
@@ -180,7 +181,8 @@ impl KeyStates {
         if pair.is_missing() && self.may_generate(circuit) {
             return None;
         }
-        pair.fault(&self.folder, circuit).map(|why| Dependency::Key.fault(why))
+        let had_derived = self.derived_version(circuit).is_some();
+        pair.fault(&self.folder, circuit, had_derived).map(|why| Dependency::Key.fault(why))
     }
 
     /// Whether the circuit has a usable derived key, and no public key to stand in for that.

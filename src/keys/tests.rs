@@ -16,6 +16,9 @@ use crate::{
 const CIRCUIT: Circuit = Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 };
 const VERSION_1: &[u8] = include_bytes!("../../tests/released/cc52efa/toy.derived");
 
+/// A file's bytes, or `None` for no file.
+type Contents<'a> = Option<&'a [u8]>;
+
 /// The files of one setup.
 struct Setup {
     public: Vec<u8>,
@@ -59,7 +62,7 @@ impl Folder {
     }
 
     /// Makes these the circuit's files, and returns the keys that a job would try, or else its fault.
-    fn with(&self, public: Option<&[u8]>, derived: Option<&[u8]>) -> String {
+    fn with(&self, public: Contents, derived: Contents) -> String {
         for (extension, bytes) in [("params", public), ("derived", derived)] {
             let (path, next) =
                 (self.params.with_extension(extension), self.params.with_extension("next"));
@@ -88,7 +91,7 @@ impl Folder {
 fn either_of_the_networks_files_proves_without_the_other() {
     let [Setup { public, derived, .. }, other] = &*SETUPS;
     let cut = |bytes: &'static [u8]| &bytes[..bytes.len() - 1];
-    let cases: [(Option<&[u8]>, Option<&[u8]>, &str); 9] = [
+    let cases: [(Contents, Contents, &str); 9] = [
         (Some(public), Some(derived), "derived, public"),
         (None, Some(derived), "derived"),
         (Some(cut(public)), Some(derived), "derived"),
@@ -161,7 +164,7 @@ fn no_development_key_joins_the_networks_derived_key_or_replaces_a_lone_one() {
 #[test]
 fn loaded_copies_are_outdated_only_by_another_version() {
     let ([Setup { public, derived, .. }, _], folder) = (&*SETUPS, Folder::new(false));
-    let outdated = |derived: Option<&[u8]>| {
+    let outdated = |derived: Contents| {
         folder.with(Some(public), derived);
         folder.states.take_outdated().len()
     };

@@ -30,7 +30,7 @@ use crate::{
 
 impl KeyFolder {
     /// Makes a development key, if this folder takes those and the circuit has neither a public
-    /// nor a derived key. Returns its trapdoor, unless there was a key or another writer has made it first.
+    /// nor a derived key. Returns its trapdoor, unless it made none.
     pub fn generate(&self, circuit: Circuit, backend: &impl Backend) -> Result<Option<Trapdoor>> {
         if !self.is_dev || self.derived_path(circuit)?.exists() || self.open(circuit)?.is_some() {
             return Ok(None);

@@ -219,7 +219,8 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Evicts idle and outdated keys, and those that are in the way of another program's PoSt. The error is that the worker has hung.
+    /// Evicts idle and outdated keys, and those that are in the way of another program's PoSt.
+    /// The error is that the worker has hung.
     fn attend(&self, scheduler: &mut Scheduler) -> Result<Event, String> {
         let Provers { keys, preloads, key_idle_timeout, .. } = &*self.provers;
         for outdated in keys.states.take_outdated() {

@@ -162,8 +162,11 @@ fn a_job_waits_for_a_lone_derived_key_that_is_damaged() {
         assert!(!path.with_extension("params").exists());
     }
     until(|| log().contains(&format!("so either the derived key {name} is damaged")));
+    fs::remove_file(&path).unwrap();
+    until(|| window_key_fault(&server).to_string().contains(&format!("{name} is missing; put a")));
     replace(&path, whole);
     assert_eq!(server.ended(&job)["status"], "succeeded");
+    assert!(!path.with_extension("params").exists());
     drop(server);
 
     replace(&path, &with_wrong_points(whole));
