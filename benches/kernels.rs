@@ -1,7 +1,8 @@
 //! Times a dense MSM and an NTT on one back end, with every operand already loaded.
 //!
 //! `cargo bench --features cuda --bench kernels -- cuda 20 27` sweeps 2^20 to 2^27. The back end is
-//! `cpu` or `cuda`.
+//! `cpu`, `cuda`, or `consumer` for the kernels of `--kernels consumer`. A fourth argument is the share
+//! of the scalars that are not zero: 0.69 in a derived PoRep's MSM over H.
 
 use std::time::Instant;
 
@@ -9,18 +10,21 @@ use anyhow::{Result, bail, ensure};
 use blstrs::{G1Projective, G2Projective, Scalar};
 use ff::Field;
 use group::Group;
-use proofd::unstable::{Backend, Cpu, Demand, PointSource, Stay, Transform, twiddle_bytes};
 #[cfg(feature = "cuda")]
-use proofd::unstable::{Card, Cuda};
-use rand::SeedableRng;
+use proofd::unstable::{Allotment, Card, Cuda};
+use proofd::unstable::{Backend, Cpu, Demand, PointSource, Stay, Transform, twiddle_bytes};
+use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
-fn random_scalars(count: usize, seed: u64) -> Vec<Scalar> {
+/// About this `share` of them are not zero.
+fn random_scalars(count: usize, share: f64, seed: u64) -> Vec<Scalar> {
     let mut scalars = vec![Scalar::ZERO; count];
     scalars.par_chunks_mut(1 << 16).enumerate().for_each(|(chunk, scalars)| {
         let mut rng = ChaCha8Rng::seed_from_u64(seed << 32 | chunk as u64);
-        scalars.fill_with(|| Scalar::random(&mut rng));
+        scalars.fill_with(|| {
+            if rng.gen_bool(share) { Scalar::random(&mut rng) } else { Scalar::ZERO }
+        });
     });
     scalars
 }
@@ -41,7 +45,7 @@ fn time(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
     Ok(times[2])
 }
 
-fn sweep(device: impl Backend, from: u32, to: u32) -> Result<()> {
+fn sweep(device: impl Backend, (from, to): (u32, u32), share: f64) -> Result<()> {
     println!("{}", device.describe());
     // As much as a prover takes on a card that holds its whole key.
     let work_bytes = (160 << to).max(3 << 30);
@@ -50,7 +54,7 @@ fn sweep(device: impl Backend, from: u32, to: u32) -> Result<()> {
         work_bytes,
         ..Demand::default()
     })?;
-    let (logs, scalars) = (random_scalars(1 << to, 0), random_scalars(1 << to, 1));
+    let (logs, scalars) = (random_scalars(1 << to, 1.0, 0), random_scalars(1 << to, share, 1));
     let mut file = tempfile::tempfile()?;
     backend.write_multiples::<G1Projective>(&logs, &mut file)?;
     for log_n in from..=to {
@@ -106,11 +110,15 @@ fn main() -> Result<()> {
         std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let argument =
         |index: usize, default: &'static str| arguments.get(index).map_or(default, String::as_str);
-    let (from, to) = (argument(1, "14").parse()?, argument(2, "18").parse()?);
+    let sizes = (argument(1, "14").parse()?, argument(2, "18").parse()?);
+    let share = argument(3, "1").parse()?;
+    ensure!((0.0..=1.0).contains(&share), "a share is from 0 to 1");
     match argument(0, "cpu") {
-        "cpu" => sweep(Cpu::new(u64::MAX)?, from, to),
+        "cpu" => sweep(Cpu::new(u64::MAX)?, sizes, share),
         #[cfg(feature = "cuda")]
-        "cuda" => sweep(Cuda::new(Card::first()?)?, from, to),
+        "cuda" => sweep(Cuda::new(Card::first()?)?, sizes, share),
+        #[cfg(feature = "cuda")]
+        "consumer" => sweep(Cuda::new(Card::open(0, 0, Allotment::ALL, true)?)?, sizes, share),
         other => bail!("this build has no back end named {other}"),
     }
 }

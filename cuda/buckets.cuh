@@ -6,10 +6,16 @@
 // In G2, a pair of lanes stands for each of these threads.
 #pragma once
 
+#include "bucket_sum.cuh"
 #include "gathered.cuh"
 #include "sort.cuh"
 
-constexpr u32 CARRIES_PER_THREAD = 8;
+constexpr u32 CARRIES_PER_THREAD = 4;
+
+// How many blocks of `accumulate` a multiprocessor runs at once. Two have the registers to load the
+// next point during an addition, on any card. Three that gather through shared memory spill, and on
+// an H200 take 4 to 12% longer. A prefetch instruction in the load's place doubles the traffic.
+constexpr u32 ACCUMULATE_BLOCKS = 2;
 
 template <class F>
 using Bucket = Stored<Xyzz<F>>;
@@ -25,31 +31,31 @@ struct Carries {
 template <class F>
 DEVICE void accumulate(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,
                        const u32* entry_count, Points<F> points) {
-    __shared__ Gathered<F> gathered;
     const u32 t = worker_index<F>();
     if (t >= carries.count) return;
     const u32 stretch = shared_among(*entry_count, carries.count);
     const u32 start = t * stretch, end = min(start + stretch, *entry_count);
     const auto entry_at = [&](u32 i) { return i < end ? entries[i] : Entry{NONE, NONE}; };
-    Entry entry = entry_at(start);
-    const bool continues = start < end && start > 0 && entries[start - 1].bucket == entry.bucket;
+    Entry entry = entry_at(start), next = entry_at(start + 1);
+    bool continues = start < end && start > 0 && entries[start - 1].bucket == entry.bucket;
     carries.buckets[t] = continues ? entry.bucket : NONE;
     if (start >= end) return;
 
-    gathered.fetch(points, entry.point);
-    Bucket<F>* out = continues ? carries.points + t : buckets + entry.bucket;
-    Xyzz<F> sum = Xyzz<F>::infinity();
+    Affine<F> ahead = points[entry.point & ~NEGATE].get();
+    BucketSum<F> sum;
     for (u32 i = start; i < end; i++) {
-        const Entry next = entry_at(i + 1);
-        const Affine<F> point = gathered.get(entry.point);
-        gathered.fetch(points, next.point);
+        const Affine<F> point = {ahead.x, F::select(entry.point & NEGATE, -ahead.y, ahead.y)};
+        ahead = points[next.point == NONE ? 0 : next.point & ~NEGATE].get();
+        // The next turn's load would otherwise wait for its entry.
+        const Entry after_next = entry_at(i + 2);
         sum.add(point);
         if (next.bucket != entry.bucket) {
-            out->set(sum);
-            out = buckets + next.bucket;
-            sum = Xyzz<F>::infinity();
+            (continues ? carries.points[t] : buckets[entry.bucket]).set(sum.point());
+            continues = false;
+            sum = {};
         }
         entry = next;
+        next = after_next;
     }
 }
 
@@ -103,7 +109,7 @@ DEVICE void gather(Stored<Jacobian<F>>* out, const Bucket<F>* buckets, u32 rows,
 }
 
 #define BUCKET_KERNELS(group, F)                                                           \
-    KERNEL(POINT_THREADS, POINT_BLOCKS)                                                    \
+    KERNEL(POINT_THREADS, ACCUMULATE_BLOCKS)                                               \
     accumulate_##group(Bucket<F>* buckets, Carries<F> carries, const Entry* entries,       \
                        const u32* entry_count, Points<F> points) {                         \
         accumulate(buckets, carries, entries, entry_count, points);                        \

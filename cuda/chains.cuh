@@ -4,8 +4,8 @@
 // depend on each other can share their inversion, at 3 more multiplications each. So the entries
 // are cut into equal chains, and a thread takes many of them. In each sweep over its chains, it
 // ends one addition of each and begins the next. The six products come in three pairs with a common
-// factor, which makes them 1,440 wide multiply-adds, against 2,412 in `Xyzz`. But an addition moves
-// about 500 bytes in G1, so this pays only with HBM.
+// factor, which makes them 1,440 wide multiply-adds, against 2,316 in a `BucketSum`. But an
+// addition moves about 500 bytes in G1, so this pays only with fast memory.
 //
 // Chains turn a pass into a shorter one with the same totals. A chain writes its sum wherever a
 // bucket ends, and goes on adding to it. The next bucket of the row then counts that sum too, with
@@ -14,13 +14,14 @@
 // `Xyzz`. Only at the end of a row or of the chain does a sum keep its bucket's digit.
 //
 // On an H100, a wide multiply-add takes about four cycles and any other instruction one, and they
-// do not overlap. So neither Karatsuba's method nor FP64 saves time.
+// do not overlap. So neither Karatsuba's method nor FP64 saves time. Nor does a barrier before each
+// addition.
 #pragma once
 
 #include "factor.cuh"
 #include "gathered.cuh"
+#include "slopes.cuh"
 #include "sort.cuh"
-#include "warp_inverse.cuh"
 
 // How many blocks a multiprocessor runs at once, and each thread's registers. They leave room for a
 // block of a sort. With three blocks, registers spill, which costs a quarter.
@@ -86,30 +87,26 @@ struct Addition {
     }
 };
 
-// An addition for each thread of a block. Its rise is multiplied by the runs that the thread met
-// before it, so the inverse of those and its own run turns that into the slope.
+// An addition for each thread of a block.
 template <class F>
 struct Waiting {
-    using Row = Planes<F, POINT_THREADS>;
-    Row b_x, b_y, minus_a_x, rise;
+    Planes<F, POINT_THREADS> b_x, b_y, minus_a_x;
+    typename Slopes<F>::Kept slope;
 
+    // Without its rise.
     DEVICE Addition<F> get() const {
         const u32 t = threadIdx.x;
-        return {{b_x.get(t), b_y.get(t)}, minus_a_x.get(t), rise.get(t)};
+        return {{b_x.get(t), b_y.get(t)}, minus_a_x.get(t), F::zero()};
     }
 
     DEVICE void fetch(const Waiting& from) {
         uint4* const to = reinterpret_cast<uint4*>(this) + threadIdx.x;
         const uint4* const first = reinterpret_cast<const uint4*>(&from) + threadIdx.x;
-        UNROLL for (u32 i = 0; i < 4 * Row::COUNT * POINT_THREADS; i += POINT_THREADS) {
+        UNROLL for (u32 i = 0; i < sizeof(Waiting) / sizeof(uint4); i += POINT_THREADS) {
             start_copy<true>(to + i, first + i);
         }
     }
 };
-
-// Makes the compiler read shared memory again where it would keep the values. An addition that is
-// held across a product spills registers, which costs a tenth of an MSM.
-DEVICE void reread_memory() { asm volatile("" ::: "memory"); }
 
 template <class F>
 struct Chains {
@@ -123,7 +120,7 @@ struct Chains {
     u32* links;  // LINKED_SWEEPS for each chain of each thread
     u32 buckets;
     u32 row_bits;   // zero keeps every bucket apart
-    u32 most_each;  // chains that a thread has room for
+    u32 most_each;  // chains that a thread has room for: a multiple of F::LANES
 
     // Writes the links that follow a chain's entry `first`, and the digits of the sums that end
     // there.
@@ -149,7 +146,8 @@ struct Chains {
         const u32 workers = gridDim.x * POINT_THREADS / F::LANES, total = *entry_count,
                   t = threadIdx.x;
         // More chains share each inversion, and leave more sums.
-        const u32 each = min(most_each, 1 + u32(sqrtf(2.f * total / workers)));
+        const u32 each =
+            min(most_each, (u32(sqrtf(2.f * total / workers)) / F::LANES + 1) * F::LANES);
         const u32 length = max(1u, shared_among(total, each * workers));
         Waiting<F>* const own = waiting + each * blockIdx.x;
         const auto chain_of = [&](u32 k) { return k * workers + worker_index<F>(); };
@@ -161,24 +159,21 @@ struct Chains {
         __shared__ Waiting<F> staged;
         __shared__ Gathered<F> gathered;
 
-        F runs = F::one();
+        Slopes<F> slopes;
         ROLLED for (u32 sweep = 0; sweep < length; sweep++) {
             ROLLED for (u32 k = 0; k < each && sweep % LINKED_SWEEPS == 0; k++) {
                 const u32 start = chain_of(k) * length;
                 link(link_of(k, sweep), chain_of(k), start + sweep, min(start + length, total));
             }
-            // Each sweep goes back the way that the last one came, which undoes its running
-            // product.
+            // Each sweep goes back the way that the last one came.
             const u32 forward = sweep % 2 ? -1 : 1;
             u32 k = sweep % 2 ? each - 1 : 0, next_link = *link_of(k, sweep);
-            F over_runs = runs;
             // Warps that stay together share the cache of instructions.
             __syncthreads();
             if (sweep > 0) {
                 staged.fetch(own[k]);
-                over_runs = inverse_in_warp(runs.folded());
+                slopes.invert();
             }
-            runs = F::one();
             ROLLED for (u32 left = each; left-- > 0; k += forward) {
                 const u32 chain = chain_of(k), at = chain * length + sweep, link = next_link;
                 const u32 point = link == NONE ? NONE : link & ~(NEW_BUCKET | NEW_ROW);
@@ -195,10 +190,8 @@ struct Chains {
                 u32 place = buckets + chain;
                 if (ends_bucket && link != NONE) place = entries[at].bucket;
                 if (sweep > 0) {
-                    const Factor<F> inverse(over_runs);
-                    over_runs = inverse.loose_product(staged.get().run());
-                    reread_memory();
-                    const F slope = inverse.loose_product(staged.rise.get(t));
+                    const F slope =
+                        slopes.end(staged.slope, left, [&] { return staged.get().run(); });
                     reread_memory();
                     sum = staged.get().sum(slope);
                 }
@@ -211,10 +204,8 @@ struct Chains {
                 own[k].b_x.set(t, begun.b.x);
                 own[k].b_y.set(t, begun.b.y);
                 own[k].minus_a_x.set(t, begun.minus_a_x);
-                const F run = begun.run();
-                const Factor<F> earlier_runs(runs);
-                own[k].rise.set(t, earlier_runs.loose_product(begun.rise));
-                runs = earlier_runs.loose_product(run);
+                const u32 last = left + 1 < each ? k - forward : k;
+                slopes.begin(own[k].slope, own[last].slope, left, begun.rise, begun.run());
             }
         }
     }

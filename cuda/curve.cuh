@@ -62,6 +62,14 @@ struct Xyzz {
         return {times(x, square(times(zz, over_zzz))), times(y, over_zzz)};
     }
 
+    // Rare, so kept out of the callers' loops.
+    __device__ __noinline__ static Xyzz doubled(Xyzz a) {
+        const F run = a.y + a.y, run2 = square(run), run3 = times(run, run2);
+        const F scaled_x = times(a.x, run2), x2 = square(a.x), rise = x2 + x2 + x2;
+        const F x = square(rise) - scaled_x - scaled_x;
+        return {x, F::dot(rise, scaled_x - x, -a.y, run3), times(a.zz, run2), times(a.zzz, run3)};
+    }
+
   private:
     // Adds the point (x + run, y + rise) over the same denominators.
     DEVICE void chord(const F& run, const F& rise) {
@@ -75,14 +83,6 @@ struct Xyzz {
         zzz = times(zzz, run3);
         x = square(rise) - run3 - scaled_x - scaled_x;
         y = F::dot(rise, scaled_x - x, -y, run3);
-    }
-
-    // Rare, so kept out of the callers' loops.
-    __device__ __noinline__ static Xyzz doubled(Xyzz a) {
-        const F run = a.y + a.y, run2 = square(run), run3 = times(run, run2);
-        const F scaled_x = times(a.x, run2), x2 = square(a.x), rise = x2 + x2 + x2;
-        const F x = square(rise) - scaled_x - scaled_x;
-        return {x, F::dot(rise, scaled_x - x, -a.y, run3), times(a.zz, run2), times(a.zzz, run3)};
     }
 };
 

@@ -19,6 +19,15 @@ struct ScalarSet {
     u32 count, stride, index, sets;
 };
 
+// A window's digit by Booth's recoding. The lowest of `bits` is the one below the window.
+struct SignedDigit {
+    bool negative;
+    u32 size;
+
+    DEVICE SignedDigit(u32 bits, u32 width)
+        : negative(bits >> width & 1), size(((negative ? ~bits : bits) % (1 << width) + 1) / 2) {}
+};
+
 // Signed windows. A scalar s of 2^254 or more becomes r - s with its sign flipped, so it is below
 // 2^254. A window's digit is its bits, plus the bit below it, less 2^width if its top bit is set
 // (Booth's recoding): it lies in [-2^(width-1), 2^(width-1)] and needs no carry from other windows,
@@ -45,9 +54,7 @@ window_digits(u32* digits, ScalarSet set, Windows windows) {
             if (j + 1 == from / 32) pair |= s.limb[j];
             if (j == from / 32) pair |= u64(s.limb[j]) << 32;
         }
-        const u32 bits = u32(pair >> from % 32) % (2 << windows.width);
-        const bool negative = bits >> windows.width;
-        const u32 size = negative ? (1 << windows.width) - (bits + 1) / 2 : (bits + 1) / 2;
+        const auto [negative, size] = SignedDigit(pair >> from % 32, windows.width);
         const u32 row = w % windows.per_pass * set.sets + set.index;
         const u32 bucket = (row << (windows.width - 1)) + size - 1;
         digits[w * set.stride + i] = size == 0 ? NONE : bucket | (negative != flipped ? NEGATE : 0);

@@ -10,14 +10,15 @@
 
 #include "fp2.cuh"
 
-// In Fp2 it would not fit the registers, so this only keeps the element.
+// In Fp2 it would not fit the registers, so this only keeps the element. The loose products are
+// for inner loops, and inlined.
 template <class F>
 struct Factor {
     F a;
 
     DEVICE explicit Factor(const F& a) : a(a) {}
-    DEVICE F loose_product(const F& b) const { return a * b; }
-    DEVICE F loose_square() const { return a.squared(); }
+    DEVICE F loose_product(const F& b) const { return a.inlined_product(b); }
+    DEVICE F loose_square() const { return a.inlined_square(); }
     DEVICE F product(const F& b) const { return a * b; }
 };
 

@@ -44,10 +44,24 @@ struct Fp2 {
     DEVICE Fp2 conjugate() const { return {by_lane(own, -own)}; }
     DEVICE Fp2 operator*(const Fp2& b) const { return product(*this, b); }
 
-    // (re + im) (re - im) + (2 re im) u
+    // this b.re + (this u) b.im, for a loop with few products.
+    DEVICE Fp2 inlined_product(const Fp2& b) const {
+        const Fp turned = conjugate().other(), part = b.other();
+        return {Fp::dot(own, by_lane(b.own, part), turned, by_lane(part, b.own))};
+    }
+
+    // re^2 + im^2, in both lanes.
+    DEVICE Fp norm() const {
+        const Fp2 squares = {own.squared()};
+        return squares.own + squares.other();
+    }
+
     DEVICE Fp2 squared() const {
-        const Fp part = other();
-        return {times(part + by_lane(own, part), own - by_lane(part, Fp::zero()))};
+        return squared_by([](const Fp& a, const Fp& b) { return times(a, b); });
+    }
+
+    DEVICE Fp2 inlined_square() const {
+        return squared_by([](const Fp& a, const Fp& b) { return a * b; });
     }
 
     template <int BELOW = 0>
@@ -70,18 +84,19 @@ struct Fp2 {
         return holds && there[0];
     }
 
-    // a b.re + (a u) b.im. A real call, as `times` is.
-    __device__ __noinline__ static Fp2 product(Fp2 a, Fp2 b) {
-        const Fp turned = a.conjugate().other(), part = b.other();
-        return {Fp::dot(a.own, by_lane(b.own, part), turned, by_lane(part, b.own))};
+    // (re + im) (re - im) + (2 re im) u
+    template <class Product>
+    DEVICE Fp2 squared_by(Product product) const {
+        const Fp part = other();
+        return {product(part + by_lane(own, part), own - by_lane(part, Fp::zero()))};
     }
+
+    // A real call, as `times` is.
+    __device__ __noinline__ static Fp2 product(Fp2 a, Fp2 b) { return a.inlined_product(b); }
 };
 
 // 1 / (a + b u) = (a - b u) / (a^2 + b^2)
-DEVICE Fp2 inverse(const Fp2& x) {
-    const Fp2 squares = {square(x.own)};
-    return {times(x.conjugate().own, inverse(squares.own + squares.other()))};
-}
+DEVICE Fp2 inverse(const Fp2& x) { return {times(x.conjugate().own, inverse(x.norm()))}; }
 
 DEVICE Fp2 times(const Fp2& a, const Fp2& b) { return a * b; }
 DEVICE Fp2 square(const Fp2& a) { return a.squared(); }

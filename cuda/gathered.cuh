@@ -1,4 +1,4 @@
-// Fetches the point of a thread's next entry while it adds the last one's.
+// A pass's points, and how chains fetch the next one while they add the last.
 #pragma once
 
 #include "copy.cuh"

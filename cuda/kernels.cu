@@ -9,4 +9,6 @@
 #include "r1cs.cuh"
 #include "repeats.cuh"
 #include "sboxes.cuh"
+#include "tile_sort.cuh"
+#include "trial.cuh"
 #include "vectors.cuh"

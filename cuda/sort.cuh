@@ -1,5 +1,5 @@
-// Groups an MSM's points by bucket, at most eight bits of the bucket's number a level, from the
-// top.
+// A radix sort, which groups an MSM's points by bucket however their digits are spread. It takes at
+// most eight bits of the bucket's number a level, from the top.
 //
 // A level takes entries that are grouped by a "parent" prefix of their bucket and groups them by a
 // longer one. It counts each prefix, turns the counts into cursors, and moves the entries. A block
@@ -8,9 +8,9 @@
 #pragma once
 
 #include "digits.cuh"
+#include "scan.cuh"
 
-constexpr u32 SORT_THREADS = 256, ENTRIES_PER_THREAD = 16,
-              SORT_TILE = SORT_THREADS * ENTRIES_PER_THREAD;
+constexpr u32 ENTRIES_PER_THREAD = 16, SORT_TILE = SORT_THREADS * ENTRIES_PER_THREAD;
 
 // A tile counts this many prefixes in shared memory. It holds later ones only where entries are
 // sparse, and those go straight to global memory.
@@ -20,21 +20,6 @@ struct alignas(8) Entry {
     u32 point;  // with NEGATE
     u32 bucket;
 };
-
-// The sum of `own` over the block's earlier threads. The whole block calls it.
-DEVICE u32 sum_before(u32 own) {
-    constexpr u32 ROW = 16;
-    __shared__ u32 values[SORT_THREADS], rows[SORT_THREADS / ROW];
-    const u32 t = threadIdx.x;
-    values[t] = own;
-    __syncthreads();
-    u32 sum = 0;
-    UNROLL for (u32 j = 0; j < ROW; j++) sum += j < t % ROW ? values[t / ROW * ROW + j] : 0;
-    if (t % ROW == ROW - 1) rows[t / ROW] = sum + own;
-    __syncthreads();
-    UNROLL for (u32 j = 0; j < SORT_THREADS / ROW; j++) sum += j < t / ROW ? rows[j] : 0;
-    return sum;
-}
 
 struct Level {
     // The first level reads `n` digits for each window, which is blockIdx.y. Digit i is for point
@@ -94,14 +79,14 @@ KERNEL(SORT_THREADS) count_prefixes(Level level) {
 KERNEL(SORT_THREADS) place_prefixes(Level level, const u32* parent_ends) {
     const bool live = threadIdx.x >> level.bits == 0;
     u32* const cursor = level.cursors + (blockIdx.x << level.bits) + threadIdx.x;
-    const u32 before = sum_before(live ? *cursor : 0);
+    const u32 before = scan_block(live ? *cursor : 0).before;
     if (live) *cursor = before + (blockIdx.x == 0 ? 0 : parent_ends[blockIdx.x - 1]);
 }
 
 KERNEL(SORT_THREADS, 4) move_entries(Level level) {
     constexpr u32 EACH = SLOTS / SORT_THREADS;
     __shared__ Entry tile[SORT_TILE];
-    __shared__ u32 starts[SLOTS], to_global[SLOTS], total;
+    __shared__ u32 starts[SLOTS], to_global[SLOTS];
     const u32 t = threadIdx.x;
     UNROLL for (u32 j = 0; j < EACH; j++) starts[t * EACH + j] = 0;
     Entry own[ENTRIES_PER_THREAD];
@@ -123,13 +108,12 @@ KERNEL(SORT_THREADS, 4) move_entries(Level level) {
         sum += count[j] = starts[t * EACH + j];
         global[j] = count[j] == 0 ? 0 : atomicAdd(&level.cursors[first + t * EACH + j], count[j]);
     }
-    u32 start = sum_before(sum);
+    auto [start, total] = scan_block(sum);
     UNROLL for (u32 j = 0; j < EACH; j++) {
         starts[t * EACH + j] = start;
         to_global[t * EACH + j] = global[j] - start;
         start += count[j];
     }
-    if (t == SORT_THREADS - 1) total = start;
     __syncthreads();
 
     UNROLL for (u32 j = 0; j < ENTRIES_PER_THREAD; j++) {

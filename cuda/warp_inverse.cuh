@@ -121,6 +121,5 @@ __device__ __noinline__ inline Fp inverse_in_warp(Fp x) {
 }
 
 DEVICE Fp2 inverse_in_warp(const Fp2& x) {
-    const Fp2 squares = {square(x.own)};
-    return {times(x.conjugate().own, inverse_in_warp(squares.own + squares.other()))};
+    return {times(x.conjugate().own, inverse_in_warp(x.norm()))};
 }

@@ -43,7 +43,7 @@ pub use standalone::{Device, Error, ErrorKind, Keys, Prover};
 #[doc(hidden)]
 pub mod unstable {
     #[cfg(feature = "cuda")]
-    pub use crate::backend::cuda::{Card, Cuda};
+    pub use crate::backend::cuda::{Allotment, Card, Cuda};
     pub use crate::{
         backend::{Backend, Demand, PointSource, Stay, Transform, cpu::Cpu, twiddle_bytes},
         cli::main,

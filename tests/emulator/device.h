@@ -63,6 +63,20 @@ inline uint32_t __funnelshift_l(uint64_t low, uint64_t high, uint32_t by) {
     return (high << 32 | low) << by >> 32;
 }
 
+inline uint32_t __funnelshift_r(uint64_t low, uint64_t high, uint32_t by) {
+    return (high << 32 | low) >> by;
+}
+
+inline int __syncthreads_or(int holds) {
+    static bool any;
+    __syncthreads();
+    any = false;
+    __syncthreads();
+    any |= holds != 0;
+    __syncthreads();
+    return any;
+}
+
 // The `value` of each of this warp's lanes. It stays valid until the next call but one.
 template <void (*BARRIER)() = __syncwarp, class T>
 T* from_lanes(const T& value) {

@@ -9,6 +9,9 @@
 //
 // A GPU has EMULATED_MIB of memory. The file that EMULATED_OTHERS names has the MiB that other
 // programs hold, and then any MiB more that they take just before each allocation.
+//
+// Events measure no time, unless EMULATED_TIMES gives some kernels' milliseconds, such as
+// accumulate_g1:3,add_chains_g1:2. Every other kernel then takes one.
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -81,6 +84,11 @@ std::map<std::string, Kernel> kernels = {
     ONE(count_prefixes),
     ONE(place_prefixes),
     ONE(move_entries),
+    ONE(sort_tiles),
+    ONE(merge_tiles),
+    ONE(merge_lists),
+    ONE(trial_coordinates),
+    ONE(trial_entries),
     BOTH(accumulate),
     BOTH(merge_carries),
     BOTH(fold),
@@ -222,6 +230,19 @@ size_t free_bytes(bool is_allocating) {
     return memory_bytes - min(used, memory_bytes);
 }
 
+// The milliseconds that kernels have taken.
+double clock_time;
+
+double time_of(const Kernel* kernel) {
+    static const std::vector<std::string> times = setting("EMULATED_TIMES", "");
+    for (const std::string& entry : times) {
+        const size_t colon = entry.find(':');
+        if (&kernels.at(entry.substr(0, colon)) == kernel)
+            return std::stod(entry.substr(colon + 1));
+    }
+    return times.empty() ? 0 : 1;
+}
+
 // Whether a fat binary has machine code or PTX that a GPU can run. After the file's header, each
 // entry has a header with its kind, that header's length, its code's length and its architecture.
 bool serves(const char* fatbin, int capability) {
@@ -260,14 +281,13 @@ extern "C" {
 NOTHING(cuDevicePrimaryCtxRelease_v2)
 NOTHING(cuDevicePrimaryCtxSetFlags_v2)
 NOTHING(cuCtxSetCurrent)
+NOTHING(cuCtxSetLimit)
 NOTHING(cuModuleUnload)
 NOTHING(cuFuncSetAttribute)
 NOTHING(cuStreamSynchronize)
 NOTHING(cuStreamWaitEvent)
 NOTHING(cuStreamDestroy_v2)
-NOTHING(cuEventRecord)
 NOTHING(cuEventSynchronize)
-NOTHING(cuEventDestroy_v2)
 
 int cuInit() { return number("EMULATED_START_ERROR", "0"); }
 int cuGetErrorString(int, const char** text) { return give(text, "an emulated error"); }
@@ -275,12 +295,25 @@ int cuDeviceGetCount(int* count) { return give(count, int(gpus.size())); }
 int cuDeviceGet(int* out, int ordinal) { return give(out, ordinal); }
 int cuDeviceGetName(char* name, int size) { return std::snprintf(name, size, "emulated") < 0; }
 int cuStreamCreateWithPriority(void** stream) { return handle(stream); }
-int cuEventCreate(void** event) { return handle(event); }
-int cuEventElapsedTime(float* milliseconds) { return give(milliseconds, 0.0f); }
+int cuEventCreate(double** event) { return give(event, new double()); }
 int cuDeviceTotalMem_v2(size_t* total) { return give(total, memory_bytes); }
 int cuMemAllocHost_v2(void** out, size_t bytes) { return give(out, std::malloc(bytes)); }
 
 int cuDriverGetVersion(int* version) { return give(version, number("EMULATED_CUDA", "13090")); }
+
+int cuEventRecord(double* event) {
+    const std::lock_guard lock(memory);
+    return give(event, clock_time);
+}
+
+int cuEventElapsedTime(float* milliseconds, const double* start, const double* end) {
+    return give(milliseconds, float(*end - *start));
+}
+
+int cuEventDestroy_v2(double* event) {
+    delete event;
+    return SUCCESS;
+}
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
     const std::lock_guard lock(memory);
@@ -385,6 +418,8 @@ int cuLaunchKernel(Kernel* kernel, uint32_t grid_x, uint32_t grid_y, uint32_t, u
     for (blockIdx.y = 0; blockIdx.y < grid_y; blockIdx.y++) {
         for (blockIdx.x = 0; blockIdx.x < grid_x; blockIdx.x++) run_block();
     }
+    const std::lock_guard clock_lock(memory);
+    clock_time += time_of(kernel);
     return SUCCESS;
 }
 

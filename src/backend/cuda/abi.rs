@@ -41,11 +41,15 @@ macro_rules! structs {
 }
 
 constants! {
-    CARRIES_PER_THREAD: usize = 8 => "CARRIES_PER_THREAD";
+    /// How many blocks of the kernel that adds to buckets a multiprocessor runs at once.
+    ACCUMULATE_BLOCKS: usize = 2 => "ACCUMULATE_BLOCKS";
+    CARRIES_PER_THREAD: usize = 4 => "CARRIES_PER_THREAD";
     /// How many blocks of the kernel that adds in chains a multiprocessor runs at once.
     CHAIN_BLOCKS: usize = 2 => "CHAIN_BLOCKS";
     /// The bytes of one entry of a sorted list: a point's index and its bucket.
     ENTRY_BYTES: usize = 8 => "sizeof(Entry)";
+    /// How many bits of each scalar a tile sort cuts digits from in one reading.
+    KEPT_BITS: u32 = 80 => "KEPT_BITS";
     /// For how many sweeps a chain's next points are listed at a time.
     LINKED_SWEEPS: usize = 16 => "LINKED_SWEEPS";
     LOG_LOW_TWIDDLES: u32 = 18 => "LOG_LOW_TWIDDLES";
@@ -67,6 +71,10 @@ constants! {
     SORT_THREADS: usize = 256 => "SORT_THREADS";
     /// The entries that one block sorts.
     SORT_TILE: usize = 16 * SORT_THREADS => "SORT_TILE";
+    TRIAL_BUCKET_ENTRIES: usize = 64 => "TRIAL_BUCKET_ENTRIES";
+    /// What a thread keeps of an addition that waits for its inverse.
+    WAITING_BYTES_G1: usize = 4 * 48 => "sizeof(Waiting<Fp>) / POINT_THREADS";
+    WAITING_BYTES_G2: usize = 5 * 48 => "sizeof(Waiting<Fp2>) / POINT_THREADS";
 }
 
 #[derive(Clone, Copy)]
@@ -199,6 +207,20 @@ structs! {
         n: u32,
         shift: u32,
         bits: u32,
+    }
+
+    struct Lists = "Lists" {
+        entries: u64,
+        ends: u64,
+        n: u32,
+        count: u32,
+        range_bits: u32,
+        prefix_bits: u32,
+    }
+
+    struct Outcome = "Outcome" {
+        entry_count: u64,
+        crowded: u64,
     }
 
     struct EqualRuns = "EqualRuns" {

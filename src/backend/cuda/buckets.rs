@@ -4,22 +4,22 @@ use anyhow::Result;
 
 use super::{
     Cuda,
-    abi::{self, CARRIES_PER_THREAD, POINT_BLOCKS, POINT_THREADS, Points},
+    abi::{self, ACCUMULATE_BLOCKS, CARRIES_PER_THREAD, POINT_THREADS, Points},
     memory::Buffer,
     queue::{Grid, launch},
-    sort::{Pass, Sorted, sort},
+    sort::{ListSize, Pass, Sorted, radix_sort},
 };
 use crate::backend::Curve;
 
 const MIN_STRETCH: usize = 16;
 /// How many times over the blocks fill the multiprocessors.
-const WAVES: usize = 2;
+const WAVES: usize = 3;
 const MAX_THREADS: usize = 1 << 18;
 
 /// What the buckets and carries of a pass take.
 pub fn working_bytes<C: Curve>(digits: usize, buckets: usize) -> usize {
     let threads = (digits / MIN_STRETCH).min(MAX_THREADS) + 1;
-    (2 * C::BYTES + 4) * (buckets + threads + threads / 4)
+    (2 * C::BYTES + 4) * (buckets + threads + threads.div_ceil(CARRIES_PER_THREAD))
 }
 
 /// Where a pass's results go. Each row has `bits + 1` Jacobian points: the sum of the buckets that have
@@ -38,7 +38,11 @@ impl BitSums {
     }
 }
 
-struct CarryList {
+fn kernel<C: Curve>(name: &str) -> String {
+    format!("{name}_{}", C::NAME)
+}
+
+pub struct CarryList {
     points: Buffer,
     buckets: Buffer,
 }
@@ -66,9 +70,9 @@ impl Cuda {
         out: BitSums,
     ) -> Result<()> {
         // What outlives the sort is allocated first, so that the rest leaves one gap.
-        let list = || self.list(pass.digit_count(), pass.bucket_count());
+        let list = || self.list(ListSize::sorted(pass.digit_count(), pass.bucket_count()));
         let entries = list()?;
-        let sorted = sort(&self.queue, pass, &entries, &list()?)?;
+        let sorted = radix_sort(&self.queue, pass, &entries, &list()?)?;
         self.sum_sorted::<C>((sorted, points), pass, out)
     }
 
@@ -79,32 +83,38 @@ impl Cuda {
         pass: &Pass,
         out: BitSums,
     ) -> Result<()> {
-        if self.card.chaining.applies(pass) {
+        if self.chaining::<C>().applies(pass) {
             let shorter = self.add_chains::<C>((sorted, points), pass)?;
             return self.sum_buckets::<C>(Points::at(shorter.points.address()), &shorter.pass, out);
         }
-        let bucket_bytes = 2 * C::BYTES;
-        let kernel = |name: &str| format!("{name}_{}", C::NAME);
-        let workers = Grid::of_points::<C>;
-        let carry_list = |count: usize| {
-            anyhow::Ok(CarryList {
-                points: self.work(bucket_bytes * count)?,
-                buckets: self.work(4 * count)?,
-            })
-        };
-        let buckets = self.work(bucket_bytes * pass.bucket_count())?;
+        let (buckets, carries) = self.accumulate::<C>((sorted, points), pass)?;
+        self.merge_carries::<C>(&buckets, carries)?;
+        self.fold::<C>(&buckets, pass, out)
+    }
+
+    fn carry_list<C: Curve>(&self, count: usize) -> Result<CarryList> {
+        Ok(CarryList { points: self.work(2 * C::BYTES * count)?, buckets: self.work(4 * count)? })
+    }
+
+    /// Adds each entry's point to its bucket, or to a carry for that bucket.
+    pub(super) fn accumulate<C: Curve>(
+        &self,
+        (sorted, points): (Sorted, Points),
+        pass: &Pass,
+    ) -> Result<(Buffer, CarryList)> {
+        let buckets = self.work(2 * C::BYTES * pass.bucket_count())?;
         self.queue.fill(&buckets, 0)?;
 
-        let threads = (WAVES * POINT_BLOCKS * POINT_THREADS * self.card.multiprocessors)
+        let threads = (WAVES * ACCUMULATE_BLOCKS * POINT_THREADS * self.card.multiprocessors)
             .min(MAX_THREADS)
             / C::LANES;
-        let mut carries = carry_list(sorted.capacity.div_ceil(MIN_STRETCH).min(threads))?;
-        let grid = workers(carries.count());
+        let carries = self.carry_list::<C>(sorted.capacity.div_ceil(MIN_STRETCH).min(threads))?;
+        let grid = Grid::of_points::<C>(carries.count());
         // SAFETY: entries name buckets and points that exist, and each thread has a carry.
         unsafe {
             launch!(
                 self.queue,
-                &kernel("accumulate"),
+                &kernel::<C>("accumulate"),
                 grid,
                 buckets.address(),
                 carries.view(),
@@ -113,14 +123,18 @@ impl Cuda {
                 points
             )?;
         }
+        Ok((buckets, carries))
+    }
+
+    fn merge_carries<C: Curve>(&self, buckets: &Buffer, mut carries: CarryList) -> Result<()> {
         while carries.count() > 1 {
-            let next = carry_list(carries.count().div_ceil(CARRIES_PER_THREAD))?;
-            let grid = workers(next.count());
+            let next = self.carry_list::<C>(carries.count().div_ceil(CARRIES_PER_THREAD))?;
+            let grid = Grid::of_points::<C>(next.count());
             // SAFETY: each thread has a carry in `next`.
             unsafe {
                 launch!(
                     self.queue,
-                    &kernel("merge_carries"),
+                    &kernel::<C>("merge_carries"),
                     grid,
                     buckets.address(),
                     next.view(),
@@ -129,21 +143,32 @@ impl Cuda {
             };
             carries = next;
         }
+        Ok(())
+    }
 
+    fn fold<C: Curve>(&self, buckets: &Buffer, pass: &Pass, out: BitSums) -> Result<()> {
         let (rows, bits) = (pass.rows, pass.bits);
         for log_half in (0..bits).rev() {
-            let grid = workers(((rows * (bits - log_half)) as usize) << log_half);
+            let grid = Grid::of_points::<C>(((rows * (bits - log_half)) as usize) << log_half);
             // SAFETY: a step stays inside each row's buckets.
             unsafe {
-                launch!(self.queue, &kernel("fold"), grid, buckets.address(), rows, bits, log_half)?
+                launch!(
+                    self.queue,
+                    &kernel::<C>("fold"),
+                    grid,
+                    buckets.address(),
+                    rows,
+                    bits,
+                    log_half
+                )?
             };
         }
-        let grid = workers((out.rows * (out.bits + 1)) as usize);
+        let grid = Grid::of_points::<C>((out.rows * (out.bits + 1)) as usize);
         // SAFETY: the caller has room for that many points.
         unsafe {
             launch!(
                 self.queue,
-                &kernel("gather"),
+                &kernel::<C>("gather"),
                 grid,
                 out.address,
                 buckets.address(),

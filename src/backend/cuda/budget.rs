@@ -3,7 +3,7 @@
 use super::{
     buckets,
     chains::{self, Chaining},
-    sort::List,
+    sort::{ListSize, Sorter},
 };
 use crate::backend::{Curve, MAX_BATCH, last_fitting};
 
@@ -23,6 +23,9 @@ const CHAINED_BUCKETS: usize = 1 << 24;
 /// apart, and takes about 0.1 s in G1, which is as long as an urgent job should wait for it.
 const MOST_PASS_WINDOWS: usize = 3;
 
+/// How an MSM sorts its digits, and adds its points.
+pub type Approach = (Sorter, Chaining);
+
 /// How an MSM spends its memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
@@ -36,24 +39,27 @@ pub struct Budget {
     pub scratch_bytes: usize,
     /// Whether each pass is sorted while the one before it is added. A group is then one pass.
     pub overlapped: bool,
+    pub sorter: Sorter,
 }
 
 impl Budget {
     /// Besides the digits, a pass has its sorted list, and in turn the sort's spare list and the
     /// buckets. Overlapped passes have all of it at once, and the next one's list too.
     fn bytes<C: Curve>(self) -> usize {
-        let Self { pass_digits: digits, group_digits, buckets, scratch_bytes, overlapped } = self;
+        let Self { pass_digits: digits, group_digits, buckets, scratch_bytes, overlapped, sorter } =
+            self;
         let adding = match scratch_bytes {
             0 => buckets::working_bytes::<C>(digits, buckets),
             _ => chains::working_bytes::<C>(digits, buckets) + scratch_bytes,
         };
-        let list = List::bytes(digits, buckets);
-        let rest = if overlapped { adding + 2 * list } else { adding.max(list) };
-        SMALL_BUFFERS + 4 * group_digits + list + rest
+        let list = ListSize::sorted(digits, buckets).bytes();
+        let spare = sorter.spare(digits, buckets).bytes();
+        let rest = if overlapped { adding + list + spare } else { adding.max(spare) };
+        SMALL_BUFFERS + sorter.cut(group_digits).bytes() + list + rest
     }
 
     /// The fastest for `n` scalars in `free` bytes, if there is one.
-    pub fn within<C: Curve>(n: usize, free: usize, chaining: Chaining) -> Option<Self> {
+    pub fn within<C: Curve>(n: usize, free: usize, (sorter, chaining): Approach) -> Option<Self> {
         let halves = |most: usize| {
             std::iter::successors(Some(n.max(most)), move |&d| (d > n).then(|| n.max(d / 2)))
         };
@@ -64,7 +70,7 @@ impl Budget {
             let most = (scratch_bytes > 0).then_some(chained).into_iter();
             most.chain([windows * WINDOW_BUCKETS]).map(move |most| {
                 let buckets = buckets.clamp(1 << LEAST_PATTERN_BITS, most);
-                Self { pass_digits, group_digits, buckets, scratch_bytes, overlapped }
+                Self { pass_digits, group_digits, buckets, scratch_bytes, overlapped, sorter }
             })
         };
         // An addition in G2 takes four times as long.
@@ -95,9 +101,9 @@ impl Budget {
     }
 
     /// The most scalars, of `n`, that one MSM takes in `free` bytes, if each needs `extra` besides.
-    pub fn most<C: Curve>(n: usize, extra: usize, free: usize, chaining: Chaining) -> usize {
+    pub fn most<C: Curve>(n: usize, extra: usize, free: usize, approach: Approach) -> usize {
         last_fitting(0..=n, |n| {
-            Self::within::<C>(n, free.saturating_sub(extra * n), chaining).is_some()
+            Self::within::<C>(n, free.saturating_sub(extra * n), approach).is_some()
         })
     }
 }
@@ -111,21 +117,23 @@ mod tests {
 
     #[test]
     fn a_chunk_fits_any_scratch_and_has_a_word_of_every_witness() {
-        fn check<C: Curve>(free: usize, chaining: Chaining) {
+        fn check<C: Curve>(free: usize, approach: Approach) {
             let extra = 4 + sum_bytes::<C>();
-            let most = Budget::most::<C>(1 << 27, extra, free, chaining);
+            let most = Budget::most::<C>(1 << 27, extra, free, approach);
             assert!(most >= 64 * MAX_BATCH);
             for n in [1, most / 3, most - 1, most] {
                 assert!(
-                    Budget::within::<C>(n, free - extra * n, chaining).unwrap().bytes::<C>()
+                    Budget::within::<C>(n, free - extra * n, approach).unwrap().bytes::<C>()
                         <= free
                 );
             }
         }
         for free in (0..12).map(|doublings| (LEAST_SCRATCH_BYTES as usize) << doublings) {
             for chaining in [Chaining::Never, Chaining::WhenLarge] {
-                check::<G1Projective>(free, chaining);
-                check::<G2Projective>(free, chaining);
+                for sorter in [Sorter::Radix, Sorter::Tiles] {
+                    check::<G1Projective>(free, (sorter, chaining));
+                    check::<G2Projective>(free, (sorter, chaining));
+                }
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use super::{
     Cuda,
@@ -14,35 +15,37 @@ use super::{
 };
 use crate::backend::Curve;
 
-/// The four elements of Fp in which a thread keeps an addition that waits for its inverse.
-const WAITING_BYTES: usize = 4 * 48;
 const LINK_BYTES: usize = 4 * LINKED_SWEEPS;
 /// What the shorter pass takes for each sum besides its point: two digits, each in two lists.
 const LISTED_BYTES: usize = 2 * (4 + 2 * ENTRY_BYTES);
-/// What a thread needs for each of its chains: an addition, its links, and its last sum.
-const CHAIN_BYTES: usize = WAITING_BYTES + LINK_BYTES + 96 + LISTED_BYTES;
-/// The scratch that makes chains of 32 entries. With less, too few of them share an inversion.
-const SCRATCH_BYTES_PER_DIGIT: usize = CHAIN_BYTES / 32;
+/// The scratch that makes chains of about 32 entries. With less, too few of them share an inversion.
+const SCRATCH_BYTES_PER_DIGIT: usize = 12;
 /// A pass makes do with this much, and has no use for more than twice as much.
 const ENOUGH_SCRATCH_BYTES: usize = 1024 << 20;
 /// With fewer, the chains are too short or too few to repay their last sums and inversions.
 const MIN_DIGITS: usize = 1 << 23;
 const MIN_POINTS: usize = 1 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+fn waiting_bytes<C: Curve>() -> usize {
+    [abi::WAITING_BYTES_G1, abi::WAITING_BYTES_G2][C::LANES - 1]
+}
+
+/// What a thread needs for each of its chains: an addition, its links, and its last sum.
+fn chain_bytes<C: Curve>() -> usize {
+    waiting_bytes::<C>() + LINK_BYTES + 96 + LISTED_BYTES
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Chaining {
+    #[serde(rename = "xyzz")]
     Never,
+    #[serde(rename = "chains")]
     WhenLarge,
     #[cfg(test)]
     Always,
 }
 
 impl Chaining {
-    /// Only HBM, whose bus has thousands of bits, keeps up with it.
-    pub fn for_bus(bits: i32) -> Self {
-        if bits >= 4096 { Self::WhenLarge } else { Self::Never }
-    }
-
     /// The scratch for passes of up to this many `digits` over `n` points: none if they are not
     /// added in chains.
     pub fn scratch_bytes(self, n: usize, digits: usize) -> RangeInclusive<usize> {
@@ -83,6 +86,10 @@ pub struct Shorter {
 }
 
 impl Cuda {
+    pub(super) fn chaining<C: Curve>(&self) -> Chaining {
+        self.card.methods().of::<C>()
+    }
+
     pub(super) fn add_chains<C: Curve>(
         &self,
         (sorted, points): (Sorted, Points),
@@ -90,12 +97,14 @@ impl Cuda {
     ) -> Result<Shorter> {
         let threads = self.card.multiprocessors * CHAIN_BLOCKS * POINT_THREADS;
         let workers = threads / C::LANES;
-        // The kernel makes the same choice for the digits that are not zero.
-        let wanted = 1 + (2 * sorted.capacity / workers).isqrt();
-        let most_each = (pass.scratch_bytes / CHAIN_BYTES / threads).clamp(1, wanted);
+        // The kernel makes the same choice for the digits that are not zero. Chains come in groups,
+        // with one for each lane.
+        let wanted = 1 + (2 * sorted.capacity / workers).isqrt() / C::LANES;
+        let groups = pass.scratch_bytes / chain_bytes::<C>() / threads / C::LANES;
+        let most_each = groups.clamp(1, wanted) * C::LANES;
         let n = pass.bucket_count() + most_each * workers;
         let (sums, digits) = (self.work(C::BYTES * n)?, self.work(2 * 4 * n)?);
-        let waiting = self.work(WAITING_BYTES * most_each * threads)?;
+        let waiting = self.work(waiting_bytes::<C>() * most_each * threads)?;
         let links = self.work(LINK_BYTES * most_each * threads)?;
         let chains = abi::Chains {
             entries: sorted.entries,

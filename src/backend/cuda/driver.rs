@@ -10,7 +10,7 @@ use std::{
 
 use cust::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
-    CUfunction_attribute, CUjit_option, CUmodule, CUresult, CUstream, CUuuid,
+    CUfunction_attribute, CUjit_option, CUlimit, CUmodule, CUresult, CUstream, CUuuid,
 };
 use libloading::Library;
 
@@ -76,6 +76,7 @@ forward! {
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuDevicePrimaryCtxSetFlags_v2(device: CUdevice, flags: c_uint);
     cuCtxSetCurrent(context: CUcontext);
+    cuCtxSetLimit(limit: CUlimit, value: usize);
     cuModuleLoadDataEx(module: *mut CUmodule, image: *const c_void, count: c_uint, options: *mut CUjit_option, values: *mut *mut c_void);
     cuModuleUnload(module: CUmodule);
     cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);

@@ -14,6 +14,8 @@ mod driver_error;
 mod duplicates;
 mod keys;
 mod memory;
+mod method_cache;
+mod methods;
 mod msm;
 mod ntt;
 mod overlap;
@@ -24,6 +26,8 @@ mod r1cs;
 mod sort;
 #[cfg(test)]
 mod tests;
+mod tile_sort;
+mod trial;
 mod upload;
 mod witness;
 mod witness_msm;
@@ -43,6 +47,7 @@ use parking_lot::Mutex;
 pub use self::{
     card::*,
     driver_error::{DriverError, is_out_of_memory},
+    methods::{Methods, Search},
 };
 use self::{
     keys::Misread,

@@ -11,40 +11,61 @@ use cust::{
     },
 };
 
-use super::{Cuda, abi::Windows, budget::Budget, driver_error::check, msm::Msms, sort::sort};
+use super::{
+    Cuda,
+    abi::Windows,
+    budget::Budget,
+    driver_error::check,
+    msm::{Msms, SortedPass},
+    sort::ListSize,
+};
 use crate::backend::Curve;
 
-/// Of the most that a multiprocessor has. The rest is its cache.
-const SHARED_MEMORY_PERCENT: i32 = 50;
+/// What the blocks of chains and one block of a sort take of a multiprocessor's shared memory. The
+/// rest of that is its cache.
+const SHARED_BYTES: i32 = 124 << 10;
 
-/// Makes the kernels that run together ask for the same amount of shared memory, since a
-/// multiprocessor can change that only while it is idle.
-pub fn share_multiprocessors(module: &Module) -> Result<()> {
-    let sorting = ["window_digits", "count_prefixes", "place_prefixes", "move_entries"];
-    sorting.into_iter().chain(["add_chains_g1", "add_chains_g2"]).try_for_each(|kernel| {
+pub const CHAIN_KERNELS: [&str; 2] = ["add_chains_g1", "add_chains_g2"];
+pub const SORT_KERNELS: [&str; 7] = [
+    "window_digits",
+    "count_prefixes",
+    "place_prefixes",
+    "move_entries",
+    "sort_tiles",
+    "merge_tiles",
+    "merge_lists",
+];
+
+/// Makes kernels that run together ask for the same amount of shared memory, since a multiprocessor
+/// can change that only while it is idle. It has at most `most_bytes`.
+pub fn share_multiprocessors(module: &Module, kernels: &[&str], most_bytes: i32) -> Result<()> {
+    let percent = 100 * SHARED_BYTES / most_bytes.max(SHARED_BYTES);
+    kernels.iter().try_for_each(|kernel| {
         let function = module.get_function(kernel)?.to_raw();
         // SAFETY: the function is the module's, which is alive.
-        check(unsafe { sys::cuFuncSetAttribute(function, CARVEOUT, SHARED_MEMORY_PERCENT) })
+        check(unsafe { sys::cuFuncSetAttribute(function, CARVEOUT, percent) })
     })
 }
 
 impl Cuda {
     /// Each of `groups` is one pass.
     pub(super) fn overlap_passes<C: Curve>(&self, msms: &Msms, groups: &[Windows]) -> Result<()> {
-        let Budget { pass_digits, buckets, .. } = msms.budget;
-        let list = || self.list(pass_digits, buckets);
-        let (digits, lists, spare) = (self.work(4 * pass_digits)?, [list()?, list()?], list()?);
+        let Budget { pass_digits, buckets, sorter, .. } = msms.budget;
+        let list = || self.list(ListSize::sorted(pass_digits, buckets));
+        let (digits, lists) = (self.list(sorter.cut(pass_digits))?, [list()?, list()?]);
+        let spare = self.list(sorter.spare(pass_digits, buckets))?;
         let start_sort = |index: usize| {
             // What is queued so far writes the scalars, and reads the list of the pass before last.
             self.sort_queue.wait_for(self.queue.mark()?)?;
             msms.cut(&self.sort_queue, groups[index], &digits)?;
-            let (pass, out) = msms.pass(groups[index], 0, &digits);
-            let sorted = sort(&self.sort_queue, &pass, &lists[index % 2], &spare)?;
-            anyhow::Ok((pass, out, sorted, self.sort_queue.mark()?))
+            let (group, room) = ((groups[index], 0, &digits), [&lists[index % 2], &spare]);
+            anyhow::Ok((msms.sort(&self.sort_queue, group, room)?, self.sort_queue.mark()?))
         };
         let run = || {
             let mut sorts = (0..groups.len()).map(start_sort).peekable();
-            while let Some((pass, out, sorted, is_sorted)) = sorts.next().transpose()? {
+            while let Some((SortedPass { pass, sorted, out }, is_sorted)) =
+                sorts.next().transpose()?
+            {
                 self.pace()?;
                 // This starts the next pass's sort.
                 sorts.peek();

@@ -52,14 +52,19 @@ mod tests {
     use blstrs::G1Projective;
 
     use super::*;
-    use crate::backend::{MAX_BATCH, cuda::chains::Chaining};
+    use crate::backend::{
+        MAX_BATCH,
+        cuda::{abi::SORT_TILE, chains::Chaining, sort::Sorter, tile_sort::MOST_SCALARS},
+    };
 
     #[test]
     fn every_plan_covers_the_scalar_within_its_memory() {
         let sizes = (0..=28).flat_map(|log| [1 << log, (3 << log) / 2 + 1]);
         for (n, sets) in sizes.flat_map(|n| [(n, 1), (n, MAX_BATCH)]) {
             let (mut bit, free) = (0, (8 << 20) + if n % 2 == 0 { 80 * n } else { 4000 * n });
-            let budget = Budget::within::<G1Projective>(n, free, Chaining::WhenLarge).unwrap();
+            let budget =
+                Budget::within::<G1Projective>(n, free, (Sorter::Radix, Chaining::WhenLarge))
+                    .unwrap();
             for windows in plan(n, sets, budget) {
                 assert_eq!(windows.first_bit, bit);
                 assert!(windows.count as usize * n <= budget.group_digits);
@@ -71,6 +76,20 @@ mod tests {
                 bit += windows.count * windows.width;
             }
             assert_eq!(bit, SCALAR_BITS);
+        }
+    }
+
+    #[test]
+    fn every_dense_plan_has_buckets_enough_for_the_tile_sort() {
+        for free in (23..38).map(|log| 1 << log) {
+            for approach in [Chaining::Never, Chaining::WhenLarge].map(|it| (Sorter::Tiles, it)) {
+                let most = Budget::most::<G1Projective>(MOST_SCALARS, 0, free, approach);
+                for n in (0..most.ilog2()).map(|halvings| most >> halvings) {
+                    let budget = Budget::within::<G1Projective>(n, free, approach).unwrap();
+                    let narrowest = plan(n, 1, budget)[0].width;
+                    assert!(n <= SORT_TILE << (narrowest - 1), "{n} scalars in {free} bytes");
+                }
+            }
         }
     }
 }

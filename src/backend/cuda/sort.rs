@@ -1,4 +1,4 @@
-//! Sorts a pass's digits by bucket.
+//! A pass's digits, the room to sort them by bucket, and the radix sort.
 
 use anyhow::Result;
 
@@ -7,6 +7,7 @@ use super::{
     abi::{self, ENTRY_BYTES, SORT_THREADS, SORT_TILE},
     memory::Buffer,
     queue::{Grid, Queue, launch},
+    tile_sort::table_bytes,
 };
 
 /// A level with more bits writes shorter runs, so it takes the most only to save a fourth level.
@@ -16,7 +17,7 @@ const MOST_LEVEL_BITS: u32 = SORT_THREADS.ilog2();
 /// The digits of some windows.
 #[derive(Clone, Copy)]
 pub struct Pass {
-    /// The address of `n` digits for each window.
+    /// The address of `n` digits for each window, which only the radix sort reads.
     pub digits: u64,
     pub n: usize,
     /// The address of each digit's point number, or zero for the digit's own index.
@@ -41,15 +42,48 @@ impl Pass {
     }
 }
 
-/// Room for entries, and for where each prefix of their buckets ends.
+/// Room for entries or digits, and for where each prefix of their buckets ends.
 pub struct List {
-    entries: Buffer,
-    ends: Buffer,
+    pub entries: Buffer,
+    pub ends: Buffer,
 }
 
-impl List {
-    pub fn bytes(digits: usize, buckets: usize) -> usize {
-        ENTRY_BYTES * digits + 4 * buckets.next_power_of_two()
+/// The bytes of a [`List`]'s two parts.
+#[derive(Clone, Copy)]
+pub struct ListSize([usize; 2]);
+
+impl ListSize {
+    /// For a sorted pass.
+    pub fn sorted(digits: usize, buckets: usize) -> Self {
+        Self([ENTRY_BYTES * digits, 4 * buckets.next_power_of_two()])
+    }
+
+    pub fn bytes(self) -> usize {
+        self.0.iter().sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sorter {
+    /// For any digits.
+    Radix,
+    /// For the scalars of one dense MSM, if they are evenly spread. It moves fewer bytes.
+    Tiles,
+}
+
+impl Sorter {
+    /// For digits as they are cut from the scalars.
+    pub fn cut(self, digits: usize) -> ListSize {
+        ListSize([4 * digits, if self == Self::Tiles { table_bytes(digits) } else { 0 }])
+    }
+
+    /// For a pass on its way from there to its sorted list.
+    pub fn spare(self, digits: usize, buckets: usize) -> ListSize {
+        match self {
+            Self::Radix => ListSize::sorted(digits, buckets),
+            // A window's last list may be short, and has at most an end for each bucket.
+            Self::Tiles => ListSize([4 * digits, table_bytes(digits) + 4 * buckets]),
+        }
     }
 }
 
@@ -64,14 +98,13 @@ pub struct Sorted {
 }
 
 impl Cuda {
-    pub(super) fn list(&self, digits: usize, buckets: usize) -> Result<List> {
-        let entries = self.work(ENTRY_BYTES * digits)?;
-        Ok(List { entries, ends: self.work(4 * buckets.next_power_of_two())? })
+    pub(super) fn list(&self, ListSize([entries, ends]): ListSize) -> Result<List> {
+        Ok(List { entries: self.work(entries)?, ends: self.work(ends)? })
     }
 }
 
 /// Leaves the entries in `out`. The levels take turns with it and `spare`.
-pub fn sort(queue: &Queue, pass: &Pass, out: &List, spare: &List) -> Result<Sorted> {
+pub fn radix_sort(queue: &Queue, pass: &Pass, out: &List, spare: &List) -> Result<Sorted> {
     let (digits, buckets) = (pass.digit_count(), pass.bucket_count().next_power_of_two());
     let fits = |list: &List| {
         ENTRY_BYTES * digits <= list.entries.bytes() && 4 * buckets <= list.ends.bytes()

@@ -16,7 +16,7 @@ use super::{
     msm::Scalars,
     queue::{Grid, launch},
     r1cs::GpuMask,
-    sort::Pass,
+    sort::{Pass, Sorter},
     witness::GpuWitness,
 };
 use crate::{
@@ -55,7 +55,7 @@ impl Cuda {
         selection: &abi::Selection,
         witnesses: &[&GpuWitness],
     ) -> Result<Vec<C>> {
-        let budget = self.budget::<C>(n)?;
+        let budget = self.budget::<C>(n, Sorter::Radix)?;
         let passes = witnesses.len().div_ceil(budget.pattern_bits());
         let mut sums = Vec::new();
         for witnesses in witnesses.chunks(witnesses.len().div_ceil(passes)) {
@@ -124,7 +124,8 @@ impl Cuda {
         }
         let equal = equal_runs(witnesses.iter().map(|z| (&z.duplicates[..], places(z))));
         let (points, _sums) = self.add_duplicates::<C>((points, n), &point_of, &equal)?;
-        self.pippenger::<C>(points, &sets, Some(&point_of))
+        let sums = self.pippenger::<C>(points, &sets, Some(&point_of), Sorter::Radix)?;
+        Ok(sums.expect("the radix sort takes any digits"))
     }
 
     /// The sum of each point times its variable, where those repeat every `period` of them.
@@ -180,9 +181,13 @@ impl Cuda {
             let run = first / 64..mem::replace(&mut words.end, first / 64);
             sums[0] = self.repeated_sum(address(run.start), selection(&run), (z, period))?;
         }
-        let most_points = self.chunk::<C>(point(words.end) - point(words.start), 0)?;
-        let most_wide =
-            self.chunk::<C>(wide(words.end) - wide(words.start), 4 + sum_bytes::<C>())?;
+        let most_points =
+            self.chunk::<C>(point(words.end) - point(words.start), 0, Sorter::Radix)?;
+        let most_wide = self.chunk::<C>(
+            wide(words.end) - wide(words.start),
+            4 + sum_bytes::<C>(),
+            Sorter::Radix,
+        )?;
 
         let bits = runs(&words, most_points, point).into_iter().map(|run| (run, true));
         let fields = runs(&words, most_wide, wide).into_iter().map(|run| (run, false));

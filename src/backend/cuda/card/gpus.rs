@@ -44,7 +44,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    fn of(device: Device) -> Result<Self> {
+    pub(super) fn of(device: Device) -> Result<Self> {
         let uuid = |query: unsafe extern "C" fn(*mut CUuuid, CUdevice) -> CUresult| {
             let mut uuid = CUuuid { bytes: [0; 16] };
             // SAFETY: both queries only write one UUID.

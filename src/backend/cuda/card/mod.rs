@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use cust::{
-    context::{Context, ContextFlags, CurrentContext},
+    context::{Context, ContextFlags, CurrentContext, ResourceLimit},
     device::{Device, DeviceAttribute},
     module::Module,
 };
@@ -21,13 +21,22 @@ pub use self::{
     code::{OldDriver, Release},
     gpus::{Gpu, GpuId, may_mean_no_gpu},
 };
-use super::{chains::Chaining, driver, driver_error::coded, memory, overlap};
+use super::{
+    Methods, driver,
+    driver_error::coded,
+    memory,
+    overlap::{CHAIN_KERNELS, SORT_KERNELS, share_multiprocessors},
+};
 use crate::backend::Memory;
 
 /// What the driver's context takes of a GPU before any allocation.
 const CONTEXT_BYTES: u64 = 544 << 20;
 /// Left for the kernels' code and stacks, the twiddles, and the rounding of allocations.
 const SLACK_BYTES: u64 = 256 << 20;
+
+/// What the L2 cache reads from memory at a time. By default it takes 64 bytes, and so 128 for each
+/// point of 96 that an MSM gathers.
+const FETCH_BYTES: usize = 32;
 
 /// What a prover may take of its GPU.
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -46,7 +55,10 @@ impl Allotment {
 pub struct Card {
     pub(super) name: String,
     pub(super) multiprocessors: usize,
-    pub(super) chaining: Chaining,
+    pub(super) methods: Mutex<Methods>,
+    pub(super) device: Device,
+    /// The kernels that it has loaded.
+    pub(super) fatbin: &'static [u8],
     /// The last measurement.
     pub(super) memory: Mutex<Memory>,
     pub(super) module: Arc<Module>,
@@ -61,7 +73,7 @@ impl Card {
     }
 
     /// Opens the driver's GPU `ordinal`, which users know as `number`. With `consumer` it runs what a
-    /// Turing card with no HBM would.
+    /// Turing card with no HBM would. It has the default methods for its memory.
     pub fn open(
         ordinal: u32,
         number: u32,
@@ -76,24 +88,47 @@ impl Card {
             .with_context(|| format!("cannot use {name}"))?;
         let context = coded(Context::new(device)).with_context(|| format!("cannot open {name}"))?;
         context.set_flags(ContextFlags::SCHED_BLOCKING_SYNC)?;
+        // This is only a hint, so a driver may refuse it.
+        let _ =
+            CurrentContext::set_resource_limit(ResourceLimit::MaxL2FetchGranularity, FETCH_BYTES);
         let module = coded(Module::from_fatbin(fatbin, &[]))
             .with_context(|| format!("{name} cannot load the kernels"))?;
 
         let usable = limit.min(device.total_memory()? as u64).saturating_sub(CONTEXT_BYTES);
         ensure!(usable > SLACK_BYTES, "only {} of {name} may be used", ByteSize(usable));
         let bus_bits = device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?;
-        let chaining = if consumer { Chaining::Never } else { Chaining::for_bus(bus_bits) };
-        if chaining != Chaining::Never {
-            overlap::share_multiprocessors(&module)?;
-        }
-        Ok(Self {
+        let methods = if consumer { Methods::XYZZ } else { Methods::for_bus(bus_bits) };
+        let card = Self {
             name,
             multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
-            chaining,
+            methods: Mutex::new(methods),
+            device,
+            fatbin,
             memory: Mutex::new(Memory { headroom, ..Memory::private(usable - SLACK_BYTES) }),
             module: Arc::new(module),
             context,
-        })
+        };
+        card.set_methods(methods)?;
+        Ok(card)
+    }
+
+    pub(super) fn id(&self) -> Result<GpuId> {
+        Ok(gpus::Identity::of(self.device)?.id)
+    }
+
+    pub(super) fn methods(&self) -> Methods {
+        *self.methods.lock()
+    }
+
+    pub(super) fn set_methods(&self, methods: Methods) -> Result<()> {
+        let shared_bytes =
+            self.device.get_attribute(DeviceAttribute::MaxSharedMemoryPerMultiprocessor)?;
+        share_multiprocessors(&self.module, &CHAIN_KERNELS, shared_bytes)?;
+        if methods != Methods::XYZZ {
+            share_multiprocessors(&self.module, &SORT_KERNELS, shared_bytes)?;
+        }
+        *self.methods.lock() = methods;
+        Ok(())
     }
 
     /// Measures its memory, or else gives the last measurement. A driver that cannot measure fails
