@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use rand::rngs::OsRng;
 
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::{Allotment, Card, Cuda, Gpu};
+use crate::backend::cuda::{Allotment, Card, Cuda, Gpu, Search};
 use crate::{
     backend::{Backend, cpu::Cpu},
     filecoin::{Invalid, Request, Statement},
@@ -105,7 +105,8 @@ pub struct Prover {
 }
 
 impl Prover {
-    /// Opens the device. Keys are read when a request needs them.
+    /// Opens the device, and times a GPU for about a second to choose its kernels. Keys are read when
+    /// a request needs them.
     pub fn open(keys: Keys, device: Device) -> Result<Self, Error> {
         let engine = match device {
             Device::Cpu { memory_limit } => Cpu::new(memory_limit).map(engine),
@@ -115,7 +116,9 @@ impl Prover {
                 gpu.ok_or_else(|| anyhow!("there is no GPU {number}"))?.check(false)?;
                 let allotment =
                     Allotment { limit: memory_limit.unwrap_or(u64::MAX), ..Allotment::ALL };
-                Cuda::new(Card::open(number, number, allotment, false)?).map(engine)
+                let gpu = Cuda::new(Card::open(number, number, allotment, false)?)?;
+                gpu.choose_methods(Search { data_dir: None, may_time: true, remembers: false })?;
+                Ok(engine(gpu))
             }),
             #[cfg(not(feature = "cuda"))]
             Device::Gpu { .. } => Err(anyhow!("proofd was built without its `cuda` feature")),

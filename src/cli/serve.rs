@@ -225,6 +225,7 @@ impl Args {
                 dev_params: self.dev_params,
                 params_dir: self.key_folder().into(),
                 data_dir: self.data_dir.clone().into(),
+                is_restart: false,
                 #[cfg(feature = "fault-injection")]
                 injected: crate::worker::Injected::new(
                     self.prover_faults.as_deref(),

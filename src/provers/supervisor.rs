@@ -98,6 +98,7 @@ impl Supervisor {
     /// Returns the prover's next state, which it has entered.
     fn step(&mut self, scheduler: &mut Scheduler, news: News, elapsed: Duration) -> Life {
         let (index, life) = (self.index, scheduler.slots[self.index].life());
+        self.launch.setup.is_restart |= matches!(news, News::Started(_) | News::Lost(_));
         let outcome = match news {
             News::Started(state) => Ok(self.connect(scheduler, state)),
             News::NoRoom(why) => Ok(self.await_memory(scheduler, why)),

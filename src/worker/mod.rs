@@ -14,7 +14,7 @@ mod server;
 #[cfg(feature = "fault-injection")]
 pub use self::injected::Injected;
 pub use self::{
-    device::{Device, WithBackend},
+    device::{Device, Kernels, Purpose, WithBackend},
     process::{Caller, Launch, Worker},
     protocol::{
         Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, StartError, State, Step,

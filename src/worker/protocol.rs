@@ -21,6 +21,8 @@ pub struct Setup {
     pub dev_params: bool,
     pub params_dir: OsString,
     pub data_dir: OsString,
+    /// Whether this prover has had a worker before.
+    pub is_restart: bool,
     #[cfg(feature = "fault-injection")]
     pub injected: super::Injected,
 }

@@ -21,7 +21,7 @@ use tracing::info;
 #[cfg(feature = "fault-injection")]
 use super::{Injected, remembered::Remembered};
 use super::{
-    WithBackend, channel,
+    Purpose, WithBackend, channel,
     protocol::{
         Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, StartError, State, Step,
     },
@@ -53,9 +53,11 @@ pub fn serve() -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (setup, _): (Setup, _) =
         channel::receive(&socket).ok().flatten().context("only `proofd serve` starts a worker")?;
-    let keys = KeyFolder::at(setup.params_dir.clone().into(), setup.dev_params)
-        .caching_in(Path::new(&setup.data_dir));
-    let served = setup.device.open(true, Session { socket: &socket, keys, setup: &setup });
+    let data_dir = Path::new(&setup.data_dir);
+    let keys =
+        KeyFolder::at(setup.params_dir.clone().into(), setup.dev_params).caching_in(data_dir);
+    let purpose = Purpose::Serving { data_dir, is_restart: setup.is_restart };
+    let served = setup.device.open(purpose, Session { socket: &socket, keys, setup: &setup });
     served.or_else(|error| {
         let sort = if is_out_of_memory(&error) { StartError::NoRoom } else { StartError::Broken };
         channel::send(&socket, &Err::<State, _>(sort(format!("{error:#}"))), &[])
@@ -70,6 +72,10 @@ struct Session<'a> {
 }
 
 impl WithBackend for Session<'_> {
+    fn note_methods(&mut self, choice: String) {
+        info!("the GPU adds points by {choice}");
+    }
+
     fn run<B: Backend>(self, device: B) -> Result<()> {
         #[cfg(feature = "fault-injection")]
         self.setup.injected.start()?;

@@ -70,7 +70,7 @@ fn wrong_settings_are_usage_errors() {
         ("--gpu-memory-limit=1GiB,much", "invalid value 'much'"),
         ("--gpu-memory-limit=23", "no unit"),
         ("--devices=0,first", "a number or a UUID"),
-        ("--kernels=turing", "auto, consumer"),
+        ("--kernels=turing", "auto, consumer, chains, xyzz"),
     ] {
         let said = refusal(2, &mut service(flags));
         assert!(said.contains(words), "{said}");
@@ -80,10 +80,14 @@ fn wrong_settings_are_usage_errors() {
 /// These describe their GPUs to the emulated driver, which they use even on a machine with a GPU.
 #[cfg(feature = "cuda")]
 mod emulated {
+    use std::sync::Arc;
+
+    use tempfile::NamedTempFile;
+
     use super::*;
     use crate::{
         emulator::emulate,
-        support::{json_of, proofd, until},
+        support::{json_of, proofd, signal, until},
     };
 
     /// The fastest is first, as the driver lists them. Their UUIDs start with c1, 17 and 1b.
@@ -147,6 +151,81 @@ mod emulated {
         assert_eq!(workers(&mut on("1:75,2:80,3:89,4:103,5:110,6:121,7:130", "")).len(), 7);
         let consumer = workers(on("1:90", "").env("PROOFD_KERNELS", "consumer"));
         assert_eq!(consumer, ["GPU 0 (emulated, consumer kernels) 01"]);
+    }
+
+    /// Chains are the faster in G1, and the slower in G2.
+    const TIMES: &str = "add_chains_g1:150,accumulate_g1:200,add_chains_g2:300,accumulate_g2:200";
+
+    /// A service, and a function that gives the methods which each of its workers has logged.
+    fn choosing(
+        command: &mut Command,
+        data: &Arc<TempDir>,
+    ) -> (Server, impl Fn() -> Vec<String> + use<>) {
+        let log = NamedTempFile::new().unwrap();
+        command.env("PROOFD_LOG", "proofd=info").stderr(log.reopen().unwrap());
+        let server = Server::in_folder(command, data.clone());
+        let choices = move || {
+            let choice = |line: &str| Some(line.split_once("adds points by ")?.1.to_owned());
+            fs::read_to_string(&log).unwrap().lines().filter_map(choice).collect::<Vec<_>>()
+        };
+        until(|| !choices().is_empty());
+        (server, choices)
+    }
+
+    #[track_caller]
+    fn chooses(command: &mut Command, data: &Arc<TempDir>, start: &str) {
+        let choice = choosing(command, data).1().remove(0);
+        assert!(choice.starts_with(start), "{choice}");
+    }
+
+    #[test]
+    fn a_card_is_timed_at_its_first_start_and_never_at_a_workers_restart() {
+        let data = Arc::new(TempDir::new().unwrap());
+        let (server, choices) = choosing(on("1:90", "").env("EMULATED_TIMES", TIMES), &data);
+        let timed = "chains in G1 and xyzz in G2 (timed: chains take 0.75 and 1.50";
+        assert!(choices()[0].starts_with(timed), "{:?}", choices());
+        let record = data.path().join("methods/GPU-01000000-0000-0000-0000-000000000000.json");
+        until(|| record.exists());
+
+        let aside = data.path().join("aside");
+        fs::rename(&record, &aside).unwrap();
+        signal("KILL", server.prover(0)["pid"].as_u64().unwrap());
+        until(|| choices().len() == 2);
+        assert!(choices()[1].starts_with("xyzz in G1 and xyzz in G2 (the default, until"));
+        assert!(!record.exists());
+        drop(server);
+        fs::rename(&aside, &record).unwrap();
+
+        let remembered = "chains in G1 and xyzz in G2 (timed at an earlier start)";
+        chooses(&mut on("1:90", ""), &data, remembered);
+        let default = "xyzz in G1 and xyzz in G2 (the default";
+        chooses(&mut on("2:90", ""), &data, default);
+        chooses(on("1:90", "").env("EMULATED_CUDA", "13100"), &data, default);
+        for (kernels, method) in [("chains", "chains"), ("xyzz", "xyzz"), ("consumer", "xyzz")] {
+            let forced = format!("{method} in G1 and {method} in G2 (set by --kernels)");
+            chooses(&mut on("1:90", &format!("--kernels={kernels}")), &data, &forced);
+        }
+
+        let mut doctor = proofd();
+        emulate("1:90", &mut doctor);
+        doctor.args(["doctor", "--sector-size=2KiB", "--kind=window_post", "--backend=cuda"]);
+        doctor.arg("--data-dir").arg(data.path()).arg("--params-dir").arg(&*PARAMS);
+        let (_, report) = json_of(&mut doctor);
+        assert!(
+            report["checks"][1]["detail"].as_str().unwrap().ends_with(remembered),
+            "{report:#}"
+        );
+    }
+
+    #[test]
+    fn a_card_that_cannot_be_timed_gets_a_default_that_is_not_remembered() {
+        let data = Arc::new(TempDir::new().unwrap());
+        let default = |why: &str| format!("xyzz in G1 and xyzz in G2 (the default, since {why}");
+        chooses(&mut on("1:90", ""), &data, &default("the driver measures no time"));
+        // That leaves 4 MiB beside the context and the slack.
+        let mut full = on("1:90", "--gpu-memory-limit=804MiB");
+        chooses(full.env("EMULATED_TIMES", TIMES), &data, &default("a timing needs"));
+        assert!(!data.path().join("methods").exists());
     }
 
     #[test]

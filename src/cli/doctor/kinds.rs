@@ -163,6 +163,7 @@ mod tests {
         let needs = Needs::of(circuit).unwrap();
         let check = |capacities: [u64; 2], dev_params: bool| {
             let provers = &[0, 1].map(|index| Passed {
+                methods: None,
                 name: format!("GPU {index}"),
                 memory: Memory::private(capacities[index]),
                 seconds: 1.0,

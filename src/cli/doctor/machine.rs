@@ -91,15 +91,17 @@ fn tested(device: Device, outcome: &Result<Passed>) -> Check {
         ),
     };
     match outcome {
-        Ok(Passed { name: model, memory, seconds }) => {
+        Ok(Passed { name: model, memory, methods, seconds }) => {
             let others = memory
                 .others
                 .map(|bytes| format!(", and other programs hold {} of it", ByteSize(bytes)));
             let (capacity, others) = (ByteSize(memory.capacity), others.unwrap_or_default());
+            let methods = methods.as_ref().map(|choice| format!("; it adds points by {choice}"));
+            let methods = methods.unwrap_or_default();
             Check::ok(
                 name,
                 format!(
-                    "{model} has {capacity} for keys and work{others}; its {CIRCUIT} key and proof verified, in {seconds:.1} s"
+                    "{model} has {capacity} for keys and work{others}; its {CIRCUIT} key and proof verified, in {seconds:.1} s{methods}"
                 ),
             )
         }
@@ -109,9 +111,9 @@ fn tested(device: Device, outcome: &Result<Passed>) -> Check {
 }
 
 /// Tests the devices side by side, and returns those that pass.
-pub fn devices(devices: &[Device]) -> (Vec<Check>, Vec<Passed>) {
+pub fn devices(devices: &[Device], data_dir: &Path) -> (Vec<Check>, Vec<Passed>) {
     let outcomes: Vec<_> = thread::scope(|scope| {
-        let start = |&device: &Device| scope.spawn(move || self_test::run(device));
+        let start = |&device: &Device| scope.spawn(move || self_test::run(device, data_dir));
         let tests: Vec<_> = devices.iter().map(start).collect();
         tests.into_iter().map(|test| test.join().expect("a self-test's thread panicked")).collect()
     });
@@ -171,7 +173,7 @@ mod tests {
     #[test]
     fn a_devices_check_says_what_others_hold_of_it() {
         let memory = Memory { others: Some(5 << 30), ..Memory::private(23 << 30) };
-        let passed = Passed { name: "GPU 0".into(), memory, seconds: 1.0 };
+        let passed = Passed { name: "GPU 0".into(), memory, methods: None, seconds: 1.0 };
         let detail = tested(Device::Cpu { capacity: 0 }, &Ok(passed)).detail;
         assert!(
             detail.contains("23.0 GiB for keys and work, and other programs hold 5.0 GiB"),

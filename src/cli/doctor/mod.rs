@@ -66,7 +66,7 @@ impl Args {
         spinner.set_message("testing each device");
         let (driver, shares) = machine::driver(&self.hardware, self.dev_params);
         let devices = shares.as_ref().map_or(&[][..], |shares| &shares.devices);
-        let (tests, passed) = machine::devices(devices);
+        let (tests, passed) = machine::devices(devices, &self.data_dir);
 
         let (memory, source) = self.hardware.memory()?;
         let job_bytes = shares.map(|shares| shares.job_bytes);

@@ -3,6 +3,7 @@
 
 use std::{
     io::{Read, Seek},
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     thread,
     time::{Duration, Instant},
@@ -18,7 +19,7 @@ use crate::{
     filecoin::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample},
     keys::{KeyFolder, KeyStates, upstream_variables},
     standalone::engine,
-    worker::{Device, WithBackend},
+    worker::{Device, Purpose, WithBackend},
 };
 
 pub const CIRCUIT: Circuit = Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 };
@@ -31,6 +32,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 pub struct Passed {
     pub name: String,
     pub memory: Memory,
+    /// How a GPU adds points, and why.
+    pub methods: Option<String>,
     pub seconds: f64,
 }
 
@@ -38,33 +41,49 @@ pub struct Passed {
 pub struct SelfTest {
     /// As JSON
     device: String,
+    /// The service's folder, which is only read
+    data_dir: PathBuf,
 }
 
 impl SelfTest {
     pub fn run(self) -> Result<()> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         let device: Device = serde_json::from_str(&self.device)?;
-        device.open(false, Trial(KeyStates::new(KeyFolder::new(true))))
+        let trial = Trial { keys: KeyStates::new(KeyFolder::new(true)), methods: None };
+        device.open(Purpose::Examining { data_dir: &self.data_dir }, trial)
     }
 }
 
-struct Trial(KeyStates);
+struct Trial {
+    keys: KeyStates,
+    methods: Option<String>,
+}
 
 impl WithBackend for Trial {
+    fn note_methods(&mut self, choice: String) {
+        self.methods = Some(choice);
+    }
+
     fn run<B: Backend>(self, backend: B) -> Result<()> {
         let (name, memory, start) = (backend.describe(), backend.memory(), Instant::now());
         let request = Sample::new(ProofType::current(CIRCUIT), rand::random()).request()?;
-        engine(backend).prove(&self.0, &*Request::parse(&request)?.statement)?;
-        output::json(&Passed { name, memory, seconds: start.elapsed().as_secs_f64() })
+        engine(backend).prove(&self.keys, &*Request::parse(&request)?.statement)?;
+        output::json(&Passed {
+            name,
+            memory,
+            methods: self.methods,
+            seconds: start.elapsed().as_secs_f64(),
+        })
     }
 }
 
 /// Tests a device in a child process.
-pub fn run(device: Device) -> Result<Passed> {
+pub fn run(device: Device, data_dir: &Path) -> Result<Passed> {
     let scratch = tempfile::Builder::new().prefix("proofd-").tempdir()?;
     let mut errors = tempfile::tempfile()?;
     let mut child = Command::new("/proc/self/exe")
-        .args(["self-test", &serde_json::to_string(&device)?])
+        .args(["self-test", "--", &serde_json::to_string(&device)?])
+        .arg(data_dir)
         .envs(upstream_variables(Some(scratch.path()), true))
         .env_remove("PROOFD_CONFIG")
         .envs([("PROOFD_LOG", "off"), ("OTEL_SDK_DISABLED", "true")])

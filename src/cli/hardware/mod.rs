@@ -14,7 +14,7 @@ use self::{limit::Limit, selector::Selector};
 use super::exit::Exit;
 #[cfg(feature = "cuda")]
 use crate::backend::cuda::{Allotment, Gpu, may_mean_no_gpu};
-use crate::worker::{Device, WithBackend};
+use crate::worker::{Device, Kernels, Purpose, WithBackend};
 
 /// What upstream's PreCommit2 takes of a GPU.
 #[cfg(feature = "cuda")]
@@ -26,14 +26,6 @@ enum Choice {
     Auto,
     Cpu,
     Cuda,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Kernels {
-    /// The fastest for each card
-    Auto,
-    /// What a consumer card runs: Turing's instructions, and nothing that needs HBM
-    Consumer,
 }
 
 #[derive(Clone, clap::Args)]
@@ -191,9 +183,9 @@ impl Hardware {
         }
     }
 
-    /// Opens the first device in this process.
+    /// Opens the first device in this process, to make keys on.
     pub fn open(&self, dev_params: bool, user: impl WithBackend) -> Result<()> {
-        self.share(dev_params)?.devices[0].open(false, user)
+        self.share(dev_params)?.devices[0].open(Purpose::MakingKeys, user)
     }
 
     /// The outer error is that no GPU is seen; the inner, that those which are there cannot be
@@ -244,7 +236,7 @@ impl Hardware {
         let prover = |limit: Limit| {
             let headroom = if limit == Limit::Auto { HEADROOM } else { 0 };
             let allotment = Allotment { limit: limit.bytes().min(most), headroom };
-            Device::Gpu { number, ordinal, id: identity.id, allotment, consumer }
+            Device::Gpu { number, ordinal, id: identity.id, allotment, kernels: self.kernels }
         };
         Ok(limits.into_iter().map(prover).collect())
     }

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// What a service or a Lotus worker keeps in a data folder.
-const OWN_ENTRIES: [&str; 10] = [
+const OWN_ENTRIES: [&str; 11] = [
     sqlite::FILE_NAME,
     "jobs.sqlite-wal",
     "jobs.sqlite-shm",
@@ -34,6 +34,7 @@ const OWN_ENTRIES: [&str; 10] = [
     "probe",
     "matrices",
     "digests",
+    "methods",
     "lotus-calls",
 ];
 
