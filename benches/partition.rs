@@ -2,8 +2,8 @@
 //! the MSM over H. It takes a sector of data and then an empty one.
 //!
 //! `cargo bench --features cuda --bench partition -- porep consumer 8576` has the kind, the kernels and
-//! the MiB of working memory. The last run of each sector is a range for Nsight Compute:
-//! `ncu --replay-mode app-range --metrics dram__bytes.sum` counts its bytes.
+//! the MiB of working memory. The last run with data is marked for a profiler, so that
+//! `ncu --profile-from-start off` sees the kernels of exactly one partition.
 
 use std::{sync::Arc, time::Instant};
 
@@ -69,6 +69,7 @@ fn main() -> Result<()> {
     };
     let loaded = device.load_matrices(&matrices, Some(&baseline.into()))?;
     let plain = device.lane(demand(100 * matrices.domain() as u64))?;
+    let gpu = device.lane(demand(argument(2, "20480").parse::<u64>()? << 20))?;
 
     for empty in [false, true] {
         let request = Sample { empty, ..Sample::new(ProofType::current(circuit), 1) }.request()?;
@@ -77,40 +78,26 @@ fn main() -> Result<()> {
         let [a, b] = plain.evaluate(&loaded, &z, Order::Natural, None)?;
         let expected = plain.msm::<G1>(&points, &plain.product_slopes(a, b)?, 0)?;
 
-        for case in argument(2, "20480").split(';') {
-            let mut words = case.split(',');
-            let gpu = device.lane(demand(words.next().unwrap().parse::<u64>()? << 20))?;
-            for name in ["K_CACHED"] {
-                #[allow(unsafe_code)]
-                unsafe {
-                    match words.next().filter(|w| !w.is_empty()) {
-                        Some(v) => std::env::set_var(name, v),
-                        None => std::env::remove_var(name),
-                    }
-                }
+        let (mut scalar_times, mut msm_times) = (Vec::new(), Vec::new());
+        for run in 1..=RUNS {
+            let is_profiled = run == RUNS && !empty;
+            if is_profiled {
+                profiler("cuProfilerStart")?;
             }
-            let (mut scalar_times, mut msm_times) = (Vec::new(), Vec::new());
-            for run in 1..=RUNS {
-                if run == RUNS {
-                    profiler("cuProfilerStart")?;
-                }
-                let start = Instant::now();
-                let scalars =
-                    gpu.narrow_product_slopes(&loaded, &z)?.context("too little memory")?;
-                gpu.finish_spinning()?;
-                let middle = Instant::now();
-                ensure!(gpu.msm::<G1>(&points, &scalars, 0)? == expected, "the quotient is wrong");
-                scalar_times.push(1e3 * (middle - start).as_secs_f64());
-                msm_times.push(1e3 * middle.elapsed().as_secs_f64());
-            }
-            profiler("cuProfilerStop")?;
-            let (sector, scalars, msm) =
-                (if empty { "empty" } else { "data" }, median(scalar_times), median(msm_times));
-            println!("{case} {sector:5}  scalars {scalars:6.1} ms  MSM over H {msm:6.1} ms");
-            if empty {
-                break;
+            let start = Instant::now();
+            let scalars = gpu.narrow_product_slopes(&loaded, &z)?.context("too little memory")?;
+            gpu.finish_spinning()?;
+            let middle = Instant::now();
+            ensure!(gpu.msm::<G1>(&points, &scalars, 0)? == expected, "the quotient is wrong");
+            scalar_times.push(1e3 * (middle - start).as_secs_f64());
+            msm_times.push(1e3 * middle.elapsed().as_secs_f64());
+            if is_profiled {
+                profiler("cuProfilerStop")?;
             }
         }
+        let (sector, scalars, msm) =
+            (if empty { "empty" } else { "data" }, median(scalar_times), median(msm_times));
+        println!("{sector:5}  scalars {scalars:6.1} ms  MSM over H {msm:6.1} ms");
     }
     Ok(())
 }

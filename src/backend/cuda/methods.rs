@@ -25,12 +25,6 @@ impl Methods {
         Self { g1: chaining, g2: chaining }
     }
 
-    /// For a card that has not been timed. HBM, whose bus has thousands of bits, keeps up with
-    /// chains, and `Xyzz` asks the least of any other memory.
-    pub(super) fn for_bus(bits: i32) -> Self {
-        if bits >= 4096 { Self::CHAINS } else { Self::XYZZ }
-    }
-
     pub(super) fn of<C: Curve>(self) -> Chaining {
         if C::LANES == 1 { self.g1 } else { self.g2 }
     }

@@ -143,7 +143,7 @@ impl Cuda {
     pub(super) fn twiddle_table(&self, n: usize) -> Result<Option<Buffer>> {
         let count = n / 2;
         // The table would push a vector's part out of L2.
-        if self.cached_bytes().is_some() || self.reserved()?.work.tail() < 32 * count + ALIGN {
+        if self.card.cached_bytes.is_some() || self.reserved()?.work.tail() < 32 * count + ALIGN {
             return Ok(None);
         }
         let (table, grid) = (self.work(32 * count)?, Grid::of(count, 256));
@@ -211,15 +211,10 @@ impl Cuda {
         }
     }
 
-    fn cached_bytes(&self) -> Option<usize> {
-        let knob = std::env::var("K_CACHED").ok().and_then(|mib| mib.parse::<usize>().ok());
-        knob.map_or(self.card.cached_bytes, |mib| (mib > 0).then_some(mib << 20))
-    }
-
     /// Descends and climbs through a derivative's innermost passes, in place. From the first of them whose
     /// nodes fit L2, it takes the vector a part at a time, so the rest cost one reading and one writing.
     pub(super) fn inner_passes(&self, passes: &[Pass], view: abi::NttPass) -> Result<()> {
-        let log_cached = self.cached_bytes().map_or(view.log_n, |bytes| (bytes / 32).ilog2());
+        let log_cached = self.card.cached_bytes.map_or(view.log_n, |bytes| (bytes / 32).ilog2());
         let Some(first) = passes
             .iter()
             .position(|pass| pass.log_node <= log_cached)

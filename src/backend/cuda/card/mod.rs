@@ -38,6 +38,9 @@ const SLACK_BYTES: u64 = 256 << 20;
 /// point of 96 that an MSM gathers.
 const FETCH_BYTES: usize = 32;
 
+/// HBM's bus has at least this many bits, and GDDR's at most 512.
+const HBM_BUS_BITS: i32 = 4096;
+
 /// What a prover may take of its GPU.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Allotment {
@@ -99,16 +102,19 @@ impl Card {
         let usable = limit.min(device.total_memory()? as u64).saturating_sub(CONTEXT_BYTES);
         ensure!(usable > SLACK_BYTES, "only {} of {name} may be used", ByteSize(usable));
         let bus_bits = device.get_attribute(DeviceAttribute::GlobalMemoryBusWidth)?;
-        let methods = if consumer { Methods::XYZZ } else { Methods::for_bus(bus_bits) };
+        let l2_bytes = device.get_attribute(DeviceAttribute::L2CacheSize)? as usize;
+        // HBM keeps up with chains and with whole passes of an NTT. Other memory is spared what it can be.
+        let (methods, cached_bytes) = match bus_bits >= HBM_BUS_BITS && !consumer {
+            true => (Methods::CHAINS, None),
+            false => (Methods::XYZZ, ntt::cached_bytes(l2_bytes)),
+        };
         let card = Self {
             name,
             multiprocessors: device.get_attribute(DeviceAttribute::MultiprocessorCount)? as usize,
             methods: Mutex::new(methods),
             device,
             fatbin,
-            cached_bytes: ntt::cached_bytes(
-                device.get_attribute(DeviceAttribute::L2CacheSize)? as usize
-            ),
+            cached_bytes,
             memory: Mutex::new(Memory { headroom, ..Memory::private(usable - SLACK_BYTES) }),
             module: Arc::new(module),
             context,
