@@ -1,4 +1,4 @@
-//! Generates the gRPC messages and, with the `cuda` feature, compiles the kernels into two fat binaries.
+//! Names the commit, generates the gRPC messages and, with the `cuda` feature, compiles the kernels into two fat binaries.
 //!
 //! `kernels.fatbin` has machine code for each architecture, and PTX for later cards that have none.
 //! `turing.fatbin` has only Turing's PTX, which the driver can compile for every supported card.
@@ -103,7 +103,29 @@ fn main() -> Result<(), Box<dyn Error>> {
     if env::var_os("CARGO_FEATURE_CUDA").is_some() {
         compile_kernels();
     }
+    println!("cargo::rustc-env=BUILT_FROM={}", commit().as_deref().unwrap_or("commit unknown"));
     generate_messages()
+}
+
+fn git(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("git").args(arguments).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
+}
+
+/// The commit that `--version` names. Only the release profile asks git, since the answer would
+/// otherwise rebuild the kernels and the tests after every commit.
+fn commit() -> Option<String> {
+    println!("cargo::rerun-if-env-changed=PROOFD_COMMIT");
+    if let Some(given) = env::var("PROOFD_COMMIT").ok().filter(|given| !given.is_empty()) {
+        return Some(given);
+    }
+    let out = PathBuf::from(env::var_os("OUT_DIR")?);
+    // That is PROFILE/build/PACKAGE/out. The variable `PROFILE` says `release` for `quick` too.
+    if !out.ancestors().nth(3)?.ends_with("release") || !Path::new(".git").exists() {
+        return None;
+    }
+    println!("cargo::rerun-if-changed={}", git(&["rev-parse", "--git-path", "logs/HEAD"])?);
+    git(&["rev-parse", "--short", "HEAD"])
 }
 
 fn compile_kernels() {

@@ -14,11 +14,14 @@ RUN micromamba create -q -y -p /toolkit -c conda-forge cuda-nvcc-impl "cuda-vers
 ENV CUDA_LIBRARY_PATH=/toolkit NVCC=/toolkit/bin/nvcc
 # Compute capabilities, such as 80,90. Unset, it is every one that is supported.
 ARG PROOFD_CUDA_ARCHS
+# What `proofd --version` names, since the context has no history.
+ARG PROOFD_COMMIT
 COPY . /source
 RUN CARGO_PROFILE_RELEASE_STRIP=true \
     cargo install --locked --features cuda --path /source --root /installed
 
 FROM ${RUN_IMAGE}
+LABEL org.opencontainers.image.version="0.2.0"
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates curl \
     && rm -rf /var/lib/apt/lists/* \

@@ -1,10 +1,11 @@
-# proofd on the CPU, with Jaeger. compose.gpu.yaml adds the GPUs.
+# proofd on the CPU, with Jaeger. compose.gpu.yaml adds the GPUs, and compose.curio.yaml gRPC.
 services:
   proofd:
-    image: proofd
+    image: proofd:0.2.0
     build:
       context: ..
       dockerfile: docker/Dockerfile
+      args: [PROOFD_COMMIT]
     environment:
       NVIDIA_VISIBLE_DEVICES: void
       PROOFD_BACKEND: cpu
@@ -19,6 +20,8 @@ services:
       - data:/data
       - ${KEYS:-keys}:/keys
     read_only: true
+    # For `doctor`, which keeps its trials there.
+    tmpfs: [/tmp]
     cap_drop: [ALL]
     restart: unless-stopped
     # --drain-timeout and 6 s more.

@@ -27,6 +27,9 @@ auth:
   secret: ""
   # Its keys, each with one token. All are accepted. Prometheus and `helm test` send the first.
   keys: [token]
+  # Tokens with a name, a role (read, submit or admin) and optionally miners. Each is in the Secret, under
+  # its name. For example: {grafana: {role: read}, sealer-1: {role: submit, miners: [f01000]}}.
+  named: {}
 
 tls:
   # A Secret with tls.crt and tls.key. With it the service speaks only TLS.
@@ -45,25 +48,30 @@ resources:
   requests:
     cpu: 8
   limits:
-    # The budget from which jobs are admitted.
-    memory: 32Gi
+    # The budget from which jobs are admitted. The page cache counts against it too, and a card
+    # streams up to 42 GiB of a key through that. With this limit, the pod requests 32Gi.
+    memory: 64Gi
 
 keys:
   kinds: [porep, snap, window_post, winning_post]
   sectorSizes: [32GiB]
   # What a pod does first: `fetch` what is missing and check it all, only `verify`, or `none`.
+  # Either reads a file through only if it has changed since the last check.
   # A volume that has derived keys in place of .params files needs `verify`, or those are fetched again.
   init: fetch
   # Where `fetch` downloads from, with commas between several. Empty for Filecoin's public gateways.
   gateway: ""
-  # Of the kinds, those to derive faster keys for, once for each volume: porep, snap or window_post.
-  derive: []
+  # The kinds to derive faster keys for, once for each volume, before the pod serves: a list of porep,
+  # snap and window_post, or [] for none. `auto` is all of them that are in `kinds`, if the pod has a GPU
+  # and the volume can be written and has room. It never delays the restart of a single replica.
+  derive: auto
   # Of the kinds, those whose keys are loaded before a replica is ready.
   preload: [winning_post]
   # Forgeable keys, which `fetch` then generates. The network accepts no proof made with them.
   development: false
-  # Each replica gets a claim of this size and class, unless `volume` is set.
-  size: 200Gi
+  # Each replica gets a claim of this size and class, unless `volume` is set. An empty size is that of
+  # the installed StatefulSet, which cannot change, or else 260Gi.
+  size: ""
   storageClass: ""
   # Any source of a volume, such as {hostPath: {path: /var/tmp/filecoin-proof-parameters}}.
   volume: {}
@@ -115,8 +123,10 @@ grpc:
     annotations: {}
 
 otlp:
-  # A receiver of OTLP over plain HTTP, such as http://jaeger:4318.
+  # A receiver of OTLP over HTTP, such as http://jaeger:4318 or https://collector.example:4318.
   endpoint: ""
+  # A Secret with a ca.crt, if the receiver's certificate is from a private authority.
+  caSecret: ""
   # A Secret whose `headers` holds name=value,name=value.
   headersSecret: ""
   # The share of jobs that are traced, of those that come with no traceparent.

@@ -2,8 +2,6 @@
 database:
   secret: proofd-database
 runtimeClassName: nvidia
-keys:
-  derive: [porep, snap]
 otlp:
   endpoint: http://jaeger.monitoring:4318
 serviceMonitor:

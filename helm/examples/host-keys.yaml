@@ -4,7 +4,6 @@ nodeSelector:
   kubernetes.io/hostname: prover-1
 keys:
   init: verify
-  preload: [winning_post, window_post]
   readOnly: true
   volume:
     hostPath:

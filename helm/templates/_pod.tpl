@@ -51,6 +51,10 @@ asks for some, and `void` does in one that asks for none.
 */}}
 {{- define "proofd.prover" -}}
 {{- $resources := deepCopy .Values.resources }}
+{{- /* Kubernetes would request the whole limit. The default's upper half is for the page cache. */}}
+{{- if eq $resources.limits.memory "64Gi" }}
+{{- $resources = merge $resources (dict "requests" (dict "memory" "32Gi")) }}
+{{- end }}
 {{- with .Values.gpu.count }}
 {{- $_ := set $resources.limits $.Values.gpu.resource (int .) }}
 {{- end -}}
@@ -66,6 +70,9 @@ volumeMounts:
   {{- end }}
   {{- if .Values.database.caSecret }}
   - {name: database, mountPath: /etc/proofd/database, readOnly: true}
+  {{- end }}
+  {{- if .Values.otlp.caSecret }}
+  - {name: otlp, mountPath: /etc/proofd/otlp, readOnly: true}
   {{- end }}
 env:
   - name: PROOFD_MEMORY_LIMIT
@@ -111,6 +118,24 @@ env:
 {{- end }}
 - name: PROOFD_TOKEN
   value: {{ join "," $tokens | quote }}
+{{- $named := list }}
+{{- range $name, $entry := .Values.auth.named }}
+{{- if has $name $.Values.auth.keys }}
+{{- fail (printf "auth.named and auth.keys both have %s" $name) }}
+{{- end }}
+{{- $variable := print "NAMED_TOKEN_" (len $named) }}
+{{- include "proofd.secretVariable" (list $variable (include "proofd.tokenSecret" $) $name) }}
+{{- /* Three quotes let a token hold any punctuation, and end in a newline. */}}
+{{- $fields := printf "token = '''$(%s)''', role = %q" $variable $entry.role }}
+{{- with $entry.miners }}
+{{- $fields = print $fields ", miners = " (toJson .) }}
+{{- end }}
+{{- $named = append $named (printf "%q = {%s}" $name $fields) }}
+{{- end }}
+{{- with $named }}
+- name: PROOFD_NAMED_TOKENS
+  value: {{ printf "{%s}" (join ", " .) | toJson }}
+{{- end }}
 {{- else }}
 {{- include "proofd.variables" (dict "PROOFD_ALLOW_UNAUTHENTICATED" "true") }}
 {{- end }}
@@ -144,6 +169,7 @@ env:
 {{- if .endpoint }}
 {{- include "proofd.variables" (dict
   "OTEL_EXPORTER_OTLP_ENDPOINT" .endpoint
+  "OTEL_EXPORTER_OTLP_CERTIFICATE" (ternary "" "/etc/proofd/otlp/ca.crt" (empty .caSecret))
   "OTEL_TRACES_SAMPLER" "parentbased_traceidratio"
   "OTEL_TRACES_SAMPLER_ARG" (toString .sampleRatio)
 ) }}

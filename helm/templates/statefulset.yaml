@@ -2,7 +2,17 @@
 A StatefulSet lets each replica keep its keys, and stops a pod before it starts that pod's successor,
 which needs its GPUs and its data folder.
 */}}
-{{- $keys := .Values.keys }}
+{{- $keys := deepCopy .Values.keys }}
+{{- $derivesIfAble := kindIs "string" $keys.derive }}
+{{- if $derivesIfAble }}
+{{- $isAble := and .Values.gpu.count (not $keys.readOnly) (ne $keys.init "none") }}
+{{- $_ := set $keys "derive" (ternary (without $keys.kinds "winning_post") list (not (not $isAble))) }}
+{{- end }}
+{{- if not $keys.size }}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "proofd.name" .) }}
+{{- $claim := dig "spec" "volumeClaimTemplates" list $installed | first | default dict }}
+{{- $_ := set $keys "size" (dig "spec" "resources" "requests" "storage" "260Gi" $claim) }}
+{{- end }}
 {{- range $list := list "preload" "derive" }}
 {{- range get $keys $list }}
 {{- if not (has . $keys.kinds) }}
@@ -11,8 +21,12 @@ which needs its GPUs and its data folder.
 {{- end }}
 {{- end }}
 {{- $steps := list }}
-{{- if ne $keys.init "none" }}
-{{- $steps = append $steps (list (ternary "generate" $keys.init $keys.development) $keys.kinds) }}
+{{- if and $keys.development (ne $keys.init "none") }}
+{{- $steps = append $steps (list "generate" $keys.kinds) }}
+{{- else if eq $keys.init "fetch" }}
+{{- $steps = append $steps (list "fetch" $keys.kinds "--digest-dir=/data/digests") }}
+{{- else if eq $keys.init "verify" }}
+{{- $steps = append $steps (list "verify" $keys.kinds "--digest-dir=/data/digests" "--changed") }}
 {{- end }}
 {{- with $keys.derive }}
 {{- $steps = append $steps (list "derive" .) }}
@@ -58,7 +72,12 @@ spec:
         {{- range $size := $keys.sectorSizes }}
         {{- range $steps }}
         - name: {{ first . }}-{{ lower $size }}
-          args: [params, {{ first . }}, --kind, {{ last . | join "," | quote }}, --sector-size, {{ quote $size }}]
+          {{- if and $derivesIfAble (eq (first .) "derive") }}
+          # A single replica that has served before may be awaited by a PoSt. One that cannot derive a key,
+          # as for lack of room, serves with the public one.
+          command: [sh, -c, '[ -e /data/jobs.sqlite ] || proofd "$@" || true', sh]
+          {{- end }}
+          args: {{ concat (list "params" (first .) "--kind" (index . 1 | join ",") "--sector-size" $size) (slice . 2) | toJson }}
           {{- include "proofd.prover" $ | nindent 10 }}
         {{- end }}
         {{- end }}
@@ -110,12 +129,14 @@ spec:
           secret:
             secretName: {{ quote . }}
         {{- end }}
-        {{- with .Values.database.caSecret }}
-        - name: database
+        {{- range $name, $secret := dict "database" .Values.database.caSecret "otlp" .Values.otlp.caSecret }}
+        {{- with $secret }}
+        - name: {{ $name }}
           secret:
             secretName: {{ quote . }}
             items:
               - {key: ca.crt, path: ca.crt}
+        {{- end }}
         {{- end }}
   {{- if not $keys.volume }}
   volumeClaimTemplates:

@@ -4,7 +4,7 @@ apiVersion: v1
 kind: Secret
 metadata: {{- include "proofd.metadata" (dict "root" . "suffix" "-tokens") | nindent 2 }}
 data:
-  {{- range .Values.auth.keys }}
+  {{- range concat .Values.auth.keys (keys (.Values.auth.named | default dict) | sortAlpha) }}
   {{ quote . }}: {{ dig "data" . (randAlphaNum 32 | b64enc) $before | quote }}
   {{- end }}
 {{- end }}

@@ -5,7 +5,12 @@ image:
   pullSecrets: ["007"]
 replicas: 3
 database: {secret: "true", key: "null", caSecret: "1e3", lease: 1m30s}
-auth: {secret: "123", keys: ["no", next]}
+auth:
+  secret: "123"
+  keys: ["no", next]
+  named:
+    a.b: {role: read}
+    "7": {role: submit, miners: [f01000, 3000000]}
 tls: {secret: "off", serverName: proofd.example, caKey: authority.pem}
 gpu: {count: 2, resource: nvidia.com/mig-3g.40gb}
 resources:
@@ -35,7 +40,8 @@ grpc:
   allowFrom:
     - ipBlock: {cidr: 10.1.0.0/16}
 otlp:
-  endpoint: http://jaeger:4318
+  endpoint: https://jaeger:4318
+  caSecret: "0"
   headersSecret: otlp
   sampleRatio: 0
   traceUrl: "https://traces.example/?q={\"id\": '{trace_id}'} #{{ x }}"

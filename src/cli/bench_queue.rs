@@ -150,7 +150,7 @@ impl Simulation {
         let Args { url, replicas, gpus, proof_time, interval, count, .. } = &self.args;
         let (mut fleet, data) = (Vec::new(), tempfile::tempdir()?);
         for index in 0..*replicas {
-            let database = Postgres::connect(url, Duration::from_secs(30)).await?;
+            let database = Postgres::connect(url, Duration::from_secs(30), "bench-queue").await?;
             let store = Store::open(&data.path().join(index.to_string()), Some(database)).await?;
             let any = Filter { limit: 1, ..Filter::default() };
             ensure!(

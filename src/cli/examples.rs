@@ -3,9 +3,9 @@
 pub const PROOFD: &str = "\
 Examples:
   proofd demo
-  proofd doctor
-  proofd params fetch --sector-size 32GiB
-  proofd serve --preload winning_post:32GiB
+  proofd setup --for curio
+  proofd serve --config proofd.toml
+  proofd status
   proofd prove c1.json
 
 Exit codes:
@@ -14,9 +14,25 @@ Exit codes:
   3  a wrong input              7  the job failed or was cancelled
   4  a missing or wrong key";
 
+pub const SETUP: &str = "\
+Examples:
+  proofd setup --for curio
+  proofd setup --for lotus --kind window_post,winning_post --sector-size 64GiB
+  proofd setup --for http --params-dir /mnt/keys --devices 1";
+
+pub const JOBS: &str = "\
+Examples:
+  proofd jobs --status failed
+  proofd jobs --miner-id f01234 --sector-number 7 --json";
+
+pub const CANCEL: &str = "\
+Examples:
+  proofd cancel 6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f
+  proofd cancel --miner-id f01234 --kind porep --status queued";
+
 pub const SERVE: &str = "\
 Examples:
-  proofd serve --preload winning_post:32GiB,window_post:32GiB
+  proofd serve
   proofd serve --config proofd.toml --devices 0,1
   proofd serve --dev-params --params-dir keys --backend cpu";
 
@@ -71,6 +87,7 @@ Examples:
 pub const DOCTOR: &str = "\
 Examples:
   proofd doctor
+  proofd doctor --config proofd.toml --prove
   proofd doctor --config proofd.toml --kind porep --sector-size 64GiB --json";
 
 pub const SAMPLE: &str = "\

@@ -11,6 +11,7 @@ mod examples;
 mod exit;
 mod hardware;
 mod input;
+mod jobs;
 mod lotus_worker;
 mod otlp;
 mod output;
@@ -21,6 +22,8 @@ mod prove;
 mod sample;
 mod serve;
 mod settings;
+mod setup;
+mod status;
 mod telemetry;
 mod timeline;
 mod tokens;
@@ -33,12 +36,14 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{keys::upstream_variables, log};
 
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILT_FROM"), ")");
+
 /// Makes Filecoin's Groth16 proofs on NVIDIA GPUs.
 ///
 /// A setting is a flag, a PROOFD_* variable or a key in the settings file, in that order of
 /// precedence. PROOFD_LOG filters the log: `debug` adds the time of each stage.
 #[derive(Parser)]
-#[command(version, after_help = examples::PROOFD)]
+#[command(version = VERSION, after_help = examples::PROOFD)]
 struct Cli {
     /// A TOML file of settings, named as their flags are
     #[arg(long, global = true, env = "PROOFD_CONFIG", display_order = 900, value_name = "FILE")]
@@ -62,6 +67,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Get the keys, prove a sample of each kind, write the settings, and say how to connect your software
+    #[command(after_help = examples::SETUP)]
+    Setup(setup::Args),
     /// Run the service
     #[command(after_help = examples::SERVE)]
     Serve(Box<serve::Args>),
@@ -70,6 +78,14 @@ enum Command {
     /// Submit a request or a C1 output, show its progress and print the proof in base64
     #[command(after_help = examples::PROVE)]
     Prove(prove::Args),
+    /// Show a running service's queue, provers, keys and faults
+    Status(status::Args),
+    /// List a running service's jobs, from the newest
+    #[command(after_help = examples::JOBS)]
+    Jobs(jobs::List),
+    /// Cancel jobs, by their ids or by a filter
+    #[command(after_help = examples::CANCEL)]
+    Cancel(jobs::Cancel),
     /// Pause sealing, or take a GPU out, in a running service
     #[command(subcommand, after_help = examples::PAUSE)]
     Pause(pause::Target),
@@ -116,6 +132,7 @@ impl Command {
         match self {
             // The service has held its keys against the manifest itself.
             Self::Serve(args) => (Some(args.verifier_folder()), true),
+            Self::Setup(args) => (Some(args.key_folder()), false),
             Self::Doctor(args) => (args.params_dir.params_dir.clone(), false),
             Self::Params(command) => (command.params_dir().params_dir.clone(), false),
             _ => (None, false),
@@ -127,7 +144,7 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     // clap_complete would offer the hidden commands too.
     let all = Cli::command();
     let mut shown = clap::Command::new("proofd")
-        .version(env!("CARGO_PKG_VERSION"))
+        .version(VERSION)
         .args(all.get_arguments().cloned())
         .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()).cloned());
     let mut script = Vec::new();
@@ -153,6 +170,8 @@ pub unsafe fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
+    #[expect(deprecated, reason = "the post-quantum provider takes minutes to build")]
+    rustls::crypto::ring::default_provider().install_default().expect("it is the first");
     let _log =
         matches!(cli.command, Command::Serve(_) | Command::LotusWorker(_) | Command::Processor(_))
             .then(log::never_block);
@@ -162,9 +181,11 @@ fn run(cli: Cli) -> Result<()> {
     if !scratch && !matches!(cli.command, Command::Worker | Command::SelfTest(_)) {
         settings::check_variables(&Cli::command());
     }
-    #[expect(deprecated, reason = "the post-quantum provider takes minutes to build")]
-    rustls::crypto::ring::default_provider().install_default().expect("it is the first");
     match cli.command {
+        Command::Setup(args) => args.run(cli.config),
+        Command::Status(args) => args.run(),
+        Command::Jobs(args) => args.run(),
+        Command::Cancel(args) => args.run(),
         Command::Serve(args) => args.run(cli.log_format),
         Command::Demo(args) => args.run(),
         Command::Prove(args) => args.run(),

@@ -3,9 +3,8 @@
 use std::{env, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use async_trait::async_trait;
+use axum::http::Uri;
 use opentelemetry::trace::SpanKind;
-use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
 use opentelemetry_otlp::{
     OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, SpanExporter, WithHttpConfig, WithTonicConfig,
     tonic_types::transport::{Certificate, ClientTlsConfig, Identity},
@@ -15,16 +14,13 @@ use opentelemetry_sdk::{
     error::OTelSdkResult,
     trace::{self, SdkTracerProvider, SpanData},
 };
+use reqwest::{blocking::Client, header::HeaderName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::runtime::Runtime;
 use tracing::warn;
-use ureq::{
-    Agent,
-    http::{HeaderName, Uri},
-    tls::{ClientCert, PemItem, PrivateKey, TlsConfig, parse_pem},
-};
 
 use super::values;
-use crate::{api::read_pem, proxy, secrets::masked_url};
+use crate::{api::read_pem, outbound, secrets::masked_url};
 
 /// Sends the last spans when it is dropped.
 #[derive(Default)]
@@ -108,7 +104,8 @@ impl Export {
             let builder = SpanExporter::builder().with_tonic().with_tls_config(tls.for_grpc());
             (runtime.block_on(async { builder.build() })?, Some(runtime))
         } else {
-            let client = tls.for_http(&endpoint)?;
+            outbound::check_proxies(endpoint.scheme_str().unwrap_or("http"))?;
+            let client = tls.for_http()?;
             (SpanExporter::builder().with_http().with_http_client(client).build()?, None)
         };
 
@@ -127,18 +124,10 @@ impl Export {
 
 /// The PEM that the variables name.
 struct Tls {
-    /// In place of Mozilla's.
+    /// In place of the usual authorities.
     roots: Option<Vec<u8>>,
     /// The client's chain of certificates, and its private key.
     identity: Option<(Vec<u8>, Vec<u8>)>,
-}
-
-fn certificates(pem: &[u8]) -> Vec<ureq::tls::Certificate<'static>> {
-    let certificate = |item| match item {
-        Ok(PemItem::Certificate(certificate)) => Some(certificate),
-        _ => None,
-    };
-    parse_pem(pem).filter_map(certificate).collect()
 }
 
 impl Tls {
@@ -150,8 +139,10 @@ impl Tls {
             ensure!(holds(&pem), "{name}: {path} holds no {what} in PEM");
             Ok(Some(pem))
         };
-        let chain = |suffix| file(suffix, "certificate", |pem| !certificates(pem).is_empty());
-        let key = file("CLIENT_KEY", "private key", |pem| PrivateKey::from_pem(pem).is_ok())?;
+        let chain =
+            |suffix| file(suffix, "certificate", |pem| CertificateDer::from_pem_slice(pem).is_ok());
+        let key =
+            file("CLIENT_KEY", "private key", |pem| PrivateKeyDer::from_pem_slice(pem).is_ok())?;
         let identity = match (chain("CLIENT_CERTIFICATE")?, key) {
             (Some(chain), Some(key)) => Some((chain, key)),
             (None, None) => None,
@@ -173,31 +164,16 @@ impl Tls {
         }
     }
 
-    fn for_http(self, endpoint: &Uri) -> Result<Http> {
-        let mut tls = TlsConfig::builder();
-        if let Some(pem) = self.roots {
-            tls = tls.root_certs(certificates(&pem).into());
-        }
+    /// The client blocks the exporter's own thread.
+    fn for_http(self) -> Result<Client> {
+        let roots = self.roots.map(|pem| reqwest::Certificate::from_pem_bundle(&pem));
+        let mut client = outbound::client(roots.transpose()?);
         if let Some((chain, key)) = self.identity {
-            let key = PrivateKey::from_pem(&key)?;
-            tls = tls.client_cert(Some(ClientCert::new_with_certs(&certificates(&chain), key)));
+            client = client.identity(reqwest::Identity::from_pem(&[chain, key].join(&b'\n'))?);
         }
         let millis = option("TIMEOUT").find_map(|(_, value)| value.parse().ok());
         let timeout = millis.map_or(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Duration::from_millis);
-        let config = Agent::config_builder().tls_config(tls.build()).timeout_global(Some(timeout));
-        Ok(Http(config.proxy(proxy::for_url(endpoint)?).http_status_as_error(false).build().into()))
-    }
-}
-
-/// The exporter's client for HTTP. It blocks the exporter's own thread.
-#[derive(Debug)]
-struct Http(Agent);
-
-#[async_trait]
-impl HttpClient for Http {
-    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let (head, mut body) = self.0.run(request.map(Vec::from))?.into_parts();
-        Ok(Response::from_parts(head, body.read_to_vec()?.into()))
+        Ok(client.timeout(timeout).build()?)
     }
 }
 

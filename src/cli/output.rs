@@ -26,12 +26,18 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string_pretty(value)?)
 }
 
-/// Prints a table whose columns are each as wide as their longest cell.
+/// Prints a table whose columns are each as wide as their longest cell. A cell may hold another user's
+/// text, so its control characters are escaped.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    let escaped = |cell: &String| cell.chars().map(escape).collect::<String>();
+    let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(escaped)).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
     rows.iter().try_for_each(|row| {
         let cells =
-            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column)));
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", widths[column]));
         line(cells.collect::<String>().trim_end())
     })
 }

@@ -73,6 +73,10 @@ pub struct Args {
     #[arg(long, env = "PROOFD_LEASE", default_value = "30s", value_name = "TIME", value_parser = duration)]
     lease: Duration,
 
+    /// In a fleet: what jobs and the status page call this replica [default: the host's name]
+    #[arg(long, env = "PROOFD_REPLICA_NAME", value_name = "NAME")]
+    replica_name: Option<String>,
+
     /// The most jobs that may wait; the last tenth is kept for PoSt
     #[arg(long, env = "PROOFD_MAX_QUEUED", default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_queued: u32,
@@ -177,6 +181,11 @@ impl Args {
         private_folder()
     }
 
+    fn replica_name(&self) -> String {
+        let given = self.replica_name.clone().filter(|name| !name.is_empty());
+        given.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into())
+    }
+
     fn key_folder(&self) -> PathBuf {
         self.params_dir.params_dir.clone().expect("`verifier_folder` has settled it")
     }
@@ -244,7 +253,7 @@ impl Args {
         log_format: LogFormat,
     ) -> Result<(Arc<Service>, Vec<Listener>, u64)> {
         let fleet = match self.database_url.as_deref().filter(|url| !url.trim().is_empty()) {
-            Some(url) => Some(Postgres::connect(url, self.lease).await?),
+            Some(url) => Some(Postgres::connect(url, self.lease, &self.replica_name()).await?),
             None => None,
         };
         let (store, listeners) =

@@ -3,7 +3,11 @@
 mod error;
 mod submission;
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{bail, ensure};
 use clap::ValueEnum;
@@ -15,6 +19,7 @@ use ureq::{
     http::{HeaderMap, HeaderValue, Response, Uri, header},
     tls::{RootCerts, TlsConfig},
 };
+use url::form_urlencoded;
 use uuid::Uuid;
 
 use self::error::WaitingFor;
@@ -23,9 +28,9 @@ pub use self::{
     submission::News,
 };
 use crate::{
-    api::http::{Job, Problem},
+    api::http::{Job, Page, Problem},
     filecoin::{Kind, SectorSize},
-    pipeline::Status,
+    pipeline::{Replica, Status},
     queue::JobStatus,
     secrets::masked_url,
 };
@@ -126,6 +131,22 @@ impl Client {
         self.json(&self.get("/status", CALL_TIME)?)
     }
 
+    /// A fleet's replicas. A single service has none.
+    pub fn replicas(&self) -> Result<Vec<Replica>, Error> {
+        self.json(&self.get("/replicas", CALL_TIME)?)
+    }
+
+    /// A page of the jobs that match the filters of `GET /proofs`.
+    pub fn list(&self, filters: &[(&str, String)]) -> Result<Page, Error> {
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(filters).finish();
+        self.json(&self.get(&format!("/proofs?{query}"), CALL_TIME)?)
+    }
+
+    /// Returns the job as it has ended, which it may have before this call.
+    pub fn cancel_job(&self, id: Uuid) -> Result<Job, Error> {
+        self.json(&self.cancel(id, CALL_TIME)?)
+    }
+
     /// Pauses or resumes what `path` names.
     pub fn set_paused<T: DeserializeOwned>(&self, path: &str, paused: bool) -> Result<T, Error> {
         let url = format!("{}{path}/pause", self.url);
@@ -159,6 +180,22 @@ impl Client {
             }
             seen = self.read(seen.job.id, PROGRESS_PERIOD, CALL_TIME)?;
         }
+    }
+
+    /// Submits a request as a new job, and returns that once it has ended. It gives up as soon as the
+    /// job waits for its key, and once it has waited for anything else after `patience`.
+    pub fn prove_or_give_up(&self, request: &[u8], patience: Duration) -> Result<Job, Error> {
+        let (mut seen, start) = (self.post(request, None, UPLOAD_TIME)?, Instant::now());
+        while !seen.has_ended() {
+            let is_keyless = seen.waiting_for.as_ref().is_some_and(WaitingFor::is_key);
+            if let Some(trouble) =
+                seen.trouble().filter(|_| is_keyless || start.elapsed() > patience)
+            {
+                return Err(trouble.into());
+            }
+            seen = self.read(seen.job.id, PROGRESS_PERIOD, CALL_TIME)?;
+        }
+        Ok(seen.job)
     }
 
     /// Whoever runs a command has to fetch a missing key, so a command does not wait for one.

@@ -4,7 +4,7 @@
 //! time of change; and its digest. One that differs in any but the last is made again.
 //!
 //! A service keeps records in its data folder. `params` keeps them beside the keys, where a service
-//! looks first.
+//! looks first, or in its `--digest-dir`.
 
 use std::{
     fs::{self, File, Metadata},
@@ -63,7 +63,7 @@ impl Record {
         Self::new(&key.with_file_name(OWN_FOLDER), key, file)
     }
 
-    pub fn read(&self) -> Option<String> {
+    fn read(&self) -> Option<String> {
         let line = fs::read_to_string(&self.path).ok()?;
         line.strip_prefix(&self.identity).filter(|found| found.len() == DIGITS).map(Into::into)
     }
@@ -78,27 +78,43 @@ impl Record {
     }
 }
 
-/// A service's folder of records, if there is one. Its lock keeps two threads from hashing one file.
-pub struct Digests(Mutex<Option<PathBuf>>);
+/// The records beside the keys, and those in a folder of their own, if there is one.
+pub struct Digests {
+    dir: Option<PathBuf>,
+    /// Keeps two threads of a service from hashing one file.
+    hashing: Mutex<()>,
+}
 
 impl Digests {
     pub fn new(dir: Option<PathBuf>) -> Self {
-        Self(dir.into())
+        Self { dir, hashing: Mutex::default() }
     }
 
-    /// A file's digest: a remembered one, or else a new one.
+    /// Where a new digest is to be written: in the folder of records, or else beside the key.
+    pub fn record(&self, path: &Path, file: &File) -> io::Result<Record> {
+        self.dir
+            .as_ref()
+            .map_or_else(|| Record::beside(path, file), |dir| Record::new(dir, path, file))
+    }
+
+    pub fn remembered(&self, path: &Path, file: &File) -> io::Result<Option<String>> {
+        Ok(Record::beside(path, file)?.read().or(self.record(path, file)?.read()))
+    }
+
+    /// A file's digest: a remembered one, or else a new one. It writes nothing beside the keys.
     pub fn of(&self, path: &Path) -> io::Result<String> {
         let file = File::open(path)?;
-        if let Some(found) = Record::beside(path, &file)?.read() {
+        if let Some(found) = self.remembered(path, &file)? {
             return Ok(found);
         }
-        let dir = self.0.lock();
-        let record = dir.as_ref().map(|dir| Record::new(dir, path, &file)).transpose()?;
-        if let Some(found) = record.as_ref().and_then(Record::read) {
+        let (_hashing, record) = (self.hashing.lock(), self.record(path, &file)?);
+        if let Some(found) = record.read() {
             return Ok(found);
         }
         let found = digest(file)?;
-        record.inspect(|record| record.write(&found));
+        if self.dir.is_some() {
+            record.write(&found);
+        }
         Ok(found)
     }
 }

@@ -18,7 +18,7 @@ use storage_proofs_core::{
 };
 
 use super::{Manifest, digests::Digests, recordings::Recordings};
-use crate::filecoin::Circuit;
+use crate::filecoin::{Circuit, Kind};
 
 const FOLDER_VARIABLE: &str = "FIL_PROOFS_PARAMETER_CACHE";
 
@@ -44,15 +44,49 @@ pub struct KeyFolder {
     pub(super) digests: Digests,
 }
 
-/// The command that downloads a circuit's keys to `dir`.
-pub fn fetch_command(Circuit { kind, size }: Circuit, dir: &Path) -> String {
+/// The `params` command that does `verb` to a circuit's keys in `dir`.
+fn params_command(verb: &str, Circuit { kind, size }: Circuit, dir: &Path) -> String {
     let kind = kind.to_possible_value().expect("none is hidden");
-    let command = format!("proofd params fetch --kind {} --sector-size {size}", kind.get_name());
+    let command = format!("proofd params {verb} --kind {} --sector-size {size}", kind.get_name());
     let dir = dir.to_string_lossy();
     match dir.trim_end_matches('/') == Settings::default().parameter_cache.trim_end_matches('/') {
         true => command,
         false => format!("{command} --params-dir {}", shlex::try_quote(&dir).unwrap_or_default()),
     }
+}
+
+/// The command that downloads a circuit's keys to `dir`.
+pub fn fetch_command(circuit: Circuit, dir: &Path) -> String {
+    params_command("fetch", circuit, dir)
+}
+
+/// The command that derives a circuit's key in `dir`.
+pub fn derive_command(circuit: Circuit, dir: &Path, is_dev: bool) -> String {
+    params_command("derive", circuit, dir) + if is_dev { " --dev-params" } else { "" }
+}
+
+/// The share of a proof's time that a derived key saves, as `docs/performance.md` has measured it. A
+/// WinningPoSt's is not worth deriving.
+pub fn derived_saving(kind: Kind) -> Option<&'static str> {
+    match kind {
+        Kind::Porep => Some("a third"),
+        Kind::Snap => Some("half"),
+        Kind::WindowPost => Some("a tenth"),
+        Kind::WinningPost => None,
+    }
+}
+
+/// What a circuit loses by having no derived key, or one of version 1.
+pub fn derived_shortfall(circuit: Circuit, has_version_1: bool) -> Option<String> {
+    let saving = derived_saving(circuit.kind)?;
+    Some(match has_version_1 {
+        true => format!(
+            "the {circuit}'s derived key is of version 1, and a new one is faster and needs no .params file"
+        ),
+        false => format!(
+            "the {circuit} has no derived key, which would save about {saving} of each proof's time"
+        ),
+    })
 }
 
 /// The folder that upstream's settings name. Unlike upstream's own function, it leaves those
@@ -96,10 +130,15 @@ impl KeyFolder {
         Self { manifest, ..self }
     }
 
+    /// Keeps the keys' digests in this folder, and not beside them.
+    pub fn with_digests_in(self, dir: Option<PathBuf>) -> Self {
+        Self { digests: Digests::new(dir), ..self }
+    }
+
     /// Keeps recorded matrices and the keys' digests under a service's data folder.
     pub fn caching_in(self, dir: &Path) -> Self {
-        let digests = Digests::new(Some(dir.join("digests")));
-        Self { recordings: Recordings::new(Some(dir.join("matrices"))), digests, ..self }
+        let recordings = Recordings::new(Some(dir.join("matrices")));
+        Self { recordings, ..self }.with_digests_in(Some(dir.join("digests")))
     }
 
     pub fn params_path(&self, circuit: Circuit) -> Result<PathBuf> {

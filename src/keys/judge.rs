@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::{
     KeyFolder,
     aggregation::{self, most_aggregated},
-    digests::{Record, digest},
+    digests::digest,
     pair::{FOR_TESTING, NOT_THEIRS, is_version_1},
 };
 use crate::{
@@ -163,7 +163,7 @@ impl KeyFolder {
         };
         let state = self.by_header(&item, &file).and_then(|state| match (state, item.role) {
             (State::Present, Role::Params | Role::Srs) => {
-                let remembered = Record::beside(&item.path, &file)?.read();
+                let remembered = self.digests.remembered(&item.path, &file)?;
                 remembered.map_or(Ok(state), |found| self.by_digest(&item.path, &found))
             }
             _ => Ok(state),
@@ -245,7 +245,7 @@ impl KeyFolder {
             return Ok(item);
         }
         let file = File::open(&item.path)?;
-        let record = Record::beside(&item.path, &file)?;
+        let record = self.digests.record(&item.path, &file)?;
         let found = digest(watch(file)).with_context(|| item.unreadable())?;
         record.write(&found);
         let state = self.by_digest(&item.path, &found);

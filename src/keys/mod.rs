@@ -8,6 +8,7 @@ pub mod judge;
 mod manifest;
 mod pair;
 mod recordings;
+pub mod space;
 mod states;
 #[cfg(test)]
 mod tests;
@@ -17,7 +18,10 @@ mod writing;
 
 pub use self::{
     digests::OWN_FOLDER,
-    folder::{KeyFolder, KeyId, fetch_command, upstream_folder, upstream_variables},
+    folder::{
+        KeyFolder, KeyId, derive_command, derived_saving, derived_shortfall, fetch_command,
+        upstream_folder, upstream_variables,
+    },
     manifest::Manifest,
     states::{Audit, KeyStates},
     verifier::{REJECTED, private_folder, verdict},

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{KeyFolder, KeyId, digests::digest, fetch_command};
+use super::{KeyFolder, KeyId, derive_command, derived_shortfall, digests::digest, fetch_command};
 use crate::{
     filecoin::Circuit,
     groth16::{DerivedFile, KeyFile, Plan},
@@ -103,6 +103,15 @@ impl Pair {
     /// `None` unless the derived key is usable.
     pub fn derived_version(&self) -> Option<u32> {
         self.derived.is_usable().then_some(if self.is_version_1 { 1 } else { 2 })
+    }
+
+    /// What deriving would save, and how to do it, if the public key is usable and there is no derived
+    /// key of the latest version.
+    pub fn advice(&self, folder: &KeyFolder, circuit: Circuit) -> Option<String> {
+        let is_due = self.is_version_1 || matches!(self.derived, Verdict::Missing);
+        let shortfall = derived_shortfall(circuit, self.is_version_1);
+        let shortfall = shortfall.filter(|_| is_due && self.public.is_usable())?;
+        Some(format!("{shortfall}: run `{}`", derive_command(circuit, &folder.dir, folder.is_dev)))
     }
 
     /// What is wrong with a file that is there, even if the other one is usable.

@@ -126,6 +126,10 @@ impl KeyStates {
         if was_unusable {
             info!("the {circuit} key is usable again");
         }
+        let [old_advice, advice] = [old, new].map(|pair| pair.advice(&self.folder, circuit));
+        if let Some(advice) = advice.filter(|advice| Some(advice) != old_advice.as_ref()) {
+            warn!("{advice}");
+        }
         let used = if new.public.is_usable() { "public" } else { "derived" };
         match new.flaw() {
             Some(flaw) if was_unusable || old.flaw().is_none() => {
@@ -183,6 +187,11 @@ impl KeyStates {
         }
         let had_derived = self.derived_version(circuit).is_some();
         pair.fault(&self.folder, circuit, had_derived).map(|why| Dependency::Key.fault(why))
+    }
+
+    /// What deriving the circuit's key would save, and how to do it, unless that is done.
+    pub fn advice(&self, circuit: Circuit) -> Option<String> {
+        self.with(circuit, |state| state.pair.advice(&self.folder, circuit))
     }
 
     /// Whether the circuit has a usable derived key, and no public key to stand in for that.

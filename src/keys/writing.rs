@@ -21,6 +21,7 @@ use super::{
     digests::Record,
     judge::{Item, Role, State},
     pair::is_version_1,
+    space::{check_room, derived_bytes, link_target, scratch_bytes},
 };
 use crate::{
     backend::Backend,
@@ -112,6 +113,14 @@ impl KeyFolder {
         Ok(())
     }
 
+    /// What deriving a circuit's key has yet to take of the disk, for good and until it is whole.
+    pub fn room_to_derive(&self, circuit: Circuit, public_bytes: u64) -> Result<[u64; 2]> {
+        let partial = link_target(&self.derived_path(circuit)?).with_added_extension("partial");
+        let taken = fs::metadata(partial).map_or(0, |meta| 512 * meta.blocks());
+        let (kept, scratch) = (derived_bytes(public_bytes), scratch_bytes(public_bytes));
+        Ok([kept.saturating_sub(taken), scratch.saturating_sub(taken.saturating_sub(kept))])
+    }
+
     /// Writes the derived key, calling `done` as [`Plan::derive`] does. A file of version 1 is
     /// replaced once the new one is whole, and any other is left alone.
     pub fn derive(
@@ -122,6 +131,8 @@ impl KeyFolder {
     ) -> Result<()> {
         let (plan, path) =
             (self.plan(KeyId { circuit, derived: false })?, self.derived_path(circuit)?);
+        let room = self.room_to_derive(circuit, self.params_path(circuit)?.metadata()?.len())?;
+        check_room(room.map(|bytes| (path.clone(), bytes)))?;
         self.write_resuming(&path, is_version_1, |out| {
             plan.derive(backend, circuit.hints()?, (out, &path), done)
         })
@@ -159,8 +170,9 @@ impl KeyFolder {
     pub fn install(&self, item: &Item, from: &Path, found: &str) -> Result<()> {
         let file = File::open(from)?;
         file.sync_all()?;
-        fs::rename(from, &item.path)?;
-        File::open(&self.dir)?.sync_all()?;
+        let target = link_target(&item.path);
+        fs::rename(from, &target)?;
+        File::open(target.with_file_name("."))?.sync_all()?;
         // A verifying key is hashed whenever it is read.
         if item.role != Role::Vk {
             Record::beside(&item.path, &file)?.write(found);
@@ -207,6 +219,7 @@ impl KeyFolder {
         is_outdated: fn(&Path) -> bool,
         write: impl FnOnce(&mut File) -> Result<()>,
     ) -> Result<()> {
+        let path = &link_target(path);
         let is_wanted = || !path.exists() || is_outdated(path);
         let attempt = || -> Result<()> {
             fs::create_dir_all(&self.dir)?;

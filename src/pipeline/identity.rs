@@ -43,7 +43,7 @@ impl Identity {
         }
     }
 
-    fn covers(&self, miner: Option<u64>) -> bool {
+    pub(super) fn covers(&self, miner: Option<u64>) -> bool {
         self.miners.as_ref().is_none_or(|own| miner.is_some_and(|miner| own.contains(&miner)))
     }
 

@@ -298,6 +298,7 @@ impl Intake {
                 key: Some(runner.key_name(circuit)),
                 verifying_key: None,
                 setback: None,
+                replica: None,
                 is_volatile: false,
             };
             identity.check_submission(&job)?;

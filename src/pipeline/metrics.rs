@@ -19,7 +19,9 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{denials::Denial, refusals::Refusal, status::Status};
+use super::{
+    denials::Denial, identity::Identity, miners::MinerCounts, refusals::Refusal, status::Status,
+};
 use crate::{
     filecoin::Kind,
     health::{Dependency, Fault},
@@ -37,6 +39,7 @@ pub struct Metrics {
     refused: Family<Labels, Counter>,
     denied: Family<Labels, Counter>,
     setbacks: Family<Labels, Counter>,
+    miners: MinerCounts,
     /// When jobs have lately succeeded, from the oldest.
     successes: Mutex<VecDeque<Instant>>,
 }
@@ -64,7 +67,8 @@ impl Default for Metrics {
             "Jobs that met a fault, and were queued again",
             setbacks.clone(),
         );
-        Self { registry, ended, stages, refused, denied, setbacks, successes: Mutex::default() }
+        let (miners, successes) = Default::default();
+        Self { registry, ended, stages, refused, denied, setbacks, miners, successes }
     }
 }
 
@@ -73,6 +77,7 @@ impl Metrics {
         let labels =
             |label: &'static str, value: String| vec![("kind", name(job.kind)), (label, value)];
         self.ended.get_or_create(&labels("status", name(job.status()))).inc();
+        self.miners.count(job);
         if job.status() != JobStatus::Succeeded {
             return;
         }
@@ -116,7 +121,7 @@ impl Metrics {
     }
 
     /// In the OpenMetrics text format.
-    pub fn encode(&self, status: &Status) -> Result<String, std::fmt::Error> {
+    pub fn encode(&self, status: &Status, identity: &Identity) -> Result<String, std::fmt::Error> {
         let mut now = Registry::with_prefix("proofd");
         let gauges = [
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
@@ -175,6 +180,16 @@ impl Metrics {
             "What it proves on",
             Info::new(vec![("backend", status.backend.clone())]),
         );
+
+        let (proofs, seconds) =
+            (Family::<Labels, Counter>::default(), Family::<Labels, Counter<f64>>::default());
+        for (miner, kind, tally) in self.miners.seen_by(identity) {
+            let labels = vec![("miner", miner), ("kind", name(kind))];
+            proofs.get_or_create(&labels).inc_by(tally.proofs);
+            seconds.get_or_create(&labels).inc_by(tally.prove_ms as f64 / 1e3);
+        }
+        now.register("miner_proofs", "Each miner's jobs that have succeeded", proofs);
+        now.register("miner_prover_seconds", "The provers' time on each miner's jobs", seconds);
 
         let usable = Family::<Labels, Gauge>::default();
         for key in &status.keys {

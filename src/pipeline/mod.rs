@@ -12,9 +12,11 @@ mod heap;
 mod identity;
 mod intake;
 mod metrics;
+mod miners;
 mod provenance;
 mod readiness;
 mod refusals;
+mod replicas;
 mod resources;
 mod retries;
 mod runner;
@@ -32,5 +34,5 @@ pub use self::{
     readiness::Purpose,
     refusals::{Reason, Refusal},
     service::{Limits, Service},
-    status::{KeyStatus, Status},
+    status::{KeyStatus, Replica, Status},
 };

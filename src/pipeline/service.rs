@@ -23,6 +23,7 @@ use super::{
     intake::{Intake, Submission},
     metrics::Metrics,
     refusals::{Reason, Refusal, Refusals},
+    replicas,
     resources::Resources,
     runner::Runner,
     status::{KeyStatus, Status, all_processes_bytes},
@@ -101,6 +102,7 @@ impl Service {
             max_queued,
         });
         let (refusals, denials, uploads) = Default::default();
+        tokio::spawn(replicas::keep_reporting(queue.clone(), provers.clone()));
         Ok(Arc::new(Self {
             intake,
             queue,
@@ -235,7 +237,8 @@ impl Service {
     /// Queues the jobs that still run again, for another replica or the next start.
     pub async fn leave(&self) {
         self.runner.stop();
-        self.queue.hand_all_back(HAND_BACK_TIME).await;
+        let withdraw = timeout(HAND_BACK_TIME, self.queue.store.withdraw_report());
+        let _ = tokio::join!(self.queue.hand_all_back(HAND_BACK_TIME), withdraw);
     }
 
     pub fn uptime(&self) -> Duration {
@@ -254,13 +257,20 @@ impl Service {
                 keys.states.file_fault(circuit).or_else(|| self.provers.choices(circuit).err());
             let fault =
                 fault.or_else(|| self.provers.size_fault(circuit)).map(|fault| fault.detail);
-            KeyStatus { kind: circuit.kind, sector_size: circuit.size.to_string(), fault }
+            KeyStatus {
+                kind: circuit.kind,
+                sector_size: circuit.size.to_string(),
+                fault,
+                derived: keys.states.choices(circuit)[0].derived,
+                advice: keys.states.advice(circuit),
+            }
         };
         let keys = Circuit::all().filter(|&circuit| keys.states.is_known(circuit)).map(key_status);
         let total =
             |field: &str, witnesses: u64| Some(all_processes_bytes(&provers, field)? + witnesses);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
+            replica: queue.store.replica_name().map(Into::into),
             dev_params: self.provers.keys.is_dev(),
             backend: self.provers.backend.into(),
             proofs_last_hour: self.metrics.proofs_last_hour(),
@@ -316,8 +326,8 @@ impl Service {
         forecasts.filter(|(id, _)| waiting.contains(id)).collect()
     }
 
-    /// The metrics, in the OpenMetrics text format.
-    pub fn metrics_text(&self) -> String {
-        self.metrics.encode(&self.status()).expect("a string takes any text")
+    /// The metrics, in the OpenMetrics text format. Of the miners, they have those that `identity` may see.
+    pub fn metrics_text(&self, identity: &Identity) -> String {
+        self.metrics.encode(&self.status(), identity).expect("a string takes any text")
     }
 }

@@ -12,8 +12,10 @@ use crate::{filecoin::Kind, health::Fault, provers::ProverStatus};
 pub struct Status {
     /// The program's version.
     #[serde(default)]
-    #[schema(example = "0.1.0")]
+    #[schema(example = "0.2.0")]
     pub version: String,
+    /// Its name in a fleet. Null for a single service.
+    pub replica: Option<String>,
     /// Whether it accepts development keys, whose proofs the network does not.
     #[serde(default)]
     pub dev_params: bool,
@@ -77,6 +79,24 @@ pub struct KeyStatus {
     pub sector_size: String,
     /// Why its jobs cannot be proved here. Null if they can.
     pub fault: Option<String>,
+    /// Whether its jobs are proved with a derived key.
+    #[serde(default)]
+    #[schema(required = true)]
+    pub derived: bool,
+    /// What a derived key would save, and the command that makes one. Null if there is none to make.
+    pub advice: Option<String>,
+}
+
+/// A replica of a fleet, as it last reported itself.
+#[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
+pub struct Replica {
+    #[schema(example = "proofd-0")]
+    pub name: String,
+    #[schema(example = "0.2.0")]
+    pub version: String,
+    /// Whether it is the replica that has answered.
+    pub is_this: bool,
+    pub provers: Vec<ProverStatus>,
 }
 
 /// A figure of `/proc/PID/status`.

@@ -133,7 +133,8 @@ impl Claim {
             return Err(Dependency::Host.fault(why()).into());
         }
         self.update(|job| {
-            (job.state, job.timings.queued_ms, job.setback) = (State::Running, job.age_ms(), None)
+            (job.state, job.timings.queued_ms, job.setback) = (State::Running, job.age_ms(), None);
+            job.replica = self.queue.store.replica_name().map(Into::into);
         });
         let Some(lease) = self.lease else { return Ok(()) };
         let queue = self.queue.clone();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use clap::ValueEnum;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -63,7 +64,7 @@ pub fn ms(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum JobStatus {
     Queued,
@@ -125,6 +126,9 @@ pub struct Job {
     /// The fault for which it was last queued again, or for which its end waits.
     #[serde(default)]
     pub setback: Option<Fault>,
+    /// In a fleet, the name of the replica that runs it or has ended it. Earlier releases stored none.
+    #[serde(default)]
+    pub replica: Option<String>,
     /// Whether it is, as it stands, only in this process's memory.
     #[serde(skip)]
     pub is_volatile: bool,
@@ -163,6 +167,7 @@ impl Job {
             key: None,
             verifying_key: None,
             setback: None,
+            replica: None,
             is_volatile: false,
         }
     }
@@ -179,7 +184,7 @@ impl Job {
 
     /// The job as it is once it waits again.
     pub fn requeued(mut self) -> Self {
-        (self.state, self.progress.partitions_done) = (State::Queued, 0);
+        (self.state, self.progress.partitions_done, self.replica) = (State::Queued, 0, None);
         self
     }
 

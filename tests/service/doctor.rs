@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::{
     PARAMS, Server, VERSION_1, WINDOW_PAIR, exits, json_of, lone_derived_key, proofd, sample,
-    window_key,
+    window_key, with_wrong_points,
 };
 
 fn doctor(keys: &Path, flags: &str) -> Command {
@@ -31,9 +31,11 @@ fn check(report: &Value, name: &str, status: &str, words: &str) {
 #[test]
 fn it_passes_a_machine_that_proves() {
     let flags = "--kind=window_post --dev-params --memory-limit=2GiB";
-    let (code, report) = json_of(&mut doctor(&PARAMS, flags));
+    let (code, report) = json_of(&mut doctor(window_key().parent().unwrap(), flags));
     assert_eq!((code, &report["can_prove"]), (0, &json!(["window_post"])), "{report:#}");
     assert!(report["checks"][1]["detail"].as_str().unwrap().contains("proof verified"));
+    check(&report, "2KiB WindowPoSt", "warning", "no derived key, which would save about a tenth");
+    check(&report, "2KiB WindowPoSt", "warning", "proofd params derive --kind window_post");
     check(&report, "memory", "ok", "2.0 GiB, set by --memory-limit");
 }
 
@@ -71,12 +73,30 @@ fn it_goes_by_the_key_that_would_be_used() {
     check(&with_device(), name, "warning", "key, which its jobs can do without, is damaged");
     fs::write(&public, &WINDOW_PAIR[0]).unwrap();
     fs::write(&derived, VERSION_1).unwrap();
-    check(&with_device(), name, "ok", "version 1, and `proofd params derive` makes a faster one");
+    check(&with_device(), name, "warning", "is of version 1, and a new one is faster");
 
     fs::remove_file(&public).unwrap();
     check(&report(NO_DEVICE), name, "failed", "its derived key of version 1 needs it");
     fs::write(&derived, "cut").unwrap();
     check(&report(NO_DEVICE), name, "failed", "put a sound derived key");
+}
+
+#[test]
+fn a_proof_with_the_very_keys_finds_wrong_points_that_nothing_else_does() {
+    let (keys, derived) = lone_derived_key();
+    fs::write(&derived, with_wrong_points(&WINDOW_PAIR[1])).unwrap();
+    let flags = "--prove --kind=window_post,winning_post --dev-params --memory-limit=2GiB";
+    let (code, report) = json_of(&mut doctor(keys.path(), flags));
+    assert_eq!((code, &report["can_prove"]), (1, &json!([])));
+    check(&report, "2KiB WindowPoSt", "ok", "a derived development key");
+    check(&report, "2KiB WindowPoSt proof", "failed", "verifier rejected the proof");
+    check(&report, "2KiB WinningPoSt proof", "failed", "there is no key");
+    assert_eq!(fs::read_dir(&keys).unwrap().count(), 1);
+
+    // The public key stands in, so the job itself succeeds.
+    fs::write(derived.with_extension("params"), &WINDOW_PAIR[0]).unwrap();
+    let (_, report) = json_of(&mut doctor(keys.path(), flags));
+    check(&report, "2KiB WindowPoSt proof", "failed", "the derived key gave no valid proof");
 }
 
 #[test]

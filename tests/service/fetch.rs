@@ -4,6 +4,7 @@
 use std::{
     fs,
     ops::Range,
+    os::unix::fs::symlink,
     path::PathBuf,
     process::{Command, Stdio},
     sync::{
@@ -12,6 +13,7 @@ use std::{
     },
 };
 
+use rustix::fs::{FlockOperation, fcntl_lock};
 use serde_json::{Value, json};
 use storage_proofs_core::parameter_cache::{PARAMETERS, SRS_PARAMETERS};
 use tempfile::TempDir;
@@ -24,7 +26,7 @@ use crate::{
 static KEY: LazyLock<PathBuf> = LazyLock::new(window_key);
 
 /// Each one's CID is its extension.
-static FILES: LazyLock<Files> = LazyLock::new(|| {
+pub static FILES: LazyLock<Files> = LazyLock::new(|| {
     ["params", "vk"].map(|cid| (cid.into(), fs::read(KEY.with_extension(cid)).unwrap())).into()
 });
 
@@ -32,10 +34,10 @@ fn name(extension: &str) -> String {
     KEY.with_extension(extension).file_name().unwrap().to_str().unwrap().into()
 }
 
-struct Folder(TempDir);
+pub struct Folder(pub TempDir);
 
 impl Folder {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self::listing(&FILES)
     }
 
@@ -49,14 +51,18 @@ impl Folder {
         Self(dir)
     }
 
-    fn path(&self, extension: &str) -> PathBuf {
+    pub fn path(&self, extension: &str) -> PathBuf {
         self.0.path().join("keys").join(name(extension))
     }
 
     /// Against upstream's manifest.
     fn networks(&self, words: &str) -> Command {
+        self.command(&format!("params {words}"))
+    }
+
+    pub fn command(&self, words: &str) -> Command {
         let mut command = proofd();
-        command.arg("params").args(words.split(' ')).current_dir(&self.0);
+        command.args(words.split(' ')).current_dir(&self.0);
         for proxy in ["all_proxy", "http_proxy", "https_proxy"] {
             command.env_remove(proxy).env_remove(proxy.to_uppercase());
         }
@@ -126,7 +132,7 @@ fn pieces_arrive_side_by_side_through_stalls_and_cuts_and_are_not_fetched_twice(
         }
     });
     let log = exits(0, folder.fetch(&gateway).arg("--stall-timeout=3s"));
-    assert!(log.contains("fetching the 2KiB WindowPoSt key") && log.contains("timeout"), "{log}");
+    assert!(log.contains("fetching the 2KiB WindowPoSt key") && log.contains("timed out"), "{log}");
     folder.assert_whole();
     let asked = pieces(&gateway);
     for cut in &asked[..2] {
@@ -168,6 +174,84 @@ fn a_killed_fetch_leaves_no_key_and_the_next_resumes() {
     stdout(&mut folder.fetch(&moved));
     folder.assert_whole();
     assert_eq!(bytes_asked(&gateway), FILES["params"].len() - pieces(&stalling)[5].start);
+}
+
+#[test]
+fn it_waits_for_lotus_and_goes_on_from_the_part_that_lotus_has_left() {
+    let (folder, gateway, key) = (Folder::new(), Gateway::sound(&FILES), &FILES["params"]);
+    let (dir, log) = (folder.0.path().join("keys"), folder.0.path().join("log"));
+    fs::create_dir(&dir).unwrap();
+    let lock = fs::File::create(dir.join("fetch.lock")).unwrap();
+    fcntl_lock(&lock, FlockOperation::LockExclusive).unwrap();
+    let mut fetch = folder.fetch(&gateway);
+    let mut fetch =
+        fetch.stdout(Stdio::null()).stderr(fs::File::create(&log).unwrap()).spawn().unwrap();
+    until(|| fs::read_to_string(&log).unwrap().contains("waiting for Lotus's fetch"));
+    fs::write(folder.path("params"), &key[..key.len() / 16 * 12 + 1]).unwrap();
+    fs::remove_file(dir.join("fetch.lock")).unwrap();
+    drop(lock);
+    assert!(fetch.wait().unwrap().success());
+    folder.assert_whole();
+    assert_eq!(bytes_asked(&gateway), key.len() - key.len() / 16 * 12);
+
+    // Lotus also saves an error's text, and then appends to it.
+    fs::write(folder.path("params"), [b"Bad gateway", &key[11..key.len() / 2]].concat()).unwrap();
+    assert!(exits(0, &mut folder.fetch(&gateway)).contains("starting over"));
+    folder.assert_whole();
+}
+
+#[test]
+fn each_gateway_states_its_own_size_and_a_wrong_one_costs_no_piece() {
+    let folder = Folder::new();
+    let failing = Gateway::start(&FILES, |asked, turn| Conduct {
+        refuses: (is_piece(asked) && turn >= 5).then_some("403 Forbidden"),
+        ..Conduct::default()
+    });
+    let excuses = FILES.keys().map(|cid| (cid.clone(), b"try again later".to_vec())).collect();
+    let (excusing, sound) = (Gateway::sound(&excuses), Gateway::sound(&FILES));
+    let fetch = |folder: &Folder, gateways: &[&Gateway]| {
+        let urls: Vec<_> = gateways.iter().map(|gateway| &*gateway.url).collect();
+        stdout(folder.fetch(&sound).args(["--connections=1", "--gateway", &urls.join(",")]));
+        folder.assert_whole();
+    };
+    fetch(&folder, &[&failing, &excusing, &sound]);
+    assert_eq!(bytes_asked(&sound), FILES["params"].len() - pieces(&failing)[5].start);
+    fetch(&Folder::new(), &[&excusing, &sound]);
+}
+
+#[test]
+fn a_key_is_written_where_its_link_points() {
+    let (folder, gateway) = (Folder::new(), Gateway::sound(&FILES));
+    for dir in ["keys", "disk"] {
+        fs::create_dir(folder.0.path().join(dir)).unwrap();
+    }
+    symlink("../disk/large", folder.path("params")).unwrap();
+    let target = folder.0.path().join("disk/large");
+    for _missing_and_then_damaged in 0..2 {
+        assert_eq!(states(&mut folder.fetch(&gateway)), (0, "sound sound".into()));
+        folder.assert_whole();
+        assert!(folder.path("params").is_symlink());
+        assert_eq!(fs::read_dir(target.parent().unwrap()).unwrap().count(), 1);
+        fs::write(&target, "cut").unwrap();
+    }
+}
+
+#[test]
+fn digests_can_be_remembered_away_from_the_keys_and_spare_a_second_reading() {
+    let folder = Folder::new();
+    fs::create_dir(folder.0.path().join("keys")).unwrap();
+    FILES.iter().for_each(|(cid, bytes)| fs::write(folder.path(cid), bytes).unwrap());
+    let verify =
+        |flags: &str| states(&mut folder.params(&format!("verify --digest-dir=digests{flags}")));
+    assert_eq!(verify(" --changed"), (0, "sound sound".into()));
+    assert!(!folder.0.path().join("keys/.proofd").exists());
+
+    // Only a command that does not hash the key believes a wrong record.
+    let record = folder.0.path().join("digests").join(name("digest"));
+    let line = fs::read_to_string(&record).unwrap();
+    fs::write(&record, line[..line.len() - 32].to_owned() + &"0".repeat(32)).unwrap();
+    assert_eq!(verify(" --changed"), (4, "damaged sound".into()));
+    assert_eq!(verify(""), (0, "sound sound".into()));
 }
 
 #[test]

@@ -1,13 +1,15 @@
-//! Which proxy variable applies to which URL. Every address is a listener of the test's own.
+//! Which proxy and which authorities apply to which URL. Every address is a listener of the test's own.
 
 use std::{
-    io::{BufRead, BufReader, Write},
+    fs,
+    io::{BufRead, BufReader, Read, Write},
     net::TcpListener,
     process::Command,
     sync::mpsc,
     thread,
 };
 
+use rcgen::generate_simple_self_signed;
 use tempfile::TempDir;
 
 use crate::support::{PARAMS, Server, exits, proofd, serve, until};
@@ -65,23 +67,63 @@ fn plain_traces_take_only_the_proxy_for_http() {
         assert_eq!(server.post("{}").status, 400);
         let mut asked = [false; 2];
         until(|| {
-            asked = [collector.was_asked("POST"), proxy.was_asked("CONNECT")];
+            asked = [collector.was_asked("POST"), proxy.was_asked("POST")];
             asked.contains(&true)
         });
         assert_eq!(asked, [!is_proxied, is_proxied], "{name}");
     }
 }
 
+/// A fetch from this gateway, which is not to succeed.
+fn failed_fetch(gateway: &str, variables: &[(&str, &str)]) -> String {
+    let (keys, mut command) = (TempDir::new().unwrap(), proofd());
+    command.args(["params", "fetch", "--kind=window_post", "--sector-size=2KiB", "--retries=0"]);
+    command.args(["--gateway", gateway, "--params-dir"]).arg(keys.path());
+    exits(5, with_only(&mut command, variables))
+}
+
+#[test]
+fn a_socks_proxy_is_used_unless_the_scheme_has_its_own() {
+    let socks = TcpListener::bind("127.0.0.1:0").unwrap();
+    let all = ("ALL_PROXY", &*format!("socks5h://{}", socks.local_addr().unwrap()));
+    let [gateway, specific] = ["404 Not Found", "403 Forbidden"].map(Recorder::answering);
+    assert!(failed_fetch(&gateway.url, &[all, ("http_proxy", &specific.url)]).contains("403"));
+
+    // It takes a connection to an IPv4 address with no password, and then answers for that itself.
+    let proxy = thread::spawn(move || {
+        let (mut stream, mut greeting, mut request) = (socks.accept().unwrap().0, [0; 3], [0; 10]);
+        stream.read_exact(&mut greeting).and_then(|()| stream.write_all(&[5, 0])).unwrap();
+        stream.read_exact(&mut request).unwrap();
+        stream.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).unwrap();
+        BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty).unwrap();
+        stream.write_all(b"HTTP/1.1 410 Gone\r\nContent-Length: 0\r\n\r\n").unwrap();
+        u16::from_be_bytes([request[8], request[9]])
+    });
+    assert!(failed_fetch(&gateway.url, &[all]).contains("410 Gone"));
+    assert!(
+        gateway.url.ends_with(&format!(":{}", proxy.join().unwrap())) && !gateway.was_asked("")
+    );
+}
+
+#[test]
+fn a_gateway_may_have_its_certificate_from_one_of_the_systems_authorities() {
+    let (dir, own) =
+        (TempDir::new().unwrap(), generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let [cert, key] = ["cert", "key"].map(|name| format!("{}/{name}.pem", dir.path().display()));
+    fs::write(&cert, own.cert.pem()).unwrap();
+    fs::write(&key, own.signing_key.serialize_pem()).unwrap();
+    // Any server with TLS will do, since an answer shows that the handshake has passed.
+    let server = Server::start(&["--tls-cert", &cert, "--tls-key", &key]);
+    assert!(failed_fetch(&server.url, &[]).contains("certificate"));
+    assert!(failed_fetch(&server.url, &[("SSL_CERT_FILE", &cert)]).contains("404 Not Found"));
+}
+
 #[test]
 fn each_redirect_of_a_gateway_takes_the_proxy_for_its_own_scheme() {
-    let (keys, [target, proxy]) =
-        (TempDir::new().unwrap(), ["404 Not Found", "403 Forbidden"].map(Recorder::answering));
+    let [target, proxy] = ["404 Not Found", "403 Forbidden"].map(Recorder::answering);
     let secure = target.url.replace("http", "https");
     let gateway = Recorder::answering(&format!("302 Found\r\nLocation: {secure}/"));
-    let mut command = proofd();
-    command.args(["params", "fetch", "--kind=window_post", "--sector-size=2KiB", "--retries=0"]);
-    command.args(["--gateway", &gateway.url, "--params-dir"]).arg(keys.path());
-    let said = exits(5, with_only(&mut command, &[("HTTPS_PROXY", &proxy.url)]));
+    let said = failed_fetch(&gateway.url, &[("HTTPS_PROXY", &proxy.url)]);
     assert!(gateway.was_asked("GET") && proxy.was_asked("CONNECT"), "{said}");
     assert!(!target.was_asked(""));
 }

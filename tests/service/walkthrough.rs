@@ -12,6 +12,7 @@ fn blocks(language: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs curl and jq"]
 fn its_commands_print_what_it_says() {
     let dir = TempDir::new().unwrap();
     std::fs::create_dir_all(&*PARAMS).unwrap();

@@ -112,9 +112,10 @@ pub async fn status(
 
 pub async fn metrics(
     State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
     _: Message<Empty>,
 ) -> Message<MetricsReply> {
-    Message(MetricsReply { prometheus_text: service.metrics_text() })
+    Message(MetricsReply { prometheus_text: service.metrics_text(&identity) })
 }
 
 pub async fn preload(

@@ -19,7 +19,7 @@ use crate::{
     "id": "6f1c2d3e-8a4b-4c5d-9e6f-7a8b9c0d1e2f", "kind": "porep", "miner_id": 1000, "priority": "normal",
     "registered_proof": "StackedDrg32GiBV1_1", "sector_number": 7, "partition_index": null, "request_id": "seal-7", "caller": null,
     "accepted_at": "2030-01-01T00:00:00Z", "status": "running", "queue_position": null, "estimated_end": null,
-    "waiting_for": null, "durable": true, "dev_params": false, "proof": null, "error": null,
+    "waiting_for": null, "durable": true, "dev_params": false, "replica": null, "proof": null, "error": null,
     "progress": {"partitions_done": 4, "partitions": 10}, "trace_id": "0af7651916cd43dd8448eb211c80319c",
     "timings": {"queued_ms": 0, "parse_ms": 0, "witness_ms": 480, "key_ms": 0, "prove_ms": 2760, "verify_ms": 0, "total_ms": 0},
 }))]
@@ -49,6 +49,8 @@ pub struct Job {
     pub durable: bool,
     /// Whether a service with `--dev-params` accepted it. Null if an earlier release did not record that.
     pub dev_params: Option<bool>,
+    /// In a fleet, the name of the replica that runs it or has proved it.
+    pub replica: Option<String>,
     /// Base64 of the bytes that upstream's matching call returns, once its verifier has accepted them.
     pub proof: Option<String>,
     pub error: Option<Problem>,
@@ -94,6 +96,7 @@ impl From<queue::Job> for Job {
             timings,
             trace_id,
             setback,
+            replica,
             is_volatile,
             ..
         } = job;
@@ -116,6 +119,7 @@ impl From<queue::Job> for Job {
             waiting_for: setback,
             durable: !is_volatile,
             dev_params,
+            replica,
             proof,
             error,
             progress,

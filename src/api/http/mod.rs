@@ -31,7 +31,7 @@ use utoipa::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-pub use self::{job::Job, page::TraceUrl, problem::Problem};
+pub use self::{job::Job, page::TraceUrl, problem::Problem, proofs::Page};
 use super::{
     browser::{self, LocalNames},
     guard::Guard,
@@ -39,7 +39,7 @@ use super::{
     upload::Uploads,
 };
 use crate::{
-    pipeline::{Identity, Protocol, Service, ServiceError, Status},
+    pipeline::{Identity, Protocol, Replica, Service, ServiceError, Status},
     timeline,
 };
 
@@ -56,16 +56,31 @@ async fn status(
     Json(service.status_for(&identity))
 }
 
+/// A fleet's replicas and their provers
+///
+/// Each reports itself every third of a lease. A single service gives none.
+#[utoipa::path(get, path = "/replicas", responses(
+    (status = 200, description = "The replicas that have reported within a lease, by name", body = [Replica]),
+    (status = 503, description = "The database has a fault", body = Problem, content_type = "application/problem+json"),
+))]
+async fn replicas(State(service): State<Arc<Service>>) -> Result<Json<Vec<Replica>>, Problem> {
+    Ok(Json(service.replicas().await?))
+}
+
 /// Figures for Prometheus
 ///
 /// In the OpenMetrics text format. It is labelled as plain text for a client that accepts only that.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, description = "The figures", content((str = "application/openmetrics-text"), (str = "text/plain")))))]
-async fn metrics(State(service): State<Arc<Service>>, headers: HeaderMap) -> impl IntoResponse {
+async fn metrics(
+    State(service): State<Arc<Service>>,
+    Extension(identity): Extension<Arc<Identity>>,
+    headers: HeaderMap,
+) -> impl IntoResponse {
     let format = match headers.get(header::ACCEPT) {
         Some(accepted) if accepted == "text/plain" => "text/plain; charset=utf-8",
         _ => "application/openmetrics-text; version=1.0.0; charset=utf-8",
     };
-    ([(header::CONTENT_TYPE, format)], service.metrics_text())
+    ([(header::CONTENT_TYPE, format)], service.metrics_text(&identity))
 }
 
 /// The latest stages of jobs, which `proofd timeline` draws
@@ -87,6 +102,7 @@ fn guarded(guard: Guard) -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(maintenance::pause_sealing, maintenance::resume_sealing))
         .routes(routes!(maintenance::pause_prover, maintenance::resume_prover))
         .routes(routes!(status))
+        .routes(routes!(replicas))
         .routes(routes!(metrics))
         .routes(routes!(recent_lines))
         .route_layer(middleware::from_fn_with_state(guard, auth::require));

@@ -1,6 +1,6 @@
 //! The status page. It is drawn here and reloads itself, so it has no script and no other asset.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, iter, sync::Arc, time::Duration};
 
 use axum::{
     Extension,
@@ -12,19 +12,22 @@ use bytesize::ByteSize;
 use clap::ValueEnum;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde::Deserialize;
+use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::{job::Job, problem::Problem};
 use crate::{
     filecoin::{Kind, Subject},
-    pipeline::{Denial, Identity, KeyStatus, Purpose, Refusal, Service, Status},
-    provers::ProverStatus,
+    pipeline::{Denial, Identity, KeyStatus, Purpose, Refusal, Replica, Service, Status},
     queue::{Filter, JobStatus, name},
     timeline::{self, Report, Timeline, Waterfall},
 };
 
 const WINDOW_MS: u64 = 60_000;
 const LIST_PATIENCE: Duration = Duration::from_secs(3);
+/// The miners' last PoSts are sought among this many of each kind, which is a day of a hundred miners.
+const RECENT_POSTS: u16 = 5000;
+const MOST_MINERS: u16 = 100;
 
 const STYLE: &str = "
 body { font: 14px/1.4 system-ui, sans-serif; color: #1c2330; max-width: 1080px; margin: 1rem auto; padding: 0 1rem }
@@ -68,12 +71,23 @@ fn figures(status: &Status) -> Markup {
     }
 }
 
-fn provers(provers: &[ProverStatus]) -> Markup {
+/// This process's provers, and then those of a fleet's other replicas.
+fn provers(status: &Status, replicas: &[Replica]) -> Markup {
+    let own = (status.replica.as_deref(), &status.provers);
+    let others = replicas.iter().filter(|replica| !replica.is_this);
+    let others = others.map(|replica| (Some(&*replica.name), &replica.provers));
+    let rows = iter::once(own).chain(others).flat_map(|(replica, provers)| {
+        provers.iter().enumerate().map(move |(index, prover)| (replica, index, prover))
+    });
     html! {
         table {
-            tr { th { "Prover" } th { "State" } th { "Memory" } th { "Keys" } th { "Restarts" } th { "Last fault" } }
-            @for (index, prover) in provers.iter().enumerate() {
+            tr {
+                @if status.replica.is_some() { th { "Replica" } }
+                th { "Prover" } th { "State" } th { "Memory" } th { "Keys" } th { "Restarts" } th { "Last fault" }
+            }
+            @for (replica, index, prover) in rows {
                 tr {
+                    @if let Some(replica) = replica { td { (replica) } }
                     td { (index) ": " (prover.name) }
                     td { (name(prover.state).replace('_', " ")) }
                     td {
@@ -108,6 +122,9 @@ fn keys(keys: &[KeyStatus]) -> Markup {
                         }
                         @for fault in keys.iter().filter(|key| key.kind == kind).flat_map(|key| &key.fault) {
                             div.bad { (fault) }
+                        }
+                        @for advice in keys.iter().filter(|key| key.kind == kind).flat_map(|key| &key.advice) {
+                            div.banner { (advice) }
                         }
                     }
                 }
@@ -179,7 +196,10 @@ fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
                         td { @if let Some(miner) = job.miner_id { (miner) } }
                         td { (subject(&job.subject)) }
                         td { time { (job.accepted_at.strftime("%F %T")) } }
-                        td.good[job.proof.is_some()].bad[job.error.is_some()] { (name(job.status)) }
+                        td.good[job.proof.is_some()].bad[job.error.is_some()] {
+                            (name(job.status))
+                            @if let Some(replica) = &job.replica { small { "on " (replica) } }
+                        }
                         td {
                             @match (&job.error, job.status) {
                                 (Some(problem), _) => { (problem.code) ": " (problem.detail) }
@@ -192,6 +212,50 @@ fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
                                     @if let Some(end) = job.estimated_end { ", to end about " (end.strftime("%T")) }
                                 }
                                 _ => { (job.progress.partitions_done) " of " (job.progress.partitions) " partitions" }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Each miner's last WindowPoSt and WinningPoSt.
+type LastPosts = BTreeMap<u64, [Option<Job>; 2]>;
+
+async fn last_posts(service: &Service, identity: &Identity) -> Option<LastPosts> {
+    let mut miners = LastPosts::new();
+    for (column, kind) in [Kind::WindowPost, Kind::WinningPost].into_iter().enumerate() {
+        let filter = Filter {
+            kind: Some(kind),
+            last_of_each_miner_among: Some(RECENT_POSTS),
+            limit: MOST_MINERS,
+            ..Filter::default()
+        };
+        for job in service.list(identity, filter).await.ok()?.0 {
+            let miner = miners.entry(job.miner_id).or_default();
+            miner[column] = Some(job.into());
+        }
+    }
+    Some(miners)
+}
+
+fn miners(miners: &LastPosts) -> Markup {
+    html! {
+        @if !miners.is_empty() {
+            h2 { "Miners" }
+            table {
+                tr { th { "Miner" } th { "Last WindowPoSt (UTC)" } th { "Last WinningPoSt (UTC)" } }
+                @for (miner, posts) in miners {
+                    tr {
+                        td { (miner) }
+                        @for post in posts {
+                            td {
+                                @if let Some(job) = post {
+                                    a href={ "?job=" (job.id) } { time { (job.accepted_at.strftime("%F %T")) } }
+                                    " " span.good[job.proof.is_some()].bad[job.error.is_some()] { (name(job.status)) }
+                                } @else { "none" }
                             }
                         }
                     }
@@ -233,8 +297,15 @@ pub async fn show(
     ] {
         // The page is needed most when the store is not well, and then says so in place of its lists.
         let list = service.list(&identity, Filter { status, limit: 10, ..Filter::default() });
-        let Ok(Ok((found, _))) = tokio::time::timeout(LIST_PATIENCE, list).await else { break };
+        let Ok(Ok((found, _))) = timeout(LIST_PATIENCE, list).await else { break };
         lists.push((title, Job::with_forecasts(&service, found).await));
+    }
+    let (mut posts, mut replicas) = Default::default();
+    if !lists.is_empty() {
+        let both = async { tokio::join!(last_posts(&service, &identity), service.replicas()) };
+        if let Ok((found, reported)) = timeout(LIST_PATIENCE, both).await {
+            (posts, replicas) = (found.unwrap_or_default(), reported.unwrap_or_default());
+        }
     }
     // The timeline has every miner's jobs.
     let is_limited = identity.is_limited();
@@ -263,7 +334,8 @@ pub async fn show(
                 p.banner role="alert" { "This service runs with --dev-params. The network accepts no proof made with a development key." }
             }
             (figures(&status))
-            (provers(&status.provers))
+            (provers(&status, &replicas))
+            (miners(&posts))
             (denials(&status.denials))
             @if let Some(drawn) = drawn { (drawn) }
             (refusals(&status.refusals))

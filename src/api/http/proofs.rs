@@ -233,16 +233,17 @@ impl TryFrom<Listing> for Filter {
             return Err(Invalid::Malformed(format!("limit is not from 1 to {MAX_PAGE}")));
         }
         let subject = Subject { registered_proof, sector_number, partition_index, request_id };
-        Ok(Self { status, kind, miners: miner.map(|miner| vec![miner]), subject, cursor, limit })
+        let miners = miner.map(|miner| vec![miner]);
+        Ok(Self { status, kind, miners, subject, cursor, limit, ..Self::default() })
     }
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Deserialize, Serialize, ToSchema)]
 pub struct Page {
     /// From the newest.
-    jobs: Vec<Job>,
+    pub jobs: Vec<Job>,
     /// Null on the last page.
-    next_cursor: Option<i64>,
+    pub next_cursor: Option<i64>,
 }
 
 /// List jobs

@@ -13,16 +13,21 @@ use crate::{
     filecoin::Circuit,
     groth16::{DerivedFile, KeyFile},
     keys::{
-        KeyFolder, fetch_command,
+        KeyFolder, derive_command, derived_shortfall, fetch_command,
         judge::{Item, Role, State},
     },
     provers::{room_alone, share},
 };
 
+/// What the service and a worker take of the host's memory, besides their jobs.
+const PROGRAM_BYTES: u64 = 3 << 29;
+
 pub struct Candidate<'a> {
     pub circuit: Circuit,
     pub needs: Needs,
     pub provers: &'a [Passed],
+    /// The host's memory limit, which also holds for the page cache.
+    pub memory: u64,
     /// What the host has for jobs.
     pub job_bytes: u64,
     pub dev_params: bool,
@@ -114,6 +119,43 @@ impl Candidate<'_> {
         findings
     }
 
+    /// How much of the key a prover reads from the file in each proof, if there is a key and it proves.
+    fn streamed_bytes(&self, items: &[Item], prover: &Passed) -> Option<u64> {
+        let (used, need) = (self.used(items)?, self.needs.of_prover);
+        // A derived key of version 1 has about as many points as its public key.
+        let key = match used.role == Role::Derived && !used.is_version_1 {
+            true => DerivedFile::open(&used.path).ok()??.key,
+            false => KeyFile::open(&used.path.with_extension("params")).ok()?,
+        };
+        let room = room_alone(prover.memory, self.circuit.kind, need.least_bytes());
+        need.streamed_bytes(key.point_bytes(), room)
+    }
+
+    /// Says so if the page cache has no room for the `streamed` bytes of the key, beside the service.
+    fn cache_finding(&self, streamed: u64) -> Option<Finding> {
+        let provers = self.provers.len() as u64;
+        let own = (provers + 2) * self.needs.job_bytes + provers * PROGRAM_BYTES;
+        (streamed > 0 && own + streamed > self.memory).then(|| Finding {
+            fatal: false,
+            detail: format!(
+                "the page cache has only about {} beside the service, so every proof waits for the disk",
+                ByteSize(self.memory.saturating_sub(own))
+            ),
+            fix: format!("give the service {} of memory, or a larger card", ByteSize(own + streamed)),
+        })
+    }
+
+    /// Says what a derived key would save, if there is none of the latest version.
+    fn derived_finding(&self, items: &[Item], keys: &KeyFolder) -> Option<Finding> {
+        let derived = items.iter().find(|item| item.role == Role::Derived);
+        self.used(items).filter(|_| derived.is_none_or(|derived| derived.is_version_1))?;
+        Some(Finding {
+            fatal: false,
+            detail: derived_shortfall(self.circuit, derived.is_some())?,
+            fix: format!("run `{}`", derive_command(self.circuit, &keys.dir, self.dev_params)),
+        })
+    }
+
     /// What its key is, and how each prover holds it.
     fn outlook(&self, items: &[Item]) -> String {
         let params = items.iter().find(|item| item.role == Role::Params).expect("it has a key");
@@ -129,28 +171,17 @@ impl Candidate<'_> {
             (None, State::Missing) => "a development key, to be generated",
             (None, _) => "a development key",
         })];
-        if derived.is_some_and(|derived| derived.is_version_1) {
-            words.push(
-                "a derived key of version 1, and `proofd params derive` makes a faster one".into(),
-            );
-        }
         words.push(format!("a job takes about {} of host memory", ByteSize(self.needs.job_bytes)));
-        // A derived key of version 1 has about as many points as its public key.
-        let key = match version_2 {
-            Some(derived) => DerivedFile::open(&derived.path).ok().flatten().map(|file| file.key),
-            None => KeyFile::open(&params.path).ok(),
-        };
-        let (need, points) = (self.needs.of_prover, key.map(|key| key.point_bytes()));
         words.extend(self.provers.iter().map(|prover| {
-            let (name, least) = (&prover.name, need.least_bytes());
+            let (name, least) = (&prover.name, self.needs.of_prover.least_bytes());
             let room = room_alone(prover.memory, self.circuit.kind, least);
-            match points.and_then(|points| need.streamed_bytes(points, room)) {
+            match self.streamed_bytes(items, prover) {
                 _ if self.room(prover) < least => format!("{name} is too small for it"),
                 _ if room < least => format!("it waits until other programs free memory on {name}"),
                 None => format!("{name} proves it"),
                 Some(0) => format!("{name} holds the whole key"),
                 Some(streamed) => format!(
-                    "{name} streams {} of the key, from the disk unless the page cache has room for that",
+                    "{name} streams {} of the key through the page cache",
                     ByteSize(streamed)
                 ),
             }
@@ -164,6 +195,9 @@ impl Candidate<'_> {
         let mut findings: Vec<_> =
             items.iter().filter_map(|item| self.key_finding(item, &items, keys)).collect();
         findings.extend(self.memory_findings());
+        findings.extend(self.derived_finding(&items, keys));
+        let streamed = self.provers.iter().filter_map(|prover| self.streamed_bytes(&items, prover));
+        findings.extend(streamed.max().and_then(|streamed| self.cache_finding(streamed)));
         if self.provers.is_empty() {
             let (detail, fix) = ("no device works".into(), "see the checks above".into());
             findings.push(Finding { fatal: true, detail, fix });
@@ -192,6 +226,22 @@ mod tests {
     };
 
     #[test]
+    fn the_page_cache_counts_against_the_memory_limit() {
+        const GIB: u64 = 1 << 30;
+        let circuit = Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 };
+        let needs = Needs { job_bytes: GIB / 2, ..Needs::of(circuit).unwrap() };
+        let memory = Memory::private(23 * GIB);
+        let provers = &[Passed { methods: None, name: "GPU 0".into(), memory, seconds: 1.0 }];
+        let fix = |memory: u64, streamed: u64| {
+            let candidate =
+                Candidate { circuit, needs, provers, memory, job_bytes: GIB, dev_params: false };
+            candidate.cache_finding(streamed).map(|finding| finding.fix)
+        };
+        assert_eq!([fix(32 * GIB, 29 * GIB), fix(GIB, 0)], [None, None]);
+        assert!(fix(32 * GIB, 30 * GIB).unwrap().starts_with("give the service 33.0 GiB"));
+    }
+
+    #[test]
     fn one_prover_that_holds_a_circuit_is_enough() {
         let (dir, circuit) = (
             tempfile::tempdir().unwrap(),
@@ -206,8 +256,8 @@ mod tests {
                 memory: Memory::private(capacities[index]),
                 seconds: 1.0,
             });
-            let candidate =
-                Candidate { circuit, needs, provers, job_bytes: needs.job_bytes, dev_params };
+            let (memory, job_bytes) = (u64::MAX, needs.job_bytes);
+            let candidate = Candidate { circuit, needs, provers, memory, job_bytes, dev_params };
             let (provable, check) = candidate.check(&keys, Verdict::Failed).unwrap();
             assert_eq!(provable, check.status == Verdict::Ok);
             (provable, check.detail)

@@ -17,7 +17,7 @@ use crate::{
         exit::Exit,
         hardware::{Hardware, Shares},
     },
-    keys::fetch::free_bytes,
+    keys::space::free_bytes,
     worker::Device,
 };
 

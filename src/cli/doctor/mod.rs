@@ -3,27 +3,28 @@
 mod kinds;
 mod machine;
 mod needs;
+mod proofs;
 mod report;
 mod self_test;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::BoolishValueParser};
 use rayon::prelude::*;
 
-pub use self::self_test::SelfTest;
 use self::{
     kinds::Candidate,
-    needs::Needs,
     report::{Check, Report, Verdict},
 };
+pub use self::{needs::Needs, self_test::SelfTest};
 use super::{hardware::Hardware, output, params::ParamsDir};
 use crate::{
     filecoin::{Circuit, Kind, SectorSize},
     keys::KeyFolder,
     progress,
+    worker::Device,
 };
 
 #[derive(clap::Args)]
@@ -46,12 +47,31 @@ pub struct Args {
     #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
     dev_params: bool,
 
+    /// Also prove a sample of each kind, at the sector size, with the keys that the service would use
+    #[arg(long)]
+    prove: bool,
+
     /// Print JSON in place of a table
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
     hardware: Hardware,
+}
+
+/// Fails unless every device proves, which takes seconds and no key. It returns whether they are GPUs.
+pub fn check_devices(hardware: &Hardware, dev_params: bool, data_dir: &Path) -> Result<bool> {
+    let _spinner = progress::spinner("testing each device");
+    let (driver, shares) = machine::driver(hardware, dev_params);
+    let devices = shares.map(|shares| shares.devices).unwrap_or_default();
+    let mut checks = vec![driver];
+    checks.extend(machine::devices(&devices, data_dir).0);
+    match checks.into_iter().find(|check| check.status == Verdict::Failed) {
+        Some(Check { name, detail, fix, .. }) => {
+            bail!("{name}: {detail}; {}", fix.unwrap_or_default())
+        }
+        None => Ok(!matches!(devices[0], Device::Cpu { .. })),
+    }
 }
 
 impl Args {
@@ -87,8 +107,8 @@ impl Args {
         let otherwise = if self.kind.is_empty() { Verdict::Warning } else { Verdict::Failed };
         for (circuit, needs) in circuits.into_iter().zip(needs) {
             let (provers, job_bytes) = (&passed[..], job_bytes.unwrap_or(memory));
-            let candidate =
-                Candidate { circuit, needs, provers, job_bytes, dev_params: self.dev_params };
+            let dev_params = self.dev_params;
+            let candidate = Candidate { circuit, needs, provers, memory, job_bytes, dev_params };
             let (provable, check) = candidate.check(&keys, otherwise).unwrap_or_else(|error| {
                 let check = Check::ok(circuit.to_string(), format!("{error:#}"));
                 (
@@ -101,6 +121,20 @@ impl Args {
             });
             can_prove.extend(provable.then_some(circuit.kind));
             checks.push(check);
+        }
+        if self.prove {
+            drop(spinner);
+            let trial = proofs::Trial {
+                hardware: &self.hardware,
+                keys: &keys,
+                dev_params: self.dev_params,
+            };
+            can_prove.retain(|&kind| {
+                let check = trial.check(Circuit { kind, size: self.sector_size });
+                let has_passed = check.status != Verdict::Failed;
+                checks.push(check);
+                has_passed
+            });
         }
         Ok(Report { sector_size: self.sector_size.to_string(), can_prove, checks })
     }

@@ -114,6 +114,11 @@ impl Hardware {
         Ok(limits.into_iter().flatten().min_by_key(|(bytes, _)| *bytes).expect("there is a first"))
     }
 
+    /// Whether the CPU was asked for, and does not just stand in for a GPU.
+    pub fn is_cpu_chosen(&self) -> bool {
+        self.backend == Choice::Cpu
+    }
+
     /// Whether `--gpu-memory-limit` says that no other program needs the GPUs' memory.
     pub fn takes_all(&self) -> bool {
         !self.gpu_memory_limit.is_empty()

@@ -11,8 +11,9 @@ use crate::{
     filecoin::{Kind, SectorSize},
     keys::{
         KeyFolder,
-        fetch::{self, Gateway, Patience},
+        fetch::{self, Estimate, Gateway, Patience},
         judge::{Item, Role, State},
+        space::check_room,
     },
 };
 
@@ -34,6 +35,17 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true)]
     sector_size: SectorSize,
 
+    #[command(flatten)]
+    pub source: Source,
+
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+}
+
+/// Where keys come from, and where they go.
+#[derive(clap::Args)]
+pub struct Source {
     /// Where each file is at URL/CID; of several, the next stands in for one that fails [default: IPFS_GATEWAY, else Filecoin's public ones]
     #[arg(
         long,
@@ -58,10 +70,6 @@ pub struct Args {
 
     #[command(flatten)]
     pub folder: Folder,
-
-    /// Print JSON in place of a table
-    #[arg(long)]
-    json: bool,
 }
 
 /// The first of these lists that names any. A template often sets a variable to nothing.
@@ -84,8 +92,12 @@ fn refuse_mixing(keys: &KeyFolder) -> Result<()> {
     Ok(())
 }
 
-impl Args {
-    fn gateways(&self) -> Result<Vec<Gateway>> {
+impl Source {
+    pub fn gateways(&self) -> Result<Vec<Gateway>> {
+        self.named_gateways().map_err(|error| Exit::Usage.with(error))
+    }
+
+    fn named_gateways(&self) -> Result<Vec<Gateway>> {
         let (own, lotus) = (self.gateway.join(","), env::var("IPFS_GATEWAY").unwrap_or_default());
         let public = if self.folder.manifest.is_empty() { PUBLIC_GATEWAYS } else { "" };
         let urls = first_named([&own, &lotus, public]);
@@ -94,34 +106,47 @@ impl Args {
         urls.into_iter().map(|url| Gateway::new(url, &patience)).collect()
     }
 
-    /// The files that are not sound. Those whose digests are not remembered are hashed.
-    fn wanted(&self, keys: &KeyFolder) -> Result<Vec<Item>> {
-        let mut items = keys.survey(&self.kind, self.sector_size)?;
-        items.retain(|item| item.role != Role::Derived);
-        items = list::read_through(keys, items, |item| item.state == State::Present)?;
-        items.retain(|item| item.state != State::Sound);
-        Ok(items)
-    }
-
-    fn fetch(&self, keys: &KeyFolder, gateways: &mut [Gateway]) -> Result<()> {
-        let dir = keys.dir.display();
+    /// Makes sound each of the files that `survey` gives. Those whose digests are not remembered are hashed.
+    pub fn fetch(&self, keys: &KeyFolder, survey: impl Fn() -> Result<Vec<Item>>) -> Result<()> {
+        let (mut gateways, dir) = (self.gateways()?, keys.dir.display());
+        let unsound = || {
+            let mut items = survey()?;
+            items.retain(|item| item.role != Role::Derived);
+            items = list::read_through(keys, items, |item| item.state == State::Present)?;
+            items.retain(|item| item.state != State::Sound);
+            anyhow::Ok(items)
+        };
+        // Sound keys need no lock, so their folder may be read-only.
+        if unsound()?.is_empty() {
+            return Ok(());
+        }
         refuse_mixing(keys)?;
         let _lock =
             fetch::lock_folder(&keys.dir).with_context(|| format!("cannot write in {dir}"))?;
-        let wanted = self.wanted(keys)?;
-        if let Some(item) = wanted.iter().find(|item| keys.manifest.get(&item.path).is_none()) {
-            return Err(Exit::Usage.with(anyhow!("the manifest does not list the {item}")));
-        }
-        fetch::download(keys, &wanted, gateways, self.connections.into())
+        let wanted = unsound()?;
+        let estimates = estimates(keys, &wanted, &mut gateways)?;
+        check_room(estimates.into_iter().map(|Estimate { target, room, .. }| (target, room)))?;
+        let connections = self.connections.into();
+        wanted.iter().try_for_each(|item| fetch::download(keys, item, &mut gateways, connections))
     }
+}
 
+/// Asks the gateways for the size of each of these files.
+pub fn estimates(
+    keys: &KeyFolder,
+    items: &[Item],
+    gateways: &mut [Gateway],
+) -> Result<Vec<Estimate>> {
+    if let Some(item) = items.iter().find(|item| keys.manifest.get(&item.path).is_none()) {
+        return Err(Exit::Usage.with(anyhow!("the manifest does not list the {item}")));
+    }
+    items.iter().map(|item| fetch::estimate(keys, item, gateways)).collect()
+}
+
+impl Args {
     pub fn run(self) -> Result<()> {
-        let keys = self.folder.keys()?;
-        let mut gateways = self.gateways().map_err(|error| Exit::Usage.with(error))?;
-        // Sound keys need no lock, so their folder may be read-only.
-        if !self.wanted(&keys)?.is_empty() {
-            self.fetch(&keys, &mut gateways)?;
-        }
+        let keys = self.source.folder.keys()?;
+        self.source.fetch(&keys, || keys.survey(&self.kind, self.sector_size))?;
         // In a folder that cannot keep records, a survey would not know what has just been hashed.
         let sound = |item: Item| match item.role {
             Role::Derived => item,

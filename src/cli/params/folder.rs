@@ -27,11 +27,15 @@ pub struct Folder {
     /// Files in the form of upstream's parameters.json, for keys other than the network's
     #[arg(long, value_delimiter = ',', value_name = "FILE,...")]
     pub manifest: Vec<PathBuf>,
+
+    /// Where the digests of keys are remembered, for a folder of keys that cannot be written [default: beside the keys]
+    #[arg(long, value_name = "DIR")]
+    digest_dir: Option<PathBuf>,
 }
 
 impl Folder {
     pub fn keys(&self) -> Result<KeyFolder> {
         let manifest = Manifest::read(&self.manifest).map_err(|error| Exit::Usage.with(error))?;
-        Ok(KeyFolder::new(false).with_manifest(manifest))
+        Ok(KeyFolder::new(false).with_manifest(manifest).with_digests_in(self.digest_dir.clone()))
     }
 }

@@ -43,6 +43,10 @@ pub struct Verify {
     /// Accept keys that are not the network's
     #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
     dev_params: bool,
+
+    /// Read only the files that have changed since they were last read through
+    #[arg(long)]
+    changed: bool,
 }
 
 /// What a reader should know of a file, beyond its state and any damage.
@@ -159,7 +163,8 @@ impl Verify {
     pub fn run(self) -> Result<()> {
         let mut keys = self.list.folder.keys()?;
         keys.is_dev = self.dev_params;
-        let items = read_through(&keys, self.list.survey(&keys)?, |_| true)?;
+        let is_chosen = |item: &Item| !self.changed || item.state == State::Present;
+        let items = read_through(&keys, self.list.survey(&keys)?, is_chosen)?;
         print(&keys, &items, self.list.json)?;
 
         let fault = |item: &Item| self.fault(&keys, item, &items);

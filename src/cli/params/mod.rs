@@ -10,7 +10,10 @@ use anyhow::{Result, anyhow};
 use clap::builder::BoolishValueParser;
 use tracing::info;
 
-pub use self::folder::ParamsDir;
+pub use self::{
+    fetch::{Source, estimates},
+    folder::ParamsDir,
+};
 use super::{examples, exit::Exit, hardware::Hardware, output};
 use crate::{
     backend::Backend,
@@ -71,7 +74,7 @@ pub struct Generate {
 
 #[derive(clap::Args)]
 pub struct Derive {
-    /// The kinds to derive keys for; `window_post` gains about 15% too
+    /// The kinds to derive keys for; `window_post` gains a tenth too
     #[arg(long, value_enum, value_delimiter = ',', default_value = "porep,snap")]
     kind: Vec<Kind>,
 
@@ -96,7 +99,7 @@ pub struct Derive {
 impl Command {
     pub fn params_dir(&self) -> &ParamsDir {
         match self {
-            Self::Fetch(args) => &args.folder.params_dir,
+            Self::Fetch(args) => &args.source.folder.params_dir,
             Self::List(list) | Self::Verify(list::Verify { list, .. }) => &list.folder.params_dir,
             Self::Generate(args) => &args.params_dir,
             Self::Derive(args) => &args.params_dir,
@@ -137,6 +140,48 @@ fn bad_keys(error: anyhow::Error) -> anyhow::Error {
     Exit::Keys.with(error)
 }
 
+/// Makes a circuit's development keys, with the derived one for a `pair`, and returns their paths.
+pub fn generate(
+    keys: &KeyFolder,
+    circuit: Circuit,
+    pair: bool,
+    backend: &impl Backend,
+) -> Result<Vec<PathBuf>> {
+    match pair {
+        true => keys.generate_pair(circuit, backend)?,
+        false => drop(keys.generate(circuit, backend)?),
+    }
+    let public = Some(keys.params_path(circuit)?).filter(|path| path.exists());
+    let is_alone = public.is_none();
+    let derived = (pair || is_alone).then_some(keys.derived_path(circuit)?);
+    if derived.is_some() {
+        keys.check_derived(circuit).map_err(bad_keys)?;
+    }
+    keys.write_verifying_key(KeyId { circuit, derived: is_alone }).map_err(bad_keys)?;
+    if circuit.kind == Kind::Porep {
+        keys.generate_srs()?;
+        keys.read_srs()?;
+    }
+    Ok(public.into_iter().chain(derived).collect())
+}
+
+/// Derives a circuit's key unless that is done, shows the progress, and checks the file.
+pub fn derive(keys: &KeyFolder, circuit: Circuit, backend: &impl Backend) -> Result<PathBuf> {
+    if keys.is_to_derive(circuit)? {
+        keys.generate(circuit, backend)?;
+        let bar = progress::bar("steps").with_message(format!("steps of the {circuit} key"));
+        bar.set_length(DERIVE_STEPS.into());
+        keys.derive(circuit, backend, |steps| {
+            bar.set_position(steps.into());
+            if bar.is_hidden() {
+                info!("deriving the {circuit} key: {steps} of {DERIVE_STEPS} steps are done");
+            }
+        })?;
+    }
+    keys.check_derived(circuit).map_err(bad_keys)?;
+    keys.derived_path(circuit)
+}
+
 impl WithBackend for (&Generate, KeyFolder) {
     fn run<B: Backend>(self, backend: B) -> Result<()> {
         let (args, keys) = self;
@@ -145,25 +190,8 @@ impl WithBackend for (&Generate, KeyFolder) {
         for circuit in circuits.clone() {
             keys.check_before_generating(circuit, args.derived).map_err(bad_keys)?;
         }
-        let generate = |circuit: Circuit| {
-            match args.derived {
-                true => keys.generate_pair(circuit, &backend)?,
-                false => drop(keys.generate(circuit, &backend)?),
-            }
-            let public = Some(keys.params_path(circuit)?).filter(|path| path.exists());
-            let is_alone = public.is_none();
-            let derived = (args.derived || is_alone).then_some(keys.derived_path(circuit)?);
-            if derived.is_some() {
-                keys.check_derived(circuit).map_err(bad_keys)?;
-            }
-            keys.write_verifying_key(KeyId { circuit, derived: is_alone }).map_err(bad_keys)?;
-            if circuit.kind == Kind::Porep {
-                keys.generate_srs()?;
-                keys.read_srs()?;
-            }
-            Ok(public.into_iter().chain(derived).collect())
-        };
-        print_made(circuits.map(generate), args.json)
+        let made = circuits.map(|circuit| generate(&keys, circuit, args.derived, &backend));
+        print_made(made, args.json)
     }
 }
 
@@ -175,23 +203,6 @@ impl WithBackend for (&Derive, KeyFolder) {
         for circuit in circuits.clone() {
             keys.check_before_deriving(circuit).map_err(bad_keys)?;
         }
-        let derive = |circuit: Circuit| {
-            if keys.is_to_derive(circuit)? {
-                keys.generate(circuit, &backend)?;
-                let bar = progress::bar("steps");
-                bar.set_length(DERIVE_STEPS.into());
-                keys.derive(circuit, &backend, |steps| {
-                    bar.set_position(steps.into());
-                    if bar.is_hidden() {
-                        info!(
-                            "deriving the {circuit} key: {steps} of {DERIVE_STEPS} steps are done"
-                        );
-                    }
-                })?;
-            }
-            keys.check_derived(circuit).map_err(bad_keys)?;
-            Ok(vec![keys.derived_path(circuit)?])
-        };
-        print_made(circuits.map(derive), args.json)
+        print_made(circuits.map(|circuit| Ok(vec![derive(&keys, circuit, &backend)?])), args.json)
     }
 }

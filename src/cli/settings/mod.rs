@@ -11,6 +11,7 @@ use bytesize::ByteSize;
 use clap::{
     Arg, Command, Parser,
     builder::{OsStringValueParser, TypedValueParser},
+    parser::ValueSource,
 };
 use tracing::warn;
 
@@ -20,7 +21,7 @@ use crate::filecoin::nearest;
 
 const PREFIX: &str = "PROOFD_";
 /// What the log, the build and the tests read.
-const OTHER_VARIABLES: [&str; 3] = ["LOG", "CUDA_ARCHS", "FUZZ_CASES"];
+const OTHER_VARIABLES: [&str; 4] = ["LOG", "COMMIT", "CUDA_ARCHS", "FUZZ_CASES"];
 
 /// A flag that also has a variable.
 struct Setting<'a> {
@@ -73,12 +74,34 @@ fn with_defaults(command: Command, file: &File) -> Command {
     command.mut_args(set).mut_subcommands(|subcommand| with_defaults(subcommand, file))
 }
 
+/// The file that the systemd units read.
+pub const SYSTEM_PATH: &str = "/etc/proofd.toml";
+
+/// The file that `setup` reads and writes without `--config`.
+pub fn default_path() -> PathBuf {
+    if rustix::process::geteuid().is_root() { SYSTEM_PATH.into() } else { "proofd.toml".into() }
+}
+
+/// The values that the command line or a variable gives one of the command's flags, as they were typed.
+pub fn typed<Cli: Parser>(id: &str) -> Vec<String> {
+    let matches = Cli::command().ignore_errors(true).get_matches();
+    let own = matches.subcommand().map(|(_, own)| own);
+    let given = own.filter(|own| own.value_source(id) != Some(ValueSource::DefaultValue));
+    let words = given.and_then(|own| own.get_raw(id)).into_iter().flatten();
+    words.map(|word| word.to_string_lossy().trim().into()).collect()
+}
+
 /// The outer error is the file's, and the inner is for a flag or a value.
 fn try_parse<Cli: Parser>() -> Result<Result<Cli, clap::Error>> {
     let command = with_parsers(Cli::command());
     let early = command.clone().ignore_errors(true).get_matches();
-    let file = early.get_one::<PathBuf>("config").map(|path| {
-        File::read(path, &settings(&command))
+    let mut path = early.get_one::<PathBuf>("config").cloned();
+    if early.subcommand_name() == Some("setup") {
+        // It makes the file if there is none.
+        path = Some(path.unwrap_or_else(default_path)).filter(|path| path.exists());
+    }
+    let file = path.map(|path| {
+        File::read(&path, &settings(&command))
             .with_context(|| format!("in the settings file {}", path.display()))
     });
     let file = file.transpose()?.unwrap_or_default();

@@ -2,7 +2,10 @@
 //!
 //! `NAME.download` holds the file's bytes in their places; then a line of `HEADER`, whose number is
 //! the format's version, the digest and the size; then a byte for each piece, which is 1 once the
-//! piece is on the disk. A file with any other line starts over.
+//! piece is on the disk.
+//!
+//! A gateway that states another size than that line's may be sending an error's text. So what it
+//! sends goes to `NAME.download2`, and the pieces that have arrived are kept.
 
 use std::{
     fs::{self, File},
@@ -10,46 +13,80 @@ use std::{
     iter,
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     thread,
 };
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
 use parking_lot::Mutex;
+use tracing::{info, warn};
 
 use super::gateway::{Gateway, GatewayError, Transfer, UNKNOWN};
 use crate::{
-    keys::{KeyFolder, digests::digest, judge::Item},
+    keys::{KeyFolder, digests::digest, judge::Item, manifest::Listed, space::link_target},
     progress::Meter,
 };
 
 const HEADER: &str = "proofd download 1";
+const EXTENSIONS: [&str; 2] = ["download", "download2"];
 
 pub struct Download<'a> {
-    pub item: &'a Item,
-    pub cid: &'a str,
-    pub digest: &'a str,
+    item: &'a Item,
+    listed: &'a Listed,
     /// Or `UNKNOWN`, and then it has no pieces and does not outlast a run.
     pub size: u64,
+    /// Where the whole file goes: the item's path, or what that links to.
+    pub target: PathBuf,
+    /// Where it is until then.
+    path: PathBuf,
 }
 
-impl Download<'_> {
-    fn path(&self) -> PathBuf {
-        self.item.path.with_added_extension("download")
+fn length(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |meta| meta.len())
+}
+
+impl<'a> Download<'a> {
+    /// Asks the gateway for the file's size.
+    pub fn new(keys: &'a KeyFolder, item: &'a Item, gateway: &Gateway) -> Result<Self> {
+        let listed = keys.manifest.get(&item.path).context("the manifest does not list it")?;
+        let (size, target) = (gateway.size(&listed.cid)?, link_target(&item.path));
+        let [path, second] = EXTENSIONS.map(|extension| target.with_added_extension(extension));
+        let download = Self { item, listed, size, target, path };
+        let is_own = |file: File| download.marks(&file).is_some();
+        match length(&download.path) == 0 || File::open(&download.path).is_ok_and(is_own) {
+            true => Ok(download),
+            false => Ok(Self { path: second, ..download }),
+        }
     }
 
     fn unwritable(&self) -> String {
-        format!("cannot write {}", self.path().display())
+        format!("cannot write {}", self.path.display())
+    }
+
+    /// The bytes that another fetcher has left, unless this one has begun. Lotus's appends to a file
+    /// that has its final name from the start.
+    fn inherited_bytes(&self) -> u64 {
+        let is_start = |&bytes: &u64| bytes < self.size && self.size != UNKNOWN;
+        let left = Some(length(&self.target)).filter(is_start);
+        left.filter(|_| length(&self.path) == 0).unwrap_or(0)
     }
 
     /// What it has yet to take of the disk, if that is known.
     pub fn room(&self) -> u64 {
-        let taken = fs::metadata(self.path()).map_or(0, |meta| 512 * meta.blocks());
-        if self.size == UNKNOWN { 0 } else { self.size.saturating_sub(taken) }
+        let taken = fs::metadata(&self.path).map_or(0, |meta| 512 * meta.blocks());
+        match self.size {
+            UNKNOWN => 0,
+            size => size.saturating_sub(taken + self.inherited_bytes()),
+        }
     }
 
     fn piece_bytes(&self) -> u64 {
         (self.size / 16).clamp(64 << 10, 64 << 20)
+    }
+
+    fn pieces(&self) -> u64 {
+        self.size.div_ceil(self.piece_bytes())
     }
 
     fn span(&self, piece: u64) -> Range<u64> {
@@ -57,20 +94,48 @@ impl Download<'_> {
     }
 
     fn line(&self) -> String {
-        format!("{HEADER} {} {}\n", self.digest, self.size)
+        format!("{HEADER} {} {}\n", self.listed.digest, self.size)
+    }
+
+    /// The byte of each piece, if the file is this download's.
+    fn marks(&self, file: &File) -> Option<Vec<u8>> {
+        let line = Some(self.line()).filter(|_| self.size != UNKNOWN)?;
+        let mut trailer = vec![0; line.len() + self.pieces() as usize];
+        file.read_exact_at(&mut trailer, self.size).ok()?;
+        trailer.strip_prefix(line.as_bytes()).map(Into::into)
+    }
+
+    /// Makes the file this download's, with the whole pieces in its first `kept_bytes`.
+    fn start(&self, file: &File, kept_bytes: u64) -> Result<Vec<u8>> {
+        let is_kept = |piece: u64| u8::from(self.span(piece).end <= kept_bytes);
+        let marks: Vec<u8> = (0..self.pieces()).map(is_kept).collect();
+        file.set_len(kept_bytes)?;
+        file.write_all_at(&[self.line().as_bytes(), &marks].concat(), self.size)?;
+        Ok(marks)
+    }
+
+    /// Opens the file, which starts as what another fetcher has left.
+    fn open(&self) -> Result<File> {
+        let (inherited, mut options) = (self.inherited_bytes(), File::options());
+        options.read(true).write(true);
+        if inherited >= self.piece_bytes()
+            && let Ok(file) = options.open(&self.target)
+        {
+            info!("going on from the {} in {}", ByteSize(inherited), self.target.display());
+            fs::rename(&self.target, &self.path)?;
+            self.start(&file, inherited)?;
+            return Ok(file);
+        }
+        if let Some(damage) = self.item.damage.as_ref().filter(|_| self.target.exists()) {
+            warn!("replacing {}, since {damage}", self.item.path.display());
+        }
+        Ok(options.create(true).truncate(false).open(&self.path)?)
     }
 
     /// The pieces that the file lacks.
-    fn resume(&self, file: &File) -> Result<Vec<u64>> {
-        let (line, pieces) = (self.line(), self.size.div_ceil(self.piece_bytes()));
-        let mut trailer = vec![0; line.len() + pieces as usize];
-        let read = file.read_exact_at(&mut trailer, self.size);
-        if read.is_err() || !trailer.starts_with(line.as_bytes()) {
-            trailer = [line.as_bytes(), &vec![0; pieces as usize]].concat();
-            file.set_len(0)?;
-            file.write_all_at(&trailer, self.size)?;
-        }
-        Ok((0..pieces).filter(|&piece| trailer[line.len() + piece as usize] != 1).collect())
+    fn lacking(&self, file: &File) -> Result<Vec<u64>> {
+        let marks = self.marks(file).map_or_else(|| self.start(file, 0), Ok)?;
+        Ok((0..self.pieces()).filter(|&piece| marks[piece as usize] != 1).collect())
     }
 
     fn copy(
@@ -82,12 +147,18 @@ impl Download<'_> {
     ) -> Result<Option<u64>> {
         let write =
             |bytes: &[u8], at: u64| file.write_all_at(bytes, at).with_context(|| self.unwritable());
-        gateway.copy(Transfer { cid: self.cid, size: self.size, span, meter, write: &write })
+        gateway.copy(Transfer {
+            cid: &self.listed.cid,
+            size: self.size,
+            span,
+            meter,
+            write: &write,
+        })
     }
 
     /// Whether the gateway gave them all. It is false if the gateway ignores ranges.
     fn in_pieces(&self, gateway: &Gateway, file: &File, connections: usize) -> Result<bool> {
-        let lacking = self.resume(file).with_context(|| self.unwritable())?;
+        let lacking = self.lacking(file).with_context(|| self.unwritable())?;
         let bytes: u64 =
             lacking.iter().map(|&piece| self.span(piece)).map(|span| span.end - span.start).sum();
         let meter =
@@ -119,9 +190,8 @@ impl Download<'_> {
 
     /// Gets what is lacking, and renames the file into place if its digest is the manifest's.
     pub fn run(&self, keys: &KeyFolder, gateway: &Gateway, connections: usize) -> Result<()> {
-        let (path, known) = (self.path(), Some(self.size).filter(|&size| size != UNKNOWN));
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
-        let file = file.with_context(|| self.unwritable())?;
+        let (path, known) = (&self.path, Some(self.size).filter(|&size| size != UNKNOWN));
+        let file = self.open().with_context(|| self.unwritable())?;
         let size = match known {
             Some(size) if self.in_pieces(gateway, &file, connections)? => size,
             _ => {
@@ -133,11 +203,15 @@ impl Download<'_> {
         let found = digest(meter.watch((&file).take(size)));
         let found = found.with_context(|| format!("cannot read {}", path.display()))?;
         if let Err(error) = keys.by_digest(&self.item.path, &found) {
-            fs::remove_file(&path)?;
+            fs::remove_file(path)?;
             let error = error.context(format!("what {} sent is wrong", gateway.name));
             return Err(GatewayError::WrongBytes(error).into());
         }
         file.set_len(size).with_context(|| self.unwritable())?;
-        keys.install(self.item, &path, &found).with_context(|| self.unwritable())
+        keys.install(self.item, path, &found).with_context(|| self.unwritable())?;
+        for extension in EXTENSIONS {
+            let _ = fs::remove_file(self.target.with_added_extension(extension));
+        }
+        Ok(())
     }
 }

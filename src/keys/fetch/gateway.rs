@@ -2,23 +2,19 @@
 
 use std::{io::Read, ops::Range, thread, time::Duration};
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use ureq::{
-    Agent, Body,
-    http::{
-        Response, StatusCode, Uri,
-        header::{CONTENT_RANGE, LOCATION, RANGE},
-    },
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use reqwest::{
+    StatusCode, Url,
+    blocking::{Client, Response},
+    header::{CONTENT_RANGE, CONTENT_TYPE, RANGE},
 };
-use url::Url;
 
-use crate::{progress::Meter, proxy, secrets::masked_url};
+use crate::{outbound, progress::Meter, secrets::masked_url};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Asking for a file's size is retried only briefly, so that a wrong address is reported at once.
 const RETRIES_FOR_SIZE: u32 = 2;
-const MOST_REDIRECTS: usize = 10;
 
 /// The end of a file whose size is unknown.
 pub const UNKNOWN: u64 = u64::MAX;
@@ -42,7 +38,7 @@ pub enum GatewayError {
 }
 
 pub struct Gateway {
-    agent: Agent,
+    client: Client,
     url: String,
     /// Without any password.
     pub name: String,
@@ -63,7 +59,7 @@ struct Answer {
     /// Where the body starts in the file. `None` if the range was ignored.
     start: Option<u64>,
     size: Option<u64>,
-    body: Body,
+    body: Response,
 }
 
 /// The first byte and the file's size, from `bytes FIRST-LAST/SIZE`.
@@ -85,59 +81,40 @@ pub struct Transfer<'a> {
 impl Gateway {
     pub fn new(url: &str, patience: &Patience) -> Result<Self> {
         let name = masked_url(url);
-        let is_http = |uri: &Uri| matches!(uri.scheme_str(), Some("http" | "https"));
-        let uri = url.parse().ok().filter(|uri| is_http(uri) && Url::parse(url).is_ok());
-        let uri =
-            uri.with_context(|| format!("the gateway {name:?} is not an http:// or https:// URL"))?;
-        // A proxy that cannot be read is a wrong setting, and no fault of the gateway.
-        proxy::for_url(&uri)?;
+        let parsed = Url::parse(url)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+            .with_context(|| format!("the gateway {name:?} is not an http:// or https:// URL"))?;
+        outbound::check_proxies(parsed.scheme())?;
         ensure!(!patience.stall_timeout.is_zero(), "--stall-timeout must be more than zero");
-        let limit = Some(patience.stall_timeout);
-        let config = Agent::config_builder()
-            .user_agent(concat!("proofd/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_resolve(limit)
-            .timeout_connect(limit)
-            .timeout_per_read(limit);
+        // A blocking client's limit is for the answer's head, and then for each read.
+        let client = outbound::client(None).timeout(patience.stall_timeout).referer(false);
         Ok(Self {
-            agent: config.build().into(),
+            client: client.build()?,
             url: url.trim_end_matches('/').into(),
             name,
             retries: patience.retries,
         })
     }
 
-    /// Follows redirects itself, since one to another scheme or host may need another proxy.
-    fn call(&self, cid: &str, range: &str) -> Result<Response<Body>> {
-        let mut url = Url::parse(&format!("{}/{cid}", self.url))?;
-        for _ in 0..=MOST_REDIRECTS {
-            let uri: Uri = url.as_str().parse()?;
-            let request = self.agent.get(&uri).header(RANGE, range);
-            let response = request.config().proxy(proxy::for_url(&uri)?).build().call()?;
-            match response.headers().get(LOCATION) {
-                Some(next) if response.status().is_redirection() => {
-                    url = url.join(next.to_str()?)?
-                }
-                _ => return Ok(response),
-            }
-        }
-        bail!("too many redirects")
-    }
-
     fn get(&self, cid: &str, span: Range<u64>) -> Result<Answer, Fault> {
         let last = if span.end == UNKNOWN { String::new() } else { (span.end - 1).to_string() };
-        let range = format!("bytes={}-{last}", span.start);
-        let (head, body) = self.call(cid, &range).map_err(passing)?.into_parts();
-        let refusal = || anyhow!("it answers {} for {cid}", head.status);
-        match head.status {
-            StatusCode::OK if body.mime_type() == Some("text/html") => {
+        let request = self.client.get(format!("{}/{cid}", self.url));
+        let body = request.header(RANGE, format!("bytes={}-{last}", span.start)).send();
+        // The URL may hold a secret.
+        let body = body.map_err(|error| passing(error.without_url()))?;
+        let header = |name| body.headers().get(name).and_then(|value| value.to_str().ok());
+        let status = body.status();
+        let refusal = || anyhow!("it answers {status} for {cid}");
+        match status {
+            StatusCode::OK
+                if header(CONTENT_TYPE).is_some_and(|it| it.starts_with("text/html")) =>
+            {
                 Err(self.lasting(anyhow!("it answers with a web page for {cid}")))
             }
             StatusCode::OK => Ok(Answer { start: None, size: body.content_length(), body }),
             StatusCode::PARTIAL_CONTENT => {
-                let range = head.headers.get(CONTENT_RANGE);
-                let range = range.and_then(|range| content_range(range.to_str().ok()?));
+                let range = header(CONTENT_RANGE).and_then(content_range);
                 let range = range.filter(|(start, _)| *start == span.start);
                 let (start, size) =
                     range.ok_or_else(|| passing(anyhow!("it sends another range")))?;
@@ -205,7 +182,7 @@ impl Gateway {
                 meter.rewind();
                 *at = 0;
             }
-            let mut body = answer.body.into_reader().take(span.end - *at);
+            let mut body = answer.body.take(span.end - *at);
             while let count @ 1.. = body.read(&mut buffer).map_err(passing)? {
                 write(&buffer[..count], *at).map_err(Fault::Lasting)?;
                 meter.add(count as u64);

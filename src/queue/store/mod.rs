@@ -14,7 +14,10 @@ use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use flate2::Crc;
 use jiff::Timestamp;
-use tokio::sync::{Semaphore, watch};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::sleep,
+};
 use uuid::Uuid;
 
 use self::{folder::DataFolder, sqlite::Sqlite};
@@ -93,6 +96,33 @@ impl Store {
     /// The database, if other replicas may use it too.
     pub(super) fn shared(&self) -> Option<&Postgres> {
         self.postgres.as_ref()
+    }
+
+    /// What a fleet calls this replica.
+    pub fn replica_name(&self) -> Option<&str> {
+        self.shared().map(|db| &*db.replica_name)
+    }
+
+    /// Tells a fleet what `report` gives, from time to time. In a fleet it never returns.
+    pub async fn keep_reporting(&self, report: impl Fn() -> String) {
+        let Some(db) = self.shared() else { return };
+        loop {
+            // The survey reports an outage.
+            let _ = db.report(&report()).await;
+            sleep(db.lease / 3).await;
+        }
+    }
+
+    /// Takes a replica that stops off the fleet's list, which would otherwise have it for a lease's time.
+    pub async fn withdraw_report(&self) -> Result<(), Fault> {
+        let Some(db) = self.shared() else { return Ok(()) };
+        db.withdraw_report().await
+    }
+
+    /// The latest report of each replica of a fleet, and whether it is this replica's.
+    pub async fn reports(&self) -> Result<Vec<(String, bool)>, Fault> {
+        let Some(db) = self.shared() else { return Ok(Vec::new()) };
+        db.reports().await
     }
 
     /// Runs a method of SQLite's store, which moves about `bytes`, on the disk's threads.

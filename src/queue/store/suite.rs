@@ -28,7 +28,7 @@ fn every_job() -> Filter {
 async fn open(dir: &TempDir, cluster: Option<&Cluster>) -> Store {
     let fleet = match cluster {
         Some(cluster) => {
-            Some(Postgres::connect(&cluster.url(), Duration::from_mins(1)).await.unwrap())
+            Some(Postgres::connect(&cluster.url(), Duration::from_mins(1), "suite").await.unwrap())
         }
         None => None,
     };

@@ -62,6 +62,8 @@ pub struct Filter {
     pub miners: Option<Vec<u64>>,
     /// Each of its fields that is set must be the job's.
     pub subject: Subject,
+    /// Look at only this many of the newest jobs that match, and give each miner's last.
+    pub last_of_each_miner_among: Option<u16>,
     /// From an earlier page.
     pub cursor: Option<i64>,
     pub limit: u16,

@@ -13,6 +13,7 @@ use sqlx::{
     query,
 };
 use tokio::time::timeout;
+use uuid::Uuid;
 
 use super::{
     Postgres, address,
@@ -24,8 +25,13 @@ use crate::{
 };
 
 /// A released migration never changes. The table `proofd_migrations` lists those that have run.
-const MIGRATIONS: &[&str] =
-    &[include_str!("1.sql"), include_str!("2.sql"), include_str!("3.sql"), include_str!("4.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("1.sql"),
+    include_str!("2.sql"),
+    include_str!("3.sql"),
+    include_str!("4.sql"),
+    include_str!("5.sql"),
+];
 
 /// How long a start waits for the database, and then goes on without it.
 const START_PATIENCE: Duration = Duration::from_secs(5);
@@ -70,7 +76,7 @@ async fn migrate(options: &PgConnectOptions) -> Result<()> {
 impl Postgres {
     /// Connects and migrates. A database that does not answer has a fault until a probe finds it
     /// sound. No error quotes the URL, which may hold a password.
-    pub async fn connect(url: &str, lease: Duration) -> Result<Self> {
+    pub async fn connect(url: &str, lease: Duration, replica_name: &str) -> Result<Self> {
         let options = address::parse(url)?;
         let (options, health) = (
             options.application_name("proofd").disable_statement_logging(),
@@ -81,6 +87,8 @@ impl Postgres {
             clients: Pool::new(&options, 4, None),
             work: Pool::new(&options, 2, Some(health.clone())),
             lease,
+            replica_name: replica_name.into(),
+            replica_id: Uuid::new_v4(),
             health,
             is_migrated: Arc::default(),
             followers: Arc::default(),

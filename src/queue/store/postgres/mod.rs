@@ -7,6 +7,7 @@ mod leases;
 mod line;
 mod notices;
 mod offers;
+mod replicas;
 mod requests;
 mod session;
 
@@ -56,6 +57,10 @@ pub struct Postgres {
     work: Pool,
     /// How long a claim lasts without being renewed.
     pub lease: Duration,
+    /// What jobs and the status page call this replica. Others may have the same name.
+    pub replica_name: Arc<str>,
+    /// Tells this process's report from theirs.
+    replica_id: Uuid,
     pub health: Arc<Health>,
     is_migrated: Arc<AtomicBool>,
     followers: Arc<Followers>,
@@ -172,14 +177,29 @@ impl Postgres {
 
     pub async fn page_and_one_more(&self, filter: Filter) -> Result<Vec<(i64, Job)>, Fault> {
         let Filter { status, kind, cursor, limit, .. } = filter;
-        let select = query(
-            "SELECT number, job, key, status FROM proofd_jobs
-             WHERE number <= $1 AND ($2 IS NULL OR status = $2) AND ($3 IS NULL OR kind = $3)
-               AND ($4 IS NULL OR miner_id = ANY($4)) AND ($6 IS NULL OR registered_proof = $6)
-               AND ($7 IS NULL OR sector_number = $7) AND ($8 IS NULL OR partition_index = $8)
-               AND ($9 IS NULL OR request_id = $9)
-             ORDER BY number DESC LIMIT $5 + 1",
-        )
+        let among = filter.last_of_each_miner_among.map(i32::from);
+        macro_rules! matching {
+            ($before:literal, $after:literal) => {
+                concat!(
+                    $before,
+                    " FROM proofd_jobs
+                     WHERE number <= $1 AND ($2 IS NULL OR status = $2) AND ($3 IS NULL OR kind = $3)
+                       AND ($4 IS NULL OR miner_id = ANY($4)) AND ($6 IS NULL OR registered_proof = $6)
+                       AND ($7 IS NULL OR sector_number = $7) AND ($8 IS NULL OR partition_index = $8)
+                       AND ($9 IS NULL OR request_id = $9)
+                     ORDER BY number DESC LIMIT coalesce($10, $5 + 1)",
+                    $after
+                )
+            };
+        }
+        let select = query(match among {
+            None => matching!("SELECT number, job, key, status", ""),
+            Some(_) => matching!(
+                "SELECT number, job, key, status FROM proofd_jobs WHERE number = ANY(ARRAY(
+                     SELECT max(number) FROM (SELECT number, miner_id",
+                ") latest GROUP BY miner_id ORDER BY 1 DESC LIMIT $5 + 1)) ORDER BY number DESC"
+            ),
+        })
         // Planned afresh, since the right index depends on the filters.
         .persistent(false)
         .bind(cursor.unwrap_or(i64::MAX))
@@ -188,7 +208,7 @@ impl Postgres {
         .bind(filter.miner_texts())
         .bind(i32::from(limit));
         self.clients
-            .rows(with_subject(select, &filter.subject))
+            .rows(with_subject(select, &filter.subject).bind(among))
             .await?
             .iter()
             .map(|row| Ok((row.try_get(0)?, job_of(row)?)))

@@ -38,7 +38,7 @@ fn json(value: impl Serialize) -> String {
 
 pub fn page_and_one_more(reader: &Connection, filter: Filter) -> Result<Vec<(i64, Job)>> {
     let miners = filter.miner_texts();
-    let Filter { status, kind, subject, cursor, limit, .. } = filter;
+    let Filter { status, kind, subject, last_of_each_miner_among, cursor, limit, .. } = filter;
     let Subject { registered_proof, sector_number, partition_index, request_id } = subject;
     let one = |value: Option<String>| value.map(|value| vec![value]);
     // From the narrowest. The first that is given picks the index.
@@ -62,9 +62,14 @@ pub fn page_and_one_more(reader: &Connection, filter: Filter) -> Result<Vec<(i64
         values.extend(texts.into_iter().map(Value::Text));
     }
     values.push(limit.into());
-    let numbers = format!(
-        "SELECT number FROM jobs WHERE number <= ?{given} ORDER BY number DESC LIMIT ? + 1"
-    );
+    let matching = format!("FROM jobs WHERE number <= ?{given} ORDER BY number DESC");
+    let numbers = match last_of_each_miner_among {
+        None => format!("SELECT number {matching} LIMIT ? + 1"),
+        Some(among) => format!(
+            "SELECT max(number) FROM (SELECT number, miner_id {matching} LIMIT {among})
+             GROUP BY miner_id ORDER BY 1 DESC LIMIT ? + 1"
+        ),
+    };
     select(
         reader,
         &format!("WHERE number IN ({numbers}) ORDER BY number DESC"),

@@ -1,0 +1,185 @@
+//! `proofd setup`. Each step leaves alone what an earlier run has done, so it can be run again after any cut.
+
+mod file;
+mod keys;
+mod recipes;
+mod unit;
+
+use std::{
+    env,
+    path::{self, Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{ValueEnum, builder::BoolishValueParser};
+use rustix::{
+    fs::Mode,
+    process::{geteuid, umask},
+};
+
+use self::{file::Draft, keys::Keys, recipes::Software, unit::Unit};
+use super::{Cli, doctor, exit::Exit, hardware::Hardware, output, params::Source, settings};
+use crate::{
+    filecoin::{Kind, SectorSize},
+    keys::upstream_folder,
+};
+
+/// Where root puts the keys on a machine that has none of Lotus's.
+const SYSTEM_KEYS: &str = "/var/lib/proofd-keys";
+/// The flags that are kept in the settings file, if they are given.
+const KEPT_FLAGS: [&str; 5] = ["backend", "devices", "memory_limit", "gpu_memory_limit", "kernels"];
+const STEPS: usize = 6;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The software that will ask for the proofs
+    #[arg(long = "for", value_enum, ignore_case = true, value_name = "SOFTWARE")]
+    software: Software,
+
+    /// The kinds of proof that it will ask for
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "porep,snap,window_post,winning_post"
+    )]
+    kind: Vec<Kind>,
+
+    #[arg(long, value_enum, ignore_case = true, default_value = "32GiB")]
+    sector_size: SectorSize,
+
+    /// Make no derived keys, which saves disk and time now, and makes every proof slower
+    #[arg(long)]
+    no_derive: bool,
+
+    /// For a trial: generate forgeable keys, or fetch those of --manifest. The network accepts no proof made with them
+    #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
+    dev_params: bool,
+
+    #[command(flatten)]
+    source: Source,
+
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+fn announce(step: usize, what: &str) {
+    output::note(format_args!("[{step}/{STEPS}] {what}"));
+}
+
+impl Args {
+    /// The folder that the keys are to be in. Root does not make upstream's usual one: systemd deletes
+    /// old files from `/var/tmp`, and a Lotus of another user could not write there.
+    pub fn key_folder(&self) -> PathBuf {
+        let usual = upstream_folder();
+        let is_avoided = geteuid().is_root() && !usual.exists() && usual.starts_with("/var/tmp");
+        let default = if is_avoided { SYSTEM_KEYS.into() } else { usual };
+        self.source.folder.params_dir.params_dir.clone().unwrap_or(default)
+    }
+
+    fn check_flags(&self) -> Result<()> {
+        let folder = &self.source.folder;
+        ensure!(
+            self.dev_params || folder.manifest.is_empty(),
+            "the service takes the keys of a --manifest only with --dev-params"
+        );
+        ensure!(
+            !self.dev_params || folder.params_dir.params_dir.is_some(),
+            "development keys need a folder of their own: give --params-dir"
+        );
+        Ok(())
+    }
+
+    /// The settings file as it is to be.
+    fn draft(&self, path: &Path, unit: Option<&Unit>) -> Result<Draft> {
+        let mut draft = Draft::of(path)?;
+        draft.set_path("params_dir", &path::absolute(self.key_folder())?)?;
+        if !draft.has("data_dir") {
+            let data_dir = if unit.is_some() { unit::DATA_DIR } else { "proofd-data" };
+            draft.set_path("data_dir", &path::absolute(data_dir)?)?;
+        }
+        if self.dev_params {
+            draft.set("dev_params", true.into());
+        }
+        // The unit has sockets of its own.
+        if self.software == Software::Curio && unit.is_none() && !draft.has("grpc_listen") {
+            draft.set("grpc_listen", recipes::GRPC_ADDRESS.into());
+        }
+        for flag in KEPT_FLAGS {
+            match &settings::typed::<Cli>(flag)[..] {
+                [] => {}
+                [word] => draft.set(flag, word.into()),
+                words => draft.set(flag, words.iter().collect()),
+            }
+        }
+        Ok(draft)
+    }
+
+    /// Runs `doctor --prove` with these settings, as the user that the service runs as.
+    fn prove(&self, settings: &Path, unit: Option<&Unit>) -> Result<()> {
+        let program = env::current_exe()?;
+        let mut doctor = unit.map_or_else(|| Command::new(&program), |unit| unit.command(&program));
+        doctor.args(["doctor", "--prove", &format!("--sector-size={}", self.sector_size)]);
+        doctor.args(self.kind.iter().map(|&kind| format!("--kind={}", output::name(kind))));
+        // A variable would stand before the file, and the service will not have it.
+        for setting in KEPT_FLAGS.into_iter().chain(["params_dir", "data_dir", "dev_params"]) {
+            doctor.env_remove(format!("PROOFD_{}", setting.to_uppercase()));
+        }
+        let status =
+            doctor.arg("--config").arg(settings).status().context("cannot run `doctor`")?;
+        ensure!(
+            status.success(),
+            "make the fixes above, and run this command again: it keeps the keys"
+        );
+        Ok(())
+    }
+
+    pub fn run(mut self, config: Option<PathBuf>) -> Result<()> {
+        self.check_flags().map_err(|error| Exit::Usage.with(error))?;
+        self.kind =
+            Kind::value_variants().iter().copied().filter(|it| self.kind.contains(it)).collect();
+        let path = path::absolute(config.unwrap_or_else(settings::default_path))?;
+        let unit = Unit::reading(&path);
+        let draft = self.draft(&path, unit.as_ref())?;
+        let group = unit.as_ref().map(Unit::group).transpose()?;
+        // A file that cannot be written is reported before hours go to the keys.
+        drop(draft.stage(group)?);
+        // The service's user, and Lotus's, must be able to read the keys.
+        umask(Mode::from_raw_mode(0o022));
+        let keys = Keys::new(&self)?;
+
+        announce(1, &format!("Checking the disk of {}", keys.folder.dir.display()));
+        keys.check_disk()?;
+
+        announce(2, "Checking the GPUs");
+        let data_dir = Path::new(draft.text("data_dir").unwrap_or_default());
+        let has_gpus = doctor::check_devices(&self.hardware, self.dev_params, data_dir)?;
+        let is_full_size = matches!(self.sector_size, SectorSize::GiB32 | SectorSize::GiB64);
+        if is_full_size && !has_gpus && !self.hardware.is_cpu_chosen() {
+            return Err(anyhow!(
+                "there is no GPU, and the CPU takes hours over a proof: `proofd doctor` says why, and --backend cpu goes on without one"
+            ));
+        }
+
+        announce(3, "Getting the keys");
+        keys.get()?;
+
+        announce(4, if self.no_derive { "Deriving no keys" } else { "Deriving faster keys" });
+        keys.derive()?;
+
+        announce(5, "Proving a sample of each kind with those keys");
+        // The file is read again, since it may have been edited meanwhile.
+        let draft = self.draft(&path, unit.as_ref())?;
+        let staged = draft.stage(group)?;
+        self.prove(staged.path(), unit.as_ref())?;
+
+        announce(6, &format!("Writing {}", path.display()));
+        staged.commit()?;
+        if let Some(unit) = &unit {
+            unit.start_with(&path)?;
+        }
+        let service = recipes::Service { settings: &path, draft: &draft, is_unit: unit.is_some() };
+        output::line(self.software.recipe(&self.kind, &service)?)
+    }
+}
