@@ -21,14 +21,19 @@ pub fn client(authorities: Option<Vec<Certificate>>) -> ClientBuilder {
     }
 }
 
-/// Fails if a proxy variable for this scheme is no URL, since the client would then go around the proxy.
-/// No error quotes a value, which may hold a password.
+/// Fails if the proxy variable for this scheme cannot be read, since the client would then go around the
+/// proxy. No error quotes a value, which may hold a password.
 pub fn check_proxies(scheme: &str) -> Result<()> {
+    const SCHEMES: [&str; 6] = ["http", "https", "socks4", "socks4a", "socks5", "socks5h"];
     let names = [scheme, "all"].map(|scheme| format!("{scheme}_proxy"));
-    for name in names.into_iter().flat_map(|name| [name.to_uppercase(), name]) {
-        let value = env::var(&name).unwrap_or_default();
-        let is_readable = value.is_empty() || value.parse::<Uri>().is_ok();
-        ensure!(is_readable, "{name} is not a proxy's URL, such as http://proxy.example:3128");
-    }
+    let mut names = names.into_iter().flat_map(|name| [name.to_uppercase(), name]);
+    let set =
+        names.find_map(|name| Some((env::var(&name).ok().filter(|it| !it.is_empty())?, name)));
+    let Some((value, name)) = set else { return Ok(()) };
+    let is_proxy = |url: Uri| url.scheme_str().is_none_or(|scheme| SCHEMES.contains(&scheme));
+    ensure!(
+        value.parse().is_ok_and(is_proxy),
+        "{name} is not a proxy's URL, such as http://proxy.example:3128 or socks5h://proxy.example:1080"
+    );
     Ok(())
 }

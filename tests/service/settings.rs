@@ -102,6 +102,7 @@ fn a_slip_in_a_flag_or_a_variable_stops_any_command() {
         ("demo", "PROOFD_MEMORY_LIMIT", "8", "no unit"),
         ("sample", "OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer SECRET", "name=value"),
         ("sample", "OTEL_EXPORTER_OTLP_ENDPOINT", "http://u:SECRET @host", "not a URL"),
+        ("sample", "HTTP_PROXY", "socks://u:SECRET@proxy", "socks5h://"),
         ("sample", "http_proxy", "http://u:SECRET @proxy", "not a proxy's URL"),
     ] {
         let mut command = in_folder(&dir, line);
