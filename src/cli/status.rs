@@ -48,7 +48,7 @@ fn key_row(key: &KeyStatus) -> [String; 3] {
     let state = match (&key.fault, key.derived) {
         (Some(_), _) => "unusable",
         (None, true) => "derived",
-        (None, false) => "public",
+        (None, false) => "usable",
     };
     let note = key.fault.clone().or(key.advice.clone()).unwrap_or_default();
     [format!("{} {}", key.sector_size, key.kind), state.into(), note]

@@ -43,6 +43,13 @@ fn it_goes_on_after_a_cut_and_leaves_settings_that_prove_with_the_derived_key() 
     assert_eq!(settings["grpc_listen"], cuzk["Cuzk"]["Address"]);
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
+    assert!(fs::read_to_string(&path).unwrap().starts_with("# The settings of"));
+
+    // A trial's settings must not pass into a real set-up.
+    let real = "setup --config=proofd.toml --for=curio --sector-size=2KiB --gateway";
+    let said = exits(2, folder.command(real).arg(&gateway.url));
+    assert!(said.contains("delete dev_params and params_dir"), "{said}");
+
     // A later run keeps the user's lines, and does not fetch a .params file that is not needed.
     let own = "# mine\r\nmemory-limit = \"3GiB\" # small\r\nlisten = \"0.0.0.0:7\"\r\n\r\n\
                [named_tokens.a]\r\ntoken = \"secret\"\r\nrole = \"read\"\r\n";

@@ -37,7 +37,14 @@ impl Draft {
         };
         // The parser's own error would quote a line, which may hold a secret.
         let document = saved.as_deref().unwrap_or(TEMPLATE).parse();
-        let document = document.map_err(|_| anyhow!("{} is not TOML", path.display()))?;
+        let mut document: DocumentMut =
+            document.map_err(|_| anyhow!("{} is not TOML", path.display()))?;
+        // In a file of comments alone, new settings would come before those.
+        if document.is_empty() {
+            let comments = format!("{}\n", document.trailing().as_str().unwrap_or_default());
+            document.set_trailing("");
+            document.decor_mut().set_prefix(comments);
+        }
         Ok(Self { path: link_target(path), saved, document })
     }
 

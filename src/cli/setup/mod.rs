@@ -81,6 +81,10 @@ impl Args {
     fn check_flags(&self) -> Result<()> {
         let folder = &self.source.folder;
         ensure!(
+            !self.dev_params || !settings::typed::<Cli>("dev_params").is_empty(),
+            "the settings file has dev_params, and the network accepts no proof made with such keys: for the network's, delete dev_params and params_dir from it; for another trial, give --dev-params"
+        );
+        ensure!(
             self.dev_params || folder.manifest.is_empty(),
             "the service takes the keys of a --manifest only with --dev-params"
         );
@@ -180,6 +184,12 @@ impl Args {
             unit.start_with(&path)?;
         }
         let service = recipes::Service { settings: &path, draft: &draft, is_unit: unit.is_some() };
-        output::line(self.software.recipe(&self.kind, &service)?)
+        output::line(self.software.recipe(&self.kind, &service)?)?;
+        if self.dev_params {
+            output::line(
+                "\nThis is only a trial: the network accepts no proof made with these keys.",
+            )?;
+        }
+        Ok(())
     }
 }
