@@ -47,6 +47,8 @@ pub mod unstable {
     pub use crate::{
         backend::{Backend, Demand, Order, PointSource, Stay, Transform, cpu::Cpu, twiddle_bytes},
         cli::main,
-        filecoin::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample},
+        filecoin::{
+            Circuit, Kind, ProofType, Request, SectorSize, fields::replica_cid, sample::Sample,
+        },
     };
 }

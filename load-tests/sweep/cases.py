@@ -34,6 +34,8 @@ class Dependency(Enum):
     WORKER_DISK = auto()
     # Where some of a PoSt's sectors are.
     STORAGE = auto()
+    # Where a Lotus miner lists the storage of each sector.
+    INDEX = auto()
 
 
 class Manner(Enum):
@@ -46,10 +48,13 @@ class Manner(Enum):
     IS_CUT = auto()
     # A key or a prover seems sound, and gives wrong proofs.
     GOES_WRONG = auto()
-    # A hang that ends within the processor's --read-timeout.
+    # A hang that ends within the host's --read-timeout.
     STALLS = auto()
     # No file can be opened, for lack of descriptors in the process.
     LACKS_DESCRIPTORS = auto()
+    # Lotus's storage answers 401, or a proxy answers for it with 502.
+    REFUSES = auto()
+    RESTARTS = auto()
     VANISHES_FOR_GOOD = auto()
     # The service restarts with a development key of another setup.
     IS_REPLACED = auto()
@@ -145,6 +150,9 @@ def all_cases() -> list[Case]:
     worker_disk = faults(Dependency.WORKER_DISK, fails, fills, read_only, hangs, vanishes)
     storage = faults(Dependency.STORAGE, fails, read_only, hangs, vanishes)
     storage += faults(Dependency.STORAGE, Manner.STALLS, Manner.LACKS_DESCRIPTORS)
+    remote_storage = [fault for fault in storage if fault[1] is not read_only]
+    remote_storage += faults(Dependency.STORAGE, Manner.REFUSES, Manner.RESTARTS)
+    index = faults(Dependency.INDEX, fails, hangs)
 
     return [
         *product(service, data_disk, always, winning, window, snap),
@@ -168,6 +176,10 @@ def all_cases() -> list[Case]:
         *product(lotus, unwell, [start, arrives, runs], snap),
         *product(lotus, full_queue, [arrives], snap),
         *product(lotus, faults(Dependency.SERVICE, vanishes), [waits], porep),
+        *product(lotus, outage + unwell + remote_storage, always, window),
+        *product(lotus, outage + unwell + remote_storage, [arrives], winning),
+        *product(lotus, index, [start, arrives], window, winning),
+        *product(lotus, full_queue, [arrives], window),
         *product(processor, outage + unwell + storage, always, window),
         *product(processor, outage + unwell + storage, [arrives], winning),
         *product(processor, outage + unwell, [arrives], snap),

@@ -36,6 +36,7 @@ Examples:
 pub const LOTUS_WORKER: &str = "\
 Examples, with MINER_API_INFO set:
   proofd lotus-worker
+  proofd lotus-worker --windowpost --winningpost --sealing=false
   proofd lotus-worker --listen 10.0.0.7:3456 --url http://prover:9830 --max-tasks 64";
 
 pub const PROCESSOR: &str = "\

@@ -76,9 +76,9 @@ enum Command {
     /// Resume sealing, or put a GPU back
     #[command(subcommand)]
     Resume(pause::Target),
-    /// Join a lotus-miner as a worker for Commit2 and ProveReplicaUpdate2, and prove through a service
+    /// Join a lotus-miner as a worker for sealing and PoSts, and prove through a service
     #[command(after_help = examples::LOTUS_WORKER)]
-    LotusWorker(lotus_worker::Args),
+    LotusWorker(Box<lotus_worker::Args>),
     /// Be an external processor of Venus's damocles, and prove through a service
     #[command(after_help = examples::PROCESSOR)]
     Processor(processor::Args),

@@ -13,6 +13,7 @@ use opentelemetry_otlp::{
 use opentelemetry_sdk::{
     Resource,
     error::OTelSdkResult,
+    propagation::TraceContextPropagator,
     trace::{self, SdkTracerProvider, SpanData},
 };
 use tokio::runtime::Runtime;
@@ -121,6 +122,8 @@ impl Export {
             .with_resource(resource.build())
             .with_batch_exporter(JobsAsServerSpans(exporter))
             .build();
+        // Only a process that exports its spans names one as a job's parent.
+        opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
         Ok(Self { provider, runtime })
     }
 }

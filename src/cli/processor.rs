@@ -11,12 +11,11 @@ use super::{
 };
 use crate::{
     filecoin,
-    hosts::damocles::{Processor, Stage, check_upstream_settings},
+    hosts::{
+        damocles::{Processor, Stage, check_upstream_settings},
+        readers::default_read_timeout,
+    },
 };
-
-/// The bounds of the default for `--read-timeout`. Within them it follows `--retry-timeout`.
-const LEAST_READ_TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_READ_TIMEOUT: Duration = Duration::from_mins(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,8 +48,7 @@ impl Args {
             Stage::WindowPost => Duration::from_mins(40),
             Stage::C2 | Stage::SnapProve => Duration::MAX,
         });
-        let read_timeout = read_timeout
-            .unwrap_or_else(|| retry_timeout.clamp(LEAST_READ_TIMEOUT, LONGEST_READ_TIMEOUT));
+        let read_timeout = read_timeout.unwrap_or_else(|| default_read_timeout(retry_timeout));
         if matches!(stage, Stage::WindowPost | Stage::WinningPost) {
             check_upstream_settings().map_err(|error| Exit::Usage.with(error))?;
         }

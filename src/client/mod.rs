@@ -7,9 +7,12 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use anyhow::{bail, ensure};
 use clap::ValueEnum;
+use opentelemetry::global::get_text_map_propagator;
+use opentelemetry_http::HeaderInjector;
 use parking_lot::Mutex;
 use serde::{Deserialize, de::DeserializeOwned};
-use tracing::warn;
+use tracing::{Span, warn};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 use ureq::{
     Agent, Body, RequestBuilder,
     http::{HeaderMap, HeaderValue, Response, Uri, header},
@@ -189,6 +192,11 @@ impl Client {
             let silence = Some(if is_large { LARGE_REQUEST_SILENCE } else { CALL_TIME });
             let config = post.header("Idempotency-Key", key).config();
             post = config.timeout_per_read(silence).timeout_per_write(silence).build();
+        }
+        // The job continues the trace of the caller's span.
+        if let Some(headers) = post.headers_mut() {
+            let (context, mut headers) = (Span::current().context(), HeaderInjector(headers));
+            get_text_map_propagator(|format| format.inject_context(&context, &mut headers));
         }
         if is_large {
             post = post.header(header::EXPECT, "100-continue");

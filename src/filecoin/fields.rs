@@ -50,7 +50,7 @@ pub fn base64(name: &str, text: &str) -> Result<Vec<u8>, Invalid> {
     decoded.map_err(|error| malformed(name, format_args!("is not base64: {error}")))
 }
 
-fn bytes32(name: &str, bytes: &[u8]) -> Result<[u8; 32], Invalid> {
+pub fn bytes32(name: &str, bytes: &[u8]) -> Result<[u8; 32], Invalid> {
     bytes
         .try_into()
         .map_err(|_| malformed(name, format_args!("is not 32 bytes but {}", bytes.len())))

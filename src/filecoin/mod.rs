@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod aggregation_test;
 pub mod c1;
+mod challenged;
 mod circuit;
 pub mod fields;
 mod gadgets;
@@ -27,6 +28,7 @@ mod subject;
 #[cfg(test)]
 mod tests;
 
+pub use challenged::{ChallengedSector, Depth};
 pub use fields::miner_id;
 pub use invalid::Invalid;
 pub use json::unmarked;

@@ -39,6 +39,29 @@ pub struct Opening {
     pub comm_r_last: Node,
 }
 
+impl Vanilla {
+    /// Its `comm_r` and its opening, if that has a path of this shape for each of `leaves`. The error
+    /// completes a sentence about the vanilla proof.
+    pub fn opening(
+        self,
+        proof_type: ProofType,
+        shape: &Shape,
+        leaves: &[u64],
+    ) -> Result<(Node, Opening), String> {
+        let [opening]: [Opening; 1] =
+            self.openings.try_into().map_err(|_| "does not hold exactly one sector")?;
+        if !opening.paths.iter().all(|path| path.fits(shape)) {
+            return Err(format!("does not have the paths of a {} sector", proof_type.circuit.size));
+        }
+        if !opening.paths.iter().map(Path::position).eq(leaves.iter().copied()) {
+            return Err(format!(
+                "does not answer the challenges that this randomness gives a {proof_type}"
+            ));
+        }
+        Ok((self.comm_r, opening))
+    }
+}
+
 struct Sector {
     number: u64,
     /// With what is wrong with it, if it cannot be read or opens the wrong leaves.
@@ -117,23 +140,8 @@ impl Post {
 
         let (first_partition, shape) = (partition.unwrap_or(0) as usize, Shape::replica(size));
         let read = |bytes: &[u8], number: u64, place: usize| {
-            let Vanilla { comm_r, openings, .. } = fields::binary(bytes)?;
-            let [opening]: [Opening; 1] =
-                openings.try_into().map_err(|_| "does not hold exactly one sector")?;
-            if !opening.paths.iter().all(|path| path.fits(&shape)) {
-                return Err(format!("does not have the paths of a {size} sector"));
-            }
-            if !opening
-                .paths
-                .iter()
-                .map(Path::position)
-                .eq(challenges(proof_type, randomness, number, place))
-            {
-                return Err(format!(
-                    "does not answer the challenges that this randomness gives a {proof_type}"
-                ));
-            }
-            Ok((comm_r, opening))
+            let leaves = challenges(proof_type, randomness, number, place);
+            fields::binary::<Vanilla>(bytes)?.opening(proof_type, &shape, &leaves)
         };
         let sectors = sectors.into_iter().enumerate().map(|(place, (number, (index, bytes)))| {
             let proof = read(bytes, number, first_partition * per_partition + place);

@@ -4,5 +4,6 @@
 
 pub mod damocles;
 pub mod lotus;
+pub mod readers;
 mod request;
-mod retries;
+pub mod retries;

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use crate::filecoin::Binary;
+use super::readers::Outcomes;
+use crate::filecoin::{Binary, Kind, ProofType};
 
 /// What Lotus and damocles call a sector, in their logs and their storage.
 pub fn sector_name(miner_id: u64, number: u64) -> String {
@@ -39,14 +40,43 @@ pub enum Request<'a> {
 
 #[derive(Serialize)]
 pub struct Post<'a> {
-    pub request_id: String,
-    pub registered_proof: String,
-    pub miner_id: u64,
-    pub randomness: String,
-    pub vanilla_proofs: Vec<Binary<'a>>,
+    request_id: String,
+    registered_proof: String,
+    miner_id: u64,
+    randomness: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    partition_index: Option<u32>,
+    vanilla_proofs: Vec<Binary<'a>>,
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    /// For at least one sector, of which none is faulty. Its id is the lowest sector's name, and the
+    /// highest one's number if that is another.
+    pub fn post(
+        proof_type: ProofType,
+        miner_id: u64,
+        randomness: [u8; 32],
+        partition_index: Option<u32>,
+        sectors: &'a Outcomes,
+    ) -> Self {
+        let mut numbers = sectors.keys();
+        let first = sector_name(miner_id, *numbers.next().expect("a PoSt has a sector"));
+        let post = Post {
+            request_id: numbers
+                .next_back()
+                .map_or(first.clone(), |last| format!("{first}..{last}")),
+            registered_proof: proof_type.to_string(),
+            miner_id,
+            randomness: hex::encode(randomness),
+            partition_index,
+            vanilla_proofs: sectors.values().flatten().map(|proof| Binary::Raw(proof)).collect(),
+        };
+        match proof_type.circuit.kind {
+            Kind::WinningPost => Self::WinningPost(post),
+            _ => Self::WindowPost(post),
+        }
+    }
+
     pub fn to_json(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("it holds only text and numbers")
     }

@@ -141,8 +141,7 @@ fn bad_input_gets_its_cause_and_other_calls_go_on() {
         ("SealCommit2", json!([{"ID": {"Miner": 1}}, "Bw=="]), -32602, "missing field `Number`"),
     ];
     for (method, params, code, cause) in refusals {
-        let error = worker.response(method, params)["error"].take();
-        assert!(error["code"] == code && error["message"].to_string().contains(cause), "{error}");
+        worker.fails(method, params, code, cause);
     }
     let (_, cut_short) = worker.post(&format!("Bearer {MINERS_TOKEN}"), r#"{"method": "#);
     assert_eq!(cut_short["error"]["code"], -32700);

@@ -64,11 +64,6 @@ fn earlier_call() -> Value {
     json!({"Sector": {"Miner": 1000, "Number": 9}, "ID": Uuid::new_v4()})
 }
 
-/// Whether the heartbeat succeeds.
-fn is_well(worker: &Worker) -> bool {
-    worker.response("Session", json!([])).get("error").is_none()
-}
-
 /// What `TaskTypes` gives, or null if it fails.
 fn task_types(worker: &Worker) -> Value {
     worker.response("TaskTypes", json!([]))["result"].take()
@@ -76,7 +71,7 @@ fn task_types(worker: &Worker) -> Value {
 
 fn terminate(worker: &Worker) {
     signal("TERM", worker.process.id().into());
-    until(|| !is_well(worker));
+    until(|| !worker.is_well());
 }
 
 #[test]
@@ -144,7 +139,7 @@ fn a_disabled_worker_finishes_its_calls_and_is_then_quiet() {
     until(|| scene.miner.state.lock().wakes >= 1);
     let call = commit2(&worker);
     worker.call("SetEnabled", json!([false]));
-    assert_eq!((worker.call("Enabled", json!([])), is_well(&worker)), (false.into(), false));
+    assert_eq!((worker.call("Enabled", json!([])), worker.is_well()), (false.into(), false));
     assert_eq!(task_types(&worker), Value::Null);
     thread::scope(|scope| {
         let quiet = scope.spawn(|| {
@@ -157,7 +152,7 @@ fn a_disabled_worker_finishes_its_calls_and_is_then_quiet() {
         assert!(quiet.join().unwrap());
     });
     worker.call("SetEnabled", json!([true]));
-    assert!(is_well(&worker));
+    assert!(worker.is_well());
     until(|| scene.miner.state.lock().wakes >= 2);
 }
 
@@ -168,7 +163,7 @@ fn it_asks_only_for_what_the_service_can_prove() {
     let mut command = scene.command();
     let (log, worker) = (Log::of(&mut command), Worker::start(&mut command));
     log.await_words("the worker asks for no tasks");
-    assert!(!is_well(&worker) && scene.miner.state.lock().joins.is_empty());
+    assert!(!worker.is_well() && scene.miner.state.lock().joins.is_empty());
 
     scene.service.lock().unready = vec!["snap"];
     log.await_words("joined the miner");
@@ -178,13 +173,13 @@ fn it_asks_only_for_what_the_service_can_prove() {
 
     // A call that the miner had made ready still comes, and waits.
     scene.service.lock().refusal = Some((401, "unauthorized"));
-    until(|| !is_well(&worker));
+    until(|| !worker.is_well());
     assert_eq!(task_types(&worker), Value::Null);
     let call = commit2(&worker);
     log.await_words("waiting for the service");
     scene.service.lock().refusal = None;
     scene.assert_proved(&call);
-    until(|| is_well(&worker) && scene.miner.state.lock().wakes >= 2);
+    until(|| worker.is_well() && scene.miner.state.lock().wakes >= 2);
 }
 
 #[test]
@@ -236,7 +231,7 @@ fn a_hung_disk_holds_up_only_the_calls_that_are_on_it() {
     mkfifoat(CWD, scene.file_of(&stored), Mode::RWXU).unwrap();
     let worker = scene.joined_worker();
     scene.assert_proved(&commit2(&worker));
-    assert!(is_well(&worker) && !scene.miner.has_result_of(&stored));
+    assert!(worker.is_well() && !scene.miner.has_result_of(&stored));
 
     fs::write(scene.file_of(&stored), r#"{"kind": "porep"}"#).unwrap();
     scene.assert_proved(&stored);
@@ -283,7 +278,7 @@ fn a_restart_keeps_the_session_and_reports_the_calls_that_it_has_lost() {
     scene.service.lock().is_held = true;
     let first = scene.joined_worker();
     let (session, kept) = (first.call("Session", json!([])), commit2(&first));
-    let address = first.url.replace("http://", "").replace("/rpc/v0", "");
+    let address = first.address();
     let again = |flag: &str| {
         let mut command = scene.miner.worker_command_at(&address, &scene.url, scene.data.path());
         let log = Log::of(command.arg(flag));

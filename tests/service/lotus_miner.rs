@@ -2,6 +2,7 @@
 
 use std::{
     io::{BufRead, BufReader},
+    ops::Deref,
     path::Path,
     process::{Child, Command, Stdio},
     sync::Arc,
@@ -42,6 +43,14 @@ pub struct MinerState {
     pub wakes: usize,
     /// What `WorkerJobs` gives.
     pub jobs: Map<String, Value>,
+    /// What its index gives for every sector but those that are `unlisted`.
+    pub copies: Vec<Value>,
+    pub unlisted: Vec<u64>,
+    /// The parameters of each `StorageFindSector`.
+    pub lookups: Vec<Value>,
+    pub index_is_down: bool,
+    /// Whether it gets no answer from its storage.
+    pub storage_is_down: bool,
 }
 
 pub struct Miner {
@@ -74,6 +83,14 @@ impl MinerState {
             "Filecoin.ActorAddress" => return Ok(json!("f01000")),
             "Filecoin.ActorSectorSize" if params[0] == "f01000" => return Ok(json!(2048)),
             "Filecoin.WorkerJobs" => return Ok(json!(self.jobs)),
+            "Filecoin.StorageFindSector" if self.index_is_down => return Err("the index is down"),
+            "Filecoin.StorageFindSector" => {
+                self.lookups.push(params.clone());
+                let is_listed = !self.unlisted.iter().any(|&number| params[0]["Number"] == number);
+                return Ok(json!(is_listed.then_some(&self.copies)));
+            }
+            "Filecoin.StorageStat" if self.storage_is_down => return Err("all endpoints failed"),
+            "Filecoin.StorageStat" => return Ok(json!({})),
             "Filecoin.SealingSchedDiag" => self.wakes += usize::from(params[0] == true),
             "Filecoin.WorkerConnect" => self.joins.push(params[0].as_str().unwrap().into()),
             _ => match self.refusal {
@@ -145,6 +162,11 @@ impl Miner {
         worker
     }
 
+    /// How often a session has joined.
+    pub fn joins_of(&self, session: &Endpoint) -> usize {
+        self.state.lock().joins.iter().filter(|url| **url == session.url).count()
+    }
+
     pub fn has_result_of(&self, call: &Value) -> bool {
         self.state.lock().results.iter().any(|found| found.1[0] == *call)
     }
@@ -157,18 +179,51 @@ impl Miner {
     }
 }
 
+/// A worker's process. It also stands for its session for sealing.
 pub struct Worker {
-    pub url: String,
+    sealing: Endpoint,
     pub process: Child,
+}
+
+/// Where the miner calls one session.
+pub struct Endpoint {
+    pub url: String,
+}
+
+impl Deref for Worker {
+    type Target = Endpoint;
+
+    fn deref(&self) -> &Endpoint {
+        &self.sealing
+    }
 }
 
 impl Worker {
     pub fn start(command: &mut Command) -> Self {
         let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        Self { url: format!("{}/rpc/v0", line.strip_prefix("listening on ").unwrap()), process }
+        let url = format!("{}/rpc/v0", line.strip_prefix("listening on ").unwrap());
+        Self { sealing: Endpoint { url }, process }
     }
 
+    /// Its `HOST:PORT`.
+    pub fn address(&self) -> String {
+        self.url.replace("http://", "").replace("/rpc/v0", "")
+    }
+
+    /// The session under this path.
+    pub fn at(&self, path: &str) -> Endpoint {
+        Endpoint { url: format!("http://{}{path}/rpc/v0", self.address()) }
+    }
+
+    pub fn get(&self, path: &str) -> String {
+        let agent: Agent = Agent::config_builder().proxy(None).build().into();
+        let response = agent.get(format!("http://{}{path}", self.address())).call();
+        response.unwrap().body_mut().read_to_string().unwrap()
+    }
+}
+
+impl Endpoint {
     /// The status, and the body if it is JSON.
     pub fn post(&self, authorization: &str, body: impl ToString) -> (u16, Value) {
         post(&self.url, authorization, body)
@@ -191,6 +246,29 @@ impl Worker {
         let mut response = self.response(method, params);
         assert!(response.get("error").is_none(), "{response}");
         response["result"].take()
+    }
+
+    #[track_caller]
+    pub fn error(&self, method: &str, params: Value) -> Value {
+        let mut response = self.response(method, params);
+        assert!(response.get("result").is_none(), "{response}");
+        response["error"].take()
+    }
+
+    #[track_caller]
+    pub fn fails(&self, method: &str, params: Value, code: i32, cause: &str) {
+        let error = self.error(method, params);
+        let message = error["message"].as_str().unwrap();
+        assert!(error["code"] == code && message.contains(cause), "{cause}: {error}");
+    }
+
+    /// Whether the heartbeat succeeds.
+    pub fn is_well(&self) -> bool {
+        self.response("Session", json!([])).get("error").is_none()
+    }
+
+    pub fn session_id(&self) -> Value {
+        self.call("ProcessSession", json!([]))
     }
 }
 

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 /// Serves a router until the tests end.
-fn serve_on(listener: TcpListener, router: Router) {
+pub fn serve_on(listener: TcpListener, router: Router) {
     listener.set_nonblocking(true).unwrap();
     thread::spawn(|| {
         tokio::runtime::Runtime::new().unwrap().block_on(async {

@@ -4,11 +4,11 @@
 //! A PoRep and a SnapDeals take a CPU long, so those that are proved here also serve as the tests of
 //! the Lotus worker with real proofs. The PoRep's job serves the damocles processor too.
 
-use std::{collections::BTreeMap, fs};
+use std::collections::BTreeMap;
 
 use cid::{Cid, multihash::Multihash};
 use filecoin_proofs_api::{
-    PrivateReplicaInfo, PublicReplicaInfo, RegisteredPoStProof, RegisteredUpdateProof, post,
+    PrivateReplicaInfo, PublicReplicaInfo, RegisteredPoStProof, post,
     seal::{self, SealPreCommitPhase2Output},
     update,
 };
@@ -18,7 +18,7 @@ use tempfile::TempDir;
 use crate::{
     damocles::Processor,
     lotus_miner::Miner,
-    sector::{PROVER, SEAL, Sector, TICKET, stage},
+    sector::{PROVER, SEAL, Sector, TICKET, UPDATE},
     support::{Server, decode, encode},
 };
 
@@ -76,17 +76,10 @@ fn its_porep_verifies() {
 
 #[test]
 fn its_update_verifies() {
-    const UPDATE: RegisteredUpdateProof = RegisteredUpdateProof::StackedDrg2KiBV1;
     let sector = Sector::seal(SECTOR);
-    let [key, key_cache, new, new_cache, data] =
-        ["replica", "cache", "new", "new-cache", "data"].map(|name| sector.path(name));
-    fs::create_dir(&new_cache).unwrap();
-    fs::write(&new, [0; 2048]).unwrap();
-    let pieces = stage(&sector.dir, "data", 0x5a);
-    let encoded = update::empty_sector_update_encode_into(
-        UPDATE, &new, &new_cache, &key, &key_cache, &data, &pieces,
-    )
-    .unwrap();
+    let [key, key_cache, new, new_cache] =
+        ["replica", "cache", "new", "new-cache"].map(|name| sector.path(name));
+    let encoded = sector.update();
     let (old, r_new, d_new) = (sector.commitments.comm_r, encoded.comm_r_new, encoded.comm_d_new);
     let vanilla = update::generate_partition_proofs(
         UPDATE, old, r_new, d_new, &key, &key_cache, &new, &new_cache,

@@ -29,7 +29,7 @@ fn exporting_to(collector: &TcpListener) -> Server {
     )
 }
 
-fn collect(listener: TcpListener) -> Receiver<Span> {
+pub fn collect(listener: TcpListener) -> Receiver<Span> {
     let (sender, spans) = mpsc::channel();
     let receive = move |body: Bytes| async move {
         let resources = ExportTraceServiceRequest::decode(body).unwrap().resource_spans;

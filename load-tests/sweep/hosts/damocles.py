@@ -10,10 +10,11 @@ from typing import IO
 
 from calls import Json
 from cases import Dependency, Manner
-from hosts.host import Answer, Host, Task
+from hosts.host import Answer, SectorHost, Task
 from hosts.protobuf import varint
 from hosts.sectors import write_sector
 from rig.assembly import Rig
+from rig.faults import Outage, strike_read_disk
 from rig.process import Process
 from rig.sick_disk import SickDisk
 from rules import Breach, Rule
@@ -42,7 +43,9 @@ def answer_of(line: Json) -> Answer:
     return Answer(proof, faulty_sectors=output.get("faults", []))
 
 
-class Damocles(Host):
+class Damocles(SectorHost):
+    exposed_sector = EXPOSED_SECTOR
+
     def __init__(self, rig: Rig) -> None:
         super().__init__(rig)
         self.process = rig.add(Process(rig.folder / "processor", rig.cleanup))
@@ -122,6 +125,9 @@ class Damocles(Host):
         sectors = [EXPOSED_SECTOR] + [SAFE_SECTOR] * (self.kind is Kind.WINDOW)
         # Each task has a seed of its own, so that it is a new job.
         return self.write(self.post(len(self.tasks), [] if is_bad else sectors))
+
+    def strike_storage(self) -> Outage:
+        return strike_read_disk(self.disk, self.rig.case.manner, self.storage)
 
     def send_safe_post(self) -> Task:
         return self.write(self.post(0, [SAFE_SECTOR]))

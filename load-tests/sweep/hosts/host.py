@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from rig.assembly import Rig
+from rig.faults import Outage
 from rig.process import Process
 
 
@@ -45,3 +46,18 @@ class Host(ABC):
     def asks_for_tasks(self) -> bool | None:
         """`None` if the protocol has no way to say."""
         return None
+
+
+class SectorHost(Host):
+    """A host whose proofd process reads sectors for PoSts."""
+
+    # The sector of `send` whose storage a fault may strike.
+    exposed_sector: int
+
+    @abstractmethod
+    def strike_storage(self) -> Outage:
+        """Starts the case's fault."""
+
+    @abstractmethod
+    def send_safe_post(self) -> Task:
+        """Sends a PoSt whose sectors are all on other storage."""

@@ -1,7 +1,7 @@
-"""The files of a sealed 2 KiB sector, put together from a sample WinningPoSt.
+"""What a sample PoSt shows of its 2 KiB sectors: their challenges, and the files of one.
 
-Its 66 Merkle paths each show eight of the sector's 64 leaves, and between them all. A PoSt does not
-bind a replica to a sector's number, so the same files serve for any sector.
+A WinningPoSt's 66 Merkle paths each show eight of the sector's 64 leaves, and between them all. A
+PoSt does not bind a replica to a sector's number, so the same files serve for any sector.
 """
 
 import struct
@@ -15,6 +15,13 @@ ARITY, NODE_BYTES = 8, 32
 HEAD = struct.Struct("<Q32sQQ")
 # A path has a shape, root, leaf and length, and two levels: each a count, siblings and a place.
 PATH = struct.Struct("<I32s32sQ" + 2 * f"Q{(ARITY - 1) * NODE_BYTES}sQ")
+
+
+def challenge_of(proof: bytes) -> tuple[int, bytes, list[int]]:
+    """The sector of a PoSt's vanilla proof, its comm_r, and the leaves that the proof opens."""
+    number, comm_r, _, count = HEAD.unpack_from(proof)
+    paths = PATH.iter_unpack(proof[HEAD.size : HEAD.size + count * PATH.size])
+    return number, comm_r, [ARITY * group + place for *_, place, _, _, group in paths]
 
 
 def write_sector(winning_post: Json, folder: Path) -> Json:

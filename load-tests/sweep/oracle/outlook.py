@@ -76,7 +76,7 @@ class Outlook:
         return set()
 
     def can_prove(self, kind: Kind) -> bool:
-        """Whether the sick service must take a new job of this kind, and prove it."""
-        if self.case.dependency is Dependency.SERVICE:
+        """Whether a new job of this kind must reach the sick service, and be proved there."""
+        if self.case.dependency in (Dependency.SERVICE, Dependency.INDEX):
             return False
         return not self.obstacles(kind) and (kind.is_post or not self.store_fault)

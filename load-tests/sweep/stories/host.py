@@ -4,9 +4,10 @@ import functools
 
 from cases import Dependency, Deployment, Manner, Moment
 from hosts.curio import Curio
-from hosts.damocles import EXPOSED_SECTOR, Damocles
-from hosts.host import Host, Task
-from hosts.lotus import Lotus
+from hosts.damocles import Damocles
+from hosts.host import Host, SectorHost, Task
+from hosts.lotus import LotusSealing, Miner
+from hosts.lotus_posts import LotusPosts
 from oracle.checks import Oracle
 from oracle.ledger import is_proof
 from oracle.signs import Signs
@@ -17,7 +18,7 @@ from samples import Kind
 from stories.service import await_preloading
 from waiting import NOTICE_SECONDS, PROOF_SECONDS
 
-# Storage with one of these has lost its sectors, as far as a processor can tell.
+# Storage with one of these has lost its sectors, as far as their reader can tell.
 LASTING = (Manner.FAILS, Manner.HANGS, Manner.VANISHES)
 
 
@@ -64,7 +65,7 @@ class HostStory:
             return any(job["status"] == "running" or not is_running for job in self.service.jobs())
 
         self.oracle.require(Rule.STAGING, "the service holds the task's job", is_held)
-        if isinstance(host, Lotus):
+        if isinstance(host, LotusSealing):
             self.oracle.require(Rule.STAGING, "the call is stored", lambda: host.has_stored(task))
         return task
 
@@ -76,16 +77,17 @@ class HostStory:
     def strike(self) -> Outage:
         self.oracle.note_loaded_keys()
         host, manner = self.host, self.case.manner
-        if self.case.dependency is Dependency.WORKER_DISK and isinstance(host, Lotus):
+        if self.case.dependency is Dependency.WORKER_DISK and isinstance(host, LotusSealing):
             return faults.strike_disk(host.disk, manner, host.data)
-        if self.case.dependency is Dependency.STORAGE and isinstance(host, Damocles):
-            return faults.strike_read_disk(host.disk, manner, host.storage)
+        is_of_sectors = self.case.dependency in (Dependency.STORAGE, Dependency.INDEX)
+        if is_of_sectors and isinstance(host, SectorHost):
+            return host.strike_storage()
         return faults.strike(self.oracle.rig)
 
     def strike_at_moment(self) -> Outage:
         host, moment = self.host, self.case.moment
         if moment is Moment.START:
-            if isinstance(host, Lotus):
+            if isinstance(host, LotusSealing):
                 self.start_host()
                 self.hold_task(is_running=False)
                 host.process.kill()
@@ -95,7 +97,7 @@ class HostStory:
             self.start_host()
             if moment is not Moment.ARRIVES:
                 self.hold_task(is_running=moment is not Moment.WAITS)
-            if moment is Moment.DRAINS and isinstance(host, Lotus):
+            if moment is Moment.DRAINS and isinstance(host, Miner):
                 # After this heartbeat, the worker must reckon with the miner's calls for 15 s.
                 host.asks_for_tasks()
                 host.process.terminate()
@@ -109,7 +111,7 @@ class HostStory:
         if self.case.moment is Moment.DRAINS and isinstance(self.host, Damocles):
             self.host.close_input()
 
-    def bear_sick_storage(self, outage: Outage, host: Damocles) -> None:
+    def bear_sick_storage(self, outage: Outage, host: SectorHost) -> None:
         """Only a sector on the sick storage may be faulty, and only if the fault lasts."""
         oracle, manner = self.oracle, self.case.manner
         unaffected = list(self.tasks)
@@ -125,9 +127,9 @@ class HostStory:
             answer = exposed.answer
             assert answer
             if self.case.kind is Kind.WINDOW:
-                is_blamed = answer.faulty_sectors == [EXPOSED_SECTOR]
+                is_blamed = answer.faulty_sectors == [host.exposed_sector]
             else:
-                is_blamed = f"sector {EXPOSED_SECTOR}" in (answer.error or "")
+                is_blamed = f"sector {host.exposed_sector}" in (answer.error or "")
             oracle.check(Rule.HOSTS, is_blamed, f"a task with a lost sector gets {answer}")
 
     def bear_fault(self, outage: Outage) -> None:
@@ -138,14 +140,14 @@ class HostStory:
         self.end_input()
         oracle.has_struck(outage)
         can_prove = oracle.outlook.can_prove(case.kind)
-        if case.moment is Moment.DRAINS and isinstance(host, Lotus):
+        if case.moment is Moment.DRAINS and isinstance(host, LotusSealing):
             # A worker stays for a call that is only in its memory, until it has delivered that.
             oracle.exits(host.process, {0}, PROOF_SECONDS if can_prove else NOTICE_SECONDS)
         elif can_prove:
             # A call of the process before may be on the sick disk.
             is_stored = (case.moment, case.dependency) == (Moment.START, Dependency.WORKER_DISK)
             self.are_answered(Rule.HOSTS, *([newest] if is_stored else self.tasks))
-            self.asks_for_tasks(Rule.HOSTS, True)
+            self.asks_for_tasks(Rule.HOSTS, case.moment is not Moment.DRAINS)
         else:
             wanted: Signs = {
                 f"the task {task.mark} waits": functools.partial(self.waits, task)
@@ -164,17 +166,17 @@ class HostStory:
         self.service.start()
         await_preloading(oracle)
         outage = self.strike_at_moment()
-        if case.dependency is Dependency.STORAGE and isinstance(host, Damocles):
+        if case.dependency is Dependency.STORAGE and isinstance(host, SectorHost):
             self.bear_sick_storage(outage, host)
         else:
             self.bear_fault(outage)
 
         outage.mend()
         self.release()
-        if case.moment is Moment.DRAINS and isinstance(host, Lotus):
+        if case.moment is Moment.DRAINS and isinstance(host, LotusSealing):
             host.start()
         self.are_answered(Rule.RECOVERS, *self.tasks)
-        if case.moment is Moment.DRAINS and isinstance(host, Damocles):
+        if case.moment is Moment.DRAINS and isinstance(host, SectorHost):
             oracle.exits(host.process, {0}, NOTICE_SECONDS)
             return
         self.asks_for_tasks(Rule.RECOVERS, True)
@@ -185,8 +187,8 @@ class HostStory:
 
 
 def run(oracle: Oracle) -> None:
-    hosts: dict[Deployment, type[Lotus | Damocles | Curio]] = {
-        Deployment.LOTUS: Lotus,
+    hosts: dict[Deployment, type[LotusSealing | LotusPosts | Damocles | Curio]] = {
+        Deployment.LOTUS: LotusPosts if oracle.case.kind.is_post else LotusSealing,
         Deployment.PROCESSOR: Damocles,
         Deployment.CURIO: Curio,
     }

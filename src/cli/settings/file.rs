@@ -16,6 +16,8 @@ use crate::{
     secrets::is_name,
 };
 
+const SECTIONS: &str = "[named_tokens.NAME] and [miners.NAME]";
+
 #[derive(Default)]
 pub struct File {
     pub path: PathBuf,
@@ -85,7 +87,7 @@ fn unknown_key(key: &str, value: &Value, settings: &[Setting]) -> String {
     if value.is_table() {
         let name = if is_name(key) { format!("[{key}]") } else { "it".into() };
         return format!(
-            "{name} is a section, and the only ones are [named_tokens.NAME]: remove its heading"
+            "{name} is a section, and the only ones are {SECTIONS}: remove its heading"
         );
     }
     let flag = key.replace('_', "-").to_lowercase();
@@ -99,7 +101,9 @@ fn unknown_key(key: &str, value: &Value, settings: &[Setting]) -> String {
 fn words_of(setting: &Setting, value: Value) -> Result<Vec<String>> {
     let values = match value {
         Value::Array(values) => values,
-        Value::Table(_) if setting.flag == "named-tokens" => return Ok(vec![value.to_string()]),
+        Value::Table(_) if ["named-tokens", "miners"].contains(&setting.flag) => {
+            return Ok(vec![value.to_string()]);
+        }
         one => vec![one],
     };
     let is_list = setting.arg.get_value_delimiter().is_some();
@@ -108,7 +112,7 @@ fn words_of(setting: &Setting, value: Value) -> Result<Vec<String>> {
     let word = |value: Value| match value {
         Value::String(text) => Ok(text),
         Value::Table(_) | Value::Array(_) => {
-            bail!("it takes no section or table: the only sections are [named_tokens.NAME]")
+            bail!("it takes no section or table: the only sections are {SECTIONS}")
         }
         Value::Boolean(_) if is_text || takes::<ByteSize>(setting.arg) => {
             bail!("it is not a switch: give its value in quotes, or leave it out")

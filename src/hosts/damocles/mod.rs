@@ -9,7 +9,6 @@
 mod pipes;
 mod post;
 mod processor;
-mod readers;
 mod replica;
 mod sealing;
 

@@ -2,20 +2,20 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use filecoin_proofs_api::{SectorId, post};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::warn;
 
-use super::{
-    readers::{Limits, Read, read_all},
-    replica::{Replica, Unread},
-};
+use super::replica::{OtherRows, Replica};
 use crate::{
-    filecoin::{Binary, Kind, ProofType, fields::prover_id_of},
-    hosts::request::{Post, Request, sector_name},
+    filecoin::{Kind, ProofType, fields::prover_id_of},
+    hosts::{
+        readers::{Limits, Outcomes, Read, read_all},
+        request::Request,
+    },
 };
 
 #[derive(Deserialize)]
@@ -28,14 +28,10 @@ pub struct Task {
 
 /// A task's sectors, read.
 struct Opened {
-    /// The lowest sector's name, and the highest one's number if that is another.
-    request_id: String,
     proof_type: ProofType,
     miner_id: u64,
     randomness: [u8; 32],
-    vanilla_proofs: Vec<Vec<u8>>,
-    /// The sectors that gave no vanilla proof, and why.
-    faults: BTreeMap<u64, Error>,
+    sectors: Outcomes,
 }
 
 impl Opened {
@@ -54,10 +50,6 @@ impl Opened {
         let mut randomness = task.seed;
         randomness[31] &= 0x3f;
         let sectors: Vec<SectorId> = replicas.keys().copied().collect();
-        let mut request_id = sector_name(task.miner_id, sectors[0].into());
-        if let [_, .., last] = sectors[..] {
-            request_id += &format!("..{}", u64::from(last));
-        }
         let leaves = post::generate_fallback_sector_challenges(
             proof_type.post(),
             &randomness,
@@ -68,36 +60,24 @@ impl Opened {
             replicas[&sector.into()].vanilla_proof(proof_type, &leaves[&sector.into()])
         });
         let numbers: Vec<u64> = sectors.into_iter().map(u64::from).collect();
-        let outcomes = read_all(&numbers, &read, limits)?;
-        let is_any_sound = outcomes.values().any(Result::is_ok);
-        let (mut vanilla_proofs, mut faults) = (Vec::new(), BTreeMap::new());
-        for (sector, outcome) in outcomes {
-            match outcome {
-                Ok(proof) => vanilla_proofs.push(proof),
-                Err(Unread::Faulty(cause)) => drop(faults.insert(sector, cause)),
-                // The setting suits another sector, so it is this one's files that differ.
-                Err(Unread::OtherRows(cause)) if is_any_sound => drop(faults.insert(sector, cause)),
-                Err(Unread::OtherRows(cause) | Unread::Shortage(cause)) => return Err(cause),
+        let sectors = read_all(&numbers, &read, limits)?;
+        // If the setting suits another sector, it is this one's files that differ.
+        if sectors.values().all(Result::is_err) {
+            let mut causes = sectors.values().filter_map(|outcome| outcome.as_ref().err());
+            if let Some(cause) = causes.find(|cause| cause.is::<OtherRows>()) {
+                bail!("{cause}");
             }
         }
-        Ok(Self {
-            request_id,
-            proof_type,
-            miner_id: task.miner_id,
-            randomness,
-            vanilla_proofs,
-            faults,
-        })
+        Ok(Self { proof_type, miner_id: task.miner_id, randomness, sectors })
     }
 
-    fn request(&self) -> Post<'_> {
-        Post {
-            request_id: self.request_id.clone(),
-            registered_proof: self.proof_type.to_string(),
-            miner_id: self.miner_id,
-            randomness: hex::encode(self.randomness),
-            vanilla_proofs: self.vanilla_proofs.iter().map(|proof| Binary::Raw(proof)).collect(),
-        }
+    /// The sectors that gave no vanilla proof, and why.
+    fn faults(&self) -> impl Iterator<Item = (u64, &Error)> {
+        self.sectors.iter().filter_map(|(&sector, outcome)| Some((sector, outcome.as_ref().err()?)))
+    }
+
+    fn request(&self) -> Request<'_> {
+        Request::post(self.proof_type, self.miner_id, self.randomness, None, &self.sectors)
     }
 }
 
@@ -108,13 +88,15 @@ pub fn window(
     prove: impl Fn(Request) -> Result<Vec<u8>>,
 ) -> Result<Value> {
     let opened = Opened::new(Kind::WindowPost, task, limits)?;
-    for (sector, error) in &opened.faults {
+    let mut faults = Vec::new();
+    for (sector, error) in opened.faults() {
         warn!(sector, cause = format!("{error:#}"), "a sector is faulty");
+        faults.push(sector);
     }
-    if !opened.faults.is_empty() {
-        return Ok(json!({"proofs": [], "faults": Vec::from_iter(opened.faults.keys())}));
+    if !faults.is_empty() {
+        return Ok(json!({"proofs": [], "faults": faults}));
     }
-    let proof = prove(Request::WindowPost(opened.request()))?;
+    let proof = prove(opened.request())?;
     Ok(json!({"proofs": [BASE64_STANDARD.encode(proof)], "faults": []}))
 }
 
@@ -123,10 +105,10 @@ pub fn winning(
     limits: Limits,
     prove: impl Fn(Request) -> Result<Vec<u8>>,
 ) -> Result<Value> {
-    let mut opened = Opened::new(Kind::WinningPost, task, limits)?;
-    if let Some((sector, error)) = opened.faults.pop_first() {
-        return Err(error.context(format!("sector {sector} is faulty")));
+    let opened = Opened::new(Kind::WinningPost, task, limits)?;
+    if let Some((sector, error)) = opened.faults().next() {
+        bail!("sector {sector} is faulty: {error:#}");
     }
-    let proof = prove(Request::WinningPost(opened.request()))?;
+    let proof = prove(opened.request())?;
     Ok(json!({"proofs": [BASE64_STANDARD.encode(proof)]}))
 }

@@ -17,18 +17,22 @@ use uuid::Uuid;
 
 use super::{
     pipes::{output_closed, write_line},
-    post,
-    readers::Limits,
-    sealing,
+    post, sealing,
 };
 use crate::{
     client::Client,
     filecoin::{Kind, json},
-    hosts::{request::Request, retries::spawn},
+    hosts::{
+        readers::{Hangs, Limits, cores},
+        request::Request,
+        retries::spawn,
+    },
 };
 
 /// Between two looks at the service.
 const LOOK_PERIOD: Duration = Duration::from_mins(1);
+/// How many sectors are read at once, at least. Lotus reads as many.
+const LEAST_PLACES: usize = 32;
 
 /// By damocles's names.
 #[derive(Clone, Copy, ValueEnum)]
@@ -152,7 +156,8 @@ impl Processor {
     fn output(&self, task: &[u8]) -> Result<Value> {
         const NAME: &str = "the task";
         let Self { retry_timeout, read_timeout, .. } = *self;
-        let limits = Limits { read_timeout, retry_timeout };
+        let (places, hangs) = (LEAST_PLACES.max(cores()), Hangs::AreLeftAfter(read_timeout));
+        let limits = Limits { places, hangs, retry_timeout };
         let prove = |request: Request| {
             Ok(self.client.prove(&request.to_json(), Uuid::new_v4(), retry_timeout)?)
         };

@@ -7,7 +7,6 @@ use blstrs::Scalar;
 use filecoin_hashers::{Domain, HashFunction, poseidon::PoseidonFunction};
 use filecoin_proofs::{StoreConfig, with_shape};
 use filecoin_proofs_api::{PrivateReplicaInfo, post};
-use rustix::io::Errno;
 use serde::Deserialize;
 use storage_proofs_core::{
     cache_key::CacheKey,
@@ -17,14 +16,13 @@ use storage_proofs_core::{
 };
 use storage_proofs_porep::stacked::PersistentAux;
 
-use crate::filecoin::{ProofType, SectorSize};
+use crate::{
+    filecoin::{ProofType, SectorSize},
+    hosts::readers::{self, Unread},
+};
 
 /// The arity of a replica's base trees.
 const ARITY: usize = 8;
-/// The errors that say what the process lacks, and nothing about the file that it was reading.
-/// A lack of memory is another, which does not always have a number.
-const SHORTAGES: [Errno; 5] =
-    [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::AGAIN, Errno::INTR];
 
 /// Upstream reads its settings when it first needs one, and panics then if any is bad. Amid a task,
 /// that would look like damage to every sector.
@@ -47,21 +45,17 @@ pub struct Replica {
     sealed_file: PathBuf,
 }
 
-/// Why a sector gave no vanilla proof.
-pub enum Unread {
-    /// Its files are missing, damaged or hung.
-    Faulty(Error),
-    /// Its trees were made with another `FIL_PROOFS_ROWS_TO_DISCARD` than this process has.
-    OtherRows(Error),
-    /// The process lacked open files, memory or threads.
-    Shortage(Error),
+/// A sector's trees were made with another `FIL_PROOFS_ROWS_TO_DISCARD` than this process has.
+#[derive(Debug, thiserror::Error)]
+#[error("the trees in {cache_dir:?} need FIL_PROOFS_ROWS_TO_DISCARD={found}, and it is {expected}")]
+pub struct OtherRows {
+    cache_dir: PathBuf,
+    found: usize,
+    expected: usize,
 }
 
 fn is_shortage(error: &Error) -> bool {
-    error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|cause| {
-        cause.kind() == io::ErrorKind::OutOfMemory
-            || Errno::from_io_error(cause).is_some_and(|number| SHORTAGES.contains(&number))
-    })
+    error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(readers::is_shortage)
 }
 
 /// How many base trees a replica has. Each is one file.
@@ -92,10 +86,8 @@ impl Replica {
             let expected = default_rows_to_discard(tree_leaves, ARITY);
             match discarded_rows(tree_leaves, tree_bytes) {
                 Some(found) if found != expected && !is_shortage(&error) => {
-                    Unread::OtherRows(anyhow!(
-                        "the trees in {:?} need FIL_PROOFS_ROWS_TO_DISCARD={found}, and it is {expected}",
-                        self.cache_dir
-                    ))
+                    let cache_dir = self.cache_dir.clone();
+                    Unread::Faulty(OtherRows { cache_dir, found, expected }.into())
                 }
                 _ => blame(error),
             }

@@ -4,12 +4,42 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use ureq::http::{HeaderValue, Uri};
+use url::{Host, Url};
 
 /// Where a miner's API is, and a token for it.
 pub struct ApiInfo {
     pub(super) token: String,
     /// Of the JSON-RPC endpoint.
     pub(super) url: String,
+}
+
+/// Whether a URL's host means the machine of whoever reads it.
+fn is_local(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(ip)) => ip.is_loopback() || ip.is_unspecified(),
+        Some(Host::Ipv6(ip)) => ip.is_loopback() || ip.is_unspecified(),
+        Some(Host::Domain(name)) => name == "localhost",
+        None => false,
+    }
+}
+
+impl ApiInfo {
+    pub fn has_address_of(&self, other: &Self) -> bool {
+        self.url == other.url
+    }
+
+    /// A URL of the miner's index, as this machine must call it.
+    ///
+    /// By default a miner lists its own storage at 127.0.0.1. From another machine that would send
+    /// the token to whatever listens there, so it stands for the miner's host.
+    pub(super) fn storage_url(&self, listed: &str) -> String {
+        let moved = || {
+            let miner = Url::parse(&self.url).ok().filter(|miner| !is_local(miner))?;
+            let mut storage = Url::parse(listed).ok().filter(is_local)?;
+            storage.set_host(miner.host_str()).ok().map(|()| storage.to_string())
+        };
+        moved().as_deref().unwrap_or(listed).trim_end_matches('/').into()
+    }
 }
 
 /// Lotus serves plain HTTP and WebSockets on one port, so either sort of address names it.
@@ -73,6 +103,37 @@ mod tests {
         for (address, base) in cases {
             let ApiInfo { token, url } = format!("a.b.c:{address}").parse().unwrap();
             assert_eq!((&*token, url), ("a.b.c", format!("{base}/rpc/v0")));
+        }
+    }
+
+    #[test]
+    fn loopback_in_the_index_is_the_miners_host() {
+        let cases = [
+            (
+                "/ip4/10.0.0.1/tcp/2345",
+                "http://127.0.0.1:2345/remote",
+                "http://10.0.0.1:2345/remote",
+            ),
+            (
+                "/ip6/fd00::1/tcp/2345",
+                "http://0.0.0.0:3456/remote/",
+                "http://[fd00::1]:3456/remote",
+            ),
+            ("http://miner.example", "http://localhost:1/remote", "http://miner.example:1/remote"),
+            (
+                "/ip4/10.0.0.1/tcp/2345",
+                "http://10.0.0.2:3456/remote",
+                "http://10.0.0.2:3456/remote",
+            ),
+            (
+                "/ip4/127.0.0.1/tcp/2345",
+                "http://127.0.0.2:3456/remote",
+                "http://127.0.0.2:3456/remote",
+            ),
+        ];
+        for (miner, listed, called) in cases {
+            let api: ApiInfo = format!("a.b.c:{miner}").parse().unwrap();
+            assert_eq!(api.storage_url(listed), called);
         }
     }
 

@@ -1,4 +1,4 @@
-//! The miner's calls for a proof: their ids, and their parameters as requests to the service.
+//! The miner's calls for sealing: their ids, and their parameters as requests to the service.
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -9,6 +9,16 @@ use crate::{
     filecoin::{Binary, Circuit, Invalid, Kind, ProofType, Text, json},
     hosts::request::{Request, sector_name},
 };
+
+/// A kind's name in the miner's schedulers.
+pub fn task_type(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Porep => "seal/v0/commit/2",
+        Kind::Snap => "seal/v0/provereplicaupdate/2",
+        Kind::WindowPost => "post/v0/windowproof",
+        Kind::WinningPost => "post/v0/winningproof",
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
@@ -35,14 +45,6 @@ impl Task {
         match self {
             Self::Commit2 => Kind::Porep,
             Self::ReplicaUpdate2 => Kind::Snap,
-        }
-    }
-
-    /// Its name in the miner's scheduler.
-    pub fn task_type(self) -> &'static str {
-        match self {
-            Self::Commit2 => "seal/v0/commit/2",
-            Self::ReplicaUpdate2 => "seal/v0/provereplicaupdate/2",
         }
     }
 
@@ -88,10 +90,10 @@ pub fn parameter<'a, T: Deserialize<'a>>(name: &str, raw: &'a RawValue) -> Resul
         .ok_or_else(|| Invalid::Malformed(format!("{name} is empty")))
 }
 
-#[derive(Deserialize)]
-struct Cid {
+#[derive(PartialEq, Deserialize, Serialize)]
+pub struct Cid {
     #[serde(rename = "/")]
-    text: String,
+    pub text: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]

@@ -1,9 +1,9 @@
-//! What the worker tells the miner about itself.
+//! What a session tells the miner about itself.
 
 use serde_json::{Map, Value, json};
 use uuid::{Builder, Uuid};
 
-use super::call::Task;
+use super::call::task_type;
 use crate::filecoin::Kind;
 
 /// No task is said to take any of it, but the miner divides by a worker's memory.
@@ -14,6 +14,7 @@ pub struct Description {
     pub url: String,
     /// What the miner lists this worker as.
     pub name: String,
+    pub kinds: &'static [Kind],
     /// How many calls the miner may have open at once.
     pub max_tasks: u16,
 }
@@ -21,16 +22,17 @@ pub struct Description {
 impl Description {
     /// Lotus's `WorkerInfo`. By the miner's own table, one 32 GiB task takes up to 150 GiB and a whole
     /// GPU. Here a task takes one "CPU" and nothing else, so the CPUs are the number of tasks at once,
-    /// of both types together.
+    /// of all types together.
     pub(super) fn info(&self) -> Value {
         let one_task = json!({
             "MinMemory": 0, "MaxMemory": 0, "BaseMinMemory": 0, "GPUUtilization": 0,
             "MaxParallelism": 1, "MaxParallelismGPU": 0, "MaxConcurrent": 0,
         });
+        // The table goes by the type that a sector was sealed with, also for a PoSt.
         let by_seal_type: Map<_, _> =
             Kind::Porep.types().map(|seal| (seal.number().to_string(), one_task.clone())).collect();
         let by_task: Value =
-            Task::ALL.into_iter().map(|task| (task.task_type(), by_seal_type.clone())).collect();
+            self.kinds.iter().map(|&kind| (task_type(kind), by_seal_type.clone())).collect();
         json!({
             "Hostname": self.name,
             "IgnoreResources": false,
@@ -41,10 +43,8 @@ impl Description {
         })
     }
 
-    /// The miner's id for this worker. It is the same after a restart, because a miner that finds a
-    /// new session at a URL forgets the tasks that it was just assigning to the old one. It changes
-    /// with the description, which the miner reads only once for each session.
-    pub(super) fn session(&self) -> Uuid {
+    /// An id that changes only with the description.
+    pub(super) fn digest(&self) -> Uuid {
         let described = json!([self.url, self.info()]).to_string();
         let digest = blake2b_simd::blake2b(described.as_bytes());
         let bytes = digest.as_bytes().first_chunk().expect("a digest has 64 bytes");

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use super::{
-    Worker,
+    Scheduler, Worker,
     call_folder::{CallFolder, InUse},
     open_calls::{Differences, Storage},
 };
@@ -37,10 +37,16 @@ struct Keeper {
 
 impl Worker {
     /// Starts the keeper. Of the folder's faults, only another worker's use of it is an error.
+    ///
+    /// With sealing off, no folder is made, and the calls in one that is there are still finished.
     pub fn keep_calls(self: &Arc<Self>, data_dir: &Path) -> Result<()> {
-        let dir = data_dir.join("lotus-calls");
+        let dir = self.settings.call_folder(data_dir);
+        let is_sealing = self.settings.schedulers.contains(&Scheduler::Sealing);
         let (worker, (tell, opened)) = (self.clone(), mpsc::channel());
         thread::Builder::new().name("keeper".into()).spawn(move || {
+            if !is_sealing && !dir.exists() {
+                return drop(tell.send(None));
+            }
             let (folder, error) = match CallFolder::open(&dir) {
                 Ok(folder) => (Some(folder), None),
                 Err(error) => (None, Some(error)),

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    fmt,
     time::Duration,
 };
 
@@ -12,17 +13,28 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use ureq::{
     Agent,
+    config::ConfigBuilder,
     http::{StatusCode, header},
+    typestate::AgentScope,
 };
 use uuid::Uuid;
 
 use super::{
     ApiInfo,
-    call::{Call, CallError, SectorId, Task},
+    call::{Call, CallError, SectorId, Task, task_type},
 };
 use crate::{filecoin::SectorSize, secrets::masked_url};
 
 const CALL_TIME: Duration = Duration::from_secs(30);
+/// For a call that asks only whether something can be used.
+pub const PROBE_TIME: Duration = Duration::from_secs(5);
+/// Enough for each read of a partition to find a connection open.
+const IDLE_CONNECTIONS: usize = 256;
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// Lotus's `SectorFileType` for a replica with its cache, as sealed and as SnapDeals has updated it.
+const SEALED_FILES: u8 = 2 | 4;
+const UPDATED_FILES: u8 = 8 | 16;
 
 /// The miner's errors for a call that has a result already: one that was delivered though the answer
 /// was lost, or that of `lotus-miner sealing abort`.
@@ -32,10 +44,10 @@ const HAS_RESULT: [&str; 2] = ["already reported", "already has a response"];
 pub enum MinerError {
     #[error("cannot reach the miner at {url}: {cause}")]
     Unreachable { url: String, cause: String },
-    #[error("the miner refuses the token in MINER_API_INFO")]
+    #[error("the miner refuses the token in MINER_API_INFO, or in its section's api_info")]
     Unauthorized,
     #[error(
-        "the token in MINER_API_INFO lacks the permission admin: use `lotus-miner auth api-info --perm admin`"
+        "the miner's token lacks the permission admin: use `lotus-miner auth api-info --perm admin`"
     )]
     NotAdmin,
     #[error("the miner answers {method} with: {message}")]
@@ -67,6 +79,30 @@ struct CallId {
     id: Uuid,
 }
 
+/// Lotus's `SectorStorageInfo`.
+#[derive(Deserialize)]
+struct StorageInfo {
+    #[serde(rename = "ID")]
+    id: String,
+    #[serde(rename = "BaseURLs")]
+    base_urls: Option<Vec<String>>,
+}
+
+/// Where a copy of a sector can be asked for.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Location {
+    /// As `lotus-miner storage list` shows it.
+    pub storage_id: String,
+    /// Of one of the servers that have that storage.
+    pub url: String,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&masked_url(&self.url))
+    }
+}
+
 #[derive(Deserialize)]
 struct Response {
     #[serde(default)]
@@ -86,19 +122,43 @@ pub struct Miner {
     admin_tokens: Mutex<HashSet<String>>,
 }
 
+/// For calls to Lotus's servers, of which a PoSt makes many at once.
+pub fn agent_config() -> ConfigBuilder<AgentScope> {
+    Agent::config_builder()
+        .http_status_as_error(false)
+        .proxy(None)
+        .max_idle_connections(IDLE_CONNECTIONS)
+        .max_idle_connections_per_host(IDLE_CONNECTIONS)
+        .input_buffer_size(BUFFER_BYTES)
+        .output_buffer_size(BUFFER_BYTES)
+}
+
 impl Miner {
     pub fn new(api: ApiInfo) -> Self {
-        let config = Agent::config_builder().timeout_global(Some(CALL_TIME));
-        let agent = config.http_status_as_error(false).proxy(None).build().into();
-        Self { agent, api, admin_tokens: Mutex::default() }
+        Self { agent: agent_config().build().into(), api, admin_tokens: Mutex::default() }
+    }
+
+    /// The admin token, which the miner's storage takes too.
+    pub(super) fn token(&self) -> &str {
+        &self.api.token
     }
 
     fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, MinerError> {
+        self.call_within(CALL_TIME, method, params)
+    }
+
+    fn call_within<T: DeserializeOwned>(
+        &self,
+        limit: Duration,
+        method: &str,
+        params: Value,
+    ) -> Result<T, MinerError> {
         let ApiInfo { token, url } = &self.api;
         let unreachable = |cause: String| MinerError::Unreachable { url: masked_url(url), cause };
         let name = format!("Filecoin.{method}");
         let request = json!({"jsonrpc": "2.0", "id": 1, "method": name, "params": params});
         let post = self.agent.post(url).header(header::AUTHORIZATION, format!("Bearer {token}"));
+        let post = post.config().timeout_global(Some(limit)).build();
         let (status, body) = (post.content_type("application/json").send(request.to_string()))
             .and_then(|mut got| Ok((got.status(), got.body_mut().read_to_vec()?)))
             .map_err(|error| unreachable(error.to_string()))?;
@@ -133,6 +193,37 @@ impl Miner {
         })
     }
 
+    /// Every location that the miner's index has for a sector's files.
+    pub(super) fn find(
+        &self,
+        sector: SectorId,
+        is_updated: bool,
+        limit: Duration,
+    ) -> Result<Vec<Location>, MinerError> {
+        let params =
+            json!([sector, if is_updated { UPDATED_FILES } else { SEALED_FILES }, 0, false]);
+        let found: Option<Vec<StorageInfo>> =
+            self.call_within(limit.min(CALL_TIME), "StorageFindSector", params)?;
+        let locations = found.into_iter().flatten().flat_map(|StorageInfo { id, base_urls }| {
+            let at = move |url: String| Location {
+                storage_id: id.clone(),
+                url: self.api.storage_url(&url),
+            };
+            base_urls.into_iter().flatten().map(at)
+        });
+        Ok(locations.collect())
+    }
+
+    /// Succeeds if the index answers.
+    pub(super) fn check_index(&self) -> Result<(), MinerError> {
+        self.find(SectorId { miner: 0, number: 0 }, false, PROBE_TIME).map(drop)
+    }
+
+    /// Whether the miner gets an answer from the storage of a location.
+    pub(super) fn reaches(&self, location: &Location) -> bool {
+        self.call_within::<Value>(PROBE_TIME, "StorageStat", json!([location.storage_id])).is_ok()
+    }
+
     /// Whether the miner made this token, with the permission `admin`.
     pub(super) fn is_admin(&self, token: &str) -> Result<bool, MinerError> {
         if self.admin_tokens.lock().contains(token) {
@@ -165,7 +256,7 @@ impl Miner {
     pub(super) fn awaited_calls(&self, session: Uuid) -> Result<Vec<Call>, MinerError> {
         let mut by_worker: HashMap<Uuid, Vec<WorkerJob>> = self.call("WorkerJobs", json!([]))?;
         let awaited = |WorkerJob { call: CallId { sector, id }, task, run_wait }| {
-            let task = Task::ALL.into_iter().find(|known| known.task_type() == task)?;
+            let task = Task::ALL.into_iter().find(|known| task_type(known.kind()) == task)?;
             (run_wait == 0).then_some(Call { task, sector, id })
         };
         Ok(by_worker.remove(&session).into_iter().flatten().filter_map(awaited).collect())

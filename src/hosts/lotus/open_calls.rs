@@ -1,4 +1,4 @@
-//! The calls whose results the miner has not taken yet, and the worker's exchanges with the miner.
+//! The calls for sealing whose results the miner has not taken yet, and the worker's exchanges with the miner.
 //!
 //! This is the record that the worker acts on. The call folder is only a copy of it for the next process.
 
@@ -103,6 +103,10 @@ impl OpenCalls {
             state.closed.insert(call);
             state.is_changed = true;
         });
+    }
+
+    pub fn count(&self) -> usize {
+        self.state.lock().open.len()
     }
 
     pub fn is_open(&self, call: Call) -> bool {

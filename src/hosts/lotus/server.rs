@@ -1,4 +1,5 @@
-//! The part of Lotus's worker API that the miner calls, as JSON-RPC over HTTP.
+//! The part of Lotus's worker API that the miner calls, as JSON-RPC over HTTP, and the routes that
+//! supervisors poll.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -10,16 +11,20 @@ use axum::{
     body::{Body, to_bytes},
     extract::State,
     http::{HeaderMap, StatusCode, header},
-    routing::post,
+    routing::{get, post},
 };
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 use tokio::{task::spawn_blocking, time::sleep};
+use tracing::warn;
 use uuid::Uuid;
 
 use super::{
-    Worker,
-    call::{Call, SectorRef, Task, parameter},
+    Families, Scheduler, Worker,
+    call::{Call, SectorRef, Task, parameter, task_type},
+    metrics::Ending,
+    post_call::{PostCall, method_of},
+    session::Session,
 };
 use crate::filecoin::json;
 
@@ -27,6 +32,9 @@ use crate::filecoin::json;
 const API_VERSION: u32 = 0x01_07_00;
 /// A 64 GiB non-interactive PoRep is about 0.9 GB.
 const MAX_BODY_BYTES: usize = 2 << 30;
+/// A full partition's call is about 0.7 MB.
+const MAX_POST_BODY_BYTES: usize = 16 << 20;
+const METRICS_FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Between two tries to have the miner check a token.
 const TOKEN_PAUSE: Duration = Duration::from_millis(500);
 
@@ -51,27 +59,59 @@ type RpcError = (i32, String);
 /// An answer below JSON-RPC.
 type HttpError = (StatusCode, String);
 
-pub fn router(worker: Arc<Worker>) -> Router {
-    Router::new().route("/rpc/v0", post(handle)).with_state(worker)
+/// What a request comes to.
+enum Reply {
+    Now(Result<Value, RpcError>),
+    /// The answer to `WaitQuiet`.
+    WhenQuiet,
+    Post(PostCall),
+}
+
+/// `/healthz` and `/metrics` need no token.
+pub fn router(workers: &[Arc<Worker>], metrics: Families) -> Router {
+    let all = workers.to_vec();
+    let figures = async move || ([(header::CONTENT_TYPE, METRICS_FORMAT)], metrics.text(&all));
+    let mut router =
+        Router::new().route("/healthz", get(async || "ok\n")).route("/metrics", get(figures));
+    for worker in workers {
+        for Session { path, scheduler, .. } in &worker.sessions {
+            router = router.route(path, post(handle).with_state((worker.clone(), *scheduler)));
+        }
+    }
+    router
 }
 
 async fn handle(
-    State(worker): State<Arc<Worker>>,
+    State((worker, scheduler)): State<(Arc<Worker>, Scheduler)>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Value>, HttpError> {
     let exchange = worker.calls.begin_request();
     authorize(&worker, &headers).await?;
-    let body = to_bytes(body, MAX_BODY_BYTES).await;
-    let body =
-        body.map_err(|error| (StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))?;
-    let (response, waits_for_quiet) =
-        blocking(&worker, move |worker| respond(worker, &body)).await?;
-    drop(exchange);
-    if waits_for_quiet {
-        worker.wait_quiet().await;
-    }
-    Ok(Json(response))
+    let most = if scheduler.is_post() { MAX_POST_BODY_BYTES } else { MAX_BODY_BYTES };
+    let body = (to_bytes(body, most).await)
+        .map_err(|error| (StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))?;
+    let (id, reply) = blocking(&worker, move |worker| respond(worker, scheduler, &body)).await?;
+    let result = match reply {
+        Reply::Now(result) => result,
+        Reply::WhenQuiet => {
+            drop(exchange);
+            worker.wait_quiet(scheduler).await;
+            Ok(Value::Null)
+        }
+        Reply::Post(call) => {
+            let _open = worker.session(scheduler).open_posts.token();
+            drop(exchange);
+            let answer = worker.answer_post(scheduler, call).await;
+            answer.map_err(|error| (METHOD_FAILED, format!("{error:#}")))
+        }
+    };
+    Ok(Json(match result {
+        Ok(result) => json!({"jsonrpc": "2.0", "id": id, "result": result}),
+        Err((code, message)) => {
+            json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
+        }
+    }))
 }
 
 async fn blocking<T: Send + 'static>(
@@ -99,41 +139,52 @@ async fn authorize(worker: &Arc<Worker>, headers: &HeaderMap) -> Result<(), Http
     }
 }
 
-/// The response, and whether it is that of `WaitQuiet`, which the caller holds back.
-fn respond(worker: &Arc<Worker>, body: &[u8]) -> (Value, bool) {
-    let (id, result, waits_for_quiet) = match json::value::<Request>("the request", body) {
-        Ok(Request { id, method, .. }) if method == "Filecoin.WaitQuiet" => {
-            (id, Ok(Value::Null), true)
-        }
-        Ok(Request { id, method, params }) => {
-            (id, dispatch(worker, &method, &params.unwrap_or_default()), false)
-        }
-        Err(error) => (Value::Null, Err((PARSE_ERROR, error.to_string())), false),
+/// The request's id, and its reply.
+fn respond(worker: &Arc<Worker>, scheduler: Scheduler, body: &[u8]) -> (Value, Reply) {
+    let Request { id, method, params } = match json::value("the request", body) {
+        Ok(request) => request,
+        Err(error) => return (Value::Null, Reply::Now(Err((PARSE_ERROR, error.to_string())))),
     };
-    let response = match result {
-        Ok(result) => json!({"jsonrpc": "2.0", "id": id, "result": result}),
-        Err((code, message)) => {
-            json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
+    let (params, kind) = (params.unwrap_or_default(), scheduler.kinds()[0]);
+    let reply = match method.strip_prefix("Filecoin.") {
+        Some("WaitQuiet") => Reply::WhenQuiet,
+        Some(name) if scheduler.is_post() && name == method_of(kind) => {
+            PostCall::parse(kind, &params).map(Reply::Post).unwrap_or_else(|error| {
+                warn!(method = name, cause = error.to_string(), "refused a bad call");
+                worker.metrics.count_call(kind, Ending::Failed, Duration::ZERO);
+                Reply::Now(Err((INVALID_PARAMS, error.to_string())))
+            })
         }
+        _ => Reply::Now(dispatch(worker, worker.session(scheduler), &method, &params)),
     };
-    (response, waits_for_quiet)
+    (id, reply)
 }
 
-fn dispatch(worker: &Arc<Worker>, method: &str, params: &[&RawValue]) -> Result<Value, RpcError> {
-    let Worker { availability, description, .. } = &**worker;
+fn dispatch(
+    worker: &Arc<Worker>,
+    session: &Session,
+    method: &str,
+    params: &[&RawValue],
+) -> Result<Value, RpcError> {
+    let Session { availability, description, scheduler, .. } = session;
     let failed = |cause: &str| (METHOD_FAILED, cause.to_owned());
     Ok(match method.strip_prefix("Filecoin.").unwrap_or_default() {
         "Version" => {
-            worker.was_asked_version.store(true, Ordering::SeqCst);
+            session.was_asked_version.store(true, Ordering::SeqCst);
             API_VERSION.into()
         }
         "Session" => {
-            availability.heartbeat().map(|()| json!(description.session())).map_err(failed)?
+            // The miner may send a PoSt until it has read this heartbeat's failure.
+            if scheduler.is_post() && availability.offer().is_err() && availability.is_counted_on()
+            {
+                worker.calls.stir();
+            }
+            availability.heartbeat().map(|()| json!(session.id())).map_err(failed)?
         }
-        "ProcessSession" => json!(description.session()),
+        "ProcessSession" => json!(session.id()),
         "TaskTypes" => {
-            let tasks = availability.offer().map_err(failed)?;
-            tasks.into_iter().map(|task| (task.task_type(), json!({}))).collect()
+            let kinds = availability.offer().map_err(failed)?;
+            kinds.into_iter().map(|kind| (task_type(kind), json!({}))).collect()
         }
         "Enabled" => availability.is_enabled().into(),
         "SetEnabled" => {
@@ -144,7 +195,7 @@ fn dispatch(worker: &Arc<Worker>, method: &str, params: &[&RawValue]) -> Result<
         }
         "Paths" => json!([]),
         "Info" => description.info(),
-        name => match Task::of_method(name) {
+        name => match Task::of_method(name).filter(|_| !scheduler.is_post()) {
             Some(task) => json!(start(worker, task, params)?),
             None => return Err((METHOD_NOT_FOUND, format!("method '{method:.80}' not found"))),
         },

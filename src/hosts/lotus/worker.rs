@@ -1,25 +1,18 @@
-//! Takes each call to its delivered result, and stops without failing one.
+//! All that serves one miner, and how it stops without failing a call.
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
     time::{Duration, Instant},
 };
 
-use tokio::time::sleep;
+use tokio::{sync::Semaphore, time::sleep};
 use tracing::{Span, info, info_span, warn};
 
 use super::{
-    Description, Miner,
-    availability::Availability,
-    call::{Call, CallError, SectorId},
-    keeper::DISK_TIME,
-    open_calls::{OpenCalls, Request, Storage},
+    ApiInfo, Families, Scheduler, Settings, metrics::Metrics, miner::Miner, open_calls::OpenCalls,
+    session::Session, storage::Storage,
 };
-use crate::{
-    client::{self, Client},
-    filecoin::Invalid,
-    hosts::retries::{keep_trying, spawn},
-};
+use crate::client::Client;
 
 /// How often a wait for quiet looks at the calls.
 const LOOK_PERIOD: Duration = Duration::from_millis(20);
@@ -27,124 +20,89 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 const STOP_TIME: Duration = Duration::from_mins(1);
 
 pub struct Worker {
-    pub(super) description: Description,
+    pub settings: Settings,
     pub(super) miner: Miner,
+    pub(super) storage: Storage,
     pub(super) client: Client,
-    pub(super) availability: Availability,
+    pub(super) metrics: Metrics,
+    /// One for each scheduler. Those that the worker does not join ask for nothing, and still take the
+    /// calls that the miner had ready for an earlier process.
+    pub(super) sessions: [Session; 3],
+    /// Those for sealing.
     pub(super) calls: OpenCalls,
     /// Whether every file in the call folder has been read.
     pub(super) knows_stored_calls: AtomicBool,
-    /// Set by each call of `Version`.
-    pub(super) was_asked_version: AtomicBool,
-}
-
-fn span_of(Call { task, sector: SectorId { miner, number }, id }: Call) -> Span {
-    info_span!("call", method = task.method(), miner, sector = number, %id)
+    /// A partition holds one while it is read and proved.
+    pub(super) partition_turns: Arc<Semaphore>,
 }
 
 impl Worker {
-    pub fn new(description: Description, miner: Miner, client: Client) -> Arc<Self> {
+    pub fn new(settings: Settings, api: ApiInfo, client: Client, metrics: &Families) -> Arc<Self> {
         Arc::new(Self {
-            description,
-            miner,
+            miner: Miner::new(api),
+            storage: Storage::default(),
             client,
-            availability: Availability::default(),
+            metrics: Metrics::new(metrics, settings.miner_name(), &settings.schedulers),
+            sessions: Scheduler::ALL.map(|scheduler| Session::new(scheduler, &settings)),
             calls: OpenCalls::default(),
             knows_stored_calls: false.into(),
-            was_asked_version: false.into(),
+            partition_turns: Semaphore::new(settings.max_partitions).into(),
+            settings,
         })
     }
 
-    /// Starts on a call. A fault of its input becomes its result, since the call itself must not fail.
-    ///
-    /// The miner's answer does not wait for the disk. A crash before the answer would fail this task
-    /// and all that the miner has ready, whereas one before the write costs this task a single try.
-    pub(super) fn accept(self: &Arc<Self>, call: Call, request: Result<Vec<u8>, Invalid>) {
-        let request = request.map(Request::new).map_err(CallError::from);
-        self.calls.open(call, request.clone().ok(), Storage::Pending);
-        self.calls.stir();
-        self.start(call, request);
+    pub(super) fn session(&self, scheduler: Scheduler) -> &Session {
+        &self.sessions[scheduler as usize]
     }
 
-    /// Takes up a call that an earlier process has stored.
-    pub(super) fn resume(self: &Arc<Self>, call: Call, request: Vec<u8>) {
-        let request = Request::new(request);
-        if self.calls.open(call, Some(request.clone()), Storage::Stored) {
-            span_of(call).in_scope(|| info!("resumed"));
-            self.start(call, Ok(request));
-        }
+    /// Says in the log which session a line is about.
+    pub(super) fn span_of(&self, scheduler: Scheduler) -> Span {
+        info_span!("session", miner = self.settings.miner_name(), scheduler = scheduler.name())
     }
 
-    /// Ends a call whose request is lost.
-    pub(super) fn give_up(self: &Arc<Self>, call: Call) {
-        if self.calls.open(call, None, Storage::InMemory) {
-            self.start(call, Err(CallError::lost()));
-        }
-    }
-
-    fn start(self: &Arc<Self>, call: Call, request: Result<Request, CallError>) {
-        let worker = self.clone();
-        spawn("call", move || {
-            let _span = span_of(call).entered();
-            if request.is_ok() && !worker.calls.await_storage(call, DISK_TIME) {
-                warn!("the call is only in memory until the disk takes it");
-            }
-            worker.deliver(call, request.and_then(|request| worker.prove(call, &request)));
-        });
-    }
-
-    fn prove(&self, call: Call, request: &[u8]) -> Result<Vec<u8>, CallError> {
-        keep_trying("waiting for the service", || {
-            match self.client.prove(request, call.id, Duration::MAX) {
-                Ok(proof) => Ok(Ok(proof)),
-                Err(client::Error::Failure(failure)) => Ok(Err(failure.into())),
-                Err(client::Error::Trouble(trouble)) => Err(trouble),
-            }
-        })
-    }
-
-    fn deliver(&self, call: Call, result: Result<Vec<u8>, CallError>) {
-        keep_trying("the worker cannot deliver the result, and keeps trying", || {
-            let _delivery = self.calls.begin_delivery(call);
-            let delivered = self.miner.deliver(call, &result);
-            // The miner may have taken a result whose answer was lost.
-            self.calls.stir();
-            delivered.map(|()| self.calls.close(call))
-        });
-        match result {
-            Ok(_) => info!("delivered the proof"),
-            Err(error) => warn!(cause = error.message, "delivered an error"),
-        }
-    }
-
-    /// Returns once the miner has every result, and is sending no further call.
-    pub(super) async fn wait_quiet(&self) {
-        while !self.calls.is_finished() {
+    /// Returns once the miner has every result of a session, and is sending it no further call.
+    pub(super) async fn wait_quiet(&self, scheduler: Scheduler) {
+        let Session { availability, open_posts, .. } = self.session(scheduler);
+        let is_leaving = || availability.offer().is_err() && availability.is_counted_on();
+        let is_quiet = || match scheduler {
+            Scheduler::Sealing => self.calls.is_finished(),
+            _ => open_posts.is_empty() && !is_leaving() && self.calls.is_quiet(),
+        };
+        while !is_quiet() {
             sleep(LOOK_PERIOD).await;
         }
     }
 
     /// Turns the miner away, and returns once the process can end at no cost to a task: the miner has
-    /// seen the heartbeat fail, its calls have stopped coming, and each one is stored or delivered.
+    /// seen each heartbeat fail, its calls have stopped coming, each call for sealing is stored or
+    /// delivered, and each PoSt is answered.
     pub async fn stop(&self) {
-        let was_offering = self.availability.offer().is_ok();
-        self.availability.stop();
+        let availabilities = || self.sessions.iter().map(|session| &session.availability);
+        let is_counted_on = || availabilities().any(|own| own.is_counted_on());
+        let open_posts = || self.sessions.iter().map(|own| own.open_posts.len()).sum::<usize>();
+        let was_offering = availabilities().any(|own| own.offer().is_ok());
+        availabilities().for_each(|own| own.stop());
         self.calls.stop_delivering();
-        if was_offering || self.availability.is_counted_on() {
+        if was_offering || is_counted_on() {
             self.calls.stir();
         }
-        match self.calls.unstored() {
-            0 => info!("stopping, once the miner's calls have stopped coming"),
+        let (miner, unkept) = (self.settings.miner_name(), || self.calls.unstored() + open_posts());
+        match unkept() {
+            0 => info!(miner, "stopping, once the miner's calls have stopped coming"),
             count => {
-                warn!("stopping, once {count} calls that are only in memory have their results")
+                warn!(
+                    miner,
+                    "stopping, once {count} calls that are only in memory have their results"
+                )
             }
         }
-        let is_left_alone = || !self.availability.is_counted_on() && self.calls.is_quiet();
-        let mut last_unstored = Instant::now();
+        let mut last_unkept = Instant::now();
         loop {
-            if self.calls.unstored() > 0 {
-                last_unstored = Instant::now();
-            } else if is_left_alone() || last_unstored.elapsed() > STOP_TIME {
+            // A request becomes an open call before it stops counting against quiet.
+            let is_left_alone = !is_counted_on() && self.calls.is_quiet();
+            if unkept() > 0 {
+                last_unkept = Instant::now();
+            } else if is_left_alone || last_unkept.elapsed() > STOP_TIME {
                 return;
             }
             sleep(LOOK_PERIOD).await;
