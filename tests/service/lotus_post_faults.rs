@@ -240,12 +240,19 @@ fn it_joins_only_for_a_kind_that_the_service_can_prove() {
 #[test]
 fn a_service_that_is_ready_and_fails_a_sound_post_is_left_for_a_while() {
     let scene = Scene::new();
-    let (worker, post) = (scene.worker(&[]), small_post(&scene.storage));
+    let (worker, post) = (scene.worker(&["--retry-timeout=3s"]), small_post(&scene.storage));
     // The worker skips no sector on the service's word alone.
     scene.service.lock().post_refusal = Some((422, "bad_sectors"));
     worker.window.fails(WINDOW, post.partition(0), 1, "the mock says so");
     until(|| !worker.window.is_well());
     assert!(worker.winning.is_well());
+
+    scene.service.lock().post_refusal = Some((403, "forbidden"));
+    let post = Post::sample("--kind winning_post", &scene.storage);
+    until(|| {
+        worker.winning.error(WINNING, post.winning());
+        !worker.winning.is_well()
+    });
 }
 
 #[test]

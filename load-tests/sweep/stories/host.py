@@ -154,7 +154,9 @@ class HostStory:
                 for task in self.tasks
             }
             oracle.expect(Rule.SAYS_WHY, wanted, PROOF_SECONDS)
-            self.asks_for_tasks(Rule.HOSTS, False)
+            # A service whose queue is full is still ready for PoSts.
+            is_full = (case.dependency, case.manner) == (Dependency.SERVICE, Manner.FILLS)
+            self.asks_for_tasks(Rule.HOSTS, is_full and case.kind.is_post)
 
     def waits(self, task: Task) -> bool:
         """A sick store may still take the end of a job that it had before the fault."""

@@ -21,7 +21,7 @@ use super::{
     reading::Reading,
 };
 use crate::{
-    client::{self, Failure, Trouble},
+    client::{self, Failure},
     filecoin::{Depth, Kind},
     hosts::{readers::Outcomes, request::Request},
 };
@@ -35,15 +35,9 @@ enum Answer {
     Skips(Vec<u64>),
 }
 
-/// Whether the service is likely to treat the next PoSt in the same way, though it says that it is
-/// ready: as when the token is for other miners, or its provers keep failing.
-fn would_recur(error: &client::Error) -> bool {
-    match error {
-        client::Error::Trouble(Trouble::Unauthorized(problem)) => problem.status == 403,
-        client::Error::Trouble(Trouble::Unsuited(_))
-        | client::Error::Failure(Failure::Request(_)) => true,
-        _ => false,
-    }
+/// Whether the service has failed a PoSt, and no operator has asked for that.
+fn is_of_service(error: &Error) -> bool {
+    !matches!(error.downcast_ref(), None | Some(client::Error::Failure(Failure::Cancelled(_))))
 }
 
 /// The sectors that are read a second time, with every check, before any is called faulty.
@@ -90,8 +84,12 @@ impl Worker {
                 }
                 Err(error) => {
                     warn!(cause = format!("{error:#}"), "answered with an error");
-                    if error.downcast_ref().is_some_and(would_recur) {
-                        worker.session(scheduler).availability.rest(&error);
+                    if is_of_service(&error) {
+                        worker.rest_if_ready(
+                            scheduler,
+                            reading.call.proof_type.circuit.size,
+                            &error,
+                        );
                     }
                     (Ending::Failed, Err(error))
                 }

@@ -55,6 +55,16 @@ impl Worker {
         }
     }
 
+    /// For when the service has failed a sound PoSt. If no look shows the cause, as with a token for
+    /// other miners or a full queue, the miner's next try would end in the same way unless the session
+    /// leaves.
+    pub(super) fn rest_if_ready(&self, scheduler: Scheduler, size: SectorSize, cause: &Error) {
+        let session = self.session(scheduler);
+        if self.look(session, &mut Some(size)).is_ok_and(|look| look.hindrance.is_none()) {
+            session.availability.rest(cause);
+        }
+    }
+
     /// `size` is that of the miner's sectors. The service is asked before the miner is, so that a wrong
     /// URL or token shows while the miner is down too.
     fn look(&self, session: &Session, size: &mut Option<SectorSize>) -> Result<Look> {
