@@ -7,6 +7,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, mpsc},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -46,10 +47,11 @@ pub type Outcomes = BTreeMap<u64, Result<Vec<u8>>>;
 /// What becomes of a read whose storage gives no answer.
 #[derive(Clone, Copy)]
 pub enum Hangs {
-    /// It cannot be interrupted. The unfinished reads are faulty, and their threads are left behind,
-    /// once no read has ended for this long. Storage that is only slow keeps ending some.
+    /// For upstream's reads of files, which cannot be interrupted. The unfinished ones are faulty, and
+    /// their threads are left behind, once no read has ended for this long. Storage that is only slow
+    /// keeps ending some.
     AreLeftAfter(Duration),
-    /// It ends by itself, so the number of reads under way can be bounded.
+    /// For requests to a server. Each ends by itself, so the number under way can be bounded.
     TimeOut,
 }
 
@@ -101,7 +103,7 @@ pub fn read_all(sectors: &[u64], read: &Read, mut limits: Limits) -> Result<Outc
 /// rayon's count, without starting its global pool, which panics if there are no threads to be had.
 pub fn cores() -> usize {
     let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
-    let found = || std::thread::available_parallelism().map_or(1, usize::from);
+    let found = || thread::available_parallelism().map_or(1, usize::from);
     asked.filter(|&count| count > 0).unwrap_or_else(found)
 }
 
@@ -113,21 +115,29 @@ fn read_once(
     Limits { places, hangs, .. }: Limits,
     outcomes: &mut Outcomes,
 ) -> Result<Option<Error>> {
-    let (most, patience, threads) = match hangs {
-        // Upstream spreads a sector's challenges over the current pool, which a lone sector gains from.
-        Hangs::AreLeftAfter(time) => (usize::MAX, time, cores().min(places) / sectors.len().max(1)),
-        Hangs::TimeOut => (READS_PER_PLACE * places, Duration::MAX, 1),
+    let (most, patience) = match hangs {
+        Hangs::AreLeftAfter(time) => (usize::MAX, time),
+        Hangs::TimeOut => (READS_PER_PLACE * places, Duration::MAX),
     };
+    let threads = (cores().min(places) / sectors.len().max(1)).max(1);
     let (tell, ended) = mpsc::channel();
     let start = |sector: u64| {
-        let (read, tell) = (read.clone(), tell.clone());
+        let (read, own_tell) = (read.clone(), tell.clone());
         // Libraries panic when they cannot start a thread.
         let panicked = |_| Err(Unread::Shortage(anyhow!("a read has panicked")));
         let work = move || catch_unwind(AssertUnwindSafe(|| read(sector))).unwrap_or_else(panicked);
-        // A pool's threads outlive it until its work has ended.
-        match ThreadPoolBuilder::new().num_threads(threads.max(1)).build() {
-            Ok(pool) => pool.spawn(move || drop(tell.send((sector, work())))),
-            Err(error) => drop(tell.send((sector, Err(Unread::Shortage(error.into()))))),
+        let report = move || drop(own_tell.send((sector, work())));
+        let started = match hangs {
+            // Upstream spreads a sector's challenges over the current pool, which a lone sector gains
+            // from. A pool's threads outlive it until its work has ended.
+            Hangs::AreLeftAfter(_) => {
+                let pool = ThreadPoolBuilder::new().num_threads(threads).build();
+                pool.map(|pool| pool.spawn(report)).map_err(Error::from)
+            }
+            Hangs::TimeOut => thread::Builder::new().spawn(report).map(drop).map_err(Error::from),
+        };
+        if let Err(error) = started {
+            drop(tell.send((sector, Err(Unread::Shortage(error)))));
         }
     };
     // `under_way` has when each read began, for as long as it holds a place.

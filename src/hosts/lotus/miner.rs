@@ -13,14 +13,13 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use ureq::{
     Agent,
-    config::ConfigBuilder,
     http::{StatusCode, header},
-    typestate::AgentScope,
 };
 use uuid::Uuid;
 
 use super::{
     ApiInfo,
+    agent::agent,
     call::{Call, CallError, SectorId, Task, task_type},
 };
 use crate::{filecoin::SectorSize, secrets::masked_url};
@@ -28,9 +27,6 @@ use crate::{filecoin::SectorSize, secrets::masked_url};
 const CALL_TIME: Duration = Duration::from_secs(30);
 /// For a call that asks only whether something can be used.
 pub const PROBE_TIME: Duration = Duration::from_secs(5);
-/// Enough for each read of a partition to find a connection open.
-const IDLE_CONNECTIONS: usize = 256;
-const BUFFER_BYTES: usize = 64 << 10;
 
 /// Lotus's `SectorFileType` for a replica with its cache, as sealed and as SnapDeals has updated it.
 const SEALED_FILES: u8 = 2 | 4;
@@ -122,20 +118,9 @@ pub struct Miner {
     admin_tokens: Mutex<HashSet<String>>,
 }
 
-/// For calls to Lotus's servers, of which a PoSt makes many at once.
-pub fn agent_config() -> ConfigBuilder<AgentScope> {
-    Agent::config_builder()
-        .http_status_as_error(false)
-        .proxy(None)
-        .max_idle_connections(IDLE_CONNECTIONS)
-        .max_idle_connections_per_host(IDLE_CONNECTIONS)
-        .input_buffer_size(BUFFER_BYTES)
-        .output_buffer_size(BUFFER_BYTES)
-}
-
 impl Miner {
     pub fn new(api: ApiInfo) -> Self {
-        Self { agent: agent_config().build().into(), api, admin_tokens: Mutex::default() }
+        Self { agent: agent(), api, admin_tokens: Mutex::default() }
     }
 
     /// The admin token, which the miner's storage takes too.

@@ -16,6 +16,7 @@
 //! - After an error the miner starts a WindowPoSt again, and proves it itself if no worker is enabled.
 //!   So trouble that lasts ends in an error, and the worker leaves until it is over.
 
+mod agent;
 mod api_info;
 mod availability;
 mod call;

@@ -10,7 +10,10 @@ use ureq::{
     http::{StatusCode, header},
 };
 
-use super::miner::{Location, Miner, PROBE_TIME, agent_config};
+use super::{
+    agent::agent,
+    miner::{Location, Miner, PROBE_TIME},
+};
 use crate::hosts::readers::is_shortage;
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -52,7 +55,7 @@ pub struct Storage {
 
 impl Default for Storage {
     fn default() -> Self {
-        Self { agent: agent_config().max_redirects(0).build().into(), barriers: Mutex::default() }
+        Self { agent: agent(), barriers: Mutex::default() }
     }
 }
 
