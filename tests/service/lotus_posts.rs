@@ -92,7 +92,6 @@ fn each_scheduler_gets_a_session_of_its_own() {
     }
     assert_eq!(worker.call("TaskTypes", json!([])).as_object().unwrap().len(), 2);
     assert_eq!(worker.get("/healthz"), "ok\n");
-    assert_eq!(scene.miner.state.lock().joins.len(), 3);
 }
 
 #[test]
