@@ -4,9 +4,6 @@
 //! The proofs are simulated for a verifying key of the real size, so `cargo bench --bench aggregation`
 //! needs no GPU, key or sector. Each step is timed twice, since its first use also loads its keys.
 
-#[path = "../src/filecoin/simulator.rs"]
-mod simulator;
-
 use std::{env, fs::File, time::Instant};
 
 use anyhow::{Result, ensure};
@@ -17,11 +14,10 @@ use filecoin_proofs_api::{
     RegisteredSealProof,
     seal::{SealCommitPhase2Output, aggregate_seal_commit_proofs, get_seal_inputs, verify_seal},
 };
+use proofd::unstable::Simulator;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use storage_proofs_core::parameter_cache::parameter_cache_srs_key_path;
-
-use self::simulator::Simulator;
 
 const SEAL: RegisteredSealProof = RegisteredSealProof::StackedDrg32GiBV1_2_Feat_NonInteractivePoRep;
 

@@ -12,8 +12,8 @@ use blstrs::{G1Projective as G1, Scalar};
 use clap::ValueEnum;
 use ff::Field;
 use proofd::unstable::{
-    Allotment, Backend, Card, Circuit, Cuda, Demand, Kind, Order, PointSource, ProofType, Request,
-    Sample, SectorSize, Stay, twiddle_bytes,
+    Allotment, Card, Circuit, Cuda, Demand, DeviceBackend, KeyBackend, Kind, LaneBackend, Order,
+    PointSource, ProofType, Request, Sample, SectorSize, Stay, twiddle_bytes,
 };
 use rayon::prelude::*;
 
@@ -31,7 +31,7 @@ fn profiler(function: &str) -> Result<()> {
     Ok(())
 }
 
-fn random_points(gpu: &Cuda, count: usize) -> Result<<Cuda as Backend>::Points<G1>> {
+fn random_points(gpu: &Cuda, count: usize) -> Result<<Cuda as DeviceBackend>::Points<G1>> {
     let random = |rng: &mut _, _| Scalar::random(rng);
     let logs: Vec<Scalar> = (0..count).into_par_iter().map_init(rand::thread_rng, random).collect();
     let mut file = tempfile::tempfile()?;

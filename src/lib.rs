@@ -14,13 +14,17 @@
 // `docs/internals.md` has the modules' jobs, and the order in which they may use each other.
 mod api;
 mod backend;
+mod child_service;
 mod cli;
 mod client;
+mod doctor;
+mod exit;
 mod failure;
 mod filecoin;
 #[cfg(test)]
 mod fuzz;
 mod groth16;
+mod hardware;
 mod health;
 mod hosts;
 mod keys;
@@ -34,7 +38,9 @@ mod queue;
 mod r1cs;
 mod secrets;
 mod standalone;
+mod telemetry;
 mod timeline;
+mod values;
 mod worker;
 
 pub use standalone::{Device, Error, ErrorKind, Keys, Prover};
@@ -45,10 +51,14 @@ pub mod unstable {
     #[cfg(feature = "cuda")]
     pub use crate::backend::cuda::{Allotment, Card, Cuda};
     pub use crate::{
-        backend::{Backend, Demand, Order, PointSource, Stay, Transform, cpu::Cpu, twiddle_bytes},
+        backend::{
+            Backend, Demand, DeviceBackend, KeyBackend, LaneBackend, Order, PointSource, Stay,
+            Transform, cpu::Cpu, twiddle_bytes,
+        },
         cli::main,
         filecoin::{
             Circuit, Kind, ProofType, Request, SectorSize, fields::replica_cid, sample::Sample,
+            simulator::Simulator,
         },
     };
 }

@@ -10,7 +10,7 @@ use crate::backend::cuda::{Allotment, Card, Cuda, Gpu, Search};
 use crate::{
     backend::{Backend, cpu::Cpu},
     filecoin::{Invalid, Request, Statement},
-    groth16::{Ahead, Blinding, Key, Need, Task, Unreadable},
+    groth16::{Ahead, Blinding, Key, LaneInput, Need, Unreadable},
     health::Dependency,
     keys::{KeyFolder, KeyId, KeyStates, REJECTED, verdict},
 };
@@ -208,13 +208,18 @@ impl<B: Backend> Loader<B> {
             self.witnesses_made += witnesses.len() as u64;
 
             let key = self.load(keys, id, need)?;
-            let task =
-                Task { own: &witnesses, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
+            let task = LaneInput {
+                own: &witnesses,
+                ahead: &Ahead::default(),
+                urgency: 0,
+                progress: &|| (),
+            };
             let (sums, _) = key.sums(&task).map_err(Self::blame)?;
             for (index, sums) in sums.iter().enumerate() {
                 let (own, later) = witnesses[index..].split_at(1);
                 let ahead = &Ahead::first_of(later);
-                let quotient = key.quotient(&Task { own, ahead, ..task }).map_err(Self::blame)?;
+                let quotient =
+                    key.quotient(&LaneInput { own, ahead, ..task }).map_err(Self::blame)?;
                 let proof = key.header.assemble(sums, quotient.0, Blinding::random(OsRng));
                 proof.write(&mut proofs).map_err(bad_device)?;
             }

@@ -47,8 +47,8 @@ impl LocalNames {
 }
 
 /// Refuses cross-site writes. With `names`, it also refuses any other host while there is no token.
-/// `Refusal` is the protocol's form of an error.
-pub fn protect<Refusal: From<ApiError> + IntoResponse + 'static>(
+/// `ProtocolError` is the protocol's form of an error.
+pub fn protect<ProtocolError: From<ApiError> + IntoResponse + 'static>(
     router: Router,
     guard: Guard,
     names: Option<LocalNames>,
@@ -60,7 +60,7 @@ pub fn protect<Refusal: From<ApiError> + IntoResponse + 'static>(
         );
         let deny = move |reason: DenialReason, detail: &str| -> Response {
             let error = guard.deny(&call, reason, None, ServiceError::Forbidden(detail.into()));
-            Refusal::from(error).into_response()
+            ProtocolError::from(error).into_response()
         };
         async move {
             if is_foreign {

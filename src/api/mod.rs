@@ -10,6 +10,8 @@ mod listen;
 mod tokens;
 mod upload;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 pub use self::{
     browser::LocalNames,
     connections::ConnectionLimits,
@@ -18,3 +20,12 @@ pub use self::{
     upload::Uploads,
 };
 pub use crate::pipeline::Protocol;
+
+/// The one line that a command which listens prints on standard output, followed by the URL.
+pub const LISTENING: &str = "listening on ";
+
+/// Raises the limit on open files, since each upload takes a socket and a file.
+pub fn raise_file_limit() -> anyhow::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}

@@ -28,7 +28,7 @@ use crate::{
     filecoin::Request,
     health::{Dependency, Fault, compute},
     pipeline::{Arriving, Body, Format, Intake, LARGE_BODY_BYTES, Submission},
-    queue::{Class, Repeats},
+    queue::{Class, RepeatRule},
 };
 
 const MAX_SILENCE: Duration = Duration::from_secs(60);
@@ -38,15 +38,15 @@ const BUFFER_BYTES: usize = 64 << 10;
 const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
 /// A large body's place among those that are unpacked or checked, until its answer.
-pub type Turn = Option<OwnedSemaphorePermit>;
+pub type UploadPermit = Option<OwnedSemaphorePermit>;
 
 pub struct Uploads {
     /// After decompression.
     max_bytes: u64,
     max_time: Duration,
     /// Each limits how many large bodies are unpacked or checked at once.
-    sealing_turns: Arc<Semaphore>,
-    post_turns: Arc<Semaphore>,
+    sealing_places: Arc<Semaphore>,
+    post_places: Arc<Semaphore>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,8 +86,9 @@ pub fn caller_context(headers: &HeaderMap) -> Context {
 
 impl Uploads {
     pub fn new(max_bytes: u64, max_time: Duration, most_at_once: usize) -> Self {
-        let [sealing_turns, post_turns] = [most_at_once; 2].map(|most| Semaphore::new(most).into());
-        Self { max_bytes, max_time, sealing_turns, post_turns }
+        let [sealing_places, post_places] =
+            [most_at_once; 2].map(|most| Semaphore::new(most).into());
+        Self { max_bytes, max_time, sealing_places, post_places }
     }
 
     /// Receives an HTTP body, and unpacks it.
@@ -96,16 +97,16 @@ impl Uploads {
         intake: &Arc<Intake>,
         headers: &HeaderMap,
         stream: Stream,
-    ) -> Result<(Submission, Turn), ApiError> {
+    ) -> Result<(Submission, UploadPermit), ApiError> {
         let (encoding, idempotency_key) = (encoding(headers)?, idempotency_key(headers)?);
         let stated = headers
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse().ok());
         let body = self.gather(intake.new_body(Request::kind_of_head), stated, stream).await?;
-        let (body, turn) = match encoding {
+        let (body, permit) = match encoding {
             None => {
-                let turn = self.turn(body.class(), body.len).await;
-                (body, turn)
+                let permit = self.permit(body.class(), body.len).await;
+                (body, permit)
             }
             Some(encoding) => {
                 let caller_left = CancellationToken::new();
@@ -118,7 +119,7 @@ impl Uploads {
             }
         };
         let format = Format::Json { idempotency_key };
-        Ok((Submission { body, format, repeats: Repeats::Always, is_patient: false }, turn))
+        Ok((Submission { body, format, repeats: RepeatRule::Always, is_patient: false }, permit))
     }
 
     /// Takes in the whole of a body, whose length may be `stated`.
@@ -138,10 +139,10 @@ impl Uploads {
         Ok(body.finish())
     }
 
-    pub async fn turn(&self, class: Class, bytes: u64) -> Turn {
-        let turns = if class == Class::Sealing { &self.sealing_turns } else { &self.post_turns };
-        let turn = (bytes > LARGE_BODY_BYTES).then(|| turns.clone().acquire_owned());
-        OptionFuture::from(turn).await.and_then(Result::ok)
+    pub async fn permit(&self, class: Class, bytes: u64) -> UploadPermit {
+        let places = if class == Class::Sealing { &self.sealing_places } else { &self.post_places };
+        let permit = (bytes > LARGE_BODY_BYTES).then(|| places.clone().acquire_owned());
+        OptionFuture::from(permit).await.and_then(Result::ok)
     }
 
     /// A body that is small once unpacked waits for no large one, and a large one's start says which
@@ -150,7 +151,7 @@ impl Uploads {
         self: Arc<Self>,
         intake: Arc<Intake>,
         packed: Packed,
-    ) -> Result<(Body, Turn), ApiError> {
+    ) -> Result<(Body, UploadPermit), ApiError> {
         let packed = Arc::new(packed);
         let up_to = async |most: u64| {
             let (packed, out) = (packed.clone(), intake.new_body(Request::kind_of_head));
@@ -162,12 +163,12 @@ impl Uploads {
             Unpacked::Start(class) => class.min(Class::Window),
         };
         drop(memory);
-        let turn = self.turn(class, u64::MAX).await;
+        let permit = self.permit(class, u64::MAX).await;
         let is_zstd = packed.encoding == Encoding::Zstd;
         let window = if is_zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
         let _window = intake.memory_to_unpack(class, window).await?;
         match up_to(self.max_bytes).await? {
-            Unpacked::Whole(body) => Ok((body, turn)),
+            Unpacked::Whole(body) => Ok((body, permit)),
             Unpacked::Start(_) => Err(ApiError::BodyTooLarge(ByteSize(self.max_bytes))),
         }
     }

@@ -4,6 +4,9 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod curve;
+mod device;
+mod key_making;
+mod lane;
 mod memory;
 mod pacer;
 mod source;
@@ -11,24 +14,21 @@ mod source;
 pub mod suite;
 mod twiddles;
 
-use std::{
-    io::Write,
-    ops::{Range, RangeInclusive},
-    sync::Arc,
-    time::Duration,
-};
+use std::ops::{Range, RangeInclusive};
 
-use anyhow::Result;
-use blstrs::{G1Projective, Scalar};
+use blstrs::Scalar;
 
 pub use self::{
     curve::Curve,
+    device::DeviceBackend,
+    key_making::KeyBackend,
+    lane::LaneBackend,
     memory::{Memory, NoRoom, is_out_of_memory},
     pacer::{Pacer, Turn},
     source::{PointSource, Subset},
     twiddles::twiddle_bytes,
 };
-use crate::r1cs::{Baseline, Mask, Matrices, Side, Sparse, Witness};
+use crate::r1cs::Side;
 
 /// The most witnesses that share one pass over a key's points.
 pub const MAX_BATCH: usize = 16;
@@ -103,7 +103,7 @@ pub struct Demand {
     pub twiddle_bytes: u64,
     /// For vectors, and for MSMs, which go in as many chunks as what is left of it requires.
     pub work_bytes: u64,
-    /// Of all the witnesses loaded at once, by [`Witness::loaded_bytes`].
+    /// Of all the witnesses loaded at once, by [`Witness::loaded_bytes`](crate::r1cs::Witness::loaded_bytes).
     pub witness_bytes: u64,
     /// Of each of its two streamed pieces.
     pub piece_bytes: u64,
@@ -134,13 +134,13 @@ impl Part {
 }
 
 /// Some rows of one matrix times a witness.
-pub struct Rows<'a, B: Backend> {
+pub struct Rows<'a, B: LaneBackend> {
     pub matrices: &'a B::Matrices,
     pub side: Side,
     pub range: Range<usize>,
     /// One is taken from each row that is in it.
     pub shift: Option<&'a B::Mask>,
-    /// A witness's [head](Matrices::head), and the other variables that these rows read.
+    /// A witness's [head](crate::r1cs::Matrices::head), and the other variables that these rows read.
     pub head: &'a B::Witness,
     pub z: &'a B::Witness,
 }
@@ -163,193 +163,7 @@ pub struct Selection<'a, M> {
     pub first_point: usize,
 }
 
-/// A lane of a device: a queue of work with memory of its own. The lanes of a device run side by
-/// side, and each may use the keys that another has loaded.
-///
-/// One thread computes on a lane. Others may call its `load_` methods meanwhile.
-pub trait Backend: Send + Sync + Sized + 'static {
-    type Matrices: Send + Sync;
-    type Mask: Send + Sync;
-    type Points<C: Curve>: Send + Sync;
-    type Witness: Send + Sync;
-    /// A power of two of scalars, in the lane's working memory.
-    type Vector;
-    /// A moment on the device's own clock.
-    type Mark;
+/// The CPU or a GPU, with all that the prover and the making of keys need.
+pub trait Backend: LaneBackend + KeyBackend {}
 
-    fn describe(&self) -> String;
-
-    /// The device's memory as it is now.
-    fn memory(&self) -> Memory;
-
-    /// Another lane, with its memory set aside so that proving allocates none. A device's first
-    /// lane has no memory, and serves only to make keys and lanes.
-    fn lane(&self, demand: Demand) -> Result<Self>;
-
-    /// A lane with no twiddles that takes its memory from this one's working memory. The caller must
-    /// let only one of the two work at a time.
-    fn inner_lane(&self, demand: Demand) -> Result<Self> {
-        self.lane(demand)
-    }
-
-    fn pacer(&self) -> &Pacer;
-
-    /// Lets this thread drop what the device holds.
-    fn attach(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// All that has been copied from the host to the device, by any lane.
-    fn uploaded_bytes(&self) -> u64 {
-        0
-    }
-
-    /// Whether an error came from the device, and so may have left the process unable to use it.
-    fn is_fault(_: &anyhow::Error) -> bool {
-        false
-    }
-
-    /// The moment at which the work queued so far ends.
-    fn mark(&self) -> Result<Self::Mark>;
-
-    /// Waits for `end`.
-    fn between(&self, start: &Self::Mark, end: &Self::Mark) -> Result<Duration>;
-
-    /// Waits for any work that is still queued.
-    fn finish(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// [`Self::finish`] for benchmarks, which must not count the time that a thread takes to wake.
-    fn finish_spinning(&self) -> Result<()> {
-        self.finish()
-    }
-
-    /// With a baseline, they are multiplied by each witness less that.
-    fn load_matrices(
-        &self,
-        matrices: &Arc<Matrices>,
-        baseline: Option<&Arc<Baseline>>,
-    ) -> Result<Self::Matrices>;
-
-    fn load_mask(&self, mask: &Mask) -> Result<Self::Mask>;
-
-    /// Fails on a point that is not on the curve.
-    fn load_points<C: Curve>(&self, source: PointSource, stay: Stay) -> Result<Self::Points<C>>;
-
-    /// The range starts at a multiple of 64.
-    fn load_witness(&self, witness: &Witness, variables: Range<usize>) -> Result<Self::Witness>;
-
-    fn zeros(&self, len: usize) -> Result<Self::Vector>;
-
-    /// No two of the rows may have one element of `out`.
-    fn evaluate_into(
-        &self,
-        rows: Rows<Self>,
-        sink: &Sink<Self::Vector>,
-        out: &mut Self::Vector,
-    ) -> Result<()>;
-
-    /// A z and B z, as values on the domain. One is taken from each row of A z that is in `shift`.
-    fn evaluate(
-        &self,
-        matrices: &Self::Matrices,
-        z: &Self::Witness,
-        order: Order,
-        shift: Option<&Self::Mask>,
-    ) -> Result<[Self::Vector; 2]>;
-
-    fn ntt(&self, vector: &mut Self::Vector, transform: Transform) -> Result<()>;
-
-    fn bit_reverse(&self, vector: &mut Self::Vector) -> Result<()>;
-
-    /// From a polynomial f's values on the domain, in natural order, to those of n X f'.
-    ///
-    /// That is linear, so it can be done in parts of length m. A part's input is the sum of each
-    /// run q of m values times z^q, where z is its twist. Run q of the result is the sum of each
-    /// part's output times z^-q.
-    fn slopes(&self, vector: &mut Self::Vector, part: Part) -> Result<()>;
-
-    /// The element-wise product.
-    fn product(&self, a: &Self::Vector, b: &Self::Vector) -> Result<Self::Vector>;
-
-    /// The same, in the memory of `a`.
-    fn product_in_place(&self, a: Self::Vector, b: Self::Vector) -> Result<Self::Vector>;
-
-    /// The sum of two vectors, each times its weight.
-    fn combine(&self, x: (Self::Vector, Scalar), y: (Self::Vector, Scalar))
-    -> Result<Self::Vector>;
-
-    /// From polynomials' values on the domain, in natural order, to those of n X (a b)'.
-    fn product_slopes(&self, a: Self::Vector, b: Self::Vector) -> Result<Self::Vector>;
-
-    /// [`Self::product_slopes`] of A z and B z, where the back end has a faster way to that: with a
-    /// baseline, it may keep most of their rows as bytes. `None` if it has none, or no room for it.
-    fn narrow_product_slopes(
-        &self,
-        _matrices: &Self::Matrices,
-        _z: &Self::Witness,
-    ) -> Result<Option<Self::Vector>> {
-        Ok(None)
-    }
-
-    /// The sum of `points[i] * scalars[first + i]`.
-    fn msm<C: Curve>(
-        &self,
-        points: &Self::Points<C>,
-        scalars: &Self::Vector,
-        first: usize,
-    ) -> Result<C>;
-
-    /// For each of up to [`MAX_BATCH`] witnesses, the sum of the points times their variables.
-    fn witness_msm<C: Curve>(
-        &self,
-        points: &Self::Points<C>,
-        selection: Selection<Self::Mask>,
-        witnesses: &[&Self::Witness],
-    ) -> Result<Vec<C>>;
-
-    /// Writes the group's generator times each scalar, encoded as in a key file.
-    fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()>;
-
-    /// Replaces point i of a power of two of them with the sum of each point j times w^(i j), where
-    /// w is `root`.
-    fn ntt_points(&self, points: &mut Self::Points<G1Projective>, root: Root) -> Result<()>;
-
-    /// Multiplies each point by the scalar for its index.
-    fn scale_points(
-        &self,
-        points: &mut Self::Points<G1Projective>,
-        scalar: impl Fn(usize) -> Scalar + Sync,
-    ) -> Result<()>;
-
-    /// Adds each of `points` times the scalar for its index to a sum, from the one at `first` on.
-    fn add_multiples(
-        &self,
-        sums_and_first: (&mut Self::Points<G1Projective>, usize),
-        points: &Self::Points<G1Projective>,
-        scalar: impl Fn(usize) -> Scalar + Sync,
-    ) -> Result<()>;
-
-    /// The matrix times the points. Its rows should be short, since each is one thread's work.
-    fn sum_points(
-        &self,
-        points: &Self::Points<G1Projective>,
-        matrix: &Sparse,
-        coefficients: &[Scalar],
-    ) -> Result<Vec<G1Projective>>;
-
-    /// Writes the first `count` points, encoded as in a key file.
-    fn write_points(
-        &self,
-        points: &Self::Points<G1Projective>,
-        count: usize,
-        out: &mut dyn Write,
-    ) -> Result<()>;
-
-    /// For tests and benchmarks.
-    fn vector(&self, values: &[Scalar]) -> Self::Vector;
-
-    #[cfg(test)]
-    fn values(&self, vector: &Self::Vector) -> Vec<Scalar>;
-}
+impl<B: LaneBackend + KeyBackend> Backend for B {}

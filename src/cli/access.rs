@@ -9,11 +9,13 @@ use rustix::process::{Resource, getrlimit};
 use tokio::signal::unix::Signal;
 use tracing::{info, warn};
 
-use super::{Cli, Command, exit::Exit, serve::duration, settings, tokens, values};
+use super::tokens;
 use crate::{
     api::{ConnectionLimits, Listener, ListenerTls, LocalNames, Protocol, Tokens, tls_config},
+    exit::Exit,
     pipeline::Identity,
     secrets::masked_url,
+    values::{self, duration},
 };
 
 /// Its socket twice, and an upload.
@@ -96,12 +98,11 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Reads the settings again at each signal.
-    pub async fn reload_on(self, mut hang_ups: Signal) {
+    /// At each signal, takes the tokens and the certificate of the settings that `read_again` gives.
+    pub async fn reload_on(self, mut hang_ups: Signal, read_again: fn() -> Result<Access>) {
         while hang_ups.recv().await.is_some() {
-            let reloaded = match settings::parse_again::<Cli>().map(|cli| cli.command) {
-                Ok(Command::Serve(args)) => self.replace(&args.access).await,
-                Ok(_) => unreachable!("the command line has not changed"),
+            let reloaded = match read_again() {
+                Ok(access) => self.replace(&access).await,
                 Err(error) => Err(error),
             };
             match reloaded {

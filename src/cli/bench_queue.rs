@@ -15,13 +15,13 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::serve::duration;
 use crate::{
     filecoin::{Kind, Priority},
     queue::{
-        Claim, Claimant, Class, Entry, Filter, Job, Offer, OfferedKey, Postgres, Queue, State,
+        Claim, Claimant, Class, Entry, Filter, Job, JobState, Offer, OfferedKey, Postgres, Queue,
         Store,
     },
+    values::duration,
 };
 
 /// No real replica has this key, and no simulated one has another.
@@ -101,7 +101,7 @@ impl Gpus {
             claim.update(|job| job.progress.partitions_done = done);
         }
         drop(gpu);
-        claim.end(State::Succeeded(vec![0; 192 * PARTITIONS])).await;
+        claim.end(JobState::Succeeded(vec![0; 192 * PARTITIONS])).await;
         Ok(())
     }
 }
@@ -194,7 +194,7 @@ impl Args {
             fs::read(path).with_context(|| format!("cannot read {}", path.display()))
         };
         let request = self.request.as_ref().map_or(Ok(small), read)?.into();
-        super::serve::raise_file_limit()?;
+        crate::api::raise_file_limit()?;
         let simulation = Arc::new(Simulation { args: self, request, record: Mutex::default() });
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(simulation.run());

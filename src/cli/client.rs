@@ -1,16 +1,11 @@
-//! The flags that name a service, and the exit codes of the client's errors.
+//! The flags that name a service.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ureq::tls::{PemItem, RootCerts, parse_pem};
 
-use super::exit::Exit;
-use crate::{
-    api::{http::Job, read_pem},
-    client::{Client, Error, Failure, Trouble},
-    queue::JobStatus,
-};
+use crate::{api::read_pem, client::Client, exit::Exit};
 
 #[derive(clap::Args)]
 pub struct Credentials {
@@ -68,38 +63,5 @@ pub struct Remote {
 impl Remote {
     pub fn client(&self) -> Result<Client> {
         self.credentials.client(&self.url)
-    }
-}
-
-pub fn exit_of(error: &Error) -> Exit {
-    match error {
-        Error::Failure(Failure::Cancelled(_)) => Exit::NotProved,
-        Error::Failure(Failure::Request(problem)) if problem.status >= 500 => Exit::NotProved,
-        Error::Failure(Failure::Request(_)) => Exit::Input,
-        Error::Trouble(Trouble::Unauthorized(_)) => Exit::Unauthorized,
-        Error::Trouble(Trouble::JobLost(_)) => Exit::NotProved,
-        Error::Trouble(Trouble::Unsuited(problem)) => match &*problem.code {
-            "key_unavailable" => Exit::Keys,
-            "prover_not_found" => Exit::Usage,
-            "job_too_large" => Exit::NotProved,
-            _ => Exit::Failure,
-        },
-        Error::Trouble(Trouble::Keyless(_)) => Exit::Keys,
-        Error::Trouble(Trouble::JobWaits { cause, .. }) if cause.is_key() => Exit::Keys,
-        Error::Trouble(
-            Trouble::JobWaits { .. }
-            | Trouble::Unreachable { .. }
-            | Trouble::Foreign { .. }
-            | Trouble::Unavailable { .. },
-        ) => Exit::Unavailable,
-    }
-}
-
-/// A job that has ended, unless it has no proof.
-pub fn succeeded(job: Job) -> Result<Job> {
-    match job.error {
-        Some(problem) => Err(Error::of_job(problem)).context(format!("job {} failed", job.id)),
-        None if job.status == JobStatus::Succeeded => Ok(job),
-        None => Err(Error::from(Failure::Cancelled(job.id)).into()),
     }
 }

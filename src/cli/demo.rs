@@ -2,8 +2,12 @@
 
 use anyhow::Result;
 
-use super::{child::ChildService, hardware::Hardware, output, prove};
-use crate::filecoin::{Circuit, Kind, ProofType, SectorSize, sample::Sample};
+use super::{output, prove};
+use crate::{
+    child_service::ChildService,
+    filecoin::{Circuit, Kind, ProofType, SectorSize, sample::Sample},
+    hardware::Hardware,
+};
 
 #[derive(clap::Args)]
 pub struct Args {

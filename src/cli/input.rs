@@ -8,8 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::exit::Exit;
-use crate::filecoin::{self, Owner, c1};
+use crate::{
+    exit::Exit,
+    filecoin::{self, Owner, c1},
+};
 
 /// A file, or standard input for `-`.
 pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {

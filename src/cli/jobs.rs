@@ -4,10 +4,11 @@ use anyhow::{Context, Result, anyhow};
 use clap::ArgGroup;
 use uuid::Uuid;
 
-use super::{client::Remote, exit::Exit, output};
+use super::{client::Remote, output};
 use crate::{
     api::http::Job,
     client::{Client, Error, Trouble},
+    exit::Exit,
     filecoin::Kind,
     queue::JobStatus,
 };

@@ -3,38 +3,33 @@
 mod access;
 mod bench;
 mod bench_queue;
-mod child;
 mod client;
 mod demo;
 mod doctor;
 mod examples;
-mod exit;
-mod hardware;
 mod input;
 mod jobs;
 mod lotus_worker;
-mod otlp;
 mod output;
 mod params;
 mod pause;
 mod processor;
 mod prove;
+mod report;
 mod sample;
 mod serve;
 mod settings;
 mod setup;
 mod status;
-mod telemetry;
 mod timeline;
 mod tokens;
-mod values;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{keys::upstream_variables, log};
+use crate::{keys::upstream_variables, log, telemetry};
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILT_FROM"), ")");
 
@@ -127,6 +122,14 @@ enum Command {
 }
 
 impl Command {
+    /// Whether another `proofd` has started this process.
+    fn is_child(&self) -> bool {
+        match self {
+            Self::Serve(args) => args.scratch,
+            other => matches!(other, Self::Worker | Self::SelfTest(_)),
+        }
+    }
+
     /// The folder that upstream's crates are to read, and whether they must leave its keys unchecked.
     fn upstream_folder(&mut self) -> (Option<PathBuf>, bool) {
         match self {
@@ -137,6 +140,14 @@ impl Command {
             Self::Params(command) => (command.params_dir().params_dir.clone(), false),
             _ => (None, false),
         }
+    }
+}
+
+/// A running service's settings of access, with its settings file as that is now.
+fn access_now() -> Result<access::Access> {
+    match settings::parse_again::<Cli>()?.command {
+        Command::Serve(args) => Ok(args.access),
+        _ => unreachable!("the command line has not changed"),
     }
 }
 
@@ -166,7 +177,7 @@ pub unsafe fn main() -> ExitCode {
         }
         run(cli)
     });
-    outcome.map_or_else(exit::report, |()| ExitCode::SUCCESS)
+    outcome.map_or_else(report::report, |()| ExitCode::SUCCESS)
 }
 
 fn run(cli: Cli) -> Result<()> {
@@ -177,16 +188,15 @@ fn run(cli: Cli) -> Result<()> {
             .then(log::never_block);
     let _telemetry = telemetry::start(cli.log_format)?;
     // A child's variables are its parent's, which has spoken of them.
-    let scratch = env::args_os().any(|word| word == "--scratch");
-    if !scratch && !matches!(cli.command, Command::Worker | Command::SelfTest(_)) {
+    if !cli.command.is_child() {
         settings::check_variables(&Cli::command());
     }
     match cli.command {
-        Command::Setup(args) => args.run(cli.config),
+        Command::Setup(args) => args.run(cli.config, settings::typed::<Cli>),
         Command::Status(args) => args.run(),
         Command::Jobs(args) => args.run(),
         Command::Cancel(args) => args.run(),
-        Command::Serve(args) => args.run(cli.log_format),
+        Command::Serve(args) => args.run(cli.log_format, access_now),
         Command::Demo(args) => args.run(),
         Command::Prove(args) => args.run(),
         Command::Pause(target) => target.set_paused(true),

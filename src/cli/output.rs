@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Error, Result};
 use serde::Serialize;
 
-use super::exit::Exit;
+use crate::exit::Exit;
 
 pub fn bytes(bytes: &[u8]) -> Result<()> {
     let mut out = io::stdout();

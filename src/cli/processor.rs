@@ -4,17 +4,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{
-    client::Remote,
-    exit::Exit,
-    serve::{duration, raise_file_limit},
-};
+use super::client::Remote;
 use crate::{
+    api::raise_file_limit,
+    exit::Exit,
     filecoin,
     hosts::{
         damocles::{Processor, Stage, check_upstream_settings},
         readers::default_read_timeout,
     },
+    values::duration,
 };
 
 #[derive(clap::Args)]

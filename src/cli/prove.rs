@@ -5,13 +5,14 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 
-use super::{
-    client::{Remote, succeeded},
-    input::Sector,
-    output,
-    serve::duration,
+use super::{client::Remote, input::Sector, output};
+use crate::{
+    api::http::Job,
+    client::{News, succeeded},
+    progress,
+    queue::JobStatus,
+    values::duration,
 };
-use crate::{api::http::Job, client::News, progress, queue::JobStatus};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,12 +2,15 @@
 
 use anyhow::{Result, ensure};
 
-use super::{exit::Exit, output};
-use crate::filecoin::{Circuit, Kind, ProofType, SectorSize, sample::Sample};
+use super::output;
+use crate::{
+    exit::Exit,
+    filecoin::{Circuit, Kind, ProofType, SectorSize, sample::Sample},
+};
 
 /// Which requests to make.
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct SampleFlags {
     #[arg(long, value_enum, default_value = "porep")]
     kind: Kind,
 
@@ -31,7 +34,7 @@ pub struct Choice {
     pub empty: bool,
 }
 
-impl Choice {
+impl SampleFlags {
     pub fn sample(&self, seed: u64) -> Result<Sample> {
         self.chosen(seed).map_err(|error| Exit::Usage.with(error))
     }
@@ -62,7 +65,7 @@ impl Choice {
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    choice: Choice,
+    choice: SampleFlags,
 
     /// The same seed gives the same request
     #[arg(long, default_value_t = 0)]

@@ -6,8 +6,6 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::BoolishValueParser};
 use futures_util::future::try_join_all;
-use jiff::SignedDuration;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
     task::JoinHandle,
@@ -16,29 +14,25 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{
-    access::Access,
-    exit::Exit,
-    hardware::{Hardware, Shares},
-    params::ParamsDir,
-    telemetry::LogFormat,
-};
+use super::{access::Access, params::ParamsDir};
 use crate::{
     api::{
-        Listener, Protocol, Uploads, grpc,
+        LISTENING, Listener, Protocol, Uploads, grpc,
         http::{self, TraceUrl},
+        raise_file_limit,
     },
+    exit::Exit,
     filecoin::{Circuit, Kind, SectorSize},
+    hardware::{Hardware, Shares},
     keys::{KeyFolder, private_folder, upstream_folder},
     pipeline::{Limits, Service},
     provers::Settings,
     queue::{Postgres, Store},
+    telemetry::LogFormat,
     timeline,
+    values::duration,
     worker::{Device, Launch, Setup},
 };
-
-/// The one line on standard output, followed by the URL.
-pub const LISTENING: &str = "listening on ";
 
 /// Time for the answers about jobs that have just ended.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
@@ -123,7 +117,7 @@ pub struct Args {
 
     /// For the service that `demo` or `bench` starts: ignore the settings of TLS, preloading, gRPC and the fleet
     #[arg(long, hide = true)]
-    scratch: bool,
+    pub scratch: bool,
 
     /// For tests: the provers, counted from 0, that give wrong points
     #[cfg(feature = "fault-injection")]
@@ -154,17 +148,6 @@ pub struct Args {
     hardware: Hardware,
 }
 
-pub fn duration(text: &str) -> Result<Duration> {
-    let parsed = text.trim().parse::<SignedDuration>().and_then(Duration::try_from);
-    parsed.context("it is not a time in hours, minutes or seconds, such as 48h or 90s")
-}
-
-/// Raises the limit on open files, since each upload takes a socket and a file.
-pub fn raise_file_limit() -> Result<()> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
-}
-
 fn circuit(text: &str) -> Result<Circuit> {
     let parsed = text.split_once(':').and_then(|(kind, size)| {
         let kind = Kind::from_str(&kind.trim().replace('-', "_"), true).ok()?;
@@ -190,7 +173,8 @@ impl Args {
         self.params_dir.params_dir.clone().expect("`verifier_folder` has settled it")
     }
 
-    pub fn run(mut self, log_format: LogFormat) -> Result<()> {
+    /// `read_again` gives the settings of access as they are at a SIGHUP.
+    pub fn run(mut self, log_format: LogFormat, read_again: fn() -> Result<Access>) -> Result<()> {
         if self.scratch {
             (self.preload, self.access.tls_cert, self.access.tls_key) = (Vec::new(), None, None);
             (self.database_url, self.access.grpc_listen) = (None, Vec::new());
@@ -219,7 +203,7 @@ impl Args {
             .max_blocking_threads(BLOCKING_THREADS)
             .enable_all()
             .build()?;
-        let served = runtime.block_on(self.serve(keys, log_format));
+        let served = runtime.block_on(self.serve(keys, log_format, read_again));
         runtime.shutdown_background();
         served
     }
@@ -291,7 +275,12 @@ impl Args {
         Ok((service, listeners, job_bytes))
     }
 
-    async fn serve(&self, keys: KeyFolder, log_format: LogFormat) -> Result<()> {
+    async fn serve(
+        &self,
+        keys: KeyFolder,
+        log_format: LogFormat,
+        read_again: fn() -> Result<Access>,
+    ) -> Result<()> {
         // First, because as PID 1 a process ignores the signals that it does not handle.
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -334,7 +323,7 @@ impl Args {
         });
         let servers = tokio::spawn(try_join_all(servers));
         if let Some(hang_ups) = hang_ups {
-            tokio::spawn(credentials.reload_on(hang_ups));
+            tokio::spawn(credentials.reload_on(hang_ups, read_again));
         }
 
         let name = tokio::select! {

@@ -9,10 +9,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{client::Remote, exit::Exit, input, output, serve::duration};
+use super::{client::Remote, input, output};
 use crate::{
+    exit::Exit,
     queue::ms,
     timeline::{Report, Timeline, Waterfall},
+    values::duration,
 };
 
 #[derive(clap::Args)]

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::{Table, Value};
 
-use super::values;
 use crate::{
     filecoin::miner_id,
     pipeline::{Identity, Role},
     secrets::is_name,
+    values,
 };
 
 const MOST_NAME_BYTES: usize = 64;

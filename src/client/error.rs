@@ -2,10 +2,14 @@
 
 use std::{fmt, time::Duration};
 
+use anyhow::Context;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use crate::api::http::Problem;
+use crate::{
+    api::http::{Job, Problem},
+    queue::JobStatus,
+};
 
 /// The codes that blame the request. Any other, known or not, is the service's trouble.
 const OWN_FAULTS: [&str; 5] =
@@ -104,5 +108,14 @@ impl Trouble {
     /// Whether it lasts until someone changes a setting.
     pub(super) fn needs_operator(&self) -> bool {
         matches!(self, Self::Unauthorized(_) | Self::Unsuited(_) | Self::Keyless(_))
+    }
+}
+
+/// A job that has ended, unless it has no proof.
+pub fn succeeded(job: Job) -> anyhow::Result<Job> {
+    match job.error {
+        Some(problem) => Err(Error::of_job(problem)).context(format!("job {} failed", job.id)),
+        None if job.status == JobStatus::Succeeded => Ok(job),
+        None => Err(Error::from(Failure::Cancelled(job.id)).into()),
     }
 }

@@ -27,7 +27,7 @@ use uuid::Uuid;
 
 use self::error::WaitingFor;
 pub use self::{
-    error::{Error, Failure, Trouble},
+    error::{Error, Failure, Trouble, succeeded},
     submission::News,
 };
 use crate::{

@@ -20,8 +20,7 @@ mod registry;
 mod remarks;
 mod request;
 pub mod sample;
-#[cfg(test)]
-mod simulator;
+pub mod simulator;
 mod snap;
 mod statement;
 mod subject;

@@ -42,7 +42,7 @@ impl Drop for Closing<'_> {
 }
 
 /// One step of proving.
-pub struct Task<'a> {
+pub struct LaneInput<'a> {
     pub own: &'a Numbered,
     /// These are loaded as soon as they are given, if there is room.
     pub ahead: &'a Ahead,
@@ -139,7 +139,7 @@ impl<B: Backend> Lane<B> {
     /// Runs a task, and loads the next one's witnesses meanwhile.
     pub fn run<T>(
         &self,
-        task: &Task,
+        task: &LaneInput,
         work: impl FnOnce(&mut Running<B>) -> Result<T>,
     ) -> Result<(T, Vec<Lap>)> {
         let (staged, slots) = (&mut *self.staged.lock(), self.layout.slots);
@@ -195,7 +195,8 @@ mod tests {
 
     /// The value that a task finds on the lane. `next` is given while it runs.
     fn run(lane: &Lane<Cpu>, own: (u64, Witness), next: Vec<(u64, Witness)>) -> Result<Scalar> {
-        let task = Task { own: &[own], ahead: &Ahead::default(), urgency: 0, progress: &|| () };
+        let task =
+            LaneInput { own: &[own], ahead: &Ahead::default(), urgency: 0, progress: &|| () };
         let found = lane.run(&task, |running| {
             task.ahead.give(next);
             Ok(running.whole.unwrap()[0].values[0])
@@ -225,7 +226,7 @@ mod tests {
     #[test]
     fn a_task_that_panics_does_not_wait_for_the_next() {
         let (lane, own) = (lane(), &[numbered(2)]);
-        let task = Task { own, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
+        let task = LaneInput { own, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
         assert!(catch_unwind(AssertUnwindSafe(|| lane.run::<()>(&task, |_| panic!()))).is_err());
     }
 }

@@ -23,7 +23,7 @@ pub use derive::DERIVE_STEPS;
 pub use derived_file::DerivedFile;
 pub use key::{Key, Plan};
 pub use key_file::KeyFile;
-pub use lane::{Ahead, Task};
+pub use lane::{Ahead, LaneInput};
 pub use layout::{Need, batch_limit};
 pub use prover::{Blinding, Header};
 pub use query::Unreadable;

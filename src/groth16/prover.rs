@@ -7,7 +7,7 @@ use ff::Field;
 use rand::{CryptoRng, RngCore};
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Lap, Stage, Sums, Task, lane::Running, lean::Lean};
+use super::{Key, LaneInput, Lap, Stage, Sums, lane::Running, lean::Lean};
 use crate::{
     backend::{Backend, Order, Transform},
     r1cs::Witness,
@@ -40,7 +40,7 @@ impl Blinding {
 }
 
 impl<B: Backend> Key<B> {
-    fn check(&self, task: &Task) -> Result<()> {
+    fn check(&self, task: &LaneInput) -> Result<()> {
         let fits = task.own.iter().all(|(_, Witness { shape, .. })| {
             shape.variables == self.variables
                 && self.wide_variables.is_none_or(|wide| wide == shape.wide)
@@ -50,7 +50,7 @@ impl<B: Backend> Key<B> {
     }
 
     /// The queries A, B and L times each witness of a batch.
-    pub fn sums(&self, task: &Task) -> Result<(Vec<Sums>, Vec<Lap>)> {
+    pub fn sums(&self, task: &LaneInput) -> Result<(Vec<Sums>, Vec<Lap>)> {
         self.check(task)?;
         match &self.side {
             Some(side) => side.sums(&self.queries, &self.main, task),
@@ -61,7 +61,7 @@ impl<B: Backend> Key<B> {
 
     /// The part of C that is not linear in the witness. How C is split between this and the sums
     /// depends on whether the key is derived, so a proof takes both from one kind of key.
-    pub fn quotient(&self, task: &Task) -> Result<(G1Projective, Vec<Lap>)> {
+    pub fn quotient(&self, task: &LaneInput) -> Result<(G1Projective, Vec<Lap>)> {
         self.check(task)?;
         let over_n = Scalar::from(self.domain as u64).invert().expect("the domain is not empty");
         self.main.run(task, |Running { watch, turn, whole }| {

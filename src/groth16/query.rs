@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::{key_file::Section, lane::Lane};
 use crate::{
-    backend::{Backend, Curve, Selection, Stay, Subset, Turn},
+    backend::{Backend, Curve, DeviceBackend, Selection, Stay, Subset, Turn},
     r1cs::{Bits, Mask},
 };
 
@@ -84,7 +84,7 @@ fn reading<B: Backend, C: Curve, T>(
 }
 
 /// A streamed piece that is on a lane, with its place in its query.
-type Kept<B> = (Range<usize>, <B as Backend>::Points<G1>);
+type Kept<B> = (Range<usize>, <B as DeviceBackend>::Points<G1>);
 
 /// Query H, which has a point for each element of a vector.
 pub struct QuotientQuery<B: Backend> {

@@ -14,7 +14,7 @@ use ff::Field;
 use tempfile::NamedTempFile;
 
 use super::{
-    Ahead, Blinding, KeyFile, Need, Plan, Task, generate,
+    Ahead, Blinding, KeyFile, LaneInput, Need, Plan, generate,
     layout::{LaneLayout, Layout, PointBytes},
 };
 use crate::{
@@ -86,7 +86,8 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
     let plans = [public, Plan::derived(derived.path(), None, matrices).unwrap()];
     let witnesses = MIXERS.map(|toy| (toy.seed, Synthesis::of(toy).witness()));
     let witness_bytes = witnesses[0].1.shape.bytes();
-    let batch = Task { own: &witnesses, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
+    let batch =
+        LaneInput { own: &witnesses, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
 
     let cases = plans.iter().flat_map(|plan| layouts(plan, witness_bytes).map(|at| (plan, at)));
     for (plan, layout) in cases {
@@ -98,7 +99,7 @@ pub fn fixed_blinding_gives_bellpersons_bytes(backend: &impl Backend) {
         for (index, (toy, sums)) in MIXERS.into_iter().zip(sums).enumerate() {
             let (own, later) = witnesses[index..].split_at(1);
             let ahead = &Ahead::first_of(later);
-            let (quotient, _) = key.quotient(&Task { own, ahead, ..batch }).unwrap();
+            let (quotient, _) = key.quotient(&LaneInput { own, ahead, ..batch }).unwrap();
             let random = Blinding::random(&mut *rng);
             let expected = create_proof(toy, &theirs, Scalar::ZERO, random.shift).unwrap();
             let unscaled =
@@ -125,7 +126,7 @@ pub fn a_key_derived_at_cc52efa_proves(backend: &impl Backend) {
     assert!(format!("{:#}", open(None).err().unwrap()).contains("needs its .params file"));
     let plan = open(KeyFile::open(file.path()).ok()).unwrap();
     let own = &[(0, Synthesis::of(TOYS[1]).witness())];
-    let task = Task { own, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
+    let task = LaneInput { own, ahead: &Ahead::default(), urgency: 0, progress: &|| () };
 
     for layout in layouts(&plan, own[0].1.shape.bytes()) {
         let key = plan.load(backend, layout).unwrap();

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Lap, Stage, Task,
+    LaneInput, Lap, Stage,
     lane::{Lane, Running},
     layout::LaneLayout,
     query::WitnessQuery,
@@ -57,7 +57,7 @@ impl<B: Backend> WitnessQueries<B> {
     }
 
     /// `prepare` is called once the task has the lane.
-    pub fn sums(&self, lane: &Lane<B>, task: &Task, prepare: impl FnOnce()) -> Result<Summed> {
+    pub fn sums(&self, lane: &Lane<B>, task: &LaneInput, prepare: impl FnOnce()) -> Result<Summed> {
         lane.run(task, |Running { watch, turn, whole }| {
             prepare();
             let backwards = self.backwards.fetch_not(Relaxed);
@@ -128,23 +128,33 @@ impl<B: Backend> SideLanes<B> {
         })
     }
 
-    fn wide_sums(&self, all: &WitnessQueries<B>, main: &Lane<B>, task: &Task) -> Result<Summed> {
+    fn wide_sums(
+        &self,
+        all: &WitnessQueries<B>,
+        main: &Lane<B>,
+        task: &LaneInput,
+    ) -> Result<Summed> {
         let wide = self.wide(all, &task.own[0].1)?;
         let values = |(id, z): &(u64, Witness)| {
             ensure!(z.wide_set()? == wide.variables, "witnesses differ in their wide variables");
             Ok((*id, z.wide_values()?))
         };
         let own = &task.own.iter().map(values).collect::<Result<Vec<_>>>()?;
-        let task = Task { own, ..*task };
+        let task = LaneInput { own, ..*task };
         main.while_idle(&self.inner, || wide.queries.sums(&self.inner, &task, || ()))
     }
 
-    pub fn sums(&self, all: &WitnessQueries<B>, main: &Lane<B>, task: &Task) -> Result<Summed> {
+    pub fn sums(
+        &self,
+        all: &WitnessQueries<B>,
+        main: &Lane<B>,
+        task: &LaneInput,
+    ) -> Result<Summed> {
         let booleans = |(id, z): &(u64, Witness)| Ok((*id, z.booleans()?));
         let own = &task.own.iter().map(booleans).collect::<Result<Vec<_>>>()?;
         let (booleans, wide) = thread::scope(|scope| {
             let wide = scope.spawn(|| self.wide_sums(all, main, task));
-            let booleans = all.sums(&self.booleans, &Task { own, ..*task }, || ());
+            let booleans = all.sums(&self.booleans, &LaneInput { own, ..*task }, || ());
             (booleans, wide.join().expect("the sums over wide variables panicked"))
         });
         let ((mut sums, mut laps), (wide, wide_laps)) = (booleans?, wide?);

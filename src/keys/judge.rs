@@ -25,7 +25,7 @@ use crate::{
 /// Which of a circuit's files one is, named as its extension is.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Role {
+pub enum FileType {
     Params,
     Vk,
     /// The key for aggregation, which the PoReps of every size share.
@@ -35,7 +35,7 @@ pub enum Role {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum FileState {
     /// Its digest is the manifest's.
     Sound,
     /// Nothing is known against it, but no digest vouches for it.
@@ -50,9 +50,9 @@ pub enum State {
 #[derive(Clone)]
 pub struct Item {
     pub circuit: Circuit,
-    pub role: Role,
+    pub role: FileType,
     pub path: PathBuf,
-    pub state: State,
+    pub state: FileState,
     pub bytes: Option<u64>,
     /// Why it is damaged.
     pub damage: Option<String>,
@@ -63,10 +63,10 @@ pub struct Item {
 impl fmt::Display for Item {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.role {
-            Role::Params => write!(f, "{} key", self.circuit),
-            Role::Vk => write!(f, "{} verifying key", self.circuit),
-            Role::Srs => f.write_str("aggregation key"),
-            Role::Derived => write!(f, "{} derived key", self.circuit),
+            FileType::Params => write!(f, "{} key", self.circuit),
+            FileType::Vk => write!(f, "{} verifying key", self.circuit),
+            FileType::Srs => f.write_str("aggregation key"),
+            FileType::Derived => write!(f, "{} derived key", self.circuit),
         }
     }
 }
@@ -74,26 +74,26 @@ impl fmt::Display for Item {
 impl Item {
     /// Whether it is there, and nothing is known to be damaged in it.
     pub fn is_whole(&self) -> bool {
-        matches!(self.state, State::Sound | State::Present | State::Development)
+        matches!(self.state, FileState::Sound | FileState::Present | FileState::Development)
     }
 
     /// Its circuit's file of another role.
-    pub fn sibling<'a>(&self, role: Role, items: &'a [Self]) -> Option<&'a Self> {
+    pub fn sibling<'a>(&self, role: FileType, items: &'a [Self]) -> Option<&'a Self> {
         items.iter().find(|other| other.circuit == self.circuit && other.role == role)
     }
 
     /// Whether it is a `.params` or `.vk` file that proving can do without, since `items` have a
     /// derived key that holds all that a prover reads.
     pub fn is_optional(&self, items: &[Self]) -> bool {
-        let derived = self.sibling(Role::Derived, items);
-        matches!(self.role, Role::Params | Role::Vk)
+        let derived = self.sibling(FileType::Derived, items);
+        matches!(self.role, FileType::Params | FileType::Vk)
             && derived.is_some_and(|derived| derived.is_whole() && !derived.is_version_1)
     }
 
     /// An error is what is wrong with it.
-    fn found(self, state: Result<State>) -> Self {
+    fn found(self, state: Result<FileState>) -> Self {
         let damage = state.as_ref().err().map(|error| format!("{error:#}"));
-        Self { state: state.unwrap_or(State::Damaged), damage, ..self }
+        Self { state: state.unwrap_or(FileState::Damaged), damage, ..self }
     }
 
     fn unreadable(&self) -> String {
@@ -138,17 +138,17 @@ impl KeyFolder {
             let circuit = Circuit { kind, size };
             let params = self.params_path(circuit)?;
             let paths = [
-                (Role::Params, Some(params.clone())),
-                (Role::Vk, Some(params.with_extension("vk"))),
+                (FileType::Params, Some(params.clone())),
+                (FileType::Vk, Some(params.with_extension("vk"))),
                 (
-                    Role::Derived,
+                    FileType::Derived,
                     Some(params.with_extension("derived")).filter(|path| path.exists()),
                 ),
-                (Role::Srs, (kind == Kind::Porep).then(|| self.srs_path())),
+                (FileType::Srs, (kind == Kind::Porep).then(|| self.srs_path())),
             ];
             for (role, path) in paths.into_iter().filter_map(|(role, path)| Some((role, path?))) {
-                let (state, bytes, damage) = (State::Missing, None, None);
-                let is_version_1 = role == Role::Derived && is_version_1(&path);
+                let (state, bytes, damage) = (FileState::Missing, None, None);
+                let is_version_1 = role == FileType::Derived && is_version_1(&path);
                 let item = Item { circuit, role, path, state, bytes, damage, is_version_1 };
                 items.push(self.glance(item)?);
             }
@@ -162,7 +162,7 @@ impl KeyFolder {
             opened => opened.with_context(|| item.unreadable())?,
         };
         let state = self.by_header(&item, &file).and_then(|state| match (state, item.role) {
-            (State::Present, Role::Params | Role::Srs) => {
+            (FileState::Present, FileType::Params | FileType::Srs) => {
                 let remembered = self.digests.remembered(&item.path, &file)?;
                 remembered.map_or(Ok(state), |found| self.by_digest(&item.path, &found))
             }
@@ -171,13 +171,13 @@ impl KeyFolder {
         Ok(Item { bytes: Some(file.metadata()?.len()), ..item.found(state) })
     }
 
-    fn by_verifying_key(&self, key: &KeyFile) -> State {
-        if self.is_networks(key) { State::Present } else { State::Development }
+    fn by_verifying_key(&self, key: &KeyFile) -> FileState {
+        if self.is_networks(key) { FileState::Present } else { FileState::Development }
     }
 
-    fn by_derived_header(&self, path: &Path) -> Result<State> {
+    fn by_derived_header(&self, path: &Path) -> Result<FileState> {
         let Some(DerivedFile { key, .. }) = DerivedFile::open(path)? else {
-            return Ok(State::Present);
+            return Ok(FileState::Present);
         };
         let source = self.source_of(path);
         let is_its_own = source.is_none_or(|public| public.verifying_key == key.verifying_key);
@@ -191,48 +191,48 @@ impl KeyFolder {
         self.source_of(&derived).or_else(|| Some(DerivedFile::open(&derived).ok()??.key))
     }
 
-    fn by_header(&self, Item { role, path, .. }: &Item, file: &File) -> Result<State> {
+    fn by_header(&self, Item { role, path, .. }: &Item, file: &File) -> Result<FileState> {
         Ok(match role {
-            Role::Params => self.by_verifying_key(&KeyFile::open(path)?),
-            Role::Derived => self.by_derived_header(path)?,
-            Role::Vk => match self.owner_of(path).filter(|key| !self.is_networks(key)) {
+            FileType::Params => self.by_verifying_key(&KeyFile::open(path)?),
+            FileType::Derived => self.by_derived_header(path)?,
+            FileType::Vk => match self.owner_of(path).filter(|key| !self.is_networks(key)) {
                 Some(key) => {
                     let owner = key.h.path.extension().unwrap_or_default().display();
                     ensure!(key.verifying_key == fs::read(path)?, "it is not its .{owner} file's");
-                    State::Development
+                    FileState::Development
                 }
                 None => self.by_digest(path, &digest(file)?)?,
             },
             // The network's is thousands of times as long.
-            Role::Srs if aggregation::lists(file)?[3].1 == 2 * most_aggregated() => {
-                self.by_digest(path, &digest(file)?).unwrap_or(State::Development)
+            FileType::Srs if aggregation::lists(file)?[3].1 == 2 * most_aggregated() => {
+                self.by_digest(path, &digest(file)?).unwrap_or(FileState::Development)
             }
-            Role::Srs => State::Present,
+            FileType::Srs => FileState::Present,
         })
     }
 
-    pub fn by_digest(&self, path: &Path, found: &str) -> Result<State> {
+    pub fn by_digest(&self, path: &Path, found: &str) -> Result<FileState> {
         let listed = self.manifest.get(path).context("the manifest does not list it")?;
         ensure!(
             self.manifest.lists(path, found),
             "its digest is {found}, and the manifest has {}",
             listed.digest
         );
-        Ok(State::Sound)
+        Ok(FileState::Sound)
     }
 
     /// Whether [`Self::read_through`] would hash it.
     pub fn is_hashed(&self, item: &Item) -> bool {
         let header = |file: File| self.by_header(item, &file).ok();
-        item.role != Role::Derived
-            && File::open(&item.path).ok().and_then(header) == Some(State::Present)
+        item.role != FileType::Derived
+            && File::open(&item.path).ok().and_then(header) == Some(FileState::Present)
     }
 
     /// Hashes a large file afresh, through the reader that `watch` makes of it, and remembers the
     /// digest. A derived key, which no manifest lists, has its tables checked, and is held against its
     /// circuit and any public key.
     pub fn read_through<R: Read>(&self, item: Item, watch: impl Fn(File) -> R) -> Result<Item> {
-        if item.role == Role::Derived {
+        if item.role == FileType::Derived {
             let source = self.source_of(&item.path);
             if !item.is_whole() || item.is_version_1 && source.is_none() {
                 return Ok(item);

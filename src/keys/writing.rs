@@ -19,7 +19,7 @@ use super::{
     KeyFolder, KeyId,
     aggregation::most_aggregated,
     digests::Record,
-    judge::{Item, Role, State},
+    judge::{FileState, FileType, Item},
     pair::is_version_1,
     space::{check_room, derived_bytes, link_target, scratch_bytes},
 };
@@ -174,7 +174,7 @@ impl KeyFolder {
         fs::rename(from, &target)?;
         File::open(target.with_file_name("."))?.sync_all()?;
         // A verifying key is hashed whenever it is read.
-        if item.role != Role::Vk {
+        if item.role != FileType::Vk {
             Record::beside(&item.path, &file)?.write(found);
         }
         Ok(())
@@ -186,10 +186,10 @@ impl KeyFolder {
             let items = self.survey(Kind::value_variants(), size)?;
             let is_networks =
                 |Item { role, state, path, is_version_1, .. }: &&Item| match (role, state) {
-                    (Role::Srs, State::Present) => {
+                    (FileType::Srs, FileState::Present) => {
                         self.digests.of(path).is_ok_and(|found| self.manifest.lists(path, &found))
                     }
-                    _ => !is_version_1 && matches!(state, State::Sound | State::Present),
+                    _ => !is_version_1 && matches!(state, FileState::Sound | FileState::Present),
                 };
             if let Some(item) = items.iter().find(is_networks) {
                 return Err(anyhow!(

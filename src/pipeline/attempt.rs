@@ -30,14 +30,14 @@ pub struct Attempt<'a> {
     pub avoid: Vec<usize>,
 }
 
-type Pending = BoxFuture<'static, Result<Done, JobError>>;
+type AwaitedTask = BoxFuture<'static, Result<Done, JobError>>;
 
 /// The tasks of some partitions, in the provers' queue.
 struct Batch<'a> {
     _permit: Permit<'a>,
     _key_hold: KeyHold<'a>,
-    sums: Pending,
-    quotients: Vec<Pending>,
+    sums: AwaitedTask,
+    quotients: Vec<AwaitedTask>,
 }
 
 /// The partitions' proofs end to end, and the answers that they were made of, in a fixed order.
@@ -67,11 +67,11 @@ impl Attempt<'_> {
     async fn queue(&self, keep: Range<usize>, checked_end: usize) -> Result<Batch<'_>, JobError> {
         let (Resources { admission, provers, .. }, rank) = (self.resources, &self.ticket.rank);
         let (job, stored_bytes) = (self.ticket.id, self.need.stored_bytes);
-        let turns = async {
-            let turn = admission.batches.admit(rank, keep.len() as u64 * stored_bytes).await?;
-            Ok::<_, JobError>((turn, admission.synthesis.admit(rank, 0).await?))
+        let permits = async {
+            let held = admission.batches.admit(rank, keep.len() as u64 * stored_bytes).await?;
+            Ok::<_, JobError>((held, admission.synthesis.admit(rank, 0).await?))
         };
-        let (turn, synthesis) = turns.instrument(debug_span!("turn", partitions = ?keep)).await?;
+        let (held, synthesis) = permits.instrument(debug_span!("turn", partitions = ?keep)).await?;
         // Not before its turn, which a job of a lower rank may hold while it waits to evict this key.
         let key_hold = provers.hold_key(job, rank, self.key);
 
@@ -96,7 +96,7 @@ impl Attempt<'_> {
         let mut pending = self.push(works);
         let sums = pending.remove(0);
         quotients.extend(pending);
-        Ok(Batch { _permit: turn, _key_hold: key_hold, sums, quotients })
+        Ok(Batch { _permit: held, _key_hold: key_hold, sums, quotients })
     }
 
     /// The partitions to send ahead of the `rest` of a batch, after `sent` others.
@@ -135,7 +135,7 @@ impl Attempt<'_> {
         partitions.zip(witnesses).map(|(k, z)| self.work(Step::Quotient, k..k + 1, vec![z.clone()]))
     }
 
-    fn push(&self, works: Vec<Work>) -> Vec<Pending> {
+    fn push(&self, works: Vec<Work>) -> Vec<AwaitedTask> {
         let pending = self.resources.provers.push((self.key, self.need), works);
         pending.into_iter().map(FutureExt::boxed).collect()
     }

@@ -21,11 +21,21 @@ pub struct Forecast {
 
 /// The provers' time on the last job of each kind that succeeded.
 #[derive(Default)]
-pub struct Pace(Mutex<HashMap<Kind, Duration>>);
+pub struct ProofTimes(Mutex<HashMap<Kind, Duration>>);
 
-impl Pace {
+impl ProofTimes {
     pub fn note(&self, job: &Job) {
         self.0.lock().insert(job.kind, Duration::from_millis(job.timings.prove_ms));
+    }
+
+    /// The mean time of so many jobs of each kind, leaving out the kinds that have not been timed.
+    pub fn mean(&self, jobs: impl Iterator<Item = (Kind, usize)>) -> Duration {
+        let times = self.0.lock();
+        let timed = jobs.filter_map(|(kind, count)| Some((*times.get(&kind)?, count as u32)));
+        let (sum, count) = timed.fold((Duration::ZERO, 0), |(sum, all), (time, count)| {
+            (sum + time * count, all + count)
+        });
+        sum.checked_div(count).unwrap_or_default()
     }
 
     /// For each job of `line`, if `provers` share the work. `running` counts the jobs of each kind
@@ -57,13 +67,27 @@ mod tests {
     use super::{Kind::*, *};
 
     #[test]
+    fn the_mean_goes_by_the_kinds_that_wait_and_not_by_the_last_job() {
+        let times = ProofTimes::default();
+        for (kind, prove_ms) in [(Porep, 6000), (WindowPost, 2000), (WinningPost, 50)] {
+            let mut job = Job::blank(kind, crate::filecoin::Priority::Normal, 1);
+            job.timings.prove_ms = prove_ms;
+            times.note(&job);
+        }
+        let waiting = [(Porep, 3), (WindowPost, 1), (Snap, 9), (WinningPost, 0)];
+        assert_eq!(times.mean(waiting.into_iter()), Duration::from_secs(5));
+        assert_eq!(times.mean([(Snap, 9)].into_iter()), Duration::ZERO);
+    }
+
+    #[test]
     fn a_job_waits_for_the_work_before_it_if_all_of_that_is_known() {
         let times =
             [(Porep, 6), (WindowPost, 2)].map(|(kind, time)| (kind, Duration::from_secs(time)));
-        let pace = Pace(HashMap::from(times).into());
+        let proof_times = ProofTimes(HashMap::from(times).into());
         let line = [WindowPost, Porep, Snap, Porep].map(|kind| (Uuid::nil(), kind));
         let seconds = |running: (Kind, usize), provers: usize| {
-            let forecasts = pace.forecasts(&line, [running].into_iter(), provers, Class::Sealing);
+            let forecasts =
+                proof_times.forecasts(&line, [running].into_iter(), provers, Class::Sealing);
             forecasts.map(|(_, forecast)| Some(forecast.time_left?.as_secs())).collect::<Vec<_>>()
         };
         assert_eq!(seconds((Porep, 2), 2), [Some(4), Some(7), None, None]);
@@ -71,7 +95,7 @@ mod tests {
         assert_eq!(seconds((Snap, 1), 1), [None; 4]);
         assert_eq!(seconds((Porep, 1), 0), [None; 4]);
 
-        let posts = pace
+        let posts = proof_times
             .forecasts(&[line[1], line[0]], [].into_iter(), 1, Class::Window)
             .collect::<Vec<_>>();
         assert_eq!(

@@ -21,14 +21,14 @@ struct Ticket {
 }
 
 #[derive(Default)]
-struct State {
+struct Occupancy {
     waiting: Vec<(Ticket, oneshot::Sender<()>)>,
     held: Vec<Ticket>,
     tickets: u64,
     peak: u64,
 }
 
-impl State {
+impl Occupancy {
     /// The bytes held by jobs of `class` or a less urgent one.
     fn used(&self, class: Class) -> u64 {
         self.held.iter().filter(|held| held.rank.class() <= class).map(|held| held.bytes).sum()
@@ -43,7 +43,7 @@ pub struct Gate {
     most_running: usize,
     /// Whether its bytes are the heap's, which must be trimmed for them to return.
     counts_heap: bool,
-    state: Mutex<State>,
+    state: Mutex<Occupancy>,
 }
 
 pub struct Permit<'a> {
@@ -126,7 +126,7 @@ impl Gate {
         }
     }
 
-    /// The most that a job of this class would be granted, if `used` is as [`State::used`].
+    /// The most that a job of this class would be granted, if `used` is as [`Occupancy::used`].
     pub fn room(&self, class: Class, used: impl Fn(Class) -> u64) -> u64 {
         let left = |wider: Class| match used(wider) {
             0 => self.budget,
@@ -138,7 +138,7 @@ impl Gate {
 
     /// Changes the state, then grants in order of rank. A ticket that waits for memory holds up all
     /// behind it that could take that memory, so that small tickets cannot starve a large one.
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut Occupancy) -> T) -> T {
         let state = &mut *self.state.lock();
         let value = change(state);
         state.waiting.sort_by_cached_key(|(ticket, _)| ticket.rank.order());

@@ -24,8 +24,8 @@ use crate::{
     health::{Dependency, Fault, compute},
     provers::Provers,
     queue::{
-        Class, Entry, Fingerprint, Idempotency, Job, Progress, Queue, Repeats, State, Submitted,
-        Timings, checksum,
+        Class, Entry, Fingerprint, Idempotency, Job, JobState, Progress, Queue, RepeatRule,
+        Submitted, Timings, checksum,
     },
 };
 
@@ -56,7 +56,7 @@ pub enum Format {
 pub struct Submission {
     pub body: Body,
     pub format: Format,
-    pub repeats: Repeats,
+    pub repeats: RepeatRule,
     /// Whether its caller waits for the proof, and takes any error for a lasting one. It is then held
     /// for as long as the service cannot take it.
     pub is_patient: bool,
@@ -285,7 +285,7 @@ impl Intake {
                 priority,
                 deadline,
                 accepted_at: Timestamp::now(),
-                state: State::Queued,
+                state: JobState::Queued,
                 progress: Progress { partitions_done: 0, partitions: statement.partitions() },
                 timings: Timings::default(),
                 trace_id: span.trace_id().to_string(),

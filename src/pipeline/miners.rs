@@ -64,19 +64,19 @@ impl MinerCounts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{filecoin::Priority, queue::State};
+    use crate::{filecoin::Priority, queue::JobState};
 
     #[test]
     fn a_crowd_of_sealing_miners_is_bounded_and_leaves_room_for_posts() {
         let counts = MinerCounts::default();
-        let end = |kind: Kind, miner_id: u64, state: State| {
+        let end = |kind: Kind, miner_id: u64, state: JobState| {
             let mut job = Job { miner_id, state, ..Job::blank(kind, Priority::Normal, 1) };
             job.timings.prove_ms = 10;
             counts.count(&job);
         };
-        (1..=1000).for_each(|miner| end(Kind::Porep, miner, State::Succeeded(Vec::new())));
-        end(Kind::WindowPost, 5000, State::Succeeded(Vec::new()));
-        end(Kind::Porep, 5000, State::Cancelled);
+        (1..=1000).for_each(|miner| end(Kind::Porep, miner, JobState::Succeeded(Vec::new())));
+        end(Kind::WindowPost, 5000, JobState::Succeeded(Vec::new()));
+        end(Kind::Porep, 5000, JobState::Cancelled);
 
         let all = counts.seen_by(&Identity::UNNAMED);
         let of = |miner: &str, kind: Kind| {

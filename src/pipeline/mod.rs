@@ -31,7 +31,7 @@ pub use self::{
     error::ServiceError,
     identity::{Identity, Role},
     intake::{Decoded, Format, Intake, Submission},
-    readiness::Purpose,
+    readiness::ReadyFor,
     refusals::{Reason, Refusal},
     service::{Limits, Service},
     status::{KeyStatus, Replica, Status},

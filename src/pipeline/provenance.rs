@@ -3,7 +3,7 @@
 use crate::{
     failure::Failure,
     keys::KeyStates,
-    queue::{Job, JobStatus, State},
+    queue::{Job, JobState, JobStatus},
 };
 
 /// Whether a job is, or is to be, proved with the keys that this service has. `None` if that cannot be told.
@@ -29,7 +29,7 @@ pub fn may_repeat(keys: &KeyStates, job: &Job) -> bool {
 /// The job, without a proof that is known to be of other keys.
 pub fn shown(keys: &KeyStates, job: Job) -> Job {
     match job.status() == JobStatus::Succeeded && has_our_keys(keys, &job) == Some(false) {
-        true => Job { state: State::Failed(Failure::KeysChanged), ..job },
+        true => Job { state: JobState::Failed(Failure::KeysChanged), ..job },
         false => job,
     }
 }

@@ -15,7 +15,7 @@ use crate::{
 
 /// What a caller of `/readyz` is about to send.
 #[derive(Clone, Copy)]
-pub enum Purpose {
+pub enum ReadyFor {
     /// Any job, and it wants nothing to be wrong.
     Everything,
     /// Any job that can be proved, as a load balancer does that must not keep PoSts away.
@@ -78,19 +78,19 @@ impl Service {
     }
 
     /// Fails if such a job would not be taken, or would wait for more than its turn.
-    pub fn readiness(&self, purpose: Purpose) -> Result<(), ServiceError> {
+    pub fn readiness(&self, purpose: ReadyFor) -> Result<(), ServiceError> {
         let all: Vec<Circuit> = Circuit::all().collect();
         let fault = match purpose {
-            Purpose::Everything if self.is_draining() => return Err(ServiceError::Draining),
-            Purpose::Everything => (self.faults().into_iter().next())
+            ReadyFor::Everything if self.is_draining() => return Err(ServiceError::Draining),
+            ReadyFor::Everything => (self.faults().into_iter().next())
                 .or_else(|| self.preloading().or_else(|| self.provers.absence()))
                 .or_else(|| {
                     self.provers.preloaded().find_map(|circuit| self.provers.choices(circuit).err())
                 })
                 .or_else(|| all.iter().find_map(|&circuit| self.provers.canary_fault(circuit)))
                 .or_else(|| self.obstacle_to_all(&all)),
-            Purpose::Anything => self.preloading().or_else(|| self.obstacle_to_all(&all)),
-            Purpose::Kind(kind, size) => return self.readiness_for(kind, size),
+            ReadyFor::Anything => self.preloading().or_else(|| self.obstacle_to_all(&all)),
+            ReadyFor::Kind(kind, size) => return self.readiness_for(kind, size),
         };
         fault.map_or(Ok(()), |fault| Err(fault.into()))
     }

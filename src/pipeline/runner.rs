@@ -1,15 +1,6 @@
 //! Runs each job that the queue lets this replica claim, from its admission to its end.
 
-use std::{
-    collections::HashMap,
-    future::pending,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{collections::HashMap, future::pending, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
@@ -26,7 +17,7 @@ use uuid::Uuid;
 
 use super::{
     admission::job_bytes,
-    forecast::Pace,
+    forecast::ProofTimes,
     gate::Permit,
     metrics::Metrics,
     resources::{Resources, Threads, Ticket},
@@ -38,7 +29,7 @@ use crate::{
     filecoin::{Circuit, Statement},
     health::Dependency,
     provers::{Activity, ProverState},
-    queue::{Claim, Claimant, Class, JobStatus, Offer, OfferedKey, Queue, State, key_name},
+    queue::{Claim, Claimant, Class, JobState, JobStatus, Offer, OfferedKey, Queue, key_name},
 };
 
 /// How often it looks whether something that jobs waited for has been mended.
@@ -66,9 +57,7 @@ pub struct Runner {
     sealing_paused: watch::Sender<bool>,
     /// From then on it claims nothing.
     stopped: CancellationToken,
-    /// The provers' time on the last job that succeeded.
-    last_prove_ms: AtomicU64,
-    pub pace: Pace,
+    pub proof_times: ProofTimes,
 }
 
 impl Runner {
@@ -87,8 +76,7 @@ impl Runner {
             draining: CancellationToken::new(),
             sealing_paused: watch::Sender::new(false),
             stopped: CancellationToken::new(),
-            last_prove_ms: AtomicU64::new(0),
-            pace: Pace::default(),
+            proof_times: ProofTimes::default(),
         });
         runner.claim_now().await;
         tokio::spawn(runner.clone().watch_health());
@@ -157,10 +145,10 @@ impl Runner {
         key_name(circuit, self.resources.provers.keys.is_dev())
     }
 
-    /// About how long the provers take to end this many jobs.
+    /// About how long the provers take to start this many of the jobs that wait.
     pub fn time_for(&self, jobs: usize) -> Duration {
-        let ms = jobs as u64 * self.last_prove_ms.load(Relaxed);
-        Duration::from_millis(ms / self.resources.provers.count() as u64)
+        let waiting = self.queue.census().into_iter().map(|count| (count.kind, count.queued));
+        self.proof_times.mean(waiting) * jobs as u32 / self.resources.provers.count() as u32
     }
 
     /// Starts no further job but PoSts. Returns when it has no job and no submission, and a stop
@@ -230,13 +218,13 @@ impl Runner {
         threads.ended().await;
         drop(permit);
         let state = match outcome {
-            Some(Ok(Some(proof))) => State::Succeeded(proof),
+            Some(Ok(Some(proof))) => JobState::Succeeded(proof),
             Some(Ok(None)) => return claim.hand_back(None).await,
             Some(Err(JobError::Fault(fault))) => {
                 self.metrics.count_setback(claim.job().kind, &fault);
                 return claim.hand_back(Some(fault)).await;
             }
-            Some(Err(JobError::Failure(failure))) => State::Failed(failure),
+            Some(Err(JobError::Failure(failure))) => JobState::Failed(failure),
             None => {
                 match claim.job().status() {
                     JobStatus::Cancelled => info!("cancelled"),
@@ -250,13 +238,12 @@ impl Runner {
         let Some(job) = claim.end(state).await else {
             return info!("its end is dropped, since it has one or is another replica's");
         };
-        if let State::Failed(failure) = &job.state {
+        if let JobState::Failed(failure) = &job.state {
             Span::current().record("otel.status_code", "ERROR");
             return warn!(error = ?failure.to_string(), "failed");
         }
         self.resources.admission.reconsider();
-        self.last_prove_ms.store(job.timings.prove_ms, Relaxed);
-        self.pace.note(&job);
+        self.proof_times.note(&job);
         info!(total_ms = job.timings.total_ms, "succeeded");
     }
 

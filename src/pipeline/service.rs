@@ -322,7 +322,7 @@ impl Service {
         }
         let running = census.iter().map(|count| (count.kind, count.running));
         let forecasts =
-            self.runner.pace.forecasts(&line, running, provers, self.runner.least_class());
+            self.runner.proof_times.forecasts(&line, running, provers, self.runner.least_class());
         forecasts.filter(|(id, _)| waiting.contains(id)).collect()
     }
 

@@ -11,28 +11,22 @@ use crate::{filecoin::Kind, health::Fault, provers::ProverStatus};
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Status {
     /// The program's version.
-    #[serde(default)]
     #[schema(example = "0.2.0")]
     pub version: String,
     /// Its name in a fleet. Null for a single service.
     pub replica: Option<String>,
     /// Whether it accepts development keys, whose proofs the network does not.
-    #[serde(default)]
     pub dev_params: bool,
     /// What it proves on: `cuda` or `cpu`.
-    #[serde(default)]
     #[schema(example = "cuda")]
     pub backend: String,
     /// The jobs that have succeeded in this process in the last hour.
-    #[serde(default)]
     pub proofs_last_hour: usize,
     /// Jobs that wait for admission. In a fleet, those that wait for any replica.
     pub queued: usize,
     /// Jobs that run in this process.
-    #[serde(default)]
     pub running: usize,
     /// Whether this process starts only PoSts, until sealing is resumed.
-    #[serde(default)]
     pub sealing_paused: bool,
     /// The host memory that jobs share.
     pub job_budget_bytes: u64,
@@ -44,31 +38,22 @@ pub struct Status {
     pub peak_host_bytes: Option<u64>,
     pub provers: Vec<ProverStatus>,
     /// Each kind and sector size that has or has had a key here. No other can be proved.
-    #[serde(default)]
     pub keys: Vec<KeyStatus>,
     /// `queued`, for each kind.
-    #[serde(default)]
     pub queued_by_kind: BTreeMap<String, usize>,
     /// The waiting jobs that no prover can take, here or in the fleet, by key, such as `porep:32GiB`.
-    #[serde(default)]
     pub stranded: BTreeMap<String, usize>,
     /// What is wrong with the data disk, the keys' disk and the database.
-    #[serde(default)]
     pub faults: Vec<Fault>,
     /// The PoSts that, as they stand, are only in this process's memory.
-    #[serde(default)]
     pub volatile_posts: usize,
     /// The host memory that arriving bodies and the requests of PoSts take.
-    #[serde(default)]
     pub body_bytes: u64,
     /// Submissions whose bodies are arriving, or wait to be checked.
-    #[serde(default)]
     pub uploads: usize,
     /// The last submissions that this process refused, from the newest.
-    #[serde(default)]
     pub refusals: Vec<Refusal>,
     /// The calls that this process did not let in, from the latest.
-    #[serde(default)]
     pub denials: Vec<Denial>,
 }
 
@@ -80,8 +65,6 @@ pub struct KeyStatus {
     /// Why its jobs cannot be proved here. Null if they can.
     pub fault: Option<String>,
     /// Whether its jobs are proved with a derived key.
-    #[serde(default)]
-    #[schema(required = true)]
     pub derived: bool,
     /// What a derived key would save, and the command that makes one. Null if there is none to make.
     pub advice: Option<String>,

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::{
     Queue, STORE_PAUSE,
-    job::{Job, State},
+    job::{Job, JobState},
     rank::{Class, Rank},
     store::{Claimed, Lease},
 };
@@ -33,7 +33,7 @@ const POST_START_PATIENCE: Duration = Duration::from_millis(20);
 
 /// The queue's record of a [`Claim`].
 #[derive(Clone)]
-pub(super) struct Held {
+pub(super) struct ClaimRecord {
     pub lease: Option<Lease>,
     pub job: watch::Receiver<Job>,
     pub lost: CancellationToken,
@@ -79,7 +79,7 @@ impl Claim {
         let (changes, dropped) = (job.subscribe(), CancellationToken::new());
         all.insert(
             id,
-            Held {
+            ClaimRecord {
                 lease,
                 job: changes,
                 lost: lost.clone(),
@@ -133,7 +133,8 @@ impl Claim {
             return Err(Dependency::Host.fault(why()).into());
         }
         self.update(|job| {
-            (job.state, job.timings.queued_ms, job.setback) = (State::Running, job.age_ms(), None);
+            (job.state, job.timings.queued_ms, job.setback) =
+                (JobState::Running, job.age_ms(), None);
             job.replica = self.queue.store.replica_name().map(Into::into);
         });
         let Some(lease) = self.lease else { return Ok(()) };
@@ -178,11 +179,11 @@ impl Claim {
     }
 
     /// Ends the job. Returns it, unless it had ended already or the lease is lost.
-    pub async fn end(self, state: State) -> Option<Job> {
+    pub async fn end(self, state: JobState) -> Option<Job> {
         let waits = |fault: Fault| self.update(|job| job.setback = Some(fault));
         let job = self.queue.end(self.job(), state, self.lease, waits).await?;
         let (queue, arrival) = (self.queue.clone(), self.rank.arrival());
-        if matches!(job.state, State::Succeeded(_)) {
+        if matches!(job.state, JobState::Succeeded(_)) {
             queue.ageing.lock().note_success(arrival);
         }
         drop(self);

@@ -12,7 +12,7 @@ use tracing::debug;
 
 use super::{
     Queue,
-    claim::{Claim, Held},
+    claim::{Claim, ClaimRecord},
     jittered,
     offer::{Offer, Rivals, STEP},
     posts::StoreView,
@@ -79,9 +79,9 @@ impl Queue {
     }
 
     fn room(&self, claimant: &impl Claimant, rivals: Rivals, overdue_before: Option<i64>) -> Room {
-        let held: Vec<Held> = self.held.lock().values().cloned().collect();
+        let held: Vec<ClaimRecord> = self.held.lock().values().cloned().collect();
         let load: Vec<_> = held.iter().map(|held| (held.rank.class(), held.host_bytes)).collect();
-        let urgency = |held: &Held| (held.rank.class(), stored_urgency(&held.job.borrow()));
+        let urgency = |held: &ClaimRecord| (held.rank.class(), stored_urgency(&held.job.borrow()));
         let urgencies: Vec<_> = held.iter().map(urgency).collect();
         let mut room = claimant.offer(&load).room(&urgencies, rivals, overdue_before);
         room.except.extend(held.iter().map(|held| held.job.borrow().id));
@@ -184,7 +184,7 @@ impl Queue {
 
     /// Hands back every job of a replica that is about to exit, so that none waits for its lease to run out.
     pub async fn hand_all_back(&self, patience: Duration) {
-        let leased = |held: &Held| Some((held.lease?, held.job.borrow().clone().requeued()));
+        let leased = |held: &ClaimRecord| Some((held.lease?, held.job.borrow().clone().requeued()));
         let jobs: Vec<_> = self.held.lock().values().filter_map(leased).collect();
         let all = join_all(jobs.iter().map(|(lease, job)| self.store.hand_back(*lease, job)));
         let _ = timeout(patience, all).await;

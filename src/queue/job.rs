@@ -76,7 +76,7 @@ pub enum JobStatus {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum JobState {
     Queued,
     Running,
     /// Holds the proof, which upstream's verifier has accepted.
@@ -100,7 +100,7 @@ pub struct Job {
     pub priority: Priority,
     pub deadline: Option<Timestamp>,
     pub accepted_at: Timestamp,
-    pub state: State,
+    pub state: JobState,
     pub progress: Progress,
     pub timings: Timings,
     pub trace_id: String,
@@ -154,7 +154,7 @@ impl Job {
             priority,
             deadline: None,
             accepted_at: Timestamp::now(),
-            state: State::Queued,
+            state: JobState::Queued,
             progress: Progress { partitions_done: 0, partitions },
             timings: Timings::default(),
             trace_id: "0".repeat(32),
@@ -184,17 +184,17 @@ impl Job {
 
     /// The job as it is once it waits again.
     pub fn requeued(mut self) -> Self {
-        (self.state, self.progress.partitions_done, self.replica) = (State::Queued, 0, None);
+        (self.state, self.progress.partitions_done, self.replica) = (JobState::Queued, 0, None);
         self
     }
 
     pub fn status(&self) -> JobStatus {
         match self.state {
-            State::Queued => JobStatus::Queued,
-            State::Running => JobStatus::Running,
-            State::Succeeded(_) => JobStatus::Succeeded,
-            State::Failed(_) => JobStatus::Failed,
-            State::Cancelled => JobStatus::Cancelled,
+            JobState::Queued => JobStatus::Queued,
+            JobState::Running => JobStatus::Running,
+            JobState::Succeeded(_) => JobStatus::Succeeded,
+            JobState::Failed(_) => JobStatus::Failed,
+            JobState::Cancelled => JobStatus::Cancelled,
         }
     }
 
@@ -203,7 +203,7 @@ impl Job {
     }
 
     pub fn has_ended(&self) -> bool {
-        !matches!(self.state, State::Queued | State::Running)
+        !matches!(self.state, JobState::Queued | JobState::Running)
     }
 
     pub fn age_ms(&self) -> u64 {

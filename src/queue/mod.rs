@@ -36,15 +36,15 @@ use uuid::Uuid;
 pub use self::{
     claim::Claim,
     claiming::Claimant,
-    job::{Job, JobStatus, Progress, State, Timings, key_name, ms, name},
+    job::{Job, JobState, JobStatus, Progress, Timings, key_name, ms, name},
     offer::{Offer, OfferedKey},
     rank::{Class, Rank},
-    repeats::{Idempotency, Repeats, Submitted},
+    repeats::{Idempotency, RepeatRule, Submitted},
     spool::{Spool, SpoolFile},
     store::{Entry, Filter, Fingerprint, Postgres, Store, checksum},
 };
 use self::{
-    claim::Held,
+    claim::ClaimRecord,
     posts::Posts,
     rank::Ageing,
     setbacks::Setbacks,
@@ -67,7 +67,7 @@ pub struct Queue {
     /// Called for each job that this replica ends, before any client sees the end.
     on_end: Box<dyn Fn(&Job) + Send + Sync>,
     /// The jobs that this replica has claimed.
-    held: Mutex<HashMap<Uuid, Held>>,
+    held: Mutex<HashMap<Uuid, ClaimRecord>>,
     setbacks: Setbacks,
     ageing: Mutex<Ageing>,
     /// When the database was last asked for an overdue job. A round of claims holds this lock.
@@ -215,7 +215,7 @@ impl Queue {
         // A task of its own, so that the job also ends if the caller hangs up.
         let cancel = tokio::spawn(
             async move {
-                queue.end(job, State::Cancelled, None, drop).await;
+                queue.end(job, JobState::Cancelled, None, drop).await;
                 queue.stop_holder(id).await;
             }
             .in_current_span(),
@@ -239,7 +239,7 @@ impl Queue {
     async fn end(
         self: &Arc<Self>,
         unended: Job,
-        state: State,
+        state: JobState,
         lease: Option<Lease>,
         waits: impl Fn(Fault),
     ) -> Option<Job> {

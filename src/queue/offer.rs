@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     rank::Class,
-    store::{Room, Want},
+    store::{Room, WantedJobs},
 };
 use crate::filecoin::Kind;
 
@@ -65,7 +65,7 @@ impl Offer {
                 + u32::from(!loaded) * cold
                 + u32::from(is_in_doubt) * DOUBT;
             let patience = if rivals == Rivals::None { Duration::ZERO } else { patience };
-            Want { key: name, kind, loaded, host_bytes, least_urgency, patience }
+            WantedJobs { key: name, kind, loaded, host_bytes, least_urgency, patience }
         };
         let wants = keys.into_iter().filter(|_| rivals == Rivals::None || ready > 0).map(want);
         Room { wants: wants.collect(), except: Vec::new(), overdue_before }
@@ -77,7 +77,12 @@ mod tests {
     use super::{Class::*, Rivals::OtherReplicas, *};
 
     /// What it wants of a loaded PoRep key and a cold WindowPoSt key.
-    fn wants(ready: usize, held: &[(Class, i16)], rivals: Rivals, overdue: bool) -> Vec<Want> {
+    fn wants(
+        ready: usize,
+        held: &[(Class, i16)],
+        rivals: Rivals,
+        overdue: bool,
+    ) -> Vec<WantedJobs> {
         let keys = [(Kind::Porep, true), (Kind::WindowPost, false)]
             .map(|(kind, loaded)| OfferedKey { name: String::new(), kind, loaded, host_bytes: 0 });
         Offer { provers: 2, ready, is_in_doubt: false, keys: keys.into() }

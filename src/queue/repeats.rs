@@ -13,7 +13,7 @@ use crate::health::Fault;
 
 /// Which earlier job a submission with the same idempotency key gives.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Repeats {
+pub enum RepeatRule {
     /// The one with that key. Another body under the key is an error.
     Always,
     /// The one with that key and body, while it may still succeed. Curio names a request after its
@@ -26,7 +26,7 @@ pub enum Repeats {
 pub struct Idempotency {
     /// As the caller gave it. The store may keep a key that is made from this one.
     pub fingerprint: Fingerprint,
-    pub repeats: Repeats,
+    pub repeats: RepeatRule,
     /// Whether a job's proof is, or will be, one of this service's proving keys.
     pub is_of_our_keys: Arc<dyn Fn(&Job) -> bool + Send + Sync>,
 }
@@ -46,7 +46,7 @@ impl Idempotency {
     /// Whether an earlier job under this key still holds the key.
     fn yields_to(&self, earlier: &Job) -> bool {
         let is_spent = matches!(earlier.status(), JobStatus::Failed | JobStatus::Cancelled);
-        (self.is_of_our_keys)(earlier) && !(is_spent && self.repeats == Repeats::UntilFailure)
+        (self.is_of_our_keys)(earlier) && !(is_spent && self.repeats == RepeatRule::UntilFailure)
     }
 
     /// What this submission gets of a job that was submitted with `other`, if anything.
@@ -56,7 +56,7 @@ impl Idempotency {
             self.repeats == other.repeats && own.idempotency_key == theirs.idempotency_key;
         match (has_same_key && self.yields_to(earlier), own.body_digest == theirs.body_digest) {
             (true, true) => Some(Submitted::Job(earlier.clone().into())),
-            (true, false) if self.repeats == Repeats::Always => Some(Submitted::KeyReused),
+            (true, false) if self.repeats == RepeatRule::Always => Some(Submitted::KeyReused),
             _ => None,
         }
     }
@@ -72,7 +72,7 @@ impl Idempotency {
         let chain =
             |before: &[u8], key: &[u8]| blake2b(&[before, key].concat()).as_bytes().to_vec();
         let mut own = self.fingerprint.clone();
-        if self.repeats == Repeats::UntilFailure {
+        if self.repeats == RepeatRule::UntilFailure {
             own.idempotency_key = chain(&own.body_digest, &own.idempotency_key);
         }
         while let Some((earlier, has_same_body)) = store.holder_of(own.clone()).await? {

@@ -11,7 +11,7 @@ use tracing::{debug, warn};
 
 use super::{
     Claimant, Offer, Queue,
-    claim::Held,
+    claim::ClaimRecord,
     jittered,
     retention::Retention,
     store::{Notice, Postgres},
@@ -111,7 +111,7 @@ impl Queue {
     async fn renew(&self, db: &Postgres) {
         loop {
             let _ = timeout(jittered(self.tick()), self.renewal_wanted.notified()).await;
-            let held: Vec<Held> = self.held.lock().values().cloned().collect();
+            let held: Vec<ClaimRecord> = self.held.lock().values().cloned().collect();
             let leases: Vec<_> = held
                 .iter()
                 .filter_map(|held| Some((held.lease?, held.job.borrow().clone())))

@@ -21,7 +21,7 @@ use super::{
     Assignment, Bits, Shape, Witness,
     duplicates::{self, NodeHash},
     sboxes::{Limbs, SBox},
-    witness::{Packing, Repeats, VALUE_BYTES},
+    witness::{Packing, RepeatedBlock, VALUE_BYTES},
 };
 
 /// About how much of a file stays mapped while it is written. What is mapped counts as this
@@ -140,9 +140,10 @@ impl Draft {
             wide.push((variables, its_wide));
             variables += its_ones.len();
         }
-        let repeats = repeated
-            .map(|block| block.ones.len())
-            .map(|period| Repeats { first_variable: variables - (copies + 1) * period, period });
+        let repeats = repeated.map(|block| block.ones.len()).map(|period| RepeatedBlock {
+            first_variable: variables - (copies + 1) * period,
+            period,
+        });
         let wide_count = packing.head + (blocks.len() + copies) * packing.block_values();
         let shape = Shape { variables, wide: wide_count, repeats, packing };
 

@@ -33,5 +33,5 @@ pub use witness::{Shape, Unpacked, Witness};
 #[cfg(feature = "cuda")]
 pub use {
     duplicates::Duplicate, narrow::narrow_coefficient, sboxes::SBox, stored::StoredValues,
-    witness::Repeats,
+    witness::RepeatedBlock,
 };

@@ -20,14 +20,14 @@ pub struct Shape {
     pub variables: usize,
     /// How many of them are field elements.
     pub wide: usize,
-    pub repeats: Option<Repeats>,
+    pub repeats: Option<RepeatedBlock>,
     pub(super) packing: Packing,
 }
 
 /// A block that comes again and again to the end of a witness, as a short WindowPoSt's last sector
 /// does. The file has its wide values once.
 #[derive(Clone, Copy, Deserialize, Serialize)]
-pub struct Repeats {
+pub struct RepeatedBlock {
     pub first_variable: usize,
     /// The block's variables.
     pub period: usize,

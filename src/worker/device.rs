@@ -25,7 +25,7 @@ pub enum Kernels {
 /// Why a device is opened, which decides how a GPU comes by its methods.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-pub enum Purpose<'a> {
+pub enum OpenedFor<'a> {
     /// For a worker, in a process that was started through [`Device::confine`]. PoSts may be waiting
     /// for one that is restarted, so that takes no time to choose.
     Serving { data_dir: &'a Path, is_restart: bool },
@@ -36,7 +36,7 @@ pub enum Purpose<'a> {
 }
 
 #[cfg(feature = "cuda")]
-impl<'a> Purpose<'a> {
+impl<'a> OpenedFor<'a> {
     fn search(self) -> Search<'a> {
         match self {
             Self::Serving { data_dir, is_restart } => {
@@ -78,12 +78,13 @@ pub trait WithBackend {
 
 impl Device {
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables, unused_mut))]
-    pub fn open(self, purpose: Purpose, mut user: impl WithBackend) -> Result<()> {
+    pub fn open(self, purpose: OpenedFor, mut user: impl WithBackend) -> Result<()> {
         match self {
             Self::Cpu { capacity } => user.run(Cpu::new(capacity)?),
             #[cfg(feature = "cuda")]
             Self::Gpu { number, ordinal, allotment, kernels, .. } => {
-                let ordinal = if matches!(purpose, Purpose::Serving { .. }) { 0 } else { ordinal };
+                let ordinal =
+                    if matches!(purpose, OpenedFor::Serving { .. }) { 0 } else { ordinal };
                 let consumer = kernels == Kernels::Consumer;
                 let gpu = Cuda::new(Card::open(ordinal, number, allotment, consumer)?)?;
                 let choice = match kernels {

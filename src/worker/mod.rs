@@ -14,7 +14,7 @@ mod server;
 #[cfg(feature = "fault-injection")]
 pub use self::injected::Injected;
 pub use self::{
-    device::{Device, Kernels, Purpose, WithBackend},
+    device::{Device, Kernels, OpenedFor, WithBackend},
     process::{Caller, Launch, Worker},
     protocol::{
         Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, StartError, State, Step,

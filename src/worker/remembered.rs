@@ -19,7 +19,7 @@ use tempfile::NamedTempFile;
 
 use super::{Answer, Step};
 use crate::{
-    groth16::{Lap, Task},
+    groth16::{LaneInput, Lap},
     keys::KeyId,
 };
 
@@ -49,7 +49,7 @@ impl Remembered {
     /// An answer that is remembered has no laps.
     pub fn answer(
         &self,
-        (step, key, task): (Step, KeyId, &Task),
+        (step, key, task): (Step, KeyId, &LaneInput),
         compute: impl FnOnce() -> Result<(Answer, Vec<Lap>)>,
     ) -> Result<(Answer, Vec<Lap>)> {
         let mut hash = self.keys.lock()[&key].clone();

@@ -21,7 +21,7 @@ use tracing::info;
 #[cfg(feature = "fault-injection")]
 use super::{Injected, remembered::Remembered};
 use super::{
-    Purpose, WithBackend, channel,
+    OpenedFor, WithBackend, channel,
     protocol::{
         Answer, Call, CallError, Message, Outcome, Residency, Sent, Setup, StartError, State, Step,
     },
@@ -29,7 +29,7 @@ use super::{
 use crate::{
     backend::{Backend, is_out_of_memory},
     filecoin::Kind,
-    groth16::{Ahead, Key, Lap, Need, Task, Unreadable},
+    groth16::{Ahead, Key, LaneInput, Lap, Need, Unreadable},
     health::Dependency,
     keys::{KeyFolder, KeyId},
     r1cs::Witness,
@@ -56,7 +56,7 @@ pub fn serve() -> Result<()> {
     let data_dir = Path::new(&setup.data_dir);
     let keys =
         KeyFolder::at(setup.params_dir.clone().into(), setup.dev_params).caching_in(data_dir);
-    let purpose = Purpose::Serving { data_dir, is_restart: setup.is_restart };
+    let purpose = OpenedFor::Serving { data_dir, is_restart: setup.is_restart };
     let served = setup.device.open(purpose, Session { socket: &socket, keys, setup: &setup });
     served.or_else(|error| {
         let sort = if is_out_of_memory(&error) { StartError::NoRoom } else { StartError::Broken };
@@ -190,7 +190,7 @@ impl<B: Backend> Server<B> {
                     ));
                 }
                 let (own, ahead) = (&numbered(&witnesses, files), &*ahead);
-                let task = Task { own, ahead, urgency, progress: &|| self.tell(number, None) };
+                let task = LaneInput { own, ahead, urgency, progress: &|| self.tell(number, None) };
                 self.prove(step, key, &task)
                     .map_err(|error| call_error::<B>(error, Dependency::Host))
             }
@@ -220,7 +220,7 @@ impl<B: Backend> Server<B> {
         Ok(Answer::Loaded(Residency { bytes, streams: resident < all, has_side_lane }))
     }
 
-    fn prove(&self, step: Step, id: KeyId, task: &Task) -> Result<(Answer, Vec<Lap>)> {
+    fn prove(&self, step: Step, id: KeyId, task: &LaneInput) -> Result<(Answer, Vec<Lap>)> {
         let key = self.loaded.lock().get(&id).cloned().context("the key is not loaded")?;
         let compute = || match step {
             Step::Sums => {

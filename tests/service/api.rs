@@ -53,10 +53,8 @@ fn a_job_reports_its_progress_timings_and_trace() {
         accepted.headers["location"],
         format!("/proofs/{}", accepted.body["id"].as_str().unwrap())
     );
-    assert_eq!(
-        (&accepted.body["status"], &accepted.body["proof"]),
-        (&json!("queued"), &Value::Null)
-    );
+    assert!(["queued", "running"].contains(&accepted.body["status"].as_str().unwrap()));
+    assert_eq!(accepted.body.get("proof"), Some(&Value::Null));
 
     let job = server.ended(&accepted);
     assert_eq!(
@@ -64,9 +62,10 @@ fn a_job_reports_its_progress_timings_and_trace() {
         (&json!("window_post"), &json!("high"), &Value::Null)
     );
     assert_eq!(job["progress"], json!({"partitions_done": 2, "partitions": 2}));
-    assert!(job["timings"]["total_ms"].as_u64() >= job["timings"]["prove_ms"].as_u64());
+    let ms = |stage: &str| job["timings"][stage].as_u64().unwrap();
+    assert!(ms("total_ms") >= ms("queued_ms").max(ms("verify_ms")), "{job}");
     assert_ne!(u128::from_str_radix(job["trace_id"].as_str().unwrap(), 16).unwrap(), 0);
-    assert_eq!(server.spooled(), 0);
+    until(|| server.spooled() == 0);
 }
 
 #[test]
@@ -102,7 +101,7 @@ fn a_full_queue_gives_429_and_an_urgent_job_overtakes() {
     let mut accepted = Vec::new();
     for priority in ["low", "low", "low", "critical"] {
         accepted.push(post(priority));
-        while server.get("/status").body["queued"] != 0 {}
+        server.await_running(accepted.last().unwrap());
     }
     accepted.extend([post("low"), post("low")]);
     let refused = post("low");

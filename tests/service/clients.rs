@@ -100,7 +100,9 @@ fn long_polls_leave_the_jobs_their_files() {
     until(|| server.spooled() == 0);
     drop(polls);
     let list = || rest(&send(&server, "GET /proofs HTTP/1.1\r\nConnection: close\r\n\r\n"));
-    until(|| !list().contains("running"));
+    until(|| {
+        ["\"status\":\"queued", "\"status\":\"running"].iter().all(|open| !list().contains(open))
+    });
     assert_eq!(list().matches("succeeded").count(), 5, "{}", list());
 }
 
@@ -142,7 +144,7 @@ fn an_upload_has_a_time_limit() {
     let server = Server::start(&["--upload-timeout=1s"]);
     let answer = rest(&send(&server, [post_head("Content-Length: 9000000"), "{".into()].concat()));
     assert!(answer.starts_with("HTTP/1.1 408") && answer.contains("within 1s"), "{answer}");
-    assert_eq!(server.spooled(), 0);
+    until(|| server.spooled() == 0);
 }
 
 /// Runs clients against a service of 512 MiB whose prover is stalled.

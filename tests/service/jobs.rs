@@ -79,11 +79,11 @@ fn cancelling_frees_all_that_a_job_holds() {
     for job in jobs.iter().rev() {
         assert_eq!(cancel(job)["status"], "cancelled");
     }
-    let status = server.get("/status").body;
-    assert!(
-        status["queued"] == 0 && status["job_used_bytes"] == 0 && server.spooled() == 0,
-        "{status}"
-    );
+    // A job's memory comes free when its threads have ended, which is after its end.
+    until(|| {
+        let status = server.get("/status").body;
+        status["queued"] == 0 && status["job_used_bytes"] == 0 && server.spooled() == 0
+    });
 
     drop(stall);
     let next = server.post(sample("--kind window_post"));

@@ -1,8 +1,15 @@
 //! Every kind and version. A job succeeds only once upstream's verifier has accepted its proof.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{Server, decode, sample};
+
+#[track_caller]
+fn assert_within_capacity(prover: &Value) {
+    let [peak, capacity] =
+        ["peak_reserved_bytes", "capacity_bytes"].map(|field| prover[field].as_u64().unwrap());
+    assert!(0 < peak && peak <= capacity, "{prover}");
+}
 
 /// `sealed.rs` proves the current version, and `command_line.rs` the synthetic one.
 #[test]
@@ -82,7 +89,7 @@ fn two_kinds_prove_in_turn_within_a_small_budget() {
     for kind in ["window_post", "winning_post", "window_post"] {
         server.prove(sample(&format!("--kind {kind}")));
         let prover = server.prover(0);
-        assert!(prover["peak_reserved_bytes"].as_u64() <= prover["capacity_bytes"].as_u64());
+        assert_within_capacity(&prover);
     }
 }
 
@@ -102,7 +109,7 @@ fn keys_are_evicted_or_refused_within_a_small_budget() {
         server.prove(window(size));
         let prover = server.prover(0);
         assert_eq!(prover["resident_keys"], json!([format!("{size} WindowPoSt")]));
-        assert!(prover["peak_reserved_bytes"].as_u64() <= prover["capacity_bytes"].as_u64());
+        assert_within_capacity(&prover);
     }
     let tiny = Server::start(&["--backend=cpu", "--memory-limit=32MiB"]);
     assert_eq!(tiny.prove(sample("--kind winning_post")).len(), 192);

@@ -122,24 +122,26 @@ fn sighup_reloads_the_tokens_and_the_certificate_or_else_neither() {
     let mut command = serve(&PARAMS, &[]);
     command.env("PROOFD_CONFIG", &settings).env("PROOFD_LOG", "info");
     let server = Server::of(command.stderr(fs::File::create(&log).unwrap()));
-    let is_let_in = |token: &str, trusted: &std::path::Path| {
+    const LET_IN: i32 = 0;
+    const UNTRUSTED: i32 = 5;
+    const REFUSED: i32 = 6;
+    let call = |token: &str, trusted: &std::path::Path| {
         let mut client = proofd();
-        client.args(["timeline", "--json", "--url", &server.url, "--token", token, "--ca-cert"]);
-        let said = String::from_utf8(client.arg(trusted).output().unwrap().stderr).unwrap();
-        !said.contains("unauthorized") && !said.contains("certificate")
+        client.args(["status", "--url", &server.url, "--token", token, "--ca-cert"]);
+        client.arg(trusted).output().unwrap().status.code().unwrap()
     };
     let reload = |outcome: &str| {
         server.signal("HUP");
         until(|| fs::read_to_string(&log).unwrap().contains(outcome));
     };
-    assert!(is_let_in("first", &first));
+    assert_eq!(call("first", &first), LET_IN);
 
     let second = change("'second'");
     reload("again, on SIGHUP");
-    assert!(is_let_in("second", &second));
-    assert!(!is_let_in("first", &second) && !is_let_in("second", &first));
+    assert_eq!(call("second", &second), LET_IN);
+    assert_eq!([call("first", &second), call("second", &first)], [REFUSED, UNTRUSTED]);
 
     change("");
     reload("no token would be left");
-    assert!(is_let_in("second", &second) && !is_let_in("any", &second));
+    assert_eq!([call("second", &second), call("any", &second)], [LET_IN, REFUSED]);
 }

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeSet,
     fs,
     net::TcpListener,
+    process::Command,
     sync::mpsc::{self, Receiver},
     thread,
 };
@@ -21,12 +22,11 @@ use crate::support::{PARAMS, Server, afresh, sample, serve, until};
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const CALLER: &str = "b7ad6b7169203331";
 
-fn exporting_to(collector: &TcpListener) -> Server {
+fn exporting_command(collector: &TcpListener) -> Command {
     let endpoint = format!("http://{}", collector.local_addr().unwrap());
     let mut command = serve(&PARAMS, &["--dev-params"]);
-    Server::of(
-        afresh(&mut command).env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint).env("NO_PROXY", "*"),
-    )
+    afresh(&mut command).env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint).env("NO_PROXY", "*");
+    command
 }
 
 pub fn collect(listener: TcpListener) -> Receiver<Span> {
@@ -49,7 +49,7 @@ pub fn collect(listener: TcpListener) -> Receiver<Span> {
 #[test]
 fn a_jobs_spans_form_one_tree_under_the_callers() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (mut server, spans) = (exporting_to(&listener), collect(listener));
+    let (mut server, spans) = (Server::of(&mut exporting_command(&listener)), collect(listener));
     let parent = format!("00-{TRACE}-{CALLER}-01");
     let mut request = sample("--kind window_post");
     request["request_id"] = "mine".into();
@@ -103,9 +103,16 @@ fn a_jobs_spans_form_one_tree_under_the_callers() {
 #[test]
 fn a_collector_that_never_answers_holds_up_neither_jobs_nor_the_stop() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut server = exporting_to(&silent);
-    assert_eq!(server.prove(sample("--kind window_post")).len(), 192);
+    let mut command = exporting_command(&silent);
+    // An export that held anything up would outlast the deadline of `until`.
+    command.envs([("OTEL_EXPORTER_OTLP_TIMEOUT", "3600000"), ("OTEL_BSP_SCHEDULE_DELAY", "10")]);
+    let mut server = Server::of(&mut command);
+    assert_eq!(server.post("{}").status, 400);
+    let _unanswered = silent.accept().unwrap();
+    let job = server.post(sample("--kind window_post"));
+    until(|| server.get(job.location()).body["status"] == "succeeded");
     server.signal("TERM");
+    until(|| server.process.try_wait().unwrap().is_some());
     assert!(server.process.wait().unwrap().success());
 }
 

@@ -27,7 +27,10 @@ fn a_services_lines_are_drawn_from_its_log_or_its_url() {
     }
     let gpu = &report.parse::<Value>().unwrap()["gpus"][0];
     let has_gap = |id: &str| gpu["gaps"].as_array().unwrap().iter().any(|gap| gap["job"] == id);
-    assert!(has_gap(ids[0]) && has_gap(ids[1]) && gpu["busy_share"].as_f64() < Some(1.0), "{gpu}");
+    assert!(
+        has_gap(ids[0]) && has_gap(ids[1]) && gpu["busy_share"].as_f64().unwrap() < 1.0,
+        "{gpu}"
+    );
 
     let drawn = stdout(proofd().arg("timeline").arg(&log).arg("--svg").arg(&svg));
     assert!(

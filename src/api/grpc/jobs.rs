@@ -55,10 +55,10 @@ async fn outcome(
         }
     };
     let (status, proof, error_message) = match state {
-        queue::State::Succeeded(proof) => (Ending::Completed, proof, String::new()),
-        queue::State::Failed(failure) => (Ending::Failed, Vec::new(), describe(&failure.into())),
-        queue::State::Cancelled => (Ending::Cancelled, Vec::new(), String::new()),
-        queue::State::Queued | queue::State::Running => {
+        queue::JobState::Succeeded(proof) => (Ending::Completed, proof, String::new()),
+        queue::JobState::Failed(failure) => (Ending::Failed, Vec::new(), describe(&failure.into())),
+        queue::JobState::Cancelled => (Ending::Cancelled, Vec::new(), String::new()),
+        queue::JobState::Queued | queue::JobState::Running => {
             (Ending::Timeout, Vec::new(), String::new())
         }
     };

@@ -20,7 +20,7 @@ use axum::{
 };
 use tonic::Status;
 
-use self::wire::Refusal;
+use self::wire::GrpcError;
 use super::{
     browser,
     guard::{Guard, credentials},
@@ -35,7 +35,7 @@ async fn authorise(
     State((guard, role)): State<(Guard, Role)>,
     request: Request,
     next: Next,
-) -> Result<Response, Refusal> {
+) -> Result<Response, GrpcError> {
     let token = credentials(request.headers(), "bearer").map(Into::into);
     Ok(guard.pass(token, role, request, next).await?)
 }
@@ -53,7 +53,7 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> R
         ("EvictSRS", Role::Admin, post(engine::evict)),
     ];
     let unknown =
-        || async { Refusal(Status::unimplemented(format!("it is not a call of {ENGINE}"))) };
+        || async { GrpcError(Status::unimplemented(format!("it is not a call of {ENGINE}"))) };
     let router = methods
         .into_iter()
         .fold(standard::router(service.clone()), |router, (name, role, method)| {
@@ -64,5 +64,5 @@ pub fn router(service: Arc<Service>, tokens: Tokens, uploads: Arc<Uploads>) -> R
         .layer(Extension(uploads))
         .with_state(service);
     // A browser speaks HTTP/2 only with TLS, whose certificate already rules out a foreign host.
-    browser::protect::<Refusal>(router, guard, None)
+    browser::protect::<GrpcError>(router, guard, None)
 }

@@ -18,7 +18,7 @@ use tonic_health::pb::{
 use tonic_reflection::server::Builder;
 
 use super::{ENGINE, messages::DESCRIPTORS};
-use crate::pipeline::{Purpose, Service};
+use crate::pipeline::{ReadyFor, Service};
 
 /// A request holds only a name.
 const REQUEST_BYTES: usize = 4 << 10;
@@ -29,7 +29,7 @@ struct Readiness(Arc<Service>);
 fn answer(service: &Service, name: &str) -> HealthCheckResponse {
     let status = if !["", ENGINE].contains(&name) {
         ServingStatus::ServiceUnknown
-    } else if service.readiness(Purpose::Everything).is_err() {
+    } else if service.readiness(ReadyFor::Everything).is_err() {
         ServingStatus::NotServing
     } else {
         ServingStatus::Serving

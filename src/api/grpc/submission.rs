@@ -18,14 +18,14 @@ use super::messages::{self, ProofKind, ProveRequest, SubmitRequest};
 use crate::{
     api::{
         error::ApiError,
-        upload::{Turn, Uploads},
+        upload::{UploadPermit, Uploads},
     },
     filecoin::{
         Binary, Invalid, Kind, List, MOST_ITEMS, MOST_REQUEST_ID_BYTES, Priority, Remarks,
         RequestBody, Text, fields, json,
     },
     pipeline::{Decoded, Format, Intake, Submission},
-    queue::Repeats,
+    queue::RepeatRule,
 };
 
 /// A flag for compression, and the message's length.
@@ -239,7 +239,7 @@ pub async fn receive(
     uploads: &Uploads,
     method: Method,
     stream: Body,
-) -> Result<(Submission, Turn), ApiError> {
+) -> Result<(Submission, UploadPermit), ApiError> {
     let (body, format) = match method {
         Method::Submit => (
             intake.new_body(kind_of_submit_head),
@@ -255,7 +255,7 @@ pub async fn receive(
     if body.len != bytes {
         return Err(ApiError::malformed("the message ends early"));
     }
-    let (turn, is_patient) =
-        (uploads.turn(body.class(), bytes).await, matches!(method, Method::Prove));
-    Ok((Submission { body, format, repeats: Repeats::UntilFailure, is_patient }, turn))
+    let (permit, is_patient) =
+        (uploads.permit(body.class(), bytes).await, matches!(method, Method::Prove));
+    Ok((Submission { body, format, repeats: RepeatRule::UntilFailure, is_patient }, permit))
 }

@@ -26,18 +26,18 @@ const SMALL_BYTES: usize = 16 << 10;
 
 pub struct Message<T>(pub T);
 
-pub type Reply<T> = Result<Message<T>, Refusal>;
+pub type Reply<T> = Result<Message<T>, GrpcError>;
 
-pub struct Refusal(pub Status);
+pub struct GrpcError(pub Status);
 
 impl<S: Sync, T: prost::Message + Default + 'static> FromRequest<S> for Message<T> {
-    type Rejection = Refusal;
+    type Rejection = GrpcError;
 
     async fn from_request(request: Request, _: &S) -> Reply<T> {
         let decoder = ProstCodec::<(), T>::default().decoder();
         let mut messages =
             Streaming::new_request(decoder, request.into_body(), None, Some(SMALL_BYTES));
-        let message = messages.message().await.map_err(Refusal)?;
+        let message = messages.message().await.map_err(GrpcError)?;
         Ok(Self(message.ok_or_else(|| ApiError::malformed("the call has no message"))?))
     }
 }
@@ -51,7 +51,7 @@ impl<T: prost::Message + 'static> IntoResponse for Message<T> {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for GrpcError {
     fn into_response(self) -> Response {
         self.0.into_http::<Body>()
     }
@@ -83,7 +83,7 @@ fn code_of(error: &ApiError) -> Code {
     }
 }
 
-impl From<ApiError> for Refusal {
+impl From<ApiError> for GrpcError {
     fn from(error: ApiError) -> Self {
         // It travels in a header, and clients refuse more than 8 KiB of those.
         let mut text = describe(&error);
@@ -92,7 +92,7 @@ impl From<ApiError> for Refusal {
     }
 }
 
-impl From<Fault> for Refusal {
+impl From<Fault> for GrpcError {
     fn from(fault: Fault) -> Self {
         ApiError::from(fault).into()
     }

@@ -11,7 +11,7 @@ use crate::{
     filecoin::{Kind, Priority, Subject},
     health::Fault,
     pipeline::Service,
-    queue::{self, JobStatus, Progress, State, Timings},
+    queue::{self, JobState, JobStatus, Progress, Timings},
 };
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
@@ -101,9 +101,9 @@ impl From<queue::Job> for Job {
             ..
         } = job;
         let (proof, error) = match state {
-            State::Succeeded(proof) => (Some(BASE64_STANDARD.encode(proof)), None),
-            State::Failed(failure) => (None, Some(failure.into())),
-            State::Queued | State::Running | State::Cancelled => (None, None),
+            JobState::Succeeded(proof) => (Some(BASE64_STANDARD.encode(proof)), None),
+            JobState::Failed(failure) => (None, Some(failure.into())),
+            JobState::Queued | JobState::Running | JobState::Cancelled => (None, None),
         };
         Self {
             id,

@@ -18,7 +18,7 @@ use uuid::Uuid;
 use super::{job::Job, problem::Problem};
 use crate::{
     filecoin::{Kind, Subject},
-    pipeline::{Denial, Identity, KeyStatus, Purpose, Refusal, Replica, Service, Status},
+    pipeline::{Denial, Identity, KeyStatus, ReadyFor, Refusal, Replica, Service, Status},
     queue::{Filter, JobStatus, name},
     timeline::{self, Report, Timeline, Waterfall},
 };
@@ -324,7 +324,7 @@ pub async fn show(
             header {
                 h1 { a href="?" { "proofd" } }
                 span { "version " (status.version) }
-                @match Problem::of_unready(&service, Purpose::Everything) {
+                @match Problem::of_unready(&service, ReadyFor::Everything) {
                     Some(problem) => span.bad { (problem.detail) },
                     None => span.good { "ready" },
                 }

@@ -10,7 +10,7 @@ use utoipa::IntoParams;
 use super::problem::Problem;
 use crate::{
     filecoin::{Kind, SectorSize},
-    pipeline::{Purpose, Service},
+    pipeline::{ReadyFor, Service},
 };
 
 /// Whether the service is up
@@ -32,7 +32,7 @@ pub struct Question {
     sector_size: Option<String>,
 }
 
-impl TryFrom<Question> for Purpose {
+impl TryFrom<Question> for ReadyFor {
     type Error = Problem;
 
     fn try_from(Question { purpose, sector_size }: Question) -> Result<Self, Problem> {

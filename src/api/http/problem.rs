@@ -13,7 +13,7 @@ use crate::{
     failure::{Failure, Retired},
     filecoin::Invalid,
     health::Fault,
-    pipeline::{Purpose, Reason, Service, ServiceError},
+    pipeline::{ReadyFor, Reason, Service, ServiceError},
 };
 
 /// The `Retry-After` of a 503, whose cause gives no hint of how long it lasts.
@@ -54,7 +54,7 @@ impl Problem {
     }
 
     /// Why the service is not ready, if it is not.
-    pub fn of_unready(service: &Service, purpose: Purpose) -> Option<Self> {
+    pub fn of_unready(service: &Service, purpose: ReadyFor) -> Option<Self> {
         Some(match service.readiness(purpose).err()? {
             ServiceError::Fault(fault) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", fault)

@@ -20,8 +20,8 @@ use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 pub use self::ntt::slopes;
 use self::r1cs::Product;
 use super::{
-    Backend, Curve, Demand, Memory, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink,
-    Stay, Transform, twiddles::Twiddles,
+    Curve, Demand, DeviceBackend, KeyBackend, LaneBackend, Memory, Order, Pacer, Part, PointSource,
+    Root, Rows, Selection, Sink, Stay, Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Baseline, Mask, Matrices, Side, Sparse, Term, Unpacked, Witness};
 
@@ -66,13 +66,10 @@ fn multiple(point: &G1Affine, scalar: Scalar) -> G1Projective {
     }
 }
 
-impl Backend for Cpu {
+impl DeviceBackend for Cpu {
     type Matrices = (Arc<Matrices>, Option<Arc<Baseline>>);
     type Mask = Mask;
     type Points<C: Curve> = Vec<C::Affine>;
-    type Witness = Unpacked;
-    type Vector = Vec<Scalar>;
-    type Mark = Instant;
 
     fn describe(&self) -> String {
         format!("CPU ({} threads)", self.pool.current_num_threads())
@@ -85,18 +82,6 @@ impl Backend for Cpu {
     fn lane(&self, demand: Demand) -> Result<Self> {
         let (pacer, work_bytes) = (self.pacer.sibling(), demand.work_bytes);
         Ok(Self { pacer, work_bytes, ..Self::new(self.capacity)? })
-    }
-
-    fn pacer(&self) -> &Pacer {
-        &self.pacer
-    }
-
-    fn mark(&self) -> Result<Instant> {
-        Ok(Instant::now())
-    }
-
-    fn between(&self, start: &Instant, end: &Instant) -> Result<Duration> {
-        Ok(*end - *start)
     }
 
     fn load_matrices(
@@ -124,6 +109,24 @@ impl Backend for Cpu {
         };
         self.pool.install(|| points.par_chunks_mut(STRETCH).enumerate().try_for_each(read))?;
         Ok(points)
+    }
+}
+
+impl LaneBackend for Cpu {
+    type Witness = Unpacked;
+    type Vector = Vec<Scalar>;
+    type Mark = Instant;
+
+    fn pacer(&self) -> &Pacer {
+        &self.pacer
+    }
+
+    fn mark(&self) -> Result<Instant> {
+        Ok(Instant::now())
+    }
+
+    fn between(&self, start: &Instant, end: &Instant) -> Result<Duration> {
+        Ok(*end - *start)
     }
 
     fn load_witness(&self, witness: &Witness, variables: Range<usize>) -> Result<Unpacked> {
@@ -254,6 +257,17 @@ impl Backend for Cpu {
         Ok(witnesses.iter().map(sum).collect())
     }
 
+    fn vector(&self, values: &[Scalar]) -> Vec<Scalar> {
+        values.to_vec()
+    }
+
+    #[cfg(test)]
+    fn values(&self, vector: &Vec<Scalar>) -> Vec<Scalar> {
+        vector.clone()
+    }
+}
+
+impl KeyBackend for Cpu {
     fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()> {
         Ok(msm::write_multiples::<C>(scalars, out)?)
     }
@@ -313,15 +327,6 @@ impl Backend for Cpu {
     ) -> Result<()> {
         let mut stretches = points[..count].chunks(STRETCH);
         Ok(stretches.try_for_each(|points| out.write_all(&G1Projective::encode(points)))?)
-    }
-
-    fn vector(&self, values: &[Scalar]) -> Vec<Scalar> {
-        values.to_vec()
-    }
-
-    #[cfg(test)]
-    fn values(&self, vector: &Vec<Scalar>) -> Vec<Scalar> {
-        vector.clone()
     }
 }
 

@@ -86,7 +86,7 @@ pub fn bit_reverse(values: &mut [Scalar]) {
     }
 }
 
-/// As [`Backend::slopes`](crate::backend::Backend::slopes).
+/// As [`LaneBackend::slopes`](crate::backend::LaneBackend::slopes).
 pub fn slopes(values: &mut [Scalar], part: Part) {
     let (first, n) = (part.index * values.len(), part.of * values.len());
     // Read as coefficients, the values transform to n times the coefficients of f(1 / X).

@@ -6,8 +6,8 @@ use super::{
     Cuda,
     abi::{self, ACCUMULATE_BLOCKS, CARRIES_PER_THREAD, POINT_THREADS, Points},
     memory::Buffer,
-    queue::{Grid, launch},
     sort::{ListSize, Pass, Sorted, radix_sort},
+    stream::{Grid, launch},
 };
 use crate::backend::Curve;
 
@@ -72,7 +72,7 @@ impl Cuda {
         // What outlives the sort is allocated first, so that the rest leaves one gap.
         let list = || self.list(ListSize::sorted(pass.digit_count(), pass.bucket_count()));
         let entries = list()?;
-        let sorted = radix_sort(&self.queue, pass, &entries, &list()?)?;
+        let sorted = radix_sort(&self.stream, pass, &entries, &list()?)?;
         self.sum_sorted::<C>((sorted, points), pass, out)
     }
 
@@ -103,7 +103,7 @@ impl Cuda {
         pass: &Pass,
     ) -> Result<(Buffer, CarryList)> {
         let buckets = self.work(2 * C::BYTES * pass.bucket_count())?;
-        self.queue.fill(&buckets, 0)?;
+        self.stream.fill(&buckets, 0)?;
 
         let threads = (WAVES * ACCUMULATE_BLOCKS * POINT_THREADS * self.card.multiprocessors)
             .min(MAX_THREADS)
@@ -113,7 +113,7 @@ impl Cuda {
         // SAFETY: entries name buckets and points that exist, and each thread has a carry.
         unsafe {
             launch!(
-                self.queue,
+                self.stream,
                 &kernel::<C>("accumulate"),
                 grid,
                 buckets.address(),
@@ -133,7 +133,7 @@ impl Cuda {
             // SAFETY: each thread has a carry in `next`.
             unsafe {
                 launch!(
-                    self.queue,
+                    self.stream,
                     &kernel::<C>("merge_carries"),
                     grid,
                     buckets.address(),
@@ -153,7 +153,7 @@ impl Cuda {
             // SAFETY: a step stays inside each row's buckets.
             unsafe {
                 launch!(
-                    self.queue,
+                    self.stream,
                     &kernel::<C>("fold"),
                     grid,
                     buckets.address(),
@@ -167,7 +167,7 @@ impl Cuda {
         // SAFETY: the caller has room for that many points.
         unsafe {
             launch!(
-                self.queue,
+                self.stream,
                 &kernel::<C>("gather"),
                 grid,
                 out.address,

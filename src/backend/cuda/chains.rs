@@ -10,8 +10,8 @@ use super::{
     abi::{self, CHAIN_BLOCKS, ENTRY_BYTES, LINKED_SWEEPS, POINT_THREADS, Points},
     buckets,
     memory::Buffer,
-    queue::{Grid, launch},
     sort::{Pass, Sorted},
+    stream::{Grid, launch},
 };
 use crate::backend::Curve;
 
@@ -119,9 +119,9 @@ impl Cuda {
             most_each: most_each as u32,
         };
         let (kernel, grid) = (format!("add_chains_{}", C::NAME), Grid::of(threads, POINT_THREADS));
-        self.queue.fill(&digits, 0xff)?;
+        self.stream.fill(&digits, 0xff)?;
         // SAFETY: each buffer has room for the most chains that the kernel makes.
-        unsafe { launch!(self.queue, &kernel, grid, chains)? };
+        unsafe { launch!(self.stream, &kernel, grid, chains)? };
 
         let mut shorter = Pass {
             digits: digits.address(),
@@ -140,7 +140,7 @@ impl Cuda {
             // SAFETY: there is room for two digits for each sum.
             unsafe {
                 launch!(
-                    self.queue,
+                    self.stream,
                     "halve_digits",
                     Grid::of(n, 256),
                     digits.address(),

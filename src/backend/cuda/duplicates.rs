@@ -10,7 +10,7 @@ use super::{
     abi::{EqualRuns, MOST_EQUAL_RUNS, POINT_THREADS, Points},
     bytes::run_bytes,
     memory::{ALIGN, Buffer},
-    queue::{Grid, launch},
+    stream::{Grid, launch},
 };
 use crate::{backend::Curve, r1cs::Duplicate};
 
@@ -66,13 +66,13 @@ impl Cuda {
         let table_at = each * all.len();
         let sums = self.work(table_at + size_of_val(all))?;
         // SAFETY: the table outlives the wait for its copy.
-        unsafe { self.queue.upload(&sums, table_at, run_bytes(all))? };
-        self.queue.finish()?;
+        unsafe { self.stream.upload(&sums, table_at, run_bytes(all))? };
+        self.stream.finish()?;
         self.pace()?;
         // SAFETY: the runs are within `point_of` and apart, and there is a sum for each worker.
         unsafe {
             launch!(
-                self.queue,
+                self.stream,
                 &format!("add_duplicates_{}", C::NAME),
                 Grid { blocks: (all.len(), rows), block: POINT_THREADS },
                 sums.address(),
@@ -119,7 +119,7 @@ mod tests {
         let equal = equal_runs([(&duplicates[..], 0..point_of.len())].into_iter());
         let buffer = gpu.uploader.copy(cast_slice(&point_of)).unwrap();
         let _sums = gpu.add_duplicates::<G1>((points.address(), 1), &buffer, &equal).unwrap();
-        gpu.queue.download(&buffer, cast_slice_mut(&mut point_of)).unwrap();
+        gpu.stream.download(&buffer, cast_slice_mut(&mut point_of)).unwrap();
         let point_of = point_of.map(u32::cast_signed);
         assert_eq!(point_of[..14], [1, 2, 3, 0, 0, -1, -1, -1, 0, 0, -1, -1, -1, 0]);
     }

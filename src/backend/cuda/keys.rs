@@ -10,7 +10,7 @@ use super::{
     abi::MULTIPLES_PER_THREAD,
     bytes::{affine_bytes, scalar_bytes},
     memory::{Arena, Buffer},
-    queue::{Grid, launch},
+    stream::{Grid, launch},
 };
 use crate::backend::{Curve, PointSource, Stay};
 
@@ -50,16 +50,16 @@ impl Cuda {
 
     /// Decodes points in their place, and returns the index of the first that is not on the curve.
     fn decode<C: Curve>(&self, points: &Buffer) -> Result<Option<usize>> {
-        let (queue, first_bad) = (&self.uploader.queue, self.first_bad.lock());
+        let (stream, first_bad) = (&self.uploader.stream, self.first_bad.lock());
         let (kernel, all) = (format!("decode_{}", C::NAME), points.bytes() / C::BYTES);
         for first in (0..all).step_by(DECODED_PER_LAUNCH) {
             let (count, piece) =
                 (DECODED_PER_LAUNCH.min(all - first), points.address() + (first * C::BYTES) as u64);
-            queue.fill(&first_bad, 0xff)?;
+            stream.fill(&first_bad, 0xff)?;
             // SAFETY: there are `count` points from `piece` on.
             unsafe {
                 launch!(
-                    queue,
+                    stream,
                     &kernel,
                     Grid::of_points::<C>(count),
                     piece,
@@ -68,7 +68,7 @@ impl Cuda {
                 )?
             };
             let mut index = [0; 4];
-            queue.download(&first_bad, &mut index)?;
+            stream.download(&first_bad, &mut index)?;
             if index != [0xff; 4] {
                 return Ok(Some(first + u32::from_le_bytes(index) as usize));
             }
@@ -92,7 +92,7 @@ impl Cuda {
             // SAFETY: `points` has room for the largest chunk, and the table covers 255 bits.
             unsafe {
                 launch!(
-                    self.queue,
+                    self.stream,
                     &kernel,
                     grid,
                     points.address(),
@@ -103,7 +103,7 @@ impl Cuda {
                 )?;
             }
             let encoded = &mut encoded[..scalars.len() * C::BYTES];
-            self.queue.download(&points, encoded)?;
+            self.stream.download(&points, encoded)?;
             out.write_all(encoded)?;
         }
         Ok(())

@@ -32,12 +32,12 @@ impl Methods {
 
 /// A card's methods, and why it has them.
 #[derive(Debug)]
-pub struct Choice {
+pub struct MethodChoice {
     methods: Methods,
     reason: String,
 }
 
-impl fmt::Display for Choice {
+impl fmt::Display for MethodChoice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Methods { g1, g2 } = self.methods;
         let [g1, g2] = [g1, g2].map(|it| if it == Chaining::Never { "xyzz" } else { "chains" });
@@ -57,12 +57,12 @@ pub struct Search<'a> {
 
 impl Cuda {
     /// Sets the card's methods, before any lane is made.
-    pub fn force_methods(&self, methods: Methods) -> Result<Choice> {
+    pub fn force_methods(&self, methods: Methods) -> Result<MethodChoice> {
         self.adopt(methods, "set by --kernels".into())
     }
 
     /// The same with those that are faster. If they cannot be found now, the card keeps its default.
-    pub fn choose_methods(&self, search: Search) -> Result<Choice> {
+    pub fn choose_methods(&self, search: Search) -> Result<MethodChoice> {
         let cache = search.data_dir.and_then(|dir| MethodCache::of(&self.card, dir).ok());
         if let Some(methods) = cache.as_ref().and_then(MethodCache::read) {
             return self.adopt(methods, "timed at an earlier start".into());
@@ -90,8 +90,8 @@ impl Cuda {
         Ok((Methods { g1: g1.winner()?, g2: g2.winner()? }, reason))
     }
 
-    fn adopt(&self, methods: Methods, reason: String) -> Result<Choice> {
+    fn adopt(&self, methods: Methods, reason: String) -> Result<MethodChoice> {
         self.bound()?.card.set_methods(methods)?;
-        Ok(Choice { methods, reason })
+        Ok(MethodChoice { methods, reason })
     }
 }

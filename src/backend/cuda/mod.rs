@@ -22,9 +22,9 @@ mod ntt;
 mod overlap;
 mod plan;
 mod points;
-mod queue;
 mod r1cs;
 mod sort;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod tile_sort;
@@ -54,14 +54,14 @@ use self::{
     keys::Misread,
     memory::{Arena, Buffer},
     ntt::Operands,
-    queue::{Grid, Priority, Queue, launch},
     r1cs::{GpuMask, GpuMatrices},
+    stream::{Grid, Priority, Stream, launch},
     upload::Uploader,
     witness::GpuWitness,
 };
 use super::{
-    Backend, Curve, Demand, Memory, Order, Pacer, Part, PointSource, Root, Rows, Selection, Sink,
-    Stay, Transform, twiddles::Twiddles,
+    Curve, Demand, DeviceBackend, KeyBackend, LaneBackend, Memory, Order, Pacer, Part, PointSource,
+    Root, Rows, Selection, Sink, Stay, Transform, twiddles::Twiddles,
 };
 use crate::r1cs::{Baseline, Mask, Matrices, Side, Sparse, Witness};
 
@@ -81,22 +81,22 @@ impl Reserved {
 }
 
 /// An event may be waited for by any thread that has its context.
-struct Paced(Option<Event>);
+struct Checkpoint(Option<Event>);
 
 // SAFETY: events belong to the context, not to the thread that made them.
-unsafe impl Send for Paced {}
+unsafe impl Send for Checkpoint {}
 
 pub struct Cuda {
     reserved: Option<Reserved>,
     twiddles: Arc<Buffer>,
     first_bad: Mutex<Buffer>,
-    queue: Queue,
-    /// Sorts an MSM's next pass while `queue` adds this one, and takes every other part of an NTT in L2.
-    sort_queue: Queue,
+    stream: Stream,
+    /// Sorts an MSM's next pass while `stream` adds this one, and takes every other part of an NTT in L2.
+    sort_stream: Stream,
     uploader: Arc<Uploader>,
     pacer: Pacer,
     /// The end of the work that was queued before the last call of `pace`.
-    paced: Mutex<Paced>,
+    checkpoint: Mutex<Checkpoint>,
     /// Last, so that it outlives what belongs to it.
     card: Arc<Card>,
 }
@@ -127,19 +127,19 @@ impl Cuda {
             reserved: None,
             twiddles,
             first_bad: Mutex::new(Buffer::new(4)?),
-            queue: Queue::new(card.module.clone(), priority)?,
-            sort_queue: Queue::new(card.module.clone(), Priority::Sorting)?,
+            stream: Stream::new(card.module.clone(), priority)?,
+            sort_stream: Stream::new(card.module.clone(), Priority::Sorting)?,
             uploader,
             pacer,
-            paced: Mutex::new(Paced(None)),
+            checkpoint: Mutex::new(Checkpoint(None)),
             card,
         })
     }
 
-    /// Comes before each step of some tens of milliseconds. It keeps the queue to two of them, which
+    /// Comes before each step of some tens of milliseconds. It keeps the stream to two of them, which
     /// is all that a more urgent lane can find in its way.
     fn pace(&self) -> Result<()> {
-        if let Some(before_last) = self.paced.lock().0.replace(self.queue.mark()?) {
+        if let Some(before_last) = self.checkpoint.lock().0.replace(self.stream.mark()?) {
             before_last.synchronize()?;
         }
         self.pacer.give_way();
@@ -165,17 +165,14 @@ impl Cuda {
         assert!(a.bytes() == out.bytes() && b.bytes() == out.bytes());
         let (n, [out, a, b]) = (out.bytes() / 32, [out, a, b].map(Buffer::address));
         // SAFETY: each buffer holds `n` scalars.
-        unsafe { launch!(self.queue, "multiply", Grid::of(n, 256), out, a, b, n as u32) }
+        unsafe { launch!(self.stream, "multiply", Grid::of(n, 256), out, a, b, n as u32) }
     }
 }
 
-impl Backend for Cuda {
+impl DeviceBackend for Cuda {
     type Matrices = GpuMatrices;
     type Mask = GpuMask;
     type Points<C: Curve> = Buffer;
-    type Witness = GpuWitness;
-    type Vector = Buffer;
-    type Mark = Event;
 
     fn describe(&self) -> String {
         self.card.name.clone()
@@ -218,10 +215,6 @@ impl Backend for Cuda {
         Ok(Self { reserved: Some(reserved), ..lane })
     }
 
-    fn pacer(&self) -> &Pacer {
-        &self.pacer
-    }
-
     fn attach(&self) -> Result<()> {
         self.bound().map(drop)
     }
@@ -234,19 +227,6 @@ impl Backend for Cuda {
         error.chain().any(|cause| {
             cause.is::<CudaError>() || cause.is::<DriverError>() || cause.is::<Misread>()
         })
-    }
-
-    fn mark(&self) -> Result<Event> {
-        self.bound()?.queue.mark()
-    }
-
-    fn between(&self, start: &Event, end: &Event) -> Result<Duration> {
-        end.synchronize()?;
-        Ok(Duration::try_from_secs_f32(end.elapsed_time_f32(start)? / 1e3)?)
-    }
-
-    fn finish(&self) -> Result<()> {
-        self.bound()?.queue.finish()
     }
 
     fn load_matrices(
@@ -264,6 +244,29 @@ impl Backend for Cuda {
     fn load_points<C: Curve>(&self, source: PointSource, stay: Stay) -> Result<Buffer> {
         self.bound()?.read_points::<C>(source, stay)
     }
+}
+
+impl LaneBackend for Cuda {
+    type Witness = GpuWitness;
+    type Vector = Buffer;
+    type Mark = Event;
+
+    fn pacer(&self) -> &Pacer {
+        &self.pacer
+    }
+
+    fn mark(&self) -> Result<Event> {
+        self.bound()?.stream.mark()
+    }
+
+    fn between(&self, start: &Event, end: &Event) -> Result<Duration> {
+        end.synchronize()?;
+        Ok(Duration::try_from_secs_f32(end.elapsed_time_f32(start)? / 1e3)?)
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.bound()?.stream.finish()
+    }
 
     fn load_witness(&self, witness: &Witness, variables: Range<usize>) -> Result<GpuWitness> {
         self.bound()?.upload_witness(witness, variables)
@@ -271,7 +274,7 @@ impl Backend for Cuda {
 
     fn zeros(&self, len: usize) -> Result<Buffer> {
         let zeros = self.work(32 * len)?;
-        self.bound()?.queue.fill(&zeros, 0)?;
+        self.bound()?.stream.fill(&zeros, 0)?;
         Ok(zeros)
     }
 
@@ -295,9 +298,9 @@ impl Backend for Cuda {
     }
 
     fn bit_reverse(&self, vector: &mut Buffer) -> Result<()> {
-        let (queue, n) = (&self.bound()?.queue, vector.bytes() / 32);
+        let (stream, n) = (&self.bound()?.stream, vector.bytes() / 32);
         // SAFETY: the vector holds `n` scalars, a power of two.
-        unsafe { launch!(queue, "bit_reverse", Grid::of(n, 256), vector.address(), n.ilog2()) }
+        unsafe { launch!(stream, "bit_reverse", Grid::of(n, 256), vector.address(), n.ilog2()) }
     }
 
     fn slopes(&self, vector: &mut Buffer, part: Part) -> Result<()> {
@@ -321,11 +324,11 @@ impl Backend for Cuda {
         (y, y_weight): (Buffer, Scalar),
     ) -> Result<Buffer> {
         assert_eq!(x.bytes(), y.bytes());
-        let (queue, n) = (&self.bound()?.queue, x.bytes() / 32);
+        let (stream, n) = (&self.bound()?.stream, x.bytes() / 32);
         // SAFETY: each buffer holds `n` scalars.
         unsafe {
             launch!(
-                queue,
+                stream,
                 "combine",
                 Grid::of(n, 256),
                 x.address(),
@@ -371,6 +374,23 @@ impl Backend for Cuda {
         self.bound()?.witness_sums(points, selection, witnesses)
     }
 
+    fn finish_spinning(&self) -> Result<()> {
+        self.stream.spin()
+    }
+
+    fn vector(&self, values: &[Scalar]) -> Buffer {
+        self.bound().unwrap().uploader.copy(bytes::scalar_bytes(values)).unwrap()
+    }
+
+    #[cfg(test)]
+    fn values(&self, vector: &Buffer) -> Vec<Scalar> {
+        let mut limbs = vec![[0u64; 4]; vector.bytes() / 32];
+        self.stream.download(vector, bytemuck::cast_slice_mut(&mut limbs)).unwrap();
+        limbs.into_iter().map(|l| blst::blst_fr { l }.into()).collect()
+    }
+}
+
+impl KeyBackend for Cuda {
     fn write_multiples<C: Curve>(&self, scalars: &[Scalar], out: &mut dyn Write) -> Result<()> {
         self.bound()?.multiples::<C>(scalars, out)
     }
@@ -407,21 +427,6 @@ impl Backend for Cuda {
 
     fn write_points(&self, points: &Buffer, count: usize, out: &mut dyn Write) -> Result<()> {
         self.bound()?.encode(points, count, out)
-    }
-
-    fn finish_spinning(&self) -> Result<()> {
-        self.queue.spin()
-    }
-
-    fn vector(&self, values: &[Scalar]) -> Buffer {
-        self.bound().unwrap().uploader.copy(bytes::scalar_bytes(values)).unwrap()
-    }
-
-    #[cfg(test)]
-    fn values(&self, vector: &Buffer) -> Vec<Scalar> {
-        let mut limbs = vec![[0u64; 4]; vector.bytes() / 32];
-        self.queue.download(vector, bytemuck::cast_slice_mut(&mut limbs)).unwrap();
-        limbs.into_iter().map(|l| blst::blst_fr { l }.into()).collect()
     }
 }
 

@@ -17,8 +17,8 @@ use super::{
     bytes::point_bytes_mut,
     memory::{ALIGN, Buffer},
     plan::{SCALAR_BITS, plan},
-    queue::{Grid, Queue, launch},
     sort::{List, ListSize, Pass, Sorted, Sorter, radix_sort},
+    stream::{Grid, Stream, launch},
     tile_sort::{self, TileSort},
 };
 use crate::backend::{Curve, MAX_BATCH};
@@ -53,9 +53,14 @@ pub struct SortedPass {
 
 impl Msms<'_> {
     /// Writes, for each window, the `n` digits of all the sets.
-    pub fn cut(&self, queue: &Queue, windows: Windows, digits: &List) -> Result<()> {
+    pub fn cut(&self, stream: &Stream, windows: Windows, digits: &List) -> Result<()> {
         if self.budget.sorter == Sorter::Tiles {
-            return TileSort::new(self.n, windows.width).cut(queue, &self.sets[0], windows, digits);
+            return TileSort::new(self.n, windows.width).cut(
+                stream,
+                &self.sets[0],
+                windows,
+                digits,
+            );
         }
         let digits = &digits.entries;
         assert!(4 * self.n * windows.count as usize <= digits.bytes());
@@ -71,7 +76,7 @@ impl Msms<'_> {
             };
             let (grid, out) = (Grid::of(count, 256), digits.address() + offset);
             // SAFETY: the sets have `n` scalars in all, and each window has that many digits.
-            unsafe { launch!(queue, "window_digits", grid, out, set, windows)? };
+            unsafe { launch!(stream, "window_digits", grid, out, set, windows)? };
             offset += 4 * count as u64;
         }
         Ok(())
@@ -80,7 +85,7 @@ impl Msms<'_> {
     /// Sorts into `out` the pass that starts with window `first` of a group.
     pub fn sort(
         &self,
-        queue: &Queue,
+        stream: &Stream,
         (windows, first, digits): (Windows, u32, &List),
         [out, spare]: [&List; 2],
     ) -> Result<SortedPass> {
@@ -98,11 +103,11 @@ impl Msms<'_> {
         let bit_bytes = self.results.bytes() as u64 / u64::from(SCALAR_BITS);
         let offset = bit_bytes * u64::from(windows.first_bit + first * windows.width);
         let sorted = match self.budget.sorter {
-            Sorter::Radix => radix_sort(queue, &pass, out, spare)?,
+            Sorter::Radix => radix_sort(stream, &pass, out, spare)?,
             Sorter::Tiles => {
                 let (sort, tiles) =
                     (TileSort::new(self.n, windows.width), (digits, first..first + count));
-                sort.merge(queue, tiles, [out, spare], self.crowded)?
+                sort.merge(stream, tiles, [out, spare], self.crowded)?
             }
         };
         Ok(SortedPass { pass, sorted, out: BitSums::of(&pass, self.results.address() + offset) })
@@ -142,7 +147,7 @@ impl Cuda {
         Ok(most.max(1))
     }
 
-    /// As [`Backend::msm`](crate::backend::Backend::msm).
+    /// As [`LaneBackend::msm`](crate::backend::LaneBackend::msm).
     pub(super) fn dense_msm<C: Curve>(
         &self,
         points: &Buffer,
@@ -202,7 +207,7 @@ impl Cuda {
         let groups = plan(n, sets.len(), budget);
         let results = self.work(SCALAR_BITS as usize * sets.len() * size_of::<C>())?;
         let crowded = self.work(4)?;
-        self.queue.fill(&crowded, 0)?;
+        self.stream.fill(&crowded, 0)?;
         let msms = Msms {
             points,
             sets,
@@ -218,12 +223,12 @@ impl Cuda {
             groups.iter().try_for_each(|&windows| self.sum_group::<C>(&msms, windows))?;
         }
         let mut is_crowded = [0; 4];
-        self.queue.download(&crowded, &mut is_crowded)?;
+        self.stream.download(&crowded, &mut is_crowded)?;
         if is_crowded != [0; 4] {
             return Ok(None);
         }
         let mut sums = vec![C::identity(); SCALAR_BITS as usize * sets.len()];
-        self.queue.download(&results, point_bytes_mut(&mut sums))?;
+        self.stream.download(&results, point_bytes_mut(&mut sums))?;
 
         // `window_digits` says why. In Montgomery form, these limbs are 2^-256.
         let scale = point_of.is_none().then(|| Scalar::from(blst_fr { l: [1, 0, 0, 0] }));
@@ -235,7 +240,7 @@ impl Cuda {
     fn sum_group<C: Curve>(&self, msms: &Msms, windows: Windows) -> Result<()> {
         let sorter = msms.budget.sorter;
         let digits = self.list(sorter.cut(msms.n * windows.count as usize))?;
-        msms.cut(&self.queue, windows, &digits)?;
+        msms.cut(&self.stream, windows, &digits)?;
         (0..windows.count).step_by(windows.per_pass as usize).try_for_each(|first| {
             self.pace()?;
             let count = windows.per_pass.min(windows.count - first) as usize;
@@ -245,7 +250,7 @@ impl Cuda {
             let list = self.list(ListSize::sorted(most, buckets))?;
             let spare = self.list(sorter.spare(most, buckets))?;
             let SortedPass { pass, sorted, out } =
-                msms.sort(&self.queue, (windows, first, &digits), [&list, &spare])?;
+                msms.sort(&self.stream, (windows, first, &digits), [&list, &spare])?;
             drop(spare);
             self.sum_sorted::<C>((sorted, msms.points), &pass, out)
         })

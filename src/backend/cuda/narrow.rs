@@ -9,8 +9,8 @@ use super::{
     abi::{self, NTT_THREADS},
     memory::{ALIGN, Buffer},
     ntt::Pass,
-    queue::{Grid, launch},
     r1cs::{GpuBaseline, GpuMatrices},
+    stream::{Grid, launch},
     witness::GpuWitness,
 };
 use crate::{backend::Part, r1cs::Side};
@@ -36,7 +36,7 @@ impl GpuBaseline {
 }
 
 impl Cuda {
-    /// As [`Backend::narrow_product_slopes`](crate::backend::Backend::narrow_product_slopes). It takes a
+    /// As [`LaneBackend::narrow_product_slopes`](crate::backend::LaneBackend::narrow_product_slopes). It takes a
     /// vector and a half besides the rows, and is a little faster with two.
     pub(super) fn narrow_slopes(
         &self,
@@ -89,7 +89,7 @@ impl Cuda {
         let (first, grid) = passes[halves.start][0].on(view);
         let grid = Grid { blocks: (grid.blocks.0, halves.len()), block: NTT_THREADS };
         // SAFETY: there is a row for each element of both halves, and `view` has room for these halves.
-        unsafe { launch!(self.queue, "descend_from_narrow", grid, first, rows)? };
+        unsafe { launch!(self.stream, "descend_from_narrow", grid, first, rows)? };
         (0..)
             .zip(&passes[halves])
             .try_for_each(|(k, of_half)| self.inner_passes(&of_half[1..], view.sibling(k)))
@@ -106,14 +106,14 @@ impl Cuda {
         let kernel =
             if halves.len() == 2 { "climb_whole_to_narrow" } else { "climb_half_to_narrow" };
         // SAFETY: `view` reads these halves, and writes a whole vector, which has a row for each element.
-        unsafe { launch!(self.queue, kernel, grid, last, rows) }
+        unsafe { launch!(self.stream, kernel, grid, last, rows) }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::{super::Card, *};
-    use crate::backend::{Backend, Demand, cpu::Cpu, suite, twiddle_bytes};
+    use crate::backend::{Demand, DeviceBackend, LaneBackend, cpu::Cpu, suite, twiddle_bytes};
 
     /// With room for one half of the second derivative at a time, or for both, and with parts in L2.
     fn matches_the_cpu(blocks: usize, log_n: u32, cases: &[(u64, Option<usize>)]) {

@@ -6,7 +6,7 @@ use super::{
     Cuda,
     abi::{self, LOG_TILE, LOG_TWISTED, NTT_THREADS, TWISTED_NODES},
     memory::{ALIGN, Buffer},
-    queue::{Grid, Queue, launch},
+    stream::{Grid, Stream, launch},
 };
 use crate::backend::{
     Part, Transform,
@@ -113,7 +113,7 @@ impl Cuda {
         // SAFETY: the buffer holds `count` matrices.
         unsafe {
             launch!(
-                self.queue,
+                self.stream,
                 "twiddle_matrices",
                 grid,
                 matrices.address(),
@@ -129,13 +129,13 @@ impl Cuda {
         // SAFETY: the kernel reads the first of the twiddles.
         unsafe {
             launch!(
-                self.queue,
+                self.stream,
                 "prepare_inner_twiddles",
                 Grid::of(1, 256),
                 self.twiddles.address()
             )?
         };
-        self.queue.finish()
+        self.stream.finish()
     }
 
     /// Every twiddle of a transform of `n` elements on the domain, if the lane has room for them.
@@ -150,7 +150,7 @@ impl Cuda {
         let twiddles = self.twiddles.address();
         // SAFETY: the buffer holds `count` scalars.
         unsafe {
-            launch!(self.queue, "twiddle_table", grid, table.address(), twiddles, count as u32)?
+            launch!(self.stream, "twiddle_table", grid, table.address(), twiddles, count as u32)?
         };
         Ok(Some(table))
     }
@@ -159,7 +159,7 @@ impl Cuda {
         self.pace()?;
         let (n, root) = (vector.bytes() / 32, Part { index: transform.root_node(), of: 1 });
         let (passes, view) = (self.passes(n, root)?, self.pass_view((vector, vector), n, root)?);
-        let run = |direction: &str, pass: &Pass| run_pass(&self.queue, pass, direction, view);
+        let run = |direction: &str, pass: &Pass| run_pass(&self.stream, pass, direction, view);
         match transform.is_inverse() {
             true => passes.iter().rev().try_for_each(|pass| run("inverse", pass)),
             false => passes.iter().try_for_each(|pass| run("forward", pass)),
@@ -190,7 +190,7 @@ impl Cuda {
         })
     }
 
-    /// As [`Backend::slopes`](crate::backend::Backend::slopes). The passes before the last work in `to`.
+    /// As [`LaneBackend::slopes`](crate::backend::LaneBackend::slopes). The passes before the last work in `to`.
     pub(super) fn derivative(&self, operands: Operands, part: Part) -> Result<()> {
         self.pace()?;
         let Operands { from, to, factors, addends, table } = operands;
@@ -202,11 +202,11 @@ impl Cuda {
         let last =
             |view| abi::NttPass { factors: address(factors), addends: address(addends), ..view };
         match self.passes(n, part)?.split_first().expect("a transform has a pass") {
-            (only, []) => run_pass(&self.queue, only, "derivative", last(first)),
+            (only, []) => run_pass(&self.stream, only, "derivative", last(first)),
             (outer, rest) => {
-                run_pass(&self.queue, outer, "forward", first)?;
+                run_pass(&self.stream, outer, "forward", first)?;
                 self.inner_passes(rest, inner)?;
-                run_pass(&self.queue, outer, "inverse", last(inner))
+                run_pass(&self.stream, outer, "inverse", last(inner))
             }
         }
     }
@@ -220,44 +220,44 @@ impl Cuda {
             .position(|pass| pass.log_node <= log_cached)
             .filter(|_| log_cached < view.log_n)
         else {
-            return descend_and_climb(&self.queue, passes, view);
+            return descend_and_climb(&self.stream, passes, view);
         };
         let (outer, cached) = passes.split_at(first);
-        outer.iter().try_for_each(|pass| run_pass(&self.queue, pass, "forward", view))?;
+        outer.iter().try_for_each(|pass| run_pass(&self.stream, pass, "forward", view))?;
         // Where two parts fit, each fills the GPU while the other's kernel starts or ends.
-        let queues =
-            &[&self.queue, &self.sort_queue][..if cached[0].log_node < log_cached { 2 } else { 1 }];
-        let log_part = log_cached - queues.len().ilog2();
-        self.sort_queue.wait_for(self.queue.mark()?)?;
-        let queued = (0..1 << (view.log_n - log_part)).zip(queues.iter().cycle()).try_for_each(
-            |(index, queue)| {
-                descend_and_climb(queue, cached, view.first_part(log_part).sibling(index))
+        let streams = &[&self.stream, &self.sort_stream]
+            [..if cached[0].log_node < log_cached { 2 } else { 1 }];
+        let log_part = log_cached - streams.len().ilog2();
+        self.sort_stream.wait_for(self.stream.mark()?)?;
+        let queued = (0..1 << (view.log_n - log_part)).zip(streams.iter().cycle()).try_for_each(
+            |(index, stream)| {
+                descend_and_climb(stream, cached, view.first_part(log_part).sibling(index))
             },
         );
-        // After an error too, the vector's next user must come after both queues.
-        self.queue.wait_for(self.sort_queue.mark()?).and(queued)?;
-        outer.iter().rev().try_for_each(|pass| run_pass(&self.queue, pass, "inverse", view))
+        // After an error too, the vector's next user must come after both streams.
+        self.stream.wait_for(self.sort_stream.mark()?).and(queued)?;
+        outer.iter().rev().try_for_each(|pass| run_pass(&self.stream, pass, "inverse", view))
     }
 }
 
 /// The innermost passes of a derivative, each over the whole view.
-fn descend_and_climb(queue: &Queue, passes: &[Pass], view: abi::NttPass) -> Result<()> {
+fn descend_and_climb(stream: &Stream, passes: &[Pass], view: abi::NttPass) -> Result<()> {
     let (middle, above) = passes.split_last().expect("a transform has a pass");
-    above.iter().try_for_each(|pass| run_pass(queue, pass, "forward", view))?;
+    above.iter().try_for_each(|pass| run_pass(stream, pass, "forward", view))?;
     if middle.stages == LOG_TWISTED && view.log_n >= LOG_TWISTED + TWISTED_NODES.ilog2() {
         let grid = Grid::of((1 << view.log_n) / 4, NTT_THREADS);
         // SAFETY: each block has whole nodes of the view. A last pass this short follows one by
         // matrices, so the lane has those of the first six levels.
-        unsafe { launch!(queue, "twisted_derivative", grid, view)? };
+        unsafe { launch!(stream, "twisted_derivative", grid, view)? };
     } else {
-        run_pass(queue, middle, "derivative", view)?;
+        run_pass(stream, middle, "derivative", view)?;
     }
-    above.iter().rev().try_for_each(|pass| run_pass(queue, pass, "inverse", view))
+    above.iter().rev().try_for_each(|pass| run_pass(stream, pass, "inverse", view))
 }
 
-fn run_pass(queue: &Queue, pass: &Pass, direction: &str, view: abi::NttPass) -> Result<()> {
+fn run_pass(stream: &Stream, pass: &Pass, direction: &str, view: abi::NttPass) -> Result<()> {
     let (view, grid) = pass.on(view);
     let kernel = format!("{}ntt_{direction}", if pass.by_matrices { "matrix_" } else { "" });
     // SAFETY: the grid covers the view's elements once, and `passes` keeps within the matrices.
-    unsafe { launch!(queue, &kernel, grid, view) }
+    unsafe { launch!(stream, &kernel, grid, view) }
 }

@@ -1,7 +1,7 @@
 //! Sorts each pass of an MSM while the one before it is added in chains.
 //!
 //! A sort waits for memory and the chains for the multiplier. So the chains leave each multiprocessor
-//! the registers and the shared memory for one block of a sort, which runs on a queue of its own.
+//! the registers and the shared memory for one block of a sort, which runs on a stream of its own.
 
 use anyhow::Result;
 use cust::{
@@ -56,10 +56,10 @@ impl Cuda {
         let spare = self.list(sorter.spare(pass_digits, buckets))?;
         let start_sort = |index: usize| {
             // What is queued so far writes the scalars, and reads the list of the pass before last.
-            self.sort_queue.wait_for(self.queue.mark()?)?;
-            msms.cut(&self.sort_queue, groups[index], &digits)?;
+            self.sort_stream.wait_for(self.stream.mark()?)?;
+            msms.cut(&self.sort_stream, groups[index], &digits)?;
             let (group, room) = ((groups[index], 0, &digits), [&lists[index % 2], &spare]);
-            anyhow::Ok((msms.sort(&self.sort_queue, group, room)?, self.sort_queue.mark()?))
+            anyhow::Ok((msms.sort(&self.sort_stream, group, room)?, self.sort_stream.mark()?))
         };
         let run = || {
             let mut sorts = (0..groups.len()).map(start_sort).peekable();
@@ -69,12 +69,12 @@ impl Cuda {
                 self.pace()?;
                 // This starts the next pass's sort.
                 sorts.peek();
-                self.queue.wait_for(is_sorted)?;
+                self.stream.wait_for(is_sorted)?;
                 self.sum_sorted::<C>((sorted, msms.points), &pass, out)?;
             }
             Ok(())
         };
         // After an error too, the lists' next user must not meet a sort that still runs.
-        run().and(self.sort_queue.finish())
+        run().and(self.sort_stream.finish())
     }
 }

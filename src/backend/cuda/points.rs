@@ -12,7 +12,7 @@ use super::{
     abi::{POINT_BLOCKS, POINT_THREADS},
     bytes::{point_bytes_mut, scalar_bytes},
     memory::Buffer,
-    queue::{Grid, launch},
+    stream::{Grid, launch},
 };
 use crate::{
     backend::{Curve, Root},
@@ -42,19 +42,19 @@ impl Cuda {
     pub(super) fn transform_points(&self, points: &Buffer, root: Root) -> Result<()> {
         let (n, points) = (points.bytes() / POINT, points.address());
         assert!(n.is_power_of_two() && n > 1);
-        let (queue, log_n, inverse) = (&self.queue, n.ilog2(), u32::from(root == Root::Inverse));
+        let (stream, log_n, inverse) = (&self.stream, n.ilog2(), u32::from(root == Root::Inverse));
         let twiddles = self.twiddles.address();
         // SAFETY: each kernel stays within the `n` points.
         unsafe {
             if log_n % 2 == 1 {
                 for (first, grid) in self.launches(n / 2) {
-                    launch!(queue, "split_points", grid, first, points, n as u32 / 2)?;
+                    launch!(stream, "split_points", grid, first, points, n as u32 / 2)?;
                 }
             }
             for quarter in (0..log_n / 2).rev().map(|level| 1u32 << (2 * level)) {
                 for (first, grid) in self.launches(n / 4) {
                     launch!(
-                        queue,
+                        stream,
                         "quarter_points",
                         grid,
                         first,
@@ -65,14 +65,14 @@ impl Cuda {
                         inverse
                     )?;
                 }
-                // The driver spins while its queue is full.
-                queue.finish()?;
+                // The driver spins while its stream is full.
+                stream.finish()?;
             }
             for (first, grid) in self.launches(n) {
-                launch!(queue, "bit_reverse_points", grid, first, points, log_n)?;
+                launch!(stream, "bit_reverse_points", grid, first, points, log_n)?;
             }
         }
-        queue.finish()
+        stream.finish()
     }
 
     /// Multiplies the points in their place, or adds their multiples to `sums`, from an index on.
@@ -100,7 +100,7 @@ impl Cuda {
                 // SAFETY: there are `count` points from `piece` on, and as many scalars and sums.
                 unsafe {
                     launch!(
-                        self.queue,
+                        self.stream,
                         "scale_points",
                         grid,
                         first,
@@ -112,7 +112,7 @@ impl Cuda {
                     )?
                 };
             }
-            self.queue.finish()?;
+            self.stream.finish()?;
         }
         Ok(())
     }
@@ -136,7 +136,7 @@ impl Cuda {
             // SAFETY: `out` has a point for each row, and the terms are checked above.
             unsafe {
                 launch!(
-                    self.queue,
+                    self.stream,
                     "sum_points",
                     grid,
                     first,
@@ -149,7 +149,7 @@ impl Cuda {
                 )?;
             }
         }
-        self.queue.download(&out, point_bytes_mut(&mut sums))?;
+        self.stream.download(&out, point_bytes_mut(&mut sums))?;
         Ok(sums)
     }
 
@@ -162,7 +162,7 @@ impl Cuda {
             // SAFETY: both lists have `n` points.
             unsafe {
                 launch!(
-                    self.queue,
+                    self.stream,
                     "encode_g1",
                     Grid::of(n, 128),
                     encoded.address(),
@@ -170,7 +170,7 @@ impl Cuda {
                     n as u32
                 )?
             };
-            self.queue.download(&encoded, &mut bytes[..n * POINT])?;
+            self.stream.download(&encoded, &mut bytes[..n * POINT])?;
             out.write_all(&bytes[..n * POINT])?;
         }
         Ok(())

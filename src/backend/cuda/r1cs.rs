@@ -13,7 +13,7 @@ use super::{
     bytes::scalar_bytes,
     memory::Buffer,
     narrow::NarrowVector,
-    queue::{Grid, launch},
+    stream::{Grid, launch},
     witness::GpuWitness,
 };
 use crate::{
@@ -215,7 +215,7 @@ impl Cuda {
         self.put_rows(matrices, side, [z, z], RowValues { shift, ..values })?;
         let grid = Grid::of(matrices.domain - matrices.rows, 256);
         // SAFETY: `out` holds the domain.
-        unsafe { launch!(self.queue, "pad_rows", grid, values)? };
+        unsafe { launch!(self.stream, "pad_rows", grid, values)? };
         Ok(out)
     }
 
@@ -229,7 +229,7 @@ impl Cuda {
         let wide = matrices.baseline.as_ref().expect("the caller has checked").wide_rows(side);
         let (bytes, values) = (self.work(matrices.domain)?, self.work(32 * wide.count())?);
         // The padding is zero.
-        self.queue.fill(&bytes, 0)?;
+        self.stream.fill(&bytes, 0)?;
         let out = RowValues::new(&values, 0..matrices.rows, Action::List);
         self.put_rows(
             matrices,
@@ -296,7 +296,7 @@ impl Cuda {
                 // SAFETY: each row has a byte, and the witness is whole.
                 unsafe {
                     launch!(
-                        self.queue,
+                        self.stream,
                         "evaluate_narrow_rows",
                         Grid { blocks, block: 256 },
                         product,
@@ -315,7 +315,7 @@ impl Cuda {
                 let grid = Grid::of(count * rows * threads, 256);
                 // SAFETY: each row has an element, and the prover has loaded every variable that
                 // these rows read.
-                unsafe { launch!(self.queue, kernel, grid, product, base + list, rows as u32)? };
+                unsafe { launch!(self.stream, kernel, grid, product, base + list, rows as u32)? };
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use super::{
     Cuda,
     abi::{self, ENTRY_BYTES, SORT_THREADS, SORT_TILE},
     memory::Buffer,
-    queue::{Grid, Queue, launch},
+    stream::{Grid, Stream, launch},
     tile_sort::table_bytes,
 };
 
@@ -104,7 +104,7 @@ impl Cuda {
 }
 
 /// Leaves the entries in `out`. The levels take turns with it and `spare`.
-pub fn radix_sort(queue: &Queue, pass: &Pass, out: &List, spare: &List) -> Result<Sorted> {
+pub fn radix_sort(stream: &Stream, pass: &Pass, out: &List, spare: &List) -> Result<Sorted> {
     let (digits, buckets) = (pass.digit_count(), pass.bucket_count().next_power_of_two());
     let fits = |list: &List| {
         ENTRY_BYTES * digits <= list.entries.bytes() && 4 * buckets <= list.ends.bytes()
@@ -140,12 +140,12 @@ pub fn radix_sort(queue: &Queue, pass: &Pass, out: &List, spare: &List) -> Resul
         };
         let (tiles, parents) =
             (Grid { blocks, block: SORT_THREADS }, Grid::of(parents * SORT_THREADS, SORT_THREADS));
-        queue.fill(&list.ends, 0)?;
+        stream.fill(&list.ends, 0)?;
         // SAFETY: there is a cursor for each prefix, and room for an entry for each digit.
         unsafe {
-            launch!(queue, "count_prefixes", tiles, level)?;
-            launch!(queue, "place_prefixes", parents, level, parent_ends)?;
-            launch!(queue, "move_entries", tiles, level)?;
+            launch!(stream, "count_prefixes", tiles, level)?;
+            launch!(stream, "place_prefixes", parents, level, parent_ends)?;
+            launch!(stream, "move_entries", tiles, level)?;
         }
     }
     Ok(Sorted { entries: out.entries.address(), count: last_end(out, buckets), capacity: digits })

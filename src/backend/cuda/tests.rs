@@ -12,12 +12,12 @@ use super::{
     chains::Chaining,
     memory::Buffer,
     msm::Scalars,
-    queue::{Grid, launch},
     sort::{ListSize, Sorter},
+    stream::{Grid, launch},
     tile_sort::TileSort,
 };
 use crate::backend::{
-    Backend,
+    DeviceBackend, LaneBackend,
     suite::{self, backend_suite, rng},
 };
 
@@ -86,13 +86,13 @@ fn tile_sorted(gpu: &Cuda, scalars: &[Scalar], windows: Windows) -> Option<Vec<[
     ]
     .map(|size| gpu.list(size).unwrap());
     let (sort, crowded) = (TileSort::new(n, windows.width), gpu.work(4).unwrap());
-    gpu.queue.fill(&crowded, 0).unwrap();
-    sort.cut(&gpu.queue, &Scalars { address: vector.address(), count: n }, windows, &tiles)
+    gpu.stream.fill(&crowded, 0).unwrap();
+    sort.cut(&gpu.stream, &Scalars { address: vector.address(), count: n }, windows, &tiles)
         .unwrap();
-    sort.merge(&gpu.queue, (&tiles, 0..windows.count), [&out, &spare], &crowded).unwrap();
+    sort.merge(&gpu.stream, (&tiles, 0..windows.count), [&out, &spare], &crowded).unwrap();
     let words = |buffer: &Buffer, count: usize| {
         let mut words = vec![0u32; count];
-        gpu.queue.download(buffer, bytemuck::cast_slice_mut(&mut words)).unwrap();
+        gpu.stream.download(buffer, bytemuck::cast_slice_mut(&mut words)).unwrap();
         words
     };
     let (is_crowded, count) = (words(&crowded, 1)[0] != 0, words(&out.ends, 1)[0] as usize);
@@ -143,7 +143,7 @@ fn probe<F: Field>(kernel: &str, _like: F, edges: Vec<F>) {
     // SAFETY: the buffer holds that many probes.
     unsafe {
         launch!(
-            gpu.queue,
+            gpu.stream,
             kernel,
             Grid::of(count * size_of::<F>() / 48, 128),
             buffer.address(),
@@ -151,7 +151,7 @@ fn probe<F: Field>(kernel: &str, _like: F, edges: Vec<F>) {
         )
         .unwrap()
     };
-    gpu.queue.download(&buffer, bytes).unwrap();
+    gpu.stream.download(&buffer, bytes).unwrap();
     for (found, (a, b)) in probes.into_iter().zip(pairs()) {
         assert_eq!(
             found,

@@ -10,8 +10,8 @@ use super::{
     budget::MAX_WINDOWS,
     memory::Buffer,
     msm::Scalars,
-    queue::{Grid, Queue, launch},
     sort::{List, Sorted},
+    stream::{Grid, Stream, launch},
 };
 
 /// The most bits that one step sorts by. A merge joins at most as many lists as that tells apart.
@@ -66,7 +66,7 @@ impl TileSort {
     /// Leaves the sorted tiles of each window in `tiles`.
     pub fn cut(
         self,
-        queue: &Queue,
+        stream: &Stream,
         scalars: &Scalars,
         windows: Windows,
         tiles: &List,
@@ -80,7 +80,7 @@ impl TileSort {
             let (read, grid) = (Windows { first_bit, count, ..windows }, blocks(out.count, 1));
             // SAFETY: there are `n` scalars, and `lists` has checked the room for these windows.
             unsafe {
-                launch!(queue, "sort_tiles", grid, out, scalars.address, read, self.last_bits)
+                launch!(stream, "sort_tiles", grid, out, scalars.address, read, self.last_bits)
             }
         })
     }
@@ -89,7 +89,7 @@ impl TileSort {
     /// crowded for that, it sets the word in `crowded` and leaves no entries.
     pub fn merge(
         self,
-        queue: &Queue,
+        stream: &Stream,
         (tiles, windows): (&List, Range<u32>),
         [out, spare]: [&List; 2],
         crowded: &Buffer,
@@ -104,8 +104,8 @@ impl TileSort {
             [lists.count << self.tile_bits, 1 << self.list_bits].map(|each| blocks(each, rows));
         // SAFETY: the room is checked above, and a merge follows only tables that are whole.
         unsafe {
-            launch!(queue, "merge_tiles", first, lists, tiles, outcome)?;
-            launch!(queue, "merge_lists", last, entries, lists, self.last_bits, outcome)?;
+            launch!(stream, "merge_tiles", first, lists, tiles, outcome)?;
+            launch!(stream, "merge_lists", last, entries, lists, self.last_bits, outcome)?;
         }
         Ok(Sorted { entries, count, capacity })
     }

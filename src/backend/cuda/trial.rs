@@ -14,10 +14,10 @@ use super::{
     Cuda,
     abi::{ENTRY_BYTES, Points, TRIAL_BUCKET_ENTRIES},
     chains::Chaining,
-    queue::{Grid, launch},
     sort::{Pass, Sorted},
+    stream::{Grid, launch},
 };
-use crate::backend::{Backend, Curve, Demand};
+use crate::backend::{Curve, Demand, DeviceBackend, LaneBackend};
 
 /// For each multiprocessor. The points are over four times any card's L2 cache.
 const POINT_BYTES: usize = 3 << 20;
@@ -96,8 +96,8 @@ impl Cuda {
             let Sorted { entries, count, .. } = sorted;
             // SAFETY: the buffers hold that many elements and entries.
             unsafe {
-                launch!(self.queue, "trial_coordinates", first, points.key, elements)?;
-                launch!(self.queue, "trial_entries", second, entries, count, n, choices)
+                launch!(self.stream, "trial_coordinates", first, points.key, elements)?;
+                launch!(self.stream, "trial_entries", second, entries, count, n, choices)
             }
         })?;
 

@@ -18,7 +18,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 use super::{
     Card,
     memory::Buffer,
-    queue::{Priority, Queue},
+    stream::{Priority, Stream},
 };
 
 const THREADS: usize = 16;
@@ -35,7 +35,7 @@ struct Staging(LockedBuffer<u8>);
 unsafe impl Send for Staging {}
 
 pub struct Uploader {
-    pub queue: Queue,
+    pub stream: Stream,
     staging: Mutex<Staging>,
     pool: ThreadPool,
     /// By every lane of the card.
@@ -48,7 +48,7 @@ impl Uploader {
         let pool =
             ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|i| format!("gpu-copy-{i}"));
         Ok(Self {
-            queue: Queue::new(card.module.clone(), Priority::Uploading)?,
+            stream: Stream::new(card.module.clone(), Priority::Uploading)?,
             staging: Mutex::new(Staging(LockedBuffer::new(&0, BLOCKS * BLOCK_BYTES)?)),
             pool: pool.build()?,
             total_bytes,
@@ -86,8 +86,8 @@ impl Uploader {
                 let block = &mut area[..BLOCK_BYTES.min(end - start)];
                 stage(start, block).inspect_err(|_| next.store(end, Relaxed))?;
                 // SAFETY: the area is not written again before this wait, or the one below.
-                unsafe { self.queue.upload(buffer, start, block)? };
-                self.queue.mark()?.synchronize()?;
+                unsafe { self.stream.upload(buffer, start, block)? };
+                self.stream.mark()?.synchronize()?;
             }
             Ok(())
         };
@@ -99,7 +99,7 @@ impl Uploader {
             own.map_or(Ok(()), copy)?;
             others.into_iter().try_for_each(|other| other.join().expect("a copy panicked"))
         });
-        self.queue.finish().and(copied)
+        self.stream.finish().and(copied)
     }
 
     /// Fills `part` with copies of the `period` bytes before it, and waits until they are there. Each
@@ -108,10 +108,10 @@ impl Uploader {
         let (first, mut filled) = (part.start - period, part.start);
         while filled < part.end {
             let bytes = (filled - first).min(part.end - filled);
-            self.queue.copy_within(buffer, first..first + bytes, filled)?;
+            self.stream.copy_within(buffer, first..first + bytes, filled)?;
             filled += bytes;
         }
-        self.queue.finish()
+        self.stream.finish()
     }
 
     /// A new allocation that holds `bytes`.

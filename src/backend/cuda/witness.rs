@@ -8,9 +8,9 @@ use bytemuck::cast_slice;
 use super::{
     Cuda, abi,
     memory::Buffer,
-    queue::{Grid, launch},
+    stream::{Grid, launch},
 };
-use crate::r1cs::{Duplicate, Repeats, Shape, StoredValues, Witness};
+use crate::r1cs::{Duplicate, RepeatedBlock, Shape, StoredValues, Witness};
 
 /// The host expands fewer stored values than this sooner than kernels get their turn.
 const LEAST_EXPANDED: usize = if cfg!(test) { 40 } else { 1 << 20 };
@@ -22,7 +22,7 @@ pub struct GpuWitness {
     /// Its addresses are those that a whole witness would start at.
     pub view: abi::Witness,
     pub has_booleans: bool,
-    pub repeats: Option<Repeats>,
+    pub repeats: Option<RepeatedBlock>,
     pub duplicates: Vec<Duplicate>,
     first_word: usize,
     wide_ranks: Vec<u32>,
@@ -98,7 +98,7 @@ impl Cuda {
     }
 
     /// Writes the middle of the wide values at `places`, for which `buffer` starts with room, from
-    /// their stored values. Returns the bytes that are done once the uploader's queue is.
+    /// their stored values. Returns the bytes that are done once the uploader's stream is.
     ///
     /// The stored values go to the start of that room and the S-boxes to its end. Each step spreads
     /// out those of the last stored values whose places are past all that are left: about two thirds.
@@ -140,7 +140,7 @@ impl Cuda {
             };
             // SAFETY: it writes after the stored values that are left, and before the S-boxes.
             unsafe {
-                launch!(uploader.queue, "expand_sboxes", Grid::of(end - first, 256), blocks)?
+                launch!(uploader.stream, "expand_sboxes", Grid::of(end - first, 256), blocks)?
             };
             end = first;
         }
@@ -157,7 +157,7 @@ mod tests {
         *,
     };
     use crate::{
-        backend::{Backend, suite},
+        backend::{DeviceBackend, LaneBackend, suite},
         r1cs::{Assignment, Draft, reference::pack_repeated},
     };
 
@@ -174,7 +174,7 @@ mod tests {
             let tables = 20 * variables.len().div_ceil(64);
             assert_eq!(gpu.uploaded_bytes() - before, (32 * sent + tables) as u64);
             let mut found = vec![0; 32 * variables.len()];
-            gpu.queue.download(&loaded._buffer, &mut found).unwrap();
+            gpu.stream.download(&loaded._buffer, &mut found).unwrap();
             assert!(found == scalar_bytes(&all[variables]));
         }
     }
@@ -210,7 +210,7 @@ mod tests {
             // The constant one is a bit.
             let wide = scalar_bytes(&all[variables.start.max(1)..variables.end]);
             let mut found = vec![0; wide.len()];
-            gpu.queue.download(&loaded._buffer, &mut found).unwrap();
+            gpu.stream.download(&loaded._buffer, &mut found).unwrap();
             assert!(found == wide, "{variables:?}");
         }
     }

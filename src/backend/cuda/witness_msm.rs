@@ -14,14 +14,14 @@ use super::{
     duplicates::{equal_runs, sum_bytes},
     memory::Buffer,
     msm::Scalars,
-    queue::{Grid, launch},
     r1cs::GpuMask,
     sort::{Pass, Sorter},
+    stream::{Grid, launch},
     witness::GpuWitness,
 };
 use crate::{
     backend::{Curve, MAX_BATCH, Selection, last_fitting},
-    r1cs::Repeats,
+    r1cs::RepeatedBlock,
 };
 
 /// How often a block must come for its points to be added first. Their sums then fit any lane.
@@ -29,7 +29,7 @@ const MIN_REPEATS: usize = 8;
 
 /// The variables at the end of a range that repeat often, from a multiple of 64, and a period.
 fn repeating(z: &GpuWitness, variables: &Range<usize>) -> Option<(usize, usize)> {
-    let Repeats { first_variable, period, .. } = z.repeats?;
+    let RepeatedBlock { first_variable, period, .. } = z.repeats?;
     let first = first_variable.next_multiple_of(64).max(variables.start);
     let times = variables.end.saturating_sub(first) / period;
     // One block has too few variables to fill a GPU.
@@ -82,7 +82,7 @@ impl Cuda {
         let grid = Grid::of((selection.end - selection.first) as usize, 256);
         // SAFETY: the selection has a variable for each of the `n` points.
         unsafe {
-            launch!(self.queue, "pattern_digits", grid, digits.address(), *selection, batch)?
+            launch!(self.stream, "pattern_digits", grid, digits.address(), *selection, batch)?
         };
         let pass = Pass {
             digits: digits.address(),
@@ -96,7 +96,7 @@ impl Cuda {
         };
         self.pace()?;
         self.sum_buckets::<C>(Points::at(points), &pass, BitSums::of(&pass, results.address()))?;
-        self.queue.download(&results, point_bytes_mut(&mut sums))?;
+        self.stream.download(&results, point_bytes_mut(&mut sums))?;
         sums.pop();
         Ok(sums)
     }
@@ -119,7 +119,7 @@ impl Cuda {
         let (grid, mut out) = (Grid::of(words.len(), 256), point_of.address());
         for (set, z) in sets.iter().zip(witnesses) {
             // SAFETY: `set.count` is the number of wide variables in those words.
-            unsafe { launch!(self.queue, "wide_points", grid, out, *selection, z.view.wide)? };
+            unsafe { launch!(self.stream, "wide_points", grid, out, *selection, z.view.wide)? };
             out += 4 * set.count as u64;
         }
         let equal = equal_runs(witnesses.iter().map(|z| (&z.duplicates[..], places(z))));
@@ -141,7 +141,7 @@ impl Cuda {
         // SAFETY: the selection is a period or longer, and has a point for each used variable.
         unsafe {
             launch!(
-                self.queue,
+                self.stream,
                 &kernel,
                 grid,
                 sums.address(),

@@ -11,9 +11,10 @@ use rayon::prelude::*;
 
 use super::prove;
 use crate::{
-    cli::{exit::Exit, serve::duration},
     client::Client,
+    exit::Exit,
     filecoin::{Circuit, Kind, ProofType, sample::Sample},
+    values::duration,
 };
 
 /// The chain's epoch.

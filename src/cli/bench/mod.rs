@@ -14,19 +14,14 @@ use self::{
     report::{Report, Run},
     workload::Workload,
 };
-use super::{
-    child::ChildService,
-    client::{Credentials, succeeded},
-    exit::Exit,
-    hardware::Hardware,
-    input::Sector,
-    output,
-    sample::Choice,
-};
+use super::{client::Credentials, input::Sector, output, sample::SampleFlags};
 use crate::{
     api::http::Job,
-    client::Client,
+    child_service::ChildService,
+    client::{Client, succeeded},
+    exit::Exit,
     filecoin::{Request, sample::Sample},
+    hardware::Hardware,
 };
 
 const SAMPLE_FLAGS: [&str; 4] = ["kind", "sector_size", "registered_proof", "empty"];
@@ -37,7 +32,7 @@ const EMPTY_HELP: &str =
 #[command(mut_arg("empty", |flag| flag.help(EMPTY_HELP)))]
 pub struct Args {
     #[command(flatten)]
-    choice: Choice,
+    choice: SampleFlags,
 
     /// Post this request, c1.json or bare C1 output every time, in place of a different sample each time; - for standard input
     #[arg(conflicts_with_all = SAMPLE_FLAGS)]

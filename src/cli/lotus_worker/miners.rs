@@ -5,9 +5,9 @@ use clap::{ArgAction, builder::BoolishValueParser};
 use toml::{Table, Value};
 
 use crate::{
-    cli::values,
     hosts::lotus::{ApiInfo, Scheduler, UNNAMED_MINER},
     secrets::is_name,
+    values,
 };
 
 const MOST_NAME_BYTES: usize = 64;

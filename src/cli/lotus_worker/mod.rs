@@ -22,19 +22,16 @@ use tracing::warn;
 use ureq::http::uri::Authority;
 
 use self::miners::{Miner, Miners};
-use super::{
-    client::Remote,
-    exit::Exit,
-    output,
-    serve::{LISTENING, duration, raise_file_limit},
-};
+use super::{client::Remote, output};
 use crate::{
-    api::{ConnectionLimits, Listener, Protocol},
+    api::{ConnectionLimits, LISTENING, Listener, Protocol, raise_file_limit},
     client::Client,
+    exit::Exit,
     hosts::{
         lotus::{self, Families, POST_PLACES, Settings, Worker},
         retries::spawn,
     },
+    values::duration,
 };
 
 /// The miner closes an idle connection after 90 s, and a call would fail on one that closed under it.

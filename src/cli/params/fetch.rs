@@ -7,14 +7,15 @@ use clap::ValueEnum;
 
 use super::{folder::Folder, list};
 use crate::{
-    cli::{exit::Exit, serve::duration},
+    exit::Exit,
     filecoin::{Kind, SectorSize},
     keys::{
         KeyFolder,
         fetch::{self, Estimate, Gateway, Patience},
-        judge::{Item, Role, State},
+        judge::{FileState, FileType, Item},
         space::check_room,
     },
+    values::duration,
 };
 
 /// Those of go-paramfetch, which Lotus uses, in its order.
@@ -82,7 +83,7 @@ fn first_named(lists: [&str; 3]) -> Vec<&str> {
 fn refuse_mixing(keys: &KeyFolder) -> Result<()> {
     for &size in SectorSize::value_variants() {
         let items = keys.survey(Kind::value_variants(), size)?;
-        if let Some(item) = items.iter().find(|item| item.state == State::Development) {
+        if let Some(item) = items.iter().find(|item| item.state == FileState::Development) {
             return Err(Exit::Keys.with(anyhow!(
                 "{} is a development key, or another that the manifest does not list, so nothing is fetched into its folder: choose another --params-dir, or delete it",
                 item.path.display()
@@ -111,9 +112,9 @@ impl Source {
         let (mut gateways, dir) = (self.gateways()?, keys.dir.display());
         let unsound = || {
             let mut items = survey()?;
-            items.retain(|item| item.role != Role::Derived);
-            items = list::read_through(keys, items, |item| item.state == State::Present)?;
-            items.retain(|item| item.state != State::Sound);
+            items.retain(|item| item.role != FileType::Derived);
+            items = list::read_through(keys, items, |item| item.state == FileState::Present)?;
+            items.retain(|item| item.state != FileState::Sound);
             anyhow::Ok(items)
         };
         // Sound keys need no lock, so their folder may be read-only.
@@ -149,8 +150,8 @@ impl Args {
         self.source.fetch(&keys, || keys.survey(&self.kind, self.sector_size))?;
         // In a folder that cannot keep records, a survey would not know what has just been hashed.
         let sound = |item: Item| match item.role {
-            Role::Derived => item,
-            _ => Item { state: State::Sound, ..item },
+            FileType::Derived => item,
+            _ => Item { state: FileState::Sound, ..item },
         };
         let items = keys.survey(&self.kind, self.sector_size)?.into_iter().map(sound);
         list::print(&keys, &items.collect::<Vec<_>>(), self.json)

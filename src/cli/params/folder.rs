@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::{
-    cli::exit::Exit,
+    exit::Exit,
     keys::{KeyFolder, Manifest},
 };
 

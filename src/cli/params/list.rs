@@ -8,11 +8,12 @@ use serde_json::json;
 
 use super::folder::Folder;
 use crate::{
-    cli::{exit::Exit, output},
+    cli::output,
+    exit::Exit,
     filecoin::{Kind, SectorSize},
     keys::{
         KeyFolder, fetch_command,
-        judge::{Item, Role, State},
+        judge::{FileState, FileType, Item},
     },
     progress::Meter,
 };
@@ -53,7 +54,7 @@ pub struct Verify {
 fn note(item: &Item, items: &[Item]) -> Option<&'static str> {
     if item.is_version_1 {
         Some("version 1, which needs its .params file: `proofd params derive` makes a faster one")
-    } else if item.state == State::Missing && item.is_optional(items) {
+    } else if item.state == FileState::Missing && item.is_optional(items) {
         Some("not needed beside the derived key")
     } else {
         None
@@ -63,7 +64,7 @@ fn note(item: &Item, items: &[Item]) -> Option<&'static str> {
 pub fn print(keys: &KeyFolder, items: &[Item], json: bool) -> Result<()> {
     if json {
         let file = |item: &Item| {
-            let size = (item.role != Role::Srs).then(|| item.circuit.size.to_string());
+            let size = (item.role != FileType::Srs).then(|| item.circuit.size.to_string());
             json!({
                 "kind": item.circuit.kind, "sector_size": size, "role": item.role, "state": item.state,
                 "path": item.path.to_string_lossy(), "bytes": item.bytes, "damage": item.damage,
@@ -111,7 +112,10 @@ impl List {
             self.sector_size.as_ref().map_or(SectorSize::value_variants(), std::slice::from_ref)
         {
             let mut of_size = keys.survey(kinds, size)?;
-            if of_size.iter().any(|item| item.role != Role::Srs && item.state != State::Missing) {
+            if of_size
+                .iter()
+                .any(|item| item.role != FileType::Srs && item.state != FileState::Missing)
+            {
                 of_size.retain(|item| items.iter().all(|earlier| earlier.path != item.path));
                 items.extend(of_size);
             }
@@ -133,26 +137,28 @@ impl Verify {
     fn fault(&self, keys: &KeyFolder, item: &Item, items: &[Item]) -> Option<String> {
         // Unless keys are named, a folder may hold only some.
         let named = !self.list.kind.is_empty() || self.list.sector_size.is_some();
-        let needed = named || items.iter().all(|item| item.state == State::Missing);
-        let has_public = item.sibling(Role::Params, items).is_some_and(Item::is_whole);
-        let derived = item.sibling(Role::Derived, items);
+        let needed = named || items.iter().all(|item| item.state == FileState::Missing);
+        let has_public = item.sibling(FileType::Params, items).is_some_and(Item::is_whole);
+        let derived = item.sibling(FileType::Derived, items);
         let fetch = format!("run `{}`", fetch_command(item.circuit, &keys.dir));
         let (state, fix) = match (item.state, item.role) {
-            (State::Damaged, Role::Derived) if has_public => {
+            (FileState::Damaged, FileType::Derived) if has_public => {
                 ("damaged", "delete it, and derive it again".into())
             }
-            (State::Damaged, Role::Derived) => ("damaged", keys.lone_remedy(item.circuit)),
-            (State::Damaged, _) => ("damaged", fetch),
-            (State::Missing, _) if item.is_optional(items) => return None,
-            (State::Missing, Role::Params) if derived.is_some_and(|it| it.is_version_1) => {
+            (FileState::Damaged, FileType::Derived) => ("damaged", keys.lone_remedy(item.circuit)),
+            (FileState::Damaged, _) => ("damaged", fetch),
+            (FileState::Missing, _) if item.is_optional(items) => return None,
+            (FileState::Missing, FileType::Params) if derived.is_some_and(|it| it.is_version_1) => {
                 ("missing, and its derived key of version 1 needs it", fetch)
             }
             // The damaged derived key is the one file at fault.
-            (State::Missing, Role::Params | Role::Vk) if derived.is_some() && !has_public => {
+            (FileState::Missing, FileType::Params | FileType::Vk)
+                if derived.is_some() && !has_public =>
+            {
                 return None;
             }
-            (State::Missing, _) if needed => ("missing", fetch),
-            (State::Development, _) if !self.dev_params => {
+            (FileState::Missing, _) if needed => ("missing", fetch),
+            (FileState::Development, _) if !self.dev_params => {
                 ("not the network's", "give --dev-params if that is meant".into())
             }
             _ => return None,
@@ -163,7 +169,7 @@ impl Verify {
     pub fn run(self) -> Result<()> {
         let mut keys = self.list.folder.keys()?;
         keys.is_dev = self.dev_params;
-        let is_chosen = |item: &Item| !self.changed || item.state == State::Present;
+        let is_chosen = |item: &Item| !self.changed || item.state == FileState::Present;
         let items = read_through(&keys, self.list.survey(&keys)?, is_chosen)?;
         print(&keys, &items, self.list.json)?;
 

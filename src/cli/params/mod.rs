@@ -14,11 +14,13 @@ pub use self::{
     fetch::{Source, estimates},
     folder::ParamsDir,
 };
-use super::{examples, exit::Exit, hardware::Hardware, output};
+use super::{examples, output};
 use crate::{
     backend::Backend,
+    exit::Exit,
     filecoin::{Circuit, Kind, SectorSize},
     groth16::DERIVE_STEPS,
+    hardware::Hardware,
     keys::{KeyFolder, KeyId},
     progress,
     worker::WithBackend,

@@ -16,8 +16,7 @@ use clap::{
 use tracing::warn;
 
 use self::file::File;
-use super::{exit::Exit, values};
-use crate::filecoin::nearest;
+use crate::{exit::Exit, filecoin::nearest, values};
 
 const PREFIX: &str = "PROOFD_";
 /// What the log, the build and the tests read.

@@ -7,17 +7,18 @@ use anyhow::Result;
 use super::Args;
 use crate::{
     backend::Backend,
-    cli::{doctor::Needs, output, params},
+    cli::{output, params},
+    doctor::Needs,
     filecoin::{Circuit, Kind},
     keys::{
         KeyFolder, derived_saving,
-        judge::{Item, Role},
+        judge::{FileType, Item},
         space::check_room,
     },
     worker::WithBackend,
 };
 
-pub struct Keys<'a> {
+pub struct KeySet<'a> {
     args: &'a Args,
     pub folder: KeyFolder,
 }
@@ -32,7 +33,7 @@ fn public_bytes(circuit: Circuit) -> Result<u64> {
     Ok(bytes_per_row * Needs::of(circuit)?.of_prover.size as u64)
 }
 
-impl<'a> Keys<'a> {
+impl<'a> KeySet<'a> {
     pub fn new(args: &'a Args) -> Result<Self> {
         let mut folder = args.source.folder.keys()?;
         folder.is_dev = args.dev_params;
@@ -57,7 +58,7 @@ impl<'a> Keys<'a> {
         let is_spared = |item: &Item| item.bytes.is_none() && item.is_optional(&all);
         Ok(all
             .iter()
-            .filter(|item| item.role != Role::Derived && !is_spared(item))
+            .filter(|item| item.role != FileType::Derived && !is_spared(item))
             .cloned()
             .collect())
     }
@@ -75,12 +76,12 @@ impl<'a> Keys<'a> {
                         .remove(0);
                 size = estimate.size;
                 files.push((estimate.target, estimate.room));
-            } else if !item.is_whole() && item.role == Role::Params {
+            } else if !item.is_whole() && item.role == FileType::Params {
                 size = public_bytes(item.circuit)?;
                 files.push((item.path.clone(), size));
             }
             let Item { circuit, role, .. } = item;
-            if role == Role::Params
+            if role == FileType::Params
                 && self.gets_derived_key(circuit)
                 && self.folder.is_to_derive(circuit)?
             {
@@ -118,7 +119,7 @@ impl<'a> Keys<'a> {
     }
 }
 
-struct Generating<'a>(&'a Keys<'a>);
+struct Generating<'a>(&'a KeySet<'a>);
 
 impl WithBackend for Generating<'_> {
     fn run<B: Backend>(self, backend: B) -> Result<()> {
@@ -132,7 +133,7 @@ impl WithBackend for Generating<'_> {
     }
 }
 
-struct Deriving<'a>(&'a Keys<'a>);
+struct Deriving<'a>(&'a KeySet<'a>);
 
 impl WithBackend for Deriving<'_> {
     fn run<B: Backend>(self, backend: B) -> Result<()> {

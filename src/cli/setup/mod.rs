@@ -18,10 +18,13 @@ use rustix::{
     process::{geteuid, umask},
 };
 
-use self::{file::Draft, keys::Keys, recipes::Software, unit::Unit};
-use super::{Cli, doctor, exit::Exit, hardware::Hardware, output, params::Source, settings};
+use self::{file::Draft, keys::KeySet, recipes::Software, unit::Unit};
+use super::{output, params::Source, settings};
 use crate::{
+    doctor,
+    exit::Exit,
     filecoin::{Kind, SectorSize},
+    hardware::Hardware,
     keys::upstream_folder,
 };
 
@@ -64,6 +67,9 @@ pub struct Args {
     hardware: Hardware,
 }
 
+/// As [`settings::typed`].
+type Typed = fn(&str) -> Vec<String>;
+
 fn announce(step: usize, what: &str) {
     output::note(format_args!("[{step}/{STEPS}] {what}"));
 }
@@ -78,10 +84,10 @@ impl Args {
         self.source.folder.params_dir.params_dir.clone().unwrap_or(default)
     }
 
-    fn check_flags(&self) -> Result<()> {
+    fn check_flags(&self, typed: Typed) -> Result<()> {
         let folder = &self.source.folder;
         ensure!(
-            !self.dev_params || !settings::typed::<Cli>("dev_params").is_empty(),
+            !self.dev_params || !typed("dev_params").is_empty(),
             "the settings file has dev_params, and the network accepts no proof made with such keys: for the network's, delete dev_params and params_dir from it; for another trial, give --dev-params"
         );
         ensure!(
@@ -96,7 +102,7 @@ impl Args {
     }
 
     /// The settings file as it is to be.
-    fn draft(&self, path: &Path, unit: Option<&Unit>) -> Result<Draft> {
+    fn draft(&self, path: &Path, unit: Option<&Unit>, typed: Typed) -> Result<Draft> {
         let mut draft = Draft::of(path)?;
         draft.set_path("params_dir", &path::absolute(self.key_folder())?)?;
         if !draft.has("data_dir") {
@@ -111,7 +117,7 @@ impl Args {
             draft.set("grpc_listen", recipes::GRPC_ADDRESS.into());
         }
         for flag in KEPT_FLAGS {
-            match &settings::typed::<Cli>(flag)[..] {
+            match &typed(flag)[..] {
                 [] => {}
                 [word] => draft.set(flag, word.into()),
                 words => draft.set(flag, words.iter().collect()),
@@ -139,19 +145,19 @@ impl Args {
         Ok(())
     }
 
-    pub fn run(mut self, config: Option<PathBuf>) -> Result<()> {
-        self.check_flags().map_err(|error| Exit::Usage.with(error))?;
+    pub fn run(mut self, config: Option<PathBuf>, typed: Typed) -> Result<()> {
+        self.check_flags(typed).map_err(|error| Exit::Usage.with(error))?;
         self.kind =
             Kind::value_variants().iter().copied().filter(|it| self.kind.contains(it)).collect();
         let path = path::absolute(config.unwrap_or_else(settings::default_path))?;
         let unit = Unit::reading(&path);
-        let draft = self.draft(&path, unit.as_ref())?;
+        let draft = self.draft(&path, unit.as_ref(), typed)?;
         let group = unit.as_ref().map(Unit::group).transpose()?;
         // A file that cannot be written is reported before hours go to the keys.
         drop(draft.stage(group)?);
         // The service's user, and Lotus's, must be able to read the keys.
         umask(Mode::from_raw_mode(0o022));
-        let keys = Keys::new(&self)?;
+        let keys = KeySet::new(&self)?;
 
         announce(1, &format!("Checking the disk of {}", keys.folder.dir.display()));
         keys.check_disk()?;
@@ -174,7 +180,7 @@ impl Args {
 
         announce(5, "Proving a sample of each kind with those keys");
         // The file is read again, since it may have been edited meanwhile.
-        let draft = self.draft(&path, unit.as_ref())?;
+        let draft = self.draft(&path, unit.as_ref(), typed)?;
         let staged = draft.stage(group)?;
         self.prove(staged.path(), unit.as_ref())?;
 
@@ -183,7 +189,8 @@ impl Args {
         if let Some(unit) = &unit {
             unit.start_with(&path)?;
         }
-        let service = recipes::Service { settings: &path, draft: &draft, is_unit: unit.is_some() };
+        let service =
+            recipes::Installation { settings: &path, draft: &draft, is_unit: unit.is_some() };
         output::line(self.software.recipe(&self.kind, &service)?)?;
         if self.dev_params {
             output::line(

@@ -21,14 +21,14 @@ pub enum Software {
     Http,
 }
 
-pub struct Service<'a> {
+pub struct Installation<'a> {
     pub settings: &'a Path,
     pub draft: &'a Draft,
     /// Whether systemd runs it, and holds its sockets.
     pub is_unit: bool,
 }
 
-impl Service<'_> {
+impl Installation<'_> {
     /// Where a program on this machine reaches one of its listeners.
     fn address(&self, setting: &str, default: &str) -> String {
         let given =
@@ -46,7 +46,7 @@ impl Service<'_> {
     }
 }
 
-fn curio(kinds: &[Kind], service: &Service) -> String {
+fn curio(kinds: &[Kind], service: &Installation) -> String {
     let address = Value::from(service.address("grpc_listen", GRPC_ADDRESS));
     let mut recipe = format!(
         "\
@@ -74,7 +74,7 @@ a node that does not seal."
     recipe
 }
 
-fn lotus(kinds: &[Kind], service: &Service) -> String {
+fn lotus(kinds: &[Kind], service: &Installation) -> String {
     let has = |kind: Kind| kinds.contains(&kind);
     let [sealing, window, winning] =
         [has(Kind::Porep) || has(Kind::Snap), has(Kind::WindowPost), has(Kind::WinningPost)];
@@ -116,7 +116,7 @@ proofd lotus-worker --url {url} --sealing={sealing} --windowpost={window} --winn
     }
 }
 
-fn venus(kinds: &[Kind], service: &Service, program: &Value) -> String {
+fn venus(kinds: &[Kind], service: &Installation, program: &Value) -> String {
     let url = Value::from(service.url());
     let chosen = |stages: &[(Kind, &str)], block: &dyn Fn(Kind, &str) -> String| -> String {
         let stages = stages.iter().filter(|(kind, _)| kinds.contains(kind));
@@ -147,7 +147,7 @@ fn venus(kinds: &[Kind], service: &Service, program: &Value) -> String {
     parts.map(|(title, blocks)| format!("{title}{blocks}")).collect::<Vec<_>>().join("\n\n")
 }
 
-fn http(service: &Service) -> String {
+fn http(service: &Installation) -> String {
     let url = service.url();
     format!(
         "\
@@ -159,7 +159,7 @@ curl '{url}/proofs/ID?wait=60'"
 }
 
 impl Software {
-    pub fn recipe(self, kinds: &[Kind], service: &Service) -> Result<String> {
+    pub fn recipe(self, kinds: &[Kind], service: &Installation) -> Result<String> {
         let start = match service.is_unit {
             true => "proofd.service is running, and `proofd status` shows it.".into(),
             false => format!(

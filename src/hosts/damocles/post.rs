@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::warn;
 
-use super::replica::{OtherRows, Replica};
+use super::replica::{OtherRows, SealedSector};
 use crate::{
     filecoin::{Kind, ProofType, fields::prover_id_of},
     hosts::{
@@ -19,10 +19,10 @@ use crate::{
 };
 
 #[derive(Deserialize)]
-pub struct Task {
+pub struct PostTask {
     miner_id: u64,
     proof_type: String,
-    replicas: Vec<Replica>,
+    replicas: Vec<SealedSector>,
     seed: [u8; 32],
 }
 
@@ -35,10 +35,10 @@ struct Opened {
 }
 
 impl Opened {
-    fn new(kind: Kind, task: Task, limits: Limits) -> Result<Self> {
+    fn new(kind: Kind, task: PostTask, limits: Limits) -> Result<Self> {
         let proof_type = ProofType::find(kind, &task.proof_type).context("proof_type")?;
         // Sorted and without repeats, as the chain has them. A V1 sector's challenges depend on its place.
-        let replicas: BTreeMap<SectorId, Replica> =
+        let replicas: BTreeMap<SectorId, SealedSector> =
             task.replicas.into_iter().map(|replica| (replica.sector_id.into(), replica)).collect();
         ensure!(!replicas.is_empty(), "replicas is empty");
         ensure!(
@@ -83,7 +83,7 @@ impl Opened {
 
 /// With a faulty sector there is no proof: damocles asks again without the sectors in `faults`.
 pub fn window(
-    task: Task,
+    task: PostTask,
     limits: Limits,
     prove: impl Fn(Request) -> Result<Vec<u8>>,
 ) -> Result<Value> {
@@ -101,7 +101,7 @@ pub fn window(
 }
 
 pub fn winning(
-    task: Task,
+    task: PostTask,
     limits: Limits,
     prove: impl Fn(Request) -> Result<Vec<u8>>,
 ) -> Result<Value> {

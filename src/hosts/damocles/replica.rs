@@ -38,7 +38,7 @@ pub fn check_upstream_settings() -> Result<()> {
 }
 
 #[derive(Clone, Deserialize)]
-pub struct Replica {
+pub struct SealedSector {
     pub sector_id: u64,
     comm_r: [u8; 32],
     cache_dir: PathBuf,
@@ -71,7 +71,7 @@ fn discarded_rows(leaves: usize, file_bytes: u64) -> Option<usize> {
     (0..rows.len()).find(|&count| bytes_without(count) == file_bytes)
 }
 
-impl Replica {
+impl SealedSector {
     /// It blocks for as long as the sector's storage does, and so do the current rayon pool's threads.
     pub fn vanilla_proof(&self, proof_type: ProofType, leaves: &[u64]) -> Result<Vec<u8>, Unread> {
         let blame = |error| match is_shortage(&error) {

@@ -19,12 +19,12 @@ const HEARTBEAT_TIME: Duration = Duration::from_secs(10 + 5);
 
 #[derive(Default)]
 pub struct Availability {
-    state: Mutex<State>,
+    state: Mutex<Standing>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct Standing {
     /// What the service can prove now.
     provable: Vec<Kind>,
     /// By `SetEnabled`.
@@ -39,7 +39,7 @@ struct State {
     rest: Option<(Instant, String)>,
 }
 
-impl State {
+impl Standing {
     /// The tasks that the worker asks for, or why there are none.
     fn offer(&self) -> Result<&[Kind], &'static str> {
         match self {
@@ -52,7 +52,7 @@ impl State {
 }
 
 impl Availability {
-    fn change(&self, change: impl FnOnce(&mut State)) {
+    fn change(&self, change: impl FnOnce(&mut Standing)) {
         let mut state = self.state.lock();
         let before = state.offer().unwrap_or_default().to_vec();
         change(&mut state);

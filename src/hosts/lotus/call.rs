@@ -21,12 +21,12 @@ pub fn task_type(kind: Kind) -> &'static str {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Task {
+pub enum SealingTask {
     Commit2,
     ReplicaUpdate2,
 }
 
-impl Task {
+impl SealingTask {
     pub const ALL: [Self; 2] = [Self::Commit2, Self::ReplicaUpdate2];
 
     /// The worker's method. The miner's method for the result has `Return` before this.
@@ -116,7 +116,7 @@ pub struct SectorRef {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Call {
     #[serde(skip)]
-    pub task: Task,
+    pub task: SealingTask,
     #[serde(rename = "Sector")]
     pub sector: SectorId,
     #[serde(rename = "ID")]

@@ -13,7 +13,7 @@ use std::{
 
 use tracing::warn;
 
-use super::call::{Call, SectorId, Task};
+use super::call::{Call, SealingTask, SectorId};
 use crate::private;
 
 /// Ends the name of a file that is still being written.
@@ -33,7 +33,7 @@ fn call_named(name: &str) -> Option<Call> {
     let parts: Vec<&str> = name.strip_suffix(".json")?.split('_').collect();
     let [method, miner, number, id] = parts[..] else { return None };
     let sector = SectorId { miner: miner.parse().ok()?, number: number.parse().ok()? };
-    Some(Call { task: Task::of_method(method)?, sector, id: id.parse().ok()? })
+    Some(Call { task: SealingTask::of_method(method)?, sector, id: id.parse().ok()? })
 }
 
 impl CallFolder {

@@ -20,7 +20,7 @@ use uuid::Uuid;
 use super::{
     ApiInfo,
     agent::agent,
-    call::{Call, CallError, SectorId, Task, task_type},
+    call::{Call, CallError, SealingTask, SectorId, task_type},
 };
 use crate::{filecoin::SectorSize, secrets::masked_url};
 
@@ -241,7 +241,8 @@ impl Miner {
     pub(super) fn awaited_calls(&self, session: Uuid) -> Result<Vec<Call>, MinerError> {
         let mut by_worker: HashMap<Uuid, Vec<WorkerJob>> = self.call("WorkerJobs", json!([]))?;
         let awaited = |WorkerJob { call: CallId { sector, id }, task, run_wait }| {
-            let task = Task::ALL.into_iter().find(|known| task_type(known.kind()) == task)?;
+            let task =
+                SealingTask::ALL.into_iter().find(|known| task_type(known.kind()) == task)?;
             (run_wait == 0).then_some(Call { task, sector, id })
         };
         Ok(by_worker.remove(&session).into_iter().flatten().filter_map(awaited).collect())

@@ -34,7 +34,7 @@ struct Open {
 }
 
 #[derive(Default)]
-struct State {
+struct Calls {
     open: HashMap<Call, Open>,
     /// The calls that have been closed, and may still have a file.
     closed: HashSet<Call>,
@@ -47,7 +47,7 @@ struct State {
     last_stir: Option<Instant>,
 }
 
-impl State {
+impl Calls {
     fn is_quiet(&self) -> bool {
         self.exchanges == 0 && self.last_stir.is_none_or(|stir| stir.elapsed() >= QUIET_TIME)
     }
@@ -64,7 +64,7 @@ pub struct Differences {
 
 #[derive(Default)]
 pub struct OpenCalls {
-    state: Mutex<State>,
+    state: Mutex<Calls>,
     changed: Condvar,
 }
 
@@ -78,7 +78,7 @@ impl Drop for Exchange<'_> {
 }
 
 impl OpenCalls {
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut Calls) -> T) -> T {
         let result = change(&mut self.state.lock());
         self.changed.notify_all();
         result
@@ -115,9 +115,9 @@ impl OpenCalls {
 
     /// Waits for the call's first write to end, and says whether that stored it within `limit`.
     pub fn await_storage(&self, call: Call, limit: Duration) -> bool {
-        let storage = |state: &State| state.open.get(&call).map(|open| open.storage);
+        let storage = |state: &Calls| state.open.get(&call).map(|open| open.storage);
         let mut state = self.state.lock();
-        let is_pending = |state: &mut State| storage(state) == Some(Storage::Pending);
+        let is_pending = |state: &mut Calls| storage(state) == Some(Storage::Pending);
         self.changed.wait_while_for(&mut state, is_pending, limit);
         storage(&state) == Some(Storage::Stored)
     }
@@ -134,7 +134,7 @@ impl OpenCalls {
     /// Compares the calls with the folder's `files`. A call whose file has vanished no longer counts
     /// as stored.
     pub fn compare(&self, files: &HashSet<Call>) -> Differences {
-        self.change(|State { open, closed, is_changed, .. }| {
+        self.change(|Calls { open, closed, is_changed, .. }| {
             *is_changed = false;
             closed.retain(|call| files.contains(call));
             let mut found = Differences::default();

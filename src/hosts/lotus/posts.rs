@@ -64,13 +64,13 @@ impl Worker {
         let (miner, partition) = (call.miner_id, call.partition);
         let span = info_span!("call", method = method_of(kind), miner, partition);
         let _until_answered = abandoned.clone().drop_guard();
-        let turn = match kind {
-            Kind::WindowPost => Some(self.partition_turns.clone().acquire_owned().await?),
+        let place = match kind {
+            Kind::WindowPost => Some(self.partition_places.clone().acquire_owned().await?),
             _ => None,
         };
         let (worker, reading) = (self.clone(), Reading::new(self.clone(), call, abandoned));
         let work = move || {
-            let (_span, _turn) = (span.entered(), turn);
+            let (_span, _place) = (span.entered(), place);
             let answer = worker.settle_post(&reading);
             let (ending, answer) = match answer {
                 Ok(Answer::Proof(proof)) => {

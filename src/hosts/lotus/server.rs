@@ -21,7 +21,7 @@ use uuid::Uuid;
 
 use super::{
     Families, Scheduler, Worker,
-    call::{Call, SectorRef, Task, parameter, task_type},
+    call::{Call, SealingTask, SectorRef, parameter, task_type},
     metrics::Ending,
     post_call::{PostCall, method_of},
     session::Session,
@@ -195,7 +195,7 @@ fn dispatch(
         }
         "Paths" => json!([]),
         "Info" => description.info(),
-        name => match Task::of_method(name).filter(|_| !scheduler.is_post()) {
+        name => match SealingTask::of_method(name).filter(|_| !scheduler.is_post()) {
             Some(task) => json!(start(worker, task, params)?),
             None => return Err((METHOD_NOT_FOUND, format!("method '{method:.80}' not found"))),
         },
@@ -210,7 +210,7 @@ fn first_parameter<'a, T: Deserialize<'a>>(
     parameter(name, first).map_err(|error| (INVALID_PARAMS, error.to_string()))
 }
 
-fn start(worker: &Arc<Worker>, task: Task, params: &[&RawValue]) -> Result<Call, RpcError> {
+fn start(worker: &Arc<Worker>, task: SealingTask, params: &[&RawValue]) -> Result<Call, RpcError> {
     let sector: SectorRef = first_parameter("the sector", params)?;
     let call = Call { task, sector: sector.id, id: Uuid::new_v4() };
     worker.accept(call, task.request(sector, &params[1..]));

@@ -33,7 +33,7 @@ pub struct Worker {
     /// Whether every file in the call folder has been read.
     pub(super) knows_stored_calls: AtomicBool,
     /// A partition holds one while it is read and proved.
-    pub(super) partition_turns: Arc<Semaphore>,
+    pub(super) partition_places: Arc<Semaphore>,
 }
 
 impl Worker {
@@ -46,7 +46,7 @@ impl Worker {
             sessions: Scheduler::ALL.map(|scheduler| Session::new(scheduler, &settings)),
             calls: OpenCalls::default(),
             knows_stored_calls: false.into(),
-            partition_turns: Semaphore::new(settings.max_partitions).into(),
+            partition_places: Semaphore::new(settings.max_partitions).into(),
             settings,
         })
     }

@@ -23,7 +23,7 @@ use uuid::Uuid;
 use self::{folder::DataFolder, sqlite::Sqlite};
 pub use self::{
     postgres::{Notice, Postgres},
-    types::{Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, Room, Want},
+    types::{Claimed, Count, Entry, Filter, Fingerprint, Inserted, Lease, Line, Room, WantedJobs},
 };
 use super::{job::Job, spool::Spool};
 use crate::{
@@ -251,7 +251,7 @@ impl Store {
 
     /// A page of jobs, and the cursor of the next if there is one.
     pub async fn list(&self, filter: Filter) -> Result<(Vec<Job>, Option<i64>), Fault> {
-        let (limit, _turn) = (usize::from(filter.limit), self.listing.acquire().await);
+        let (limit, _permit) = (usize::from(filter.limit), self.listing.acquire().await);
         let mut page = match self.shared() {
             Some(db) => db.page_and_one_more(filter).await?,
             None => self.sqlite(0, move |db| db.page_and_one_more(filter)).await?,

@@ -18,7 +18,7 @@ use crate::{
         Priority::{self, Critical, High, Low, Normal},
         Subject,
     },
-    queue::job::{JobStatus, State},
+    queue::job::{JobState, JobStatus},
 };
 
 fn every_job() -> Filter {
@@ -85,7 +85,7 @@ async fn requests_outlive_the_process_until_the_job_ends(dir: &TempDir, cluster:
     for (job, request) in stored {
         assert_eq!(encode(&get(&store, job.id).await.unwrap()), encode(&job));
         assert!(store.request(&job).await.unwrap() == request);
-        assert!(end(&store, &Job { state: State::Cancelled, ..job }, None).await);
+        assert!(end(&store, &Job { state: JobState::Cancelled, ..job }, None).await);
     }
     assert_eq!(fs::read_dir(dir.path().join("spool")).unwrap().count(), 0);
     assert!(cluster.is_none_or(|db| db.sql("SELECT count(*) FROM proofd_requests") == "0"));
@@ -113,7 +113,7 @@ async fn one_key_makes_one_job(store: &Store) {
 }
 
 async fn a_job_may_be_stored_after_its_end(store: &Store) {
-    let job = Job { state: State::Succeeded(vec![2]), ..entry(b"").job };
+    let job = Job { state: JobState::Succeeded(vec![2]), ..entry(b"").job };
     assert!(!end(store, &job, None).await && store.stored(job.id).await.unwrap().is_none());
     assert!(matches!(store.insert(Entry::ended(job.clone())).await, Ok(Inserted::New)));
     assert_eq!(encode(&get(store, job.id).await.unwrap()), encode(&job));
@@ -128,7 +128,7 @@ async fn a_claim_takes_only_what_there_is_room_for(store: &Store) {
     let (normal, high) = (add("a", Normal).await, add("b", High).await);
     let claim = async |room: Room| {
         let claimed = store.claim(&room).await.unwrap()?;
-        let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
+        let job = Job { state: JobState::Cancelled, ..claimed.job.borrow().clone() };
         assert!(end(store, &job, claimed.lease).await);
         Some(job.id)
     };
@@ -140,12 +140,12 @@ async fn a_claim_takes_only_what_there_is_room_for(store: &Store) {
     for expected in [Some(high.id), Some(normal.id), None] {
         assert_eq!(claim(room()).await, expected);
     }
-    assert!(end(store, &Job { state: State::Cancelled, ..other }, None).await);
+    assert!(end(store, &Job { state: JobState::Cancelled, ..other }, None).await);
 }
 
 async fn a_job_ends_once(store: &Store) {
     let job = add(store, |_| ()).await;
-    let ends = [State::Failed(Failure::Deadly("'\0é".into())), State::Succeeded(vec![1])]
+    let ends = [JobState::Failed(Failure::Deadly("'\0é".into())), JobState::Succeeded(vec![1])]
         .map(|state| Job { state, ..job.clone() });
     assert!(end(store, &ends[0], None).await && !end(store, &ends[1], None).await);
     assert_eq!(encode(&get(store, job.id).await.unwrap()), encode(&ends[0]));
@@ -217,7 +217,7 @@ async fn claims_go_by_rank_and_the_queue_has_a_limit(store: &Store) {
 
     for id in expected {
         let claimed = store.claim(&room()).await.unwrap().unwrap();
-        let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
+        let job = Job { state: JobState::Cancelled, ..claimed.job.borrow().clone() };
         assert!(job.id == id && end(store, &job, claimed.lease).await);
     }
     assert!(store.claim(&room()).await.unwrap().is_none());
@@ -235,14 +235,14 @@ async fn a_post_is_ahead_of_sealing_of_any_priority(store: &Store) {
     assert_eq!(*store.line().await.unwrap(), *expected);
     for (id, _) in expected {
         let claimed = store.claim(&room()).await.unwrap().unwrap();
-        let job = Job { state: State::Cancelled, ..claimed.job.borrow().clone() };
+        let job = Job { state: JobState::Cancelled, ..claimed.job.borrow().clone() };
         assert!(job.id == id && end(store, &job, claimed.lease).await);
     }
 }
 
 async fn only_the_latest_lease_ends_a_job(store: &Store) {
     let job = add(store, |_| ()).await;
-    let ended = Job { state: State::Succeeded(vec![1]), ..job.clone() };
+    let ended = Job { state: JobState::Succeeded(vec![1]), ..job.clone() };
     let claim = async || store.claim(&room()).await.unwrap().and_then(|claimed| claimed.lease);
     let first = claim().await.unwrap();
     store.start(first).await.unwrap();
@@ -264,7 +264,7 @@ async fn only_the_latest_lease_ends_a_job(store: &Store) {
     assert_eq!(store.request(&ended).await.unwrap(), "{}");
 
     // A cancellation needs no lease, and takes the holder's away.
-    assert!(end(store, &Job { state: State::Cancelled, ..ended.clone() }, None).await);
+    assert!(end(store, &Job { state: JobState::Cancelled, ..ended.clone() }, None).await);
     assert!(!end(store, &ended, Some(third)).await);
     store.hand_back(third, &job).await.unwrap();
     assert_eq!(claim().await, None);
@@ -299,7 +299,7 @@ async fn on_postgres() {
 
 /// Room for jobs of the loaded key `a` and the cold key `b`.
 fn room() -> Room {
-    let want = |key: &str| Want {
+    let want = |key: &str| WantedJobs {
         key: key.into(),
         kind: Kind::Porep,
         least_urgency: 0,
@@ -380,7 +380,7 @@ async fn postgres_fences_a_lease_that_has_run_out() {
     assert_eq!((db.requeue_abandoned().await.unwrap(), status(id).await), (1, JobStatus::Queued));
 
     let second = db.claim(&room()).await.unwrap().unwrap().lease.unwrap();
-    let ended = Job { state: State::Succeeded(vec![1]), ..job.clone() };
+    let ended = Job { state: JobState::Succeeded(vec![1]), ..job.clone() };
     db.hand_back(first, &job).await.unwrap();
     assert!(db.renew(&[(first, job.clone())]).await.unwrap().is_empty());
     assert!(!db.end(&ended, Some(first)).await.unwrap() && status(id).await == JobStatus::Running);

@@ -102,7 +102,7 @@ pub struct Claimed {
 
 /// Jobs for one key.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Want {
+pub struct WantedJobs {
     pub key: String,
     pub kind: Kind,
     pub least_urgency: i16,
@@ -116,7 +116,7 @@ pub struct Want {
 /// The jobs that a replica would take.
 #[derive(Debug, Default, PartialEq)]
 pub struct Room {
-    pub wants: Vec<Want>,
+    pub wants: Vec<WantedJobs>,
     pub except: Vec<Uuid>,
     /// Take the oldest job, whatever its rank, if it arrived before this.
     pub overdue_before: Option<i64>,
@@ -126,7 +126,7 @@ impl Room {
     /// For a job that has no other replica to go to. One that an earlier release stored names no
     /// key, so any of its kind may do.
     pub fn takes(&self, job: &Job) -> bool {
-        let wants = |want: &Want| {
+        let wants = |want: &WantedJobs| {
             job.key.as_ref().map_or(want.kind == job.kind, |key| *key == want.key)
                 && stored_urgency(job) >= want.least_urgency
         };

@@ -33,7 +33,7 @@ use crate::{
     filecoin::Subject,
     health::{Fault, Health},
     queue::{
-        job::{Job, State, name},
+        job::{Job, JobState, name},
         rank::stored_urgency,
     },
 };
@@ -73,7 +73,7 @@ fn job_of(row: &PgRow) -> Result<Job, Fault> {
     let mut job = Job { key: row.try_get("key")?, ..decode(row.try_get("job")?).map_err(fault)? };
     match row.try_get("status")? {
         "queued" => job = job.requeued(),
-        "running" => job.state = State::Running,
+        "running" => job.state = JobState::Running,
         _ => {}
     }
     Ok(job)

@@ -1,9 +1,8 @@
 //! What the doctor has found, for people and for programs.
 
-use anyhow::Result;
 use serde::Serialize;
 
-use crate::{cli::output, filecoin::Kind};
+use crate::filecoin::Kind;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,20 +36,4 @@ pub struct Report {
     pub sector_size: String,
     pub can_prove: Vec<Kind>,
     pub checks: Vec<Check>,
-}
-
-impl Report {
-    pub fn print(&self) -> Result<()> {
-        let mut rows = Vec::new();
-        for Check { name, status, detail, fix } in &self.checks {
-            rows.push([output::name(status), name.clone(), detail.clone()]);
-            rows.extend(
-                fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]),
-            );
-        }
-        output::table(&rows)?;
-        let kinds: Vec<_> = self.can_prove.iter().map(Kind::to_string).collect();
-        let kinds = if kinds.is_empty() { "nothing".into() } else { kinds.join(", ") };
-        output::line(format_args!("\nAt {}, this machine can prove: {kinds}", self.sector_size))
-    }
 }

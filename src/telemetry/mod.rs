@@ -1,4 +1,6 @@
-//! Logs and spans.
+//! Starts the log, the timeline and the export of spans.
+
+mod otlp;
 
 use std::{
     env,
@@ -17,8 +19,8 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use super::{exit::Exit, otlp::Export};
-use crate::{log, timeline::Recorder};
+use self::otlp::Export;
+use crate::{exit::Exit, log, timeline::Recorder};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {

@@ -14,7 +14,7 @@ use crate::{
     groth16::{DerivedFile, KeyFile},
     keys::{
         KeyFolder, derive_command, derived_shortfall, fetch_command,
-        judge::{Item, Role, State},
+        judge::{FileState, FileType, Item},
     },
     provers::{room_alone, share},
 };
@@ -43,12 +43,12 @@ struct Finding {
 impl Candidate<'_> {
     /// The file whose key a job would be proved with, unless there is none.
     fn used<'a>(&self, items: &'a [Item]) -> Option<&'a Item> {
-        let accepted = |role: Role| {
+        let accepted = |role: FileType| {
             let item = items.iter().find(|item| item.role == role && item.is_whole());
-            item.filter(|item| self.dev_params || item.state != State::Development)
+            item.filter(|item| self.dev_params || item.state != FileState::Development)
         };
-        let public = accepted(Role::Params);
-        accepted(Role::Derived)
+        let public = accepted(FileType::Params);
+        accepted(FileType::Derived)
             .filter(|derived| !derived.is_version_1 || public.is_some())
             .or(public)
     }
@@ -56,36 +56,38 @@ impl Candidate<'_> {
     fn key_finding(&self, item: &Item, items: &[Item], keys: &KeyFolder) -> Option<Finding> {
         let fetch = format!("run `{}`", fetch_command(self.circuit, &keys.dir));
         let can_write = writable(&keys.dir).is_ok();
-        let (used, derived) = (self.used(items), item.sibling(Role::Derived, items));
+        let (used, derived) = (self.used(items), item.sibling(FileType::Derived, items));
         let delete = format!("delete {}", item.path.display());
         let damaged = format!("damaged ({})", item.damage.as_deref().unwrap_or_default());
         let (state, fix) = match (item.state, item.role) {
-            (State::Sound | State::Present, _) => return None,
+            (FileState::Sound | FileState::Present, _) => return None,
             // The service takes the verifying key from the start of a key's file.
-            (_, Role::Vk) => return None,
-            (State::Missing, Role::Params) if derived.is_some_and(|it| it.is_version_1) => (
-                "missing, and its derived key of version 1 needs it".into(),
-                if self.dev_params { "put its .params file back".into() } else { fetch },
-            ),
+            (_, FileType::Vk) => return None,
+            (FileState::Missing, FileType::Params) if derived.is_some_and(|it| it.is_version_1) => {
+                (
+                    "missing, and its derived key of version 1 needs it".into(),
+                    if self.dev_params { "put its .params file back".into() } else { fetch },
+                )
+            }
             // The derived key is either enough, or has a finding of its own.
-            (State::Missing, Role::Params) if derived.is_some() => return None,
+            (FileState::Missing, FileType::Params) if derived.is_some() => return None,
             // The service makes these itself.
-            (State::Missing, _) if can_write && self.dev_params => return None,
-            (State::Development, _) if self.dev_params => return None,
-            (State::Missing, _) => ("missing".into(), fetch),
-            (State::Development, _) => (
+            (FileState::Missing, _) if can_write && self.dev_params => return None,
+            (FileState::Development, _) if self.dev_params => return None,
+            (FileState::Missing, _) => ("missing".into(), fetch),
+            (FileState::Development, _) => (
                 "not the network's".into(),
                 format!("{fetch} with another --params-dir, or give --dev-params"),
             ),
-            (State::Damaged, Role::Derived) if used.is_some() => {
+            (FileState::Damaged, FileType::Derived) if used.is_some() => {
                 (damaged, format!("{delete}, and run `proofd params derive`"))
             }
-            (State::Damaged, _) if self.dev_params => (damaged, delete),
-            (State::Damaged, Role::Derived) => (damaged, keys.lone_remedy(self.circuit)),
-            (State::Damaged, _) => (damaged, fetch),
+            (FileState::Damaged, _) if self.dev_params => (damaged, delete),
+            (FileState::Damaged, FileType::Derived) => (damaged, keys.lone_remedy(self.circuit)),
+            (FileState::Damaged, _) => (damaged, fetch),
         };
         let (fatal, only) = match item.role {
-            Role::Srs => (false, ", which only a non-interactive PoRep needs,"),
+            FileType::Srs => (false, ", which only a non-interactive PoRep needs,"),
             _ if used.is_some() => (false, ", which its jobs can do without,"),
             _ => (true, ""),
         };
@@ -123,7 +125,7 @@ impl Candidate<'_> {
     fn streamed_bytes(&self, items: &[Item], prover: &Passed) -> Option<u64> {
         let (used, need) = (self.used(items)?, self.needs.of_prover);
         // A derived key of version 1 has about as many points as its public key.
-        let key = match used.role == Role::Derived && !used.is_version_1 {
+        let key = match used.role == FileType::Derived && !used.is_version_1 {
             true => DerivedFile::open(&used.path).ok()??.key,
             false => KeyFile::open(&used.path.with_extension("params")).ok()?,
         };
@@ -147,7 +149,7 @@ impl Candidate<'_> {
 
     /// Says what a derived key would save, if there is none of the latest version.
     fn derived_finding(&self, items: &[Item], keys: &KeyFolder) -> Option<Finding> {
-        let derived = items.iter().find(|item| item.role == Role::Derived);
+        let derived = items.iter().find(|item| item.role == FileType::Derived);
         self.used(items).filter(|_| derived.is_none_or(|derived| derived.is_version_1))?;
         Some(Finding {
             fatal: false,
@@ -158,17 +160,17 @@ impl Candidate<'_> {
 
     /// What its key is, and how each prover holds it.
     fn outlook(&self, items: &[Item]) -> String {
-        let params = items.iter().find(|item| item.role == Role::Params).expect("it has a key");
-        let derived = self.used(items).filter(|item| item.role == Role::Derived);
+        let params = items.iter().find(|item| item.role == FileType::Params).expect("it has a key");
+        let derived = self.used(items).filter(|item| item.role == FileType::Derived);
         let version_2 = derived.filter(|derived| !derived.is_version_1);
         let mut words = vec![String::from(match (version_2.map(|it| it.state), params.state) {
-            (Some(State::Development), _) => "a derived development key",
+            (Some(FileState::Development), _) => "a derived development key",
             (Some(_), _) => "a derived key, with the network's verifying key",
-            (None, State::Sound) => "the network's key, verified",
-            (None, State::Present) => {
+            (None, FileState::Sound) => "the network's key, verified",
+            (None, FileState::Present) => {
                 "the network's key, which `proofd params verify` has yet to read"
             }
-            (None, State::Missing) => "a development key, to be generated",
+            (None, FileState::Missing) => "a development key, to be generated",
             (None, _) => "a development key",
         })];
         words.push(format!("a job takes about {} of host memory", ByteSize(self.needs.job_bytes)));

@@ -1,4 +1,4 @@
-//! `proofd doctor`
+//! The checks of `proofd doctor`: what this machine can prove, and what to fix.
 
 mod kinds;
 mod machine;
@@ -7,56 +7,37 @@ mod proofs;
 mod report;
 mod self_test;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
-use clap::{ValueEnum, builder::BoolishValueParser};
+use clap::ValueEnum;
 use rayon::prelude::*;
 
-use self::{
-    kinds::Candidate,
+use self::kinds::Candidate;
+pub use self::{
+    needs::Needs,
     report::{Check, Report, Verdict},
+    self_test::test_here,
 };
-pub use self::{needs::Needs, self_test::SelfTest};
-use super::{hardware::Hardware, output, params::ParamsDir};
 use crate::{
     filecoin::{Circuit, Kind, SectorSize},
+    hardware::Hardware,
     keys::KeyFolder,
     progress,
     worker::Device,
 };
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// The kinds that this machine must be able to prove [default: any one]
-    #[arg(long, value_enum, value_delimiter = ',')]
-    kind: Vec<Kind>,
-
-    #[arg(long, value_enum, ignore_case = true, default_value = "32GiB")]
-    sector_size: SectorSize,
-
-    /// The service's folder for jobs
-    #[arg(long, env = "PROOFD_DATA_DIR", default_value = "proofd-data", value_name = "DIR")]
-    data_dir: PathBuf,
-
-    #[command(flatten)]
-    pub params_dir: ParamsDir,
-
-    /// Accept keys that are not the network's, and count on missing ones being generated
-    #[arg(long, env = "PROOFD_DEV_PARAMS", value_parser = BoolishValueParser::new())]
-    dev_params: bool,
-
-    /// Also prove a sample of each kind, at the sector size, with the keys that the service would use
-    #[arg(long)]
-    prove: bool,
-
-    /// Print JSON in place of a table
-    #[arg(long)]
-    json: bool,
-
-    #[command(flatten)]
-    hardware: Hardware,
+/// What to check, and the settings that the service would have.
+pub struct Examination<'a> {
+    /// The kinds that the machine must be able to prove. With none, any one will do.
+    pub kinds: &'a [Kind],
+    pub size: SectorSize,
+    pub data_dir: &'a Path,
+    pub hardware: &'a Hardware,
+    pub dev_params: bool,
+    /// Whether a sample of each kind is proved with the folder's keys.
+    pub proves: bool,
 }
 
 /// Fails unless every device proves, which takes seconds and no key. It returns whether they are GPUs.
@@ -74,19 +55,19 @@ pub fn check_devices(hardware: &Hardware, dev_params: bool, data_dir: &Path) -> 
     }
 }
 
-impl Args {
-    fn examine(&self) -> Result<Report> {
+impl Examination<'_> {
+    pub fn run(&self) -> Result<Report> {
         let keys = KeyFolder::new(false);
-        let asked = |kind: &&Kind| self.kind.is_empty() || self.kind.contains(kind);
-        let circuit = |&kind: &Kind| Circuit { kind, size: self.sector_size };
+        let asked = |kind: &&Kind| self.kinds.is_empty() || self.kinds.contains(kind);
+        let circuit = |&kind: &Kind| Circuit { kind, size: self.size };
         let circuits: Vec<_> = Kind::value_variants().iter().filter(asked).map(circuit).collect();
 
         let spinner = progress::spinner("measuring sample jobs");
         let needs: Vec<_> = circuits.par_iter().copied().map(Needs::of).collect::<Result<_>>()?;
         spinner.set_message("testing each device");
-        let (driver, shares) = machine::driver(&self.hardware, self.dev_params);
+        let (driver, shares) = machine::driver(self.hardware, self.dev_params);
         let devices = shares.as_ref().map_or(&[][..], |shares| &shares.devices);
-        let (tests, passed) = machine::devices(devices, &self.data_dir);
+        let (tests, passed) = machine::devices(devices, self.data_dir);
 
         let (memory, source) = self.hardware.memory()?;
         let job_bytes = shares.map(|shares| shares.job_bytes);
@@ -99,12 +80,12 @@ impl Args {
                 "memory",
                 format!("{}, {source}{}", ByteSize(memory), share.unwrap_or_default()),
             ),
-            machine::data_folder(&self.data_dir, largest),
+            machine::data_folder(self.data_dir, largest),
             machine::key_folder(&keys.dir),
         ]);
 
         let mut can_prove = Vec::new();
-        let otherwise = if self.kind.is_empty() { Verdict::Warning } else { Verdict::Failed };
+        let otherwise = if self.kinds.is_empty() { Verdict::Warning } else { Verdict::Failed };
         for (circuit, needs) in circuits.into_iter().zip(needs) {
             let (provers, job_bytes) = (&passed[..], job_bytes.unwrap_or(memory));
             let dev_params = self.dev_params;
@@ -122,30 +103,20 @@ impl Args {
             can_prove.extend(provable.then_some(circuit.kind));
             checks.push(check);
         }
-        if self.prove {
+        if self.proves {
             drop(spinner);
-            let trial = proofs::Trial {
-                hardware: &self.hardware,
+            let trial = proofs::SampleProofs {
+                hardware: self.hardware,
                 keys: &keys,
                 dev_params: self.dev_params,
             };
             can_prove.retain(|&kind| {
-                let check = trial.check(Circuit { kind, size: self.sector_size });
+                let check = trial.check(Circuit { kind, size: self.size });
                 let has_passed = check.status != Verdict::Failed;
                 checks.push(check);
                 has_passed
             });
         }
-        Ok(Report { sector_size: self.sector_size.to_string(), can_prove, checks })
-    }
-
-    pub fn run(self) -> Result<()> {
-        let report = self.examine()?;
-        if self.json { output::json(&report) } else { report.print() }?;
-        let failed = report.checks.iter().filter(|check| check.status == Verdict::Failed);
-        let failed: Vec<_> = failed.map(|check| &*check.name).collect();
-        ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
-        ensure!(!report.can_prove.is_empty(), "no kind can be proved until the fixes are made");
-        Ok(())
+        Ok(Report { sector_size: self.size.to_string(), can_prove, checks })
     }
 }

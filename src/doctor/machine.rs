@@ -13,10 +13,8 @@ use super::{
 #[cfg(feature = "cuda")]
 use crate::backend::cuda::{DriverError, Gpu, OldDriver, Release};
 use crate::{
-    cli::{
-        exit::Exit,
-        hardware::{Hardware, Shares},
-    },
+    exit::Exit,
+    hardware::{Hardware, Shares},
     keys::space::free_bytes,
     worker::Device,
 };
@@ -72,8 +70,8 @@ pub fn driver(hardware: &Hardware, dev_params: bool) -> (Check, Option<Shares>) 
 }
 
 fn unusable(error: &anyhow::Error) -> Check {
-    let fix = match Exit::of(error) {
-        Exit::Usage => "correct that setting".into(),
+    let fix = match Exit::carried_by(error) {
+        Some(Exit::Usage) => "correct that setting".into(),
         _ => get_a_gpu(error),
     };
     Check::ok("driver", format!("{error:#}")).needing(Verdict::Failed, fix)

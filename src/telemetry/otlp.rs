@@ -20,8 +20,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::runtime::Runtime;
 use tracing::warn;
 
-use super::values;
-use crate::{api::read_pem, outbound, secrets::masked_url};
+use crate::{api::read_pem, outbound, secrets::masked_url, values};
 
 /// Sends the last spans when it is dropped.
 #[derive(Default)]

@@ -12,8 +12,7 @@ use tempfile::TempDir;
 use ureq::tls::RootCerts;
 use uuid::Uuid;
 
-use super::{hardware::Hardware, serve::LISTENING};
-use crate::client::Client;
+use crate::{api::LISTENING, client::Client, hardware::Hardware};
 
 pub struct ChildService {
     url: String,

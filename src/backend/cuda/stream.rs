@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use cust::{
     event::{Event, EventFlags},
     module::Module,
-    stream::{Stream, StreamFlags, StreamWaitEventFlags},
+    stream::{self, StreamFlags, StreamWaitEventFlags},
     sys,
 };
 use tracing::Level;
@@ -14,10 +14,10 @@ use tracing::Level;
 use super::{abi::POINT_THREADS, driver_error::check, memory::Buffer};
 use crate::backend::Curve;
 
-/// Queues a kernel: `launch!(queue, name, grid, arguments...)`. Unsafe as [`Queue::launch`] is.
+/// Queues a kernel: `launch!(stream, name, grid, arguments...)`. Unsafe as [`Stream::launch`] is.
 macro_rules! launch {
-    ($queue:expr, $name:expr, $grid:expr $(, $argument:expr)* $(,)?) => {
-        $queue.launch($name, $grid, &[$(std::ptr::from_ref(&$argument).cast_mut().cast()),*])
+    ($stream:expr, $name:expr, $grid:expr $(, $argument:expr)* $(,)?) => {
+        $stream.launch($name, $grid, &[$(std::ptr::from_ref(&$argument).cast_mut().cast()),*])
     };
 }
 pub(super) use launch;
@@ -40,7 +40,7 @@ impl Grid {
     }
 }
 
-/// Blocks of a queue that is later in this list start first.
+/// Blocks of a stream that is later in this list start first.
 #[derive(Clone, Copy)]
 pub enum Priority {
     /// It takes the room that its lane's additions leave.
@@ -52,15 +52,15 @@ pub enum Priority {
     Uploading,
 }
 
-pub struct Queue {
-    stream: Stream,
+pub struct Stream {
+    raw: stream::Stream,
     module: Arc<Module>,
 }
 
-impl Queue {
+impl Stream {
     pub fn new(module: Arc<Module>, priority: Priority) -> Result<Self> {
         Ok(Self {
-            stream: Stream::new(StreamFlags::NON_BLOCKING, Some(-(priority as i32)))?,
+            raw: stream::Stream::new(StreamFlags::NON_BLOCKING, Some(-(priority as i32)))?,
             module,
         })
     }
@@ -79,7 +79,7 @@ impl Queue {
         let start =
             tracing::enabled!(target: "kernels", Level::TRACE).then(|| self.mark()).transpose()?;
         // SAFETY: the caller's promise.
-        unsafe { self.stream.launch(&function, (x as u32, y as u32), block as u32, 0, arguments) }
+        unsafe { self.raw.launch(&function, (x as u32, y as u32), block as u32, 0, arguments) }
             .with_context(|| format!("kernel {name}"))?;
         if let Some(start) = start {
             let end = self.mark()?;
@@ -92,30 +92,30 @@ impl Queue {
     /// An event that completes when everything queued so far has.
     pub fn mark(&self) -> Result<Event> {
         let event = Event::new(EventFlags::BLOCKING_SYNC)?;
-        event.record(&self.stream)?;
+        event.record(&self.raw)?;
         Ok(event)
     }
 
     /// Holds back what is queued from now on until `event`, which may be another queue's.
     pub fn wait_for(&self, event: Event) -> Result<()> {
-        Ok(self.stream.wait_event(event, StreamWaitEventFlags::DEFAULT)?)
+        Ok(self.raw.wait_event(event, StreamWaitEventFlags::DEFAULT)?)
     }
 
     pub fn finish(&self) -> Result<()> {
-        self.stream.synchronize().context("a kernel failed")
+        self.raw.synchronize().context("a kernel failed")
     }
 
     /// The same without sleeping, so that the time of a thread's waking is not measured.
     pub fn spin(&self) -> Result<()> {
         let event = Event::new(EventFlags::DISABLE_TIMING)?;
-        event.record(&self.stream)?;
+        event.record(&self.raw)?;
         event.synchronize().context("a kernel failed")
     }
 
     pub fn fill(&self, buffer: &Buffer, byte: u8) -> Result<()> {
         // SAFETY: the range is the buffer.
         check(unsafe {
-            sys::cuMemsetD8Async(buffer.address(), byte, buffer.bytes(), self.stream.as_inner())
+            sys::cuMemsetD8Async(buffer.address(), byte, buffer.bytes(), self.raw.as_inner())
         })
     }
 
@@ -126,12 +126,7 @@ impl Queue {
         let to = buffer.address() + offset as u64;
         // SAFETY: the range is checked above.
         check(unsafe {
-            sys::cuMemcpyHtoDAsync_v2(
-                to,
-                bytes.as_ptr().cast(),
-                bytes.len(),
-                self.stream.as_inner(),
-            )
+            sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.raw.as_inner())
         })
     }
 
@@ -140,12 +135,10 @@ impl Queue {
         assert!(from.end <= to && to + from.len() <= buffer.bytes());
         let [source, target] = [from.start, to].map(|offset| buffer.address() + offset as u64);
         // SAFETY: the ranges are checked above, and do not overlap.
-        check(unsafe {
-            sys::cuMemcpyDtoDAsync_v2(target, source, from.len(), self.stream.as_inner())
-        })
+        check(unsafe { sys::cuMemcpyDtoDAsync_v2(target, source, from.len(), self.raw.as_inner()) })
     }
 
-    /// Waits for the queue, and copies the start of the buffer into `out`.
+    /// Waits for the stream, and copies the start of the buffer into `out`.
     pub fn download(&self, buffer: &Buffer, out: &mut [u8]) -> Result<()> {
         assert!(out.len() <= buffer.bytes());
         // A copy to pageable memory would wait by spinning.
@@ -156,7 +149,7 @@ impl Queue {
                 out.as_mut_ptr().cast(),
                 buffer.address(),
                 out.len(),
-                self.stream.as_inner(),
+                self.raw.as_inner(),
             )
         })?;
         self.finish()

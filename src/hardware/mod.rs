@@ -11,17 +11,19 @@ use sysinfo::{Process, ProcessesToUpdate, System};
 use tracing::warn;
 
 use self::{limit::Limit, selector::Selector};
-use super::exit::Exit;
 #[cfg(feature = "cuda")]
 use crate::backend::cuda::{Allotment, Gpu, may_mean_no_gpu};
-use crate::worker::{Device, Kernels, Purpose, WithBackend};
+use crate::{
+    exit::Exit,
+    worker::{Device, Kernels, OpenedFor, WithBackend},
+};
 
 /// What upstream's PreCommit2 takes of a GPU.
 #[cfg(feature = "cuda")]
 const HEADROOM: u64 = 6 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Choice {
+enum BackendChoice {
     /// The GPUs, or the CPU if the machine has no NVIDIA GPU
     Auto,
     Cpu,
@@ -32,8 +34,8 @@ enum Choice {
 #[command(next_help_heading = "Hardware")]
 pub struct Hardware {
     /// What to prove on
-    #[arg(long, env = "PROOFD_BACKEND", value_enum, default_value_t = Choice::Auto)]
-    backend: Choice,
+    #[arg(long, env = "PROOFD_BACKEND", value_enum, default_value_t = BackendChoice::Auto)]
+    backend: BackendChoice,
 
     /// The GPU of each prover, by nvidia-smi's number or UUID; on the CPU, only how many there are counts [default: every GPU]
     #[arg(long, env = "PROOFD_DEVICES", value_delimiter = ',', value_name = "GPU,...")]
@@ -116,7 +118,7 @@ impl Hardware {
 
     /// Whether the CPU was asked for, and does not just stand in for a GPU.
     pub fn is_cpu_chosen(&self) -> bool {
-        self.backend == Choice::Cpu
+        self.backend == BackendChoice::Cpu
     }
 
     /// Whether `--gpu-memory-limit` says that no other program needs the GPUs' memory.
@@ -144,7 +146,7 @@ impl Hardware {
             // A wrong count is refused even where the limits go unused.
             self.limits(self.devices.len())?;
         }
-        if self.backend != Choice::Cpu {
+        if self.backend != BackendChoice::Cpu {
             match self.gpus() {
                 Ok(gpus) => {
                     return Ok(Shares {
@@ -153,7 +155,7 @@ impl Hardware {
                         body_bytes: eighth,
                     });
                 }
-                Err(why) if self.backend == Choice::Cuda => {
+                Err(why) if self.backend == BackendChoice::Cuda => {
                     return Err(why).context("no GPU can be used");
                 }
                 // A trial of a build with no kernels loses nothing by the CPU.
@@ -162,7 +164,7 @@ impl Hardware {
             }
         }
         let provers = self.devices.len().max(1);
-        let limits = if self.backend == Choice::Cpu {
+        let limits = if self.backend == BackendChoice::Cpu {
             self.limits(provers)?
         } else {
             vec![Limit::All; provers]
@@ -190,7 +192,7 @@ impl Hardware {
 
     /// Opens the first device in this process, to make keys on.
     pub fn open(&self, dev_params: bool, user: impl WithBackend) -> Result<()> {
-        self.share(dev_params)?.devices[0].open(Purpose::MakingKeys, user)
+        self.share(dev_params)?.devices[0].open(OpenedFor::MakingKeys, user)
     }
 
     /// The outer error is that no GPU is seen; the inner, that those which are there cannot be

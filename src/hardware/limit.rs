@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use anyhow::Result;
 
-use crate::cli::values;
+use crate::values;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {

@@ -3,7 +3,7 @@
 
 use std::{
     io::{Read, Seek},
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, Stdio},
     thread,
     time::{Duration, Instant},
@@ -15,11 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     backend::{Backend, Memory},
-    cli::output,
     filecoin::{Circuit, Kind, ProofType, Request, SectorSize, sample::Sample},
     keys::{KeyFolder, KeyStates, upstream_variables},
     standalone::engine,
-    worker::{Device, Purpose, WithBackend},
+    worker::{Device, OpenedFor, WithBackend},
 };
 
 pub const CIRCUIT: Circuit = Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 };
@@ -37,29 +36,23 @@ pub struct Passed {
     pub seconds: f64,
 }
 
-#[derive(clap::Args)]
-pub struct SelfTest {
-    /// As JSON
-    device: String,
-    /// The service's folder, which is only read
-    data_dir: PathBuf,
+/// The test itself, in the process that [`run`] has started.
+pub fn test_here(device: Device, data_dir: &Path) -> Result<Passed> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let mut passed = None;
+    let trial =
+        Trial { keys: KeyStates::new(KeyFolder::new(true)), methods: None, passed: &mut passed };
+    device.open(OpenedFor::Examining { data_dir }, trial)?;
+    Ok(passed.expect("a trial that succeeds fills it"))
 }
 
-impl SelfTest {
-    pub fn run(self) -> Result<()> {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        let device: Device = serde_json::from_str(&self.device)?;
-        let trial = Trial { keys: KeyStates::new(KeyFolder::new(true)), methods: None };
-        device.open(Purpose::Examining { data_dir: &self.data_dir }, trial)
-    }
-}
-
-struct Trial {
+struct Trial<'a> {
     keys: KeyStates,
     methods: Option<String>,
+    passed: &'a mut Option<Passed>,
 }
 
-impl WithBackend for Trial {
+impl WithBackend for Trial<'_> {
     fn note_methods(&mut self, choice: String) {
         self.methods = Some(choice);
     }
@@ -68,12 +61,9 @@ impl WithBackend for Trial {
         let (name, memory, start) = (backend.describe(), backend.memory(), Instant::now());
         let request = Sample::new(ProofType::current(CIRCUIT), rand::random()).request()?;
         engine(backend).prove(&self.keys, &*Request::parse(&request)?.statement)?;
-        output::json(&Passed {
-            name,
-            memory,
-            methods: self.methods,
-            seconds: start.elapsed().as_secs_f64(),
-        })
+        let seconds = start.elapsed().as_secs_f64();
+        *self.passed = Some(Passed { name, memory, methods: self.methods, seconds });
+        Ok(())
     }
 }
 

@@ -3,18 +3,21 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use tracing::info;
 
 use super::report::{Check, Verdict};
 use crate::{
-    cli::{child::ChildService, client::succeeded, hardware::Hardware, output},
+    child_service::ChildService,
+    client::succeeded,
     filecoin::{Circuit, ProofType, sample::Sample},
+    hardware::Hardware,
     keys::{KeyFolder, derive_command},
 };
 
 /// How long a job may wait for a prover, which may be starting, or short of memory for a moment.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-pub struct Trial<'a> {
+pub struct SampleProofs<'a> {
     pub hardware: &'a Hardware,
     pub keys: &'a KeyFolder,
     pub dev_params: bool,
@@ -27,7 +30,7 @@ struct Verified {
     total_ms: u64,
 }
 
-impl Trial<'_> {
+impl SampleProofs<'_> {
     fn prove(&self, circuit: Circuit) -> Result<Verified> {
         // With `--dev-params`, the service would generate one.
         let has_key =
@@ -44,7 +47,7 @@ impl Trial<'_> {
     }
 
     pub fn check(&self, circuit: Circuit) -> Check {
-        output::note(format_args!("Proving a sample {circuit}"));
+        info!("proving a sample {circuit}");
         let name = format!("{circuit} proof");
         let Verified { by_derived_key, prove_ms, total_ms } = match self.prove(circuit) {
             Ok(verified) => verified,

@@ -4,10 +4,12 @@ use std::{
     env,
     ffi::OsString,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
+use jiff::SignedDuration;
 
 const QUOTES: [char; 7] = ['"', '\'', '`', '\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}'];
 pub const UNEXPANDED: &str =
@@ -87,6 +89,11 @@ pub fn size(written: &str) -> Result<ByteSize> {
     );
     ensure!(size.0 > 0, "it must be more than zero");
     Ok(size)
+}
+
+pub fn duration(text: &str) -> Result<Duration> {
+    let parsed = text.trim().parse::<SignedDuration>().and_then(Duration::try_from);
+    parsed.context("it is not a time in hours, minutes or seconds, such as 48h or 90s")
 }
 
 #[cfg(test)]
