@@ -11,17 +11,19 @@ use crate::{
     queue::{Class, Job, Rank},
 };
 
-/// Larger bodies wait in lines of their own. A WinningPoSt's is smaller, so it never waits behind them.
+/// Bodies larger than this wait in separate queues. A WinningPoSt's is smaller, so it never waits behind
+/// them.
 pub const LARGE_BODY_BYTES: u64 = 1 << 20;
 
-/// A request's body, its decoded vanilla proofs and their parsed form, in bodies.
+/// The memory for a body, its decoded vanilla proofs and their parsed form, as a multiple of the body's size.
 const PARSE_FACTOR: u64 = 3;
 
 /// How many bodies of each class are parsed at once, so that a burst takes little memory.
 const PARSERS: usize = 3;
 
 /// The host memory that a job needs while it runs: its request, and two batches of witnesses.
-/// A witness's bytes on a prover decide the size of a batch, and its file takes `stored_bytes`.
+/// `witness_bytes`, a witness's size on a prover, decides the size of a batch. `stored_bytes` is its
+/// file's size.
 pub fn host_bytes(
     body_bytes: u64,
     partitions: usize,
@@ -42,16 +44,17 @@ pub struct Admission {
     pub memory: Gate,
     /// Limits how many batches of witnesses exist at once. `memory` has counted their bytes already.
     pub batches: Gate,
-    /// Limits how many batches are computed at once. If all shared the cores, all would be ready as
-    /// late as the last.
+    /// Limits how many batches of witnesses are computed at once. If all shared the cores, the first
+    /// would be ready as late as the last.
     pub synthesis: Gate,
     pub bodies: Arc<BodyMemory>,
-    /// For each class.
+    /// Limits how many bodies are parsed at once, with a semaphore for each class.
     parsers: [Semaphore; 3],
 }
 
-/// The rank of a moment's work on a body. A PoSt's is ahead of the jobs. Sealing's is behind them all,
-/// but may use the memory beyond sealing's half, which its running jobs hold for long.
+/// The rank at which parsing or unpacking a body waits for memory. A PoSt's body goes ahead of the jobs.
+/// A sealing body goes behind them all, but may use memory beyond sealing's half, which running jobs hold
+/// for long.
 fn rank_of_body(class: Class) -> Rank {
     match class {
         Class::Sealing => Rank::last(Class::Window),
@@ -72,7 +75,7 @@ impl Admission {
         })
     }
 
-    /// A permit to parse a body of this size, with the memory for that.
+    /// Waits for a permit to parse a body of this size, and for the memory that parsing takes.
     pub async fn parsing(
         &self,
         class: Class,
@@ -82,7 +85,7 @@ impl Admission {
         Ok((parser, self.memory.borrow(rank_of_body(class), PARSE_FACTOR * body_bytes).await?))
     }
 
-    /// Memory for unpacking a large body. It is at most half of the budget.
+    /// Waits for the memory to unpack a large body, and takes at most half of the budget.
     pub async fn unpacking(&self, class: Class, bytes: u64) -> Result<impl Sized + Send, Failure> {
         self.memory.borrow(rank_of_body(class), bytes.min(self.memory.budget() / 2)).await
     }

@@ -40,11 +40,12 @@ struct Batch<'a> {
     quotients: Vec<AwaitedTask>,
 }
 
-/// The partitions' proofs end to end, and the answers that they were made of, in a fixed order.
+/// The partitions' proofs, concatenated, and the tasks' answers that they were assembled from, in a fixed
+/// order.
 type Made = (Vec<u8>, Vec<Done>);
 
 impl Attempt<'_> {
-    /// Keeps one batch queued behind the one that the provers are on.
+    /// Proves every partition, keeping one batch queued behind the one that the provers are working on.
     pub async fn partition_proofs(&self) -> Result<Made, JobError> {
         let partitions = self.statement.partitions();
         let batches = partitions.div_ceil(self.need.batch);
@@ -55,7 +56,7 @@ impl Attempt<'_> {
         let mut queued = self.queue(range(0), partitions).await?;
         let mut made = Made::default();
         for batch in 1..batches {
-            // Together, since the next batch may wait for the turn that this one holds.
+            // Run concurrently, since the next batch may be waiting for the permit that this one holds.
             let next = self.queue(range(batch), range(batch).end);
             (queued, ()) = try_join(next, self.assemble(queued, &mut made)).await?;
         }
@@ -63,7 +64,8 @@ impl Attempt<'_> {
         Ok(made)
     }
 
-    /// Queues the tasks of the partitions in `keep`. It also checks those up to `checked_end`.
+    /// Makes the witnesses of the partitions in `keep`, and queues their tasks. Also checks the vanilla
+    /// proofs of the later partitions, up to `checked_end`.
     async fn queue(&self, keep: Range<usize>, checked_end: usize) -> Result<Batch<'_>, JobError> {
         let (Resources { admission, provers, .. }, rank) = (self.resources, &self.ticket.rank);
         let (job, stored_bytes) = (self.ticket.id, self.need.stored_bytes);
@@ -72,14 +74,16 @@ impl Attempt<'_> {
             Ok::<_, JobError>((held, admission.synthesis.admit(rank, 0).await?))
         };
         let (held, synthesis) = permits.instrument(debug_span!("turn", partitions = ?keep)).await?;
-        // Not before its turn, which a job of a lower rank may hold while it waits to evict this key.
+        // Hold the key only after getting the permits: a job of a lower rank may have them while it waits
+        // to evict this key.
         let key_hold = provers.hold_key(job, rank, self.key);
 
         let (mut witnesses, mut quotients) = (Vec::new(), Vec::new());
         let mut rest = keep.clone();
         while let Some(early) = self.early_group(&rest, witnesses.len()) {
             let made = match self.witnesses(early.clone(), early.clone()).await {
-                // The check of all the rest finds this defect again, and a PoSt's other bad sectors.
+                // Checking the remaining partitions finds this defect again, along with a PoSt's other
+                // bad sectors.
                 Err(JobError::Failure(_)) => break,
                 made => made?,
             };
@@ -99,7 +103,8 @@ impl Attempt<'_> {
         Ok(Batch { _permit: held, _key_hold: key_hold, sums, quotients })
     }
 
-    /// The partitions to send ahead of the `rest` of a batch, after `sent` others.
+    /// The next group of partitions to queue ahead of the `rest` of a batch, if any. `sent` have gone
+    /// already.
     ///
     /// Provers that lack work get one partition as soon as all the cores can make it, then two, then
     /// four. Each group is made while they prove the one before. The last comes with the batch's sums.
@@ -152,7 +157,8 @@ impl Attempt<'_> {
             let make = self.threads.run(move || pool.install(|| source.witnesses(check, keep)));
             match stage(self.ticket, span, |t| &mut t.witness_ms, make).await?? {
                 Ok(made) => return Ok(made.into_iter().map(|z| Arc::new(z.into())).collect()),
-                // As when connections have taken every file descriptor, which is no fault of the job.
+                // The shortage is not the job's fault: connections may have taken every file descriptor,
+                // for example.
                 Err(error) => warn!("its witnesses wait for room: {error}"),
             }
             tokio::time::sleep(SHORTAGE_PAUSE).await;

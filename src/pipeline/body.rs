@@ -1,7 +1,7 @@
 //! Where a request's body is while it arrives and waits to be checked: in memory, or in the spool.
 //!
-//! A PoSt's must not depend on the disk, and sealing's must not take the memory that PoSts need. A
-//! body's start usually names its kind, and either place stands in for the other.
+//! A PoSt's body must not depend on the disk, and a sealing body must not take the memory that PoSts
+//! need. A body's start usually names its kind, and either place is the fallback for the other.
 
 use std::{
     io::{self, Read},
@@ -24,7 +24,7 @@ use crate::{
 
 /// How much of a body's start is searched for its kind.
 const HEAD_BYTES: usize = 1024;
-/// How much of a spooled body is read at a time, where it is read in pieces.
+/// How much of a body is read from the spool, or moved to it, at a time.
 const PIECE_BYTES: u64 = 256 << 10;
 
 /// The memory for bodies that are arriving, and for the requests of PoSts until they end.
@@ -33,13 +33,13 @@ pub struct BodyMemory {
     used: AtomicU64,
 }
 
-/// Some of that memory, until this is dropped.
+/// A reservation of [`BodyMemory`], released on drop.
 struct Share {
     memory: Arc<BodyMemory>,
     bytes: u64,
 }
 
-/// Bytes with their share.
+/// A buffer, with the reservation that covers it.
 struct Counted {
     bytes: Vec<u8>,
     share: Share,
@@ -58,7 +58,8 @@ impl Drop for Share {
 }
 
 impl Share {
-    /// Never waits. Each class leaves some memory for the more urgent ones.
+    /// Reserves `more` bytes without waiting, and returns whether there was room. Each class leaves some
+    /// memory for the more urgent ones.
     fn grow(&mut self, more: u64, class: Class) -> bool {
         let BodyMemory { budget, used } = &*self.memory;
         let most = match class {
@@ -84,7 +85,8 @@ impl BodyMemory {
         Counted { bytes: Vec::new(), share: Share { memory: self.clone(), bytes: 0 } }
     }
 
-    /// The same bytes, counted against the budget until they are dropped, if there is room for them.
+    /// Returns a handle to `bytes` that counts against the budget until it is dropped, or `None` if there
+    /// is no room.
     pub fn keep(self: &Arc<Self>, bytes: &Bytes, class: Class) -> Option<Bytes> {
         struct Kept(Bytes, #[expect(dead_code, reason = "it is only held")] Share);
         impl AsRef<[u8]> for Kept {
@@ -107,10 +109,10 @@ pub struct Arriving {
     head: Vec<u8>,
     kind: Option<Kind>,
     len: u64,
-    /// The body is here, unless there is a file.
+    /// Holds the body, unless `file` does.
     memory: Counted,
     file: Option<SpoolFile>,
-    /// Whether it stays in memory while there is room, even if it is sealing's.
+    /// Whether the body stays in memory while there is room, even if it is for sealing.
     avoids_spool: bool,
     drain: Option<TaskTrackerToken>,
 }
@@ -119,10 +121,10 @@ pub struct Arriving {
 #[derive(Clone)]
 pub struct Body {
     pub len: u64,
-    /// What its start says. Only parsing it tells for certain.
+    /// The kind that the body's first bytes name. Only parsing tells for certain.
     pub kind: Option<Kind>,
     place: Place,
-    /// Keeps a drain from ending while this may be a PoSt.
+    /// Keeps a drain from ending while this body may be a PoSt's.
     _drain: Option<TaskTrackerToken>,
 }
 
@@ -133,8 +135,8 @@ enum Place {
     Spool(Arc<SpoolFile>),
 }
 
-/// The class that a body waits in. One that does not name its kind is taken for a PoSt's, and a small
-/// PoSt's is too quickly checked to wait behind large ones.
+/// The class that a body waits in. A body that does not name its kind is taken for a PoSt's. A small PoSt
+/// body is quick to check, so it does not wait behind large ones.
 fn class_of(kind: Option<Kind>, len: u64) -> Class {
     match kind.map(Class::from) {
         Some(Class::Sealing) => Class::Sealing,
@@ -163,12 +165,13 @@ impl Arriving {
         class_of(self.kind, self.len)
     }
 
-    /// Without a kind, a body may be sealing, and so leaves the PoSts their memory and their disk.
+    /// The class that decides how much memory and disk the body may take. A body of unknown kind may be
+    /// for sealing, so it leaves the PoSts their share.
     fn class_for_room(&self) -> Class {
         self.kind.map_or(Class::Sealing, Class::from).min(self.class())
     }
 
-    /// The fault is that neither the memory nor the spool can take the bytes.
+    /// Adds `data` to the body. Fails if neither the memory nor the spool can take it.
     pub async fn append(&mut self, data: Bytes) -> Result<(), Fault> {
         if self.kind.is_none() && self.head.len() < HEAD_BYTES {
             self.head.extend(&data[..data.len().min(HEAD_BYTES - self.head.len())]);
@@ -199,7 +202,7 @@ impl Arriving {
         Ok(())
     }
 
-    /// Appends to the file, after moving there what is in memory.
+    /// Appends `data` to the spool file, after moving the bytes in memory there.
     async fn write(&mut self, data: Bytes, is_post: bool) -> Result<(), Fault> {
         let file = match &self.file {
             Some(file) => file,
@@ -244,7 +247,7 @@ impl Body {
         }
     }
 
-    /// For a thread that may block. An error holds a [`Fault`].
+    /// A blocking reader of the body, for a thread that may block. Its I/O errors wrap a [`Fault`].
     pub fn reader(&self) -> Box<dyn Read + Send> {
         match &self.place {
             Place::Memory(bytes) => Box::new(bytes.clone().reader()),

@@ -1,5 +1,5 @@
-//! The canary: a sample WinningPoSt that each prover makes now and then with each such key, so that a
-//! bad key or GPU shows before it loses a block. It also keeps those keys loaded.
+//! The canary: a sample WinningPoSt that each prover makes periodically with each WinningPoSt key, so
+//! that a bad key or GPU shows before it loses a block. It also keeps those keys loaded.
 
 use std::{
     sync::{
@@ -25,15 +25,15 @@ use crate::{
 };
 
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
-/// The pause after a canary that has failed. It doubles with each in a row, up to the interval.
+/// The pause after a failed canary. It doubles with each consecutive failure, up to the canary's interval.
 const RETRY: Duration = Duration::from_secs(15);
 
 /// A prover's last canary with one key.
 struct Last {
     ended: Instant,
-    /// How many in a row have failed, up to this one.
+    /// How many canaries in a row have failed, including this one.
     failures: u32,
-    /// The worker that made it, and the count of changes to the keys' files before it.
+    /// The process id of the worker that made this canary, and how often the keys' files had changed by then.
     made_with: (Option<u32>, u64),
 }
 
@@ -44,7 +44,7 @@ pub struct Canary {
 }
 
 impl Canary {
-    /// An `interval` of zero turns it off.
+    /// Starts the canary on every prover, unless `interval` is zero.
     pub fn start(resources: Arc<Resources>, interval: Duration) -> Arc<Self> {
         let is_on = !interval.is_zero();
         let canary = Arc::new(Self { resources, interval, is_first_round: is_on.into() });
@@ -59,7 +59,8 @@ impl Canary {
         self.is_first_round.load(Relaxed)
     }
 
-    /// Each prover has a task of its own, so that one which hangs holds up no other.
+    /// Makes one prover's canaries, forever. Each prover has its own loop, so one that hangs holds up no
+    /// other.
     async fn run(self: Arc<Self>, prover: usize) {
         // One id for all of a key's canaries makes them one strike, so that a bad key sets no prover aside.
         let circuits = Circuit::all().filter(|circuit| circuit.kind == Kind::WinningPost);
@@ -67,7 +68,7 @@ impl Canary {
             circuits.map(|circuit| (Arc::new(circuit.into()), Uuid::new_v4(), None)).collect();
         loop {
             let is_serving = self.resources.provers.serving_worker(prover).is_some();
-            // The network's sizes come first to the memory.
+            // Largest first, so that the network's sector sizes get the memory before the others.
             for (preload, id, last) in keys.iter_mut().rev() {
                 self.attend(*id, prover, preload, last).await;
             }
@@ -95,7 +96,7 @@ impl Canary {
             return;
         }
         if !is_loaded && !provers.keys.can_load(circuit) {
-            // The state of the key or of its disk tells of that.
+            // The status of the key or of its disk already reports this fault.
             return provers.note_canary(prover, circuit, None);
         }
         let made_with = (worker, states.changes());
@@ -121,7 +122,8 @@ impl Canary {
         }
     }
 
-    /// `None` if the prover has no room for the key, or has left meanwhile.
+    /// Proves and verifies one canary. Returns `None` if the prover has no room for the key, or has left
+    /// service.
     async fn prove(
         &self,
         id: Uuid,

@@ -1,5 +1,5 @@
-//! The calls that were not let in. Anyone who reaches the service can make them, so they are summed up,
-//! and the log gets only some.
+//! The calls that were denied access. Anyone who reaches the service can make them, so they are tallied,
+//! and only some are logged.
 
 use std::{
     net::IpAddr,
@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 
 use crate::queue::name;
 
-/// The log gets one line in this time for each protocol, reason and caller.
+/// At most one line is logged in this period for each protocol, reason and caller.
 const LOG_PERIOD: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
@@ -25,32 +25,33 @@ pub enum Protocol {
     Grpc,
 }
 
-/// Why a call was not let in.
+/// Why a call was denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DenialReason {
     NoToken,
     WrongToken,
-    /// The token is for less than the call needs.
+    /// The token's role or miners do not allow the call.
     Role,
-    /// A browser made it for a page of another site.
+    /// A browser made the call for a page of another site.
     CrossSite,
-    /// Its `Host` is not this machine.
+    /// The call's `Host` header does not name this machine.
     ForeignHost,
 }
 
-/// The denied calls of one protocol, reason and caller. The other fields are of the last.
+/// The denied calls that share a protocol, reason and caller. `at`, `peer`, `call` and `detail` describe
+/// the latest.
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Denial {
     pub protocol: Protocol,
     pub reason: DenialReason,
-    /// The name of the token, if it is known and has one.
+    /// The name of the caller's token, if the token is known and has a name.
     pub caller: Option<String>,
-    /// Since this process started.
+    /// How many such calls have been denied since this process started.
     pub count: u64,
     #[schema(value_type = String, format = DateTime)]
     pub at: Timestamp,
-    /// The address that it came from. Null on a unix socket.
+    /// The client's IP address. Null on a unix socket.
     #[schema(value_type = Option<String>)]
     pub peer: Option<IpAddr>,
     #[schema(example = "POST /cuzk.v1.ProvingEngine/Prove")]
@@ -63,7 +64,7 @@ struct Tally {
     logged: Instant,
 }
 
-/// From the latest.
+/// The tallies of denied calls, most recent first.
 #[derive(Default)]
 pub struct Denials(Mutex<Vec<Tally>>);
 

@@ -8,10 +8,10 @@ use crate::{
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServiceError {
-    /// The request's own.
+    /// The request itself is the cause.
     #[error(transparent)]
     Failure(#[from] Failure),
-    /// The machine's, so the same call may succeed later.
+    /// The machine is the cause, so the same call may succeed later.
     #[error(transparent)]
     Fault(#[from] Fault),
     #[error("{waiting} jobs are waiting, which is the limit for this kind")]
@@ -20,7 +20,7 @@ pub enum ServiceError {
     Draining,
     #[error("this Idempotency-Key came before with another body")]
     KeyReused,
-    /// The caller's token does not allow it.
+    /// The caller is not allowed to make this call.
     #[error("{0}")]
     Forbidden(String),
 }

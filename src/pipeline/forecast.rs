@@ -1,4 +1,4 @@
-//! When the jobs that wait should end, going by the last job of each kind.
+//! Estimates when the waiting jobs will end, from the proving time of the last job of each kind.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -12,10 +12,10 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Forecast {
-    /// From 1, for the job that starts next.
+    /// The job's place in the queue: 1 for the job that starts next.
     pub position: usize,
-    /// `None` until a job of its kind, and of each kind before it, has succeeded here, and while
-    /// its class is not started.
+    /// The estimated time until the job ends. `None` until a job of its kind, and of each kind ahead of
+    /// it, has succeeded here, and while jobs of its class are not being started.
     pub time_left: Option<Duration>,
 }
 
@@ -28,7 +28,8 @@ impl ProofTimes {
         self.0.lock().insert(job.kind, Duration::from_millis(job.timings.prove_ms));
     }
 
-    /// The mean time of so many jobs of each kind, leaving out the kinds that have not been timed.
+    /// The mean proving time of `jobs`, given as a count for each kind. Kinds that have not been timed
+    /// are left out.
     pub fn mean(&self, jobs: impl Iterator<Item = (Kind, usize)>) -> Duration {
         let times = self.0.lock();
         let timed = jobs.filter_map(|(kind, count)| Some((*times.get(&kind)?, count as u32)));
@@ -38,8 +39,8 @@ impl ProofTimes {
         sum.checked_div(count).unwrap_or_default()
     }
 
-    /// For each job of `line`, if `provers` share the work. `running` counts the jobs of each kind
-    /// that have started, and those are taken to be half done. No job below the class `least` starts.
+    /// A forecast for each job of `line`, if `provers` share the work. `running` counts the started jobs
+    /// of each kind, which are taken to be half done. No job below the class `least` starts.
     pub fn forecasts(
         &self,
         line: &[(Uuid, Kind)],

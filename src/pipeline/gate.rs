@@ -9,7 +9,8 @@ use crate::{
     queue::{Class, Rank},
 };
 
-/// What the holder of this many bytes has freed goes back to the system before another may take them.
+/// A permit of at least this many bytes trims the heap when dropped, so that the freed memory is back
+/// with the system before another holder takes it.
 const TRIMMED_BYTES: u64 = 16 << 20;
 
 /// A request for a permit.
@@ -37,11 +38,11 @@ impl Occupancy {
 
 pub struct Gate {
     budget: u64,
-    /// More jobs than this at once would hold memory and finish no sooner. Jobs of a lower level do
-    /// not count against one that overtakes them, nor those of another class, which may be waiting
-    /// for their key.
+    /// The most jobs that hold permits at once: more would take memory and finish no sooner. A job counts
+    /// only the holders of its own class, at its level or above. It overtakes those of a lower level, and
+    /// those of another class may be waiting for their key.
     most_running: usize,
-    /// Whether its bytes are the heap's, which must be trimmed for them to return.
+    /// Whether the budget counts heap memory, which returns to the system only when the heap is trimmed.
     counts_heap: bool,
     state: Mutex<Occupancy>,
 }
@@ -57,7 +58,7 @@ impl Gate {
         Self { budget, most_running, counts_heap: false, state: Mutex::default() }
     }
 
-    /// A gate whose bytes are the heap's.
+    /// A gate that counts heap memory, and trims the heap when a large permit is dropped.
     pub fn of_heap(budget: u64, most_running: usize) -> Self {
         Self { counts_heap: true, ..Self::new(budget, most_running) }
     }
@@ -74,7 +75,7 @@ impl Gate {
         self.state.lock().peak
     }
 
-    /// Refuses what could never be admitted.
+    /// Fails if `bytes` exceeds the whole budget, and so could never be admitted.
     pub fn check(&self, bytes: u64) -> Result<(), Failure> {
         match bytes <= self.budget {
             true => Ok(()),
@@ -87,12 +88,12 @@ impl Gate {
         }
     }
 
-    /// Memory for a moment's work, which does not count as a job.
+    /// Waits for memory for a brief piece of work, which does not count against the limit on running jobs.
     pub async fn borrow(&self, rank: Rank, bytes: u64) -> Result<Permit<'_>, Failure> {
         self.acquire(rank, bytes, false).await
     }
 
-    /// A job's memory, all at once, so that no job waits while it holds some.
+    /// Waits for all of a job's memory at once, so that no job waits while it holds a part.
     pub async fn admit(&self, rank: &Rank, bytes: u64) -> Result<Permit<'_>, Failure> {
         self.acquire(rank.clone(), bytes, true).await
     }
@@ -105,7 +106,7 @@ impl Gate {
             state.waiting.push((Ticket { number: state.tickets, rank, bytes, is_job }, grant));
             state.tickets
         });
-        // If this future is dropped, the permit takes it out of the line.
+        // If this future is dropped, dropping the permit removes the ticket from the waiters.
         let mut permit = Permit { gate: self, ticket, trims: false };
         granted.await.expect("a ticket leaves only with its permit");
         permit.trims = self.counts_heap && bytes >= TRIMMED_BYTES;
@@ -117,7 +118,7 @@ impl Gate {
         self.change(|_| ());
     }
 
-    /// What jobs of `class` or a less urgent one may hold together. One ticket alone may be larger.
+    /// The bytes that jobs of `class` or a less urgent one may hold together. A lone ticket may be larger.
     fn share(&self, class: Class) -> u64 {
         match class {
             Class::Sealing => self.budget / 2,
@@ -126,7 +127,8 @@ impl Gate {
         }
     }
 
-    /// The most that a job of this class would be granted, if `used` is as [`Occupancy::used`].
+    /// The most bytes that a job of `class` would be granted. `used` gives the bytes held, as
+    /// [`Occupancy::used`] does.
     pub fn room(&self, class: Class, used: impl Fn(Class) -> u64) -> u64 {
         let left = |wider: Class| match used(wider) {
             0 => self.budget,

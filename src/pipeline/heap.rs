@@ -1,7 +1,7 @@
 //! Makes glibc's allocator give freed memory back, without which a budget of memory does not hold.
 //!
-//! Left alone, it keeps what each thread has freed for that thread, and comes to keep blocks of up to
-//! 32 MiB. musl's keeps nothing of the sort.
+//! By default glibc keeps the memory that a thread has freed for that thread, and in time keeps blocks of
+//! up to 32 MiB. musl's allocator does neither.
 
 #![allow(unsafe_code)]
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::ServiceError;
 use crate::queue::Job;
 
-/// Each may do all that those before it may.
+/// What a token may do. Each role includes the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
@@ -16,15 +16,15 @@ pub enum Role {
 
 #[derive(Clone)]
 pub struct Identity {
-    /// Its token's name, which has no NUL.
+    /// The name of the caller's token, which contains no NUL.
     pub name: Option<String>,
     pub role: Role,
-    /// The only miners whose jobs it may see, submit and cancel.
+    /// If set, the only miners whose jobs the caller may see, submit and cancel.
     pub miners: Option<Vec<u64>>,
 }
 
 impl Identity {
-    /// Of a token with no name, and of every call to a service with no tokens.
+    /// The identity of a token with no name, and of every call to a service with no tokens.
     pub const UNNAMED: Self = Self { name: None, role: Role::Admin, miners: None };
 
     pub fn is_limited(&self) -> bool {
@@ -35,7 +35,7 @@ impl Identity {
         self.covers(job.miner())
     }
 
-    /// Whether it may touch every job that `other` may.
+    /// Whether this identity's miners include all of `other`'s.
     pub fn has_miners_of(&self, other: &Self) -> bool {
         match &other.miners {
             Some(miners) => miners.iter().all(|&miner| self.covers(Some(miner))),
@@ -47,7 +47,8 @@ impl Identity {
         self.miners.as_ref().is_none_or(|own| miner.is_some_and(|miner| own.contains(&miner)))
     }
 
-    /// The miners of a listing that asks for `asked`, or with `None` for every miner.
+    /// Restricts the miners that a listing asks for to those that this identity may see. `None` means
+    /// every miner.
     pub fn narrow(&self, asked: Option<Vec<u64>>) -> Option<Vec<u64>> {
         match asked {
             Some(asked) => {
@@ -69,8 +70,9 @@ impl Identity {
         }
     }
 
-    /// An idempotency key as the store keeps it. A header holds no NUL, so a name's keys differ from
-    /// every other name's, and from those of the unnamed, which stay as they are.
+    /// Prefixes an idempotency key with the token's name and a NUL, for the store. A header holds no NUL,
+    /// so one name's keys differ from every other name's, and from unnamed callers' keys, which get no
+    /// prefix.
     pub(super) fn own_key(&self, key: &[u8]) -> Vec<u8> {
         match &self.name {
             Some(name) => [name.as_bytes(), &[0], key].concat(),

@@ -30,11 +30,11 @@ use crate::{
 };
 
 const WINNING_PLACES: usize = 64;
-/// Between two tries at taking the job of a caller who waits.
+/// The pause between attempts to accept a patient submission.
 const PATIENT_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-/// What a message in another format than JSON holds.
+/// A request decoded from a format other than JSON.
 pub struct Decoded {
     pub request: Request,
     /// The request as JSON, which is the form that the store keeps.
@@ -47,7 +47,7 @@ pub enum Format {
     Json {
         idempotency_key: Option<Vec<u8>>,
     },
-    /// The function blocks.
+    /// Another format, with the blocking function that decodes it.
     Other(fn(Bytes, &Remarks) -> Result<Decoded, Invalid>),
 }
 
@@ -57,22 +57,22 @@ pub struct Submission {
     pub body: Body,
     pub format: Format,
     pub repeats: RepeatRule,
-    /// Whether its caller waits for the proof, and takes any error for a lasting one. It is then held
-    /// for as long as the service cannot take it.
+    /// Whether the caller waits for the proof, and would take any error as permanent. Its call is then
+    /// held until the service can accept the job.
     pub is_patient: bool,
 }
 
-/// A submission's request as the store is to keep it.
+/// A submission's request, in the form that the store keeps.
 struct Upload {
     json: Bytes,
     checksum: u32,
     fingerprint: Option<Fingerprint>,
-    /// Decoding a message has parsed it already.
+    /// The parsed request, if decoding the message has already produced it.
     parsed: Option<Request>,
 }
 
 impl Upload {
-    /// It blocks.
+    /// Converts a body to JSON, and computes its checksum and fingerprint. Blocks.
     fn new(
         body: Bytes,
         format: Format,
@@ -104,7 +104,7 @@ pub struct Intake {
 }
 
 impl Intake {
-    /// A place for a body to arrive in.
+    /// An empty body, to which an upload's bytes are appended as they arrive.
     pub fn new_body(&self, kind_of_head: KindOfHead) -> Arriving {
         let places = (self.queue.store.spool.clone(), &self.admission.bodies);
         // A fleet keeps no request in the spool, so there is no need to depend on its disk.
@@ -112,7 +112,7 @@ impl Intake {
         Arriving::new(places, avoids_spool, kind_of_head, self.runner.expect_job())
     }
 
-    /// Waits for the memory in which to unpack the start of a body, up to the size of a small one.
+    /// Waits for the memory to unpack the first [`LARGE_BODY_BYTES`] of a body.
     pub async fn memory_to_unpack_start(
         &self,
         class: Class,
@@ -138,7 +138,7 @@ impl Intake {
         remarks: Arc<Remarks>,
     ) -> Result<Job, ServiceError> {
         for attempt in 0u64.. {
-            // A task of its own, so that a job which is stored also runs if the caller hangs up.
+            // Spawned, so that a job which gets stored also runs if the caller hangs up.
             let accept =
                 self.clone().accept(id, identity.clone(), submission.clone(), remarks.clone());
             let accepted = tokio::spawn(accept.in_current_span()).await;
@@ -157,7 +157,7 @@ impl Intake {
             while self.runner.is_draining() || self.queue.store.fault().is_some() {
                 sleep(PATIENT_PAUSE / 8).await;
             }
-            // A try that gave no answer may have stored it after all.
+            // An attempt that got no answer from the store may have stored the job after all.
             if let Ok(Some(job)) = self.queue.job(id, Duration::ZERO).await {
                 return Ok(job);
             }
@@ -185,7 +185,7 @@ impl Intake {
                 Arc::new(move |job: &Job| provenance::may_repeat(&keys.states, job));
             Idempotency { fingerprint, repeats, is_of_our_keys }
         });
-        // A repeat of sealing needs no parsing, and is answered during a drain too.
+        // A repeated sealing submission needs no parsing, and is answered during a drain too.
         if let Some(idempotency) = idempotency.as_ref().filter(|_| class == Class::Sealing)
             && let Some(earlier) = self.queue.earlier(idempotency).await?
         {
@@ -242,7 +242,7 @@ impl Intake {
         max_waiting: usize,
     ) -> Result<Job, ServiceError> {
         match submitted {
-            // The token may have lost the miner of an earlier job since.
+            // The token may no longer cover the miner of the earlier job that this submission repeats.
             Submitted::Job(job) => identity.check_submission(&job).map(|()| *job),
             Submitted::KeyReused => Err(ServiceError::KeyReused),
             Submitted::QueueFull { waiting } => {
@@ -253,8 +253,8 @@ impl Intake {
         }
     }
 
-    /// Parses the upload, unless that is done, and refuses what could never be proved. `class` is
-    /// the one that its body has waited in.
+    /// Parses the upload if it is not parsed yet, and makes its job, or refuses one that could never be
+    /// proved. `class` is the class that the body has waited in.
     async fn check(
         &self,
         id: Uuid,
@@ -317,7 +317,8 @@ impl Intake {
         Ok((job, statement))
     }
 
-    /// The last tenth of the queue is kept for PoSt, and WinningPoSt has places beyond it.
+    /// How many jobs may be waiting before one of `class` is refused. The last tenth of the queue is kept
+    /// for PoSt, and WinningPoSt has extra places beyond the limit.
     fn max_waiting(&self, class: Class) -> usize {
         match class {
             Class::Sealing => self.max_queued - self.max_queued / 10,

@@ -40,7 +40,7 @@ pub struct Metrics {
     denied: Family<Labels, Counter>,
     setbacks: Family<Labels, Counter>,
     miners: MinerCounts,
-    /// When jobs have lately succeeded, from the oldest.
+    /// When each recent job succeeded, oldest first.
     successes: Mutex<VecDeque<Instant>>,
 }
 
@@ -88,7 +88,7 @@ impl Metrics {
         }
     }
 
-    /// It also forgets the earlier ones.
+    /// How many jobs have succeeded in the last hour. Also forgets older successes.
     pub fn proofs_last_hour(&self) -> usize {
         let successes = &mut *self.successes.lock();
         let old = successes.partition_point(|time| time.elapsed() > Duration::from_hours(1));
@@ -112,7 +112,7 @@ impl Metrics {
         self.denied.get_or_create(&labels).inc();
     }
 
-    /// How many jobs have ended so, since the start.
+    /// How many jobs have ended with `status` since this process started.
     pub fn ended(&self, status: JobStatus) -> u64 {
         let labels = |kind: &Kind| vec![("kind", name(kind)), ("status", name(status))];
         let counters =
@@ -120,7 +120,7 @@ impl Metrics {
         counters.map(|counter| counter.get()).sum()
     }
 
-    /// In the OpenMetrics text format.
+    /// Encodes all the metrics in the OpenMetrics text format.
     pub fn encode(&self, status: &Status, identity: &Identity) -> Result<String, std::fmt::Error> {
         let mut now = Registry::with_prefix("proofd");
         let gauges = [

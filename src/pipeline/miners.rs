@@ -10,23 +10,25 @@ use crate::{
     queue::{Class, Job, JobStatus},
 };
 
-/// Each miner is up to eight series in Prometheus, so later ones are counted together.
+/// How many miners get metrics of their own. Each takes up to eight series in Prometheus, so later ones
+/// are counted together.
 const MOST_MINERS: usize = 200;
-/// A proof market brings the sealing of any number of strangers. It leaves the other places to the
-/// miners that make PoSts, which are the provider's own.
+/// A sealing job adds its miner only while fewer than this many are listed. A proof market brings sealing
+/// for any number of strangers, and the other places are kept for miners that make PoSts, which are the
+/// provider's own.
 const MOST_SEALING_MINERS: usize = 100;
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
     pub proofs: u64,
-    /// With the jobs that failed or were cancelled.
+    /// The provers' time on the jobs, including those that failed or were cancelled.
     pub prove_ms: u64,
 }
 
 #[derive(Default)]
 struct Tallies {
     named: HashMap<u64, HashMap<Kind, Tally>>,
-    /// Of the miners that found no place, and of updates that name no miner.
+    /// The combined tallies of the miners beyond the limit, and of SnapDeals that name no miner.
     others: HashMap<Kind, Tally>,
 }
 

@@ -16,20 +16,20 @@ use crate::{
 /// What a caller of `/readyz` is about to send.
 #[derive(Clone, Copy)]
 pub enum ReadyFor {
-    /// Any job, and it wants nothing to be wrong.
+    /// Any job, and the caller wants nothing at all to be wrong.
     Everything,
-    /// Any job that can be proved, as a load balancer does that must not keep PoSts away.
+    /// Any job that can be proved. This suits a load balancer, which must not keep PoSts away.
     Anything,
-    /// A job of this kind, and of this size or else of any.
+    /// A job of this kind, and of this sector size if one is given.
     Kind(Kind, Option<SectorSize>),
 }
 
-/// What each circuit's jobs wait for, as far as that has been asked.
+/// A cache of what each circuit's jobs wait for, filled on demand.
 #[derive(Default)]
 struct Obstacles(HashMap<Circuit, Option<Fault>>);
 
 impl Service {
-    /// Of the data disk, the database and the keys' disk.
+    /// The current faults of the data disk, the database and the keys' disk.
     pub fn faults(&self) -> Vec<Fault> {
         let store = &self.queue.store;
         let mut faults: Vec<_> =
@@ -77,7 +77,7 @@ impl Service {
         Some(Dependency::Prover.fault(format_args!("{} is preloading keys", prover.status.name)))
     }
 
-    /// Fails if such a job would not be taken, or would wait for more than its turn.
+    /// Fails if the job that `purpose` describes would be refused, or would wait for more than its turn.
     pub fn readiness(&self, purpose: ReadyFor) -> Result<(), ServiceError> {
         let all: Vec<Circuit> = Circuit::all().collect();
         let fault = match purpose {
@@ -132,7 +132,7 @@ impl Service {
         obstacles.0.entry(circuit).or_insert_with(|| self.provers.obstacle(circuit)).clone()
     }
 
-    /// The jobs as clients are to see them. The `setback` of each says what it waits for now.
+    /// The jobs as clients see them, with each one's `setback` set to what it waits for now.
     pub fn shown(&self, jobs: Vec<Job>) -> Vec<Job> {
         let (mut obstacles, stranded) = (Obstacles::default(), self.queue.stranded_in_fleet());
         let show = |mut job: Job| {
@@ -156,7 +156,7 @@ impl Service {
         jobs.into_iter().map(show).collect()
     }
 
-    /// For each key, the waiting jobs that no prover can take, here or in the fleet.
+    /// How many waiting jobs no prover can take, here or in the fleet, for each key.
     pub(super) fn stranded(&self) -> BTreeMap<String, usize> {
         let (mut obstacles, mut stranded) = (Obstacles::default(), self.queue.stranded_in_fleet());
         for job in self.queue.waiting_here() {

@@ -18,9 +18,9 @@ const DETAIL_BYTES: usize = 1000;
 pub struct Refusal {
     #[schema(value_type = String, format = DateTime)]
     pub at: Timestamp,
-    /// Null if the request was not read that far.
+    /// The kind of proof asked for. Null if the request was not read that far.
     pub kind: Option<Kind>,
-    /// The problem's code.
+    /// The error's code, as in a problem's `code`.
     pub code: String,
     pub detail: String,
 }
@@ -38,13 +38,13 @@ impl Refusal {
         Self { at: Timestamp::now(), kind, code: reason.code().into(), detail }
     }
 
-    /// As the log and the metrics give it.
+    /// The kind's name in the log and the metrics, or `unknown`.
     pub(super) fn kind_name(&self) -> String {
         self.kind.map_or("unknown".into(), name)
     }
 }
 
-/// The latest, from the newest.
+/// The most recent refusals, newest first.
 #[derive(Default)]
 pub struct Refusals(Mutex<VecDeque<Refusal>>);
 

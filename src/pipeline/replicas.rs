@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::{Replica, Service};
 use crate::{health::Fault, provers::Provers, queue::Queue};
 
-/// In a fleet it never returns.
+/// Keeps publishing this replica's provers to the fleet. Returns at once for a single service, and never
+/// in a fleet.
 pub async fn keep_reporting(queue: Arc<Queue>, provers: Arc<Provers>) {
     let report = || {
         let replica = Replica {
@@ -20,8 +21,8 @@ pub async fn keep_reporting(queue: Arc<Queue>, provers: Arc<Provers>) {
 }
 
 impl Service {
-    /// The replicas that have reported lately, by name. During an upgrade, that leaves out any whose
-    /// report this release cannot read.
+    /// The replicas that have reported recently, sorted by name. During an upgrade, any whose report this
+    /// release cannot read is left out.
     pub async fn replicas(&self) -> Result<Vec<Replica>, Fault> {
         let read = |(report, is_this): (String, bool)| {
             Some(Replica { is_this, ..serde_json::from_str(&report).ok()? })

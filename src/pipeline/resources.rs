@@ -80,7 +80,7 @@ impl<'a> Ticket<'a> {
         Self { id: claim.job().id, rank: claim.rank.clone(), claim: Some(claim), tested: None }
     }
 
-    /// The canary goes the way of a WinningPoSt, behind every real one.
+    /// A canary's ticket, which ranks as a WinningPoSt behind every real one.
     pub fn of_canary(id: Uuid, prover: usize) -> Self {
         let rank = Rank::new(Class::Winning, Priority::Critical, None, i64::MAX);
         Self { id, rank, claim: None, tested: Some(prover) }
@@ -107,12 +107,12 @@ pub async fn stage<T>(
     value
 }
 
-/// A job's work on other threads, which goes on when the job is cancelled.
+/// Tracks a job's work on other threads, which keeps running if the job is cancelled.
 #[derive(Default)]
 pub struct Threads(TaskTracker);
 
 impl Threads {
-    /// As [`compute`].
+    /// Runs `work` with [`compute`], and tracks it until it ends.
     pub async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,

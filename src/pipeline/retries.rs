@@ -24,14 +24,14 @@ const VERIFIER_TRIES: u32 = 3;
 /// Why one of a circuit's keys gave no proof.
 enum NoProof {
     Failed(Failure),
-    /// A prover met this fault, and might not with the other key.
+    /// A prover met this fault, which it might not meet with the circuit's other key.
     Proving(Fault),
     /// The verifier cannot run, whichever key has made the proof.
     Verifying(Fault),
     /// Every attempt was rejected.
     Rejected {
         provers: BTreeSet<usize>,
-        /// Whether the last two gave the same answers, as a damaged key does.
+        /// Whether the last two attempts gave the same answers, as they do with a damaged key.
         repeats: bool,
     },
 }
@@ -49,7 +49,7 @@ fn provers_of(answers: &[Done]) -> BTreeSet<usize> {
     answers.iter().map(|done| done.prover).collect()
 }
 
-/// An admitted job, or a canary.
+/// The proving of an admitted job, or of a canary.
 pub struct Proving<'a> {
     pub resources: &'a Resources,
     pub ticket: &'a Ticket<'a>,
@@ -57,7 +57,7 @@ pub struct Proving<'a> {
 }
 
 impl Proving<'_> {
-    /// A job's statement. `parsed` spares reading the stored request.
+    /// Returns a job's statement: `parsed` if it is given, or else the stored request, read and parsed.
     pub async fn statement(
         &self,
         claim: &Claim,
@@ -84,7 +84,7 @@ impl Proving<'_> {
         self.with_either_key(&statement, need).await
     }
 
-    /// Tries the derived key and then the public key, as far as the circuit has them.
+    /// Proves with the derived key and then, if that fails, the public key, as far as the circuit has them.
     async fn with_either_key(
         &self,
         statement: &Arc<dyn Statement>,
@@ -120,8 +120,8 @@ impl Proving<'_> {
             NoProof::Failed(failure) => return Err(failure.into()),
             NoProof::Proving(fault) => states.with_remedy(circuit, fault),
             NoProof::Verifying(fault) => fault,
-            // A derived key has no digest to go by. A canary runs on one prover, so its failure must
-            // not stop the key on the others.
+            // A derived key has no digest to check it against. A canary runs on one prover, so its
+            // failure must not stop the others from using the key.
             NoProof::Rejected { repeats: true, .. }
                 if states.is_derived_alone(circuit) && self.ticket.tested.is_none() =>
             {
@@ -150,10 +150,10 @@ impl Proving<'_> {
         Err(fault.into())
     }
 
-    /// A rejected proof is made again on one prover alone, then on a second, then on the first
-    /// again. Only a prover that has gone wrong by itself reads the key afresh. A task's answer is
-    /// the same on every sound prover, so the proof that is accepted shows whose answers were wrong,
-    /// and a wrong answer that repeats comes from the key.
+    /// Proves and verifies with one key. A rejected proof is made again on one prover alone, then on a
+    /// second, then on the first again. A prover reloads the key only once a wrong answer is known to be
+    /// its own. A task's answer is the same on every sound prover, so the accepted proof shows whose
+    /// answers were wrong, and a wrong answer that repeats comes from the key.
     async fn with_key(
         &self,
         statement: &Arc<dyn Statement>,
@@ -237,25 +237,25 @@ impl Proving<'_> {
                 }
             }
         }
-        // A canary uses too little of a GPU to show that it is sound.
+        // A canary uses too little of a GPU to show that the GPU is sound.
         if self.ticket.tested.is_none() {
             sound.into_iter().for_each(|prover| provers.credit(prover));
         }
     }
 
-    /// The proof, if upstream's verifier accepts it. An error is that the verifier cannot run, which
-    /// says nothing of the proof.
+    /// Returns the proof if upstream's verifier accepts it, and `None` if it is rejected. An error means
+    /// that the verifier cannot run, which says nothing of the proof.
     async fn verify(
         &self,
         statement: &Arc<dyn Statement>,
         key: KeyId,
         proofs: Vec<u8>,
     ) -> Result<Option<Vec<u8>>, Fault> {
-        // Upstream's verifier uses the pool that it is called in, and the global one may be busy
-        // with a WindowPoSt's.
+        // Upstream's verifier uses the thread pool that it is called in, and the global pool may be busy
+        // verifying a WindowPoSt.
         let is_winning = statement.circuit().kind == Kind::WinningPost;
         let pool = is_winning.then(|| self.resources.pool(&self.ticket.rank));
-        // Upstream's errors hide their causes, so each may be a shortage that passes.
+        // Upstream's errors hide their causes, so any of them may be a temporary shortage.
         let mut tries_left = VERIFIER_TRIES;
         loop {
             tries_left -= 1;

@@ -32,13 +32,14 @@ use crate::{
     queue::{Claim, Claimant, Class, JobState, JobStatus, Offer, OfferedKey, Queue, key_name},
 };
 
-/// How often it looks whether something that jobs waited for has been mended.
+/// How often the runner checks whether a fault that jobs waited for has passed.
 const HEALTH_PERIOD: Duration = Duration::from_millis(250);
-/// How long the answer to a submission waits for the claim that spares parsing it again.
+/// How long the answer to a submission waits for this replica to claim the job, which spares parsing it
+/// again.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(1);
 const DRAIN_PERIOD: Duration = Duration::from_millis(50);
 
-/// What intake has of a job that this replica may claim at once.
+/// What intake passes to the runner for a job that this replica may claim at once.
 struct Handover {
     statement: Box<dyn Statement>,
     span: Span,
@@ -49,19 +50,19 @@ pub struct Runner {
     resources: Arc<Resources>,
     metrics: Arc<Metrics>,
     handovers: Mutex<HashMap<Uuid, Handover>>,
-    /// The jobs that it holds, the submissions that are being checked, and the bodies that may be PoSts'.
+    /// Tracks what a drain waits for: claimed jobs, submissions being checked, and bodies that may be PoSts'.
     tasks: TaskTracker,
-    /// From then on it takes only PoSts.
+    /// Cancelled when a drain begins. The runner then takes only PoSts.
     draining: CancellationToken,
-    /// While this is true it starts only PoSts.
+    /// While this is true, the runner starts only PoSts.
     sealing_paused: watch::Sender<bool>,
-    /// From then on it claims nothing.
+    /// Cancelled when the service stops. The runner then claims nothing.
     stopped: CancellationToken,
     pub proof_times: ProofTimes,
 }
 
 impl Runner {
-    /// Claims the jobs that wait already, and then others as they come.
+    /// Starts a runner, which claims the jobs that already wait, and then others as they come.
     pub async fn start(
         queue: Arc<Queue>,
         resources: Arc<Resources>,
@@ -87,7 +88,7 @@ impl Runner {
         runner
     }
 
-    /// Claims what it has room for, and waits a little for that.
+    /// Claims the jobs that this replica has room for, and waits up to [`CLAIM_PATIENCE`] for the claims.
     async fn claim_now(self: &Arc<Self>) {
         let own = self.clone();
         let claims =
@@ -95,7 +96,7 @@ impl Runner {
         let _ = timeout(CLAIM_PATIENCE, claims).await;
     }
 
-    /// Has waiting jobs tried as soon as a fault has passed or a key's file has changed. Never returns.
+    /// Retries waiting jobs as soon as a fault has passed or a key's file has changed. Never returns.
     async fn watch_health(self: Arc<Self>) {
         let (provers, store) = (&self.resources.provers, &self.queue.store);
         let look = || (store.fault().is_none(), self.provable(), provers.keys.states.changes());
@@ -122,8 +123,8 @@ impl Runner {
         }
     }
 
-    /// Awaits the storing of a new job. If this replica can claim it at once, it runs in the current
-    /// span, and its request is not parsed again.
+    /// Awaits `storing`, which stores a new job. If this replica can claim the job at once, the job runs
+    /// in the current span, and its request is not parsed again.
     pub async fn receive<T>(
         self: &Arc<Self>,
         id: Uuid,
@@ -151,7 +152,7 @@ impl Runner {
         self.proof_times.mean(waiting) * jobs as u32 / self.resources.provers.count() as u32
     }
 
-    /// Starts no further job but PoSts. Returns when it has no job and no submission, and a stop
+    /// Stops starting sealing jobs. Returns when this replica has no job and no submission, and a stop
     /// would lose no PoSt.
     pub async fn drain(self: &Arc<Self>) {
         self.draining.cancel();
@@ -166,7 +167,7 @@ impl Runner {
         }
     }
 
-    /// Sealing jobs that have started go on, and the others wait in the queue.
+    /// Pauses or resumes sealing. During a pause, started jobs go on, and the others wait in the queue.
     pub fn set_sealing_paused(&self, paused: bool) {
         self.sealing_paused.send_replace(paused);
     }
@@ -188,7 +189,7 @@ impl Runner {
         self.stopped.cancel();
     }
 
-    /// Keeps a drain from ending, while a submission may yet become a job.
+    /// Returns a token that keeps a drain from ending, to hold while a submission may yet become a job.
     pub fn expect_job(&self) -> TaskTrackerToken {
         self.tasks.token()
     }
@@ -200,7 +201,7 @@ impl Runner {
         known.filter(|&circuit| provers.obstacle(circuit).is_none()).collect()
     }
 
-    /// The least urgent class that it starts now.
+    /// The least urgent class of job that this replica starts now.
     pub fn least_class(&self) -> Class {
         if self.is_draining() || self.is_sealing_paused() { Class::Window } else { Class::Sealing }
     }
@@ -247,8 +248,8 @@ impl Runner {
         info!(total_ms = job.timings.total_ms, "succeeded");
     }
 
-    /// `parsed` is kept only if the job is admitted at once: a waiting job holds no memory. There
-    /// is no proof if the job is to go back to the queue.
+    /// Admits a claimed job and proves it. Returns `None` if the job is to go back to the queue. `parsed`
+    /// is kept only if the job is admitted at once, since a waiting job must hold no memory.
     async fn prove<'a>(
         &'a self,
         claim: &Claim,
@@ -269,7 +270,7 @@ impl Runner {
             biased;
             () = self.closed_to(claim.rank.class()) => return Ok(None),
             admitted = admission.instrument(debug_span!("queue")) => {
-                // It fitted when it was accepted, so another replica or a higher limit can take it.
+                // The job fitted when it was accepted, so another replica or a higher limit can take it.
                 Some(admitted.map_err(|too_large| Dependency::Host.fault(too_large))?)
             }
         };

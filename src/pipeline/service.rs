@@ -48,7 +48,7 @@ pub struct Limits {
     pub job_bytes: u64,
     /// The host memory for arriving bodies, and for the requests of PoSts.
     pub body_bytes: u64,
-    /// Between two sample WinningPoSts of a prover and a key. Zero is never.
+    /// The time between canaries, for each prover and key. Zero turns them off.
     pub canary_interval: Duration,
     pub max_queued: usize,
     /// How long a job can be read after it ends.
@@ -63,7 +63,7 @@ pub struct Service {
     pub metrics: Arc<Metrics>,
     refusals: Refusals,
     denials: Denials,
-    /// Each submission holds a token of this until its answer.
+    /// Counts the submissions under way: each holds a token until it is answered.
     uploads: TaskTracker,
     admission: Arc<Admission>,
     pub(super) runner: Arc<Runner>,
@@ -119,7 +119,8 @@ impl Service {
     }
 
     /// Makes a job of the submission that `receive` gives, or else records the refusal. The job
-    /// continues the trace in `parent`. `receive` also returns a guard, which is held until the answer.
+    /// continues the trace in `parent`. `receive` also returns a guard, which is held until the job is
+    /// stored or refused.
     pub async fn submit<E: Reason>(
         &self,
         identity: Arc<Identity>,
@@ -141,18 +142,19 @@ impl Service {
         })
     }
 
-    /// Records a call that was not let in.
+    /// Records a denied call, for the metrics, the status and the log.
     pub fn note_denial(&self, denial: Denial) {
         self.metrics.count_denial(&denial);
         self.denials.note(denial);
     }
 
-    /// As [`Self::shown`].
+    /// One job as clients see it. See [`Self::shown`].
     pub fn show(&self, job: Job) -> Job {
         self.shown(vec![job]).remove(0)
     }
 
-    /// The job, as soon as it has ended or `wait` is up. `None` also if it is not `identity`'s to see.
+    /// Returns the job once it has ended or `wait` is up. `None` if there is no such job, or `identity`
+    /// may not see it.
     pub async fn job(
         &self,
         identity: &Identity,
@@ -167,7 +169,8 @@ impl Service {
         Ok(job.map(|job| self.show(job)))
     }
 
-    /// The job and its changes, if it is `identity`'s to see. Each is yet to be passed to [`Self::show`].
+    /// Watches a job's changes, if `identity` may see it. Pass each value through [`Self::show`] before a
+    /// client gets it.
     pub async fn follow(
         &self,
         identity: &Identity,
@@ -192,7 +195,7 @@ impl Service {
         Ok((self.shown(jobs.into_iter().map(current).collect()), next))
     }
 
-    /// Ends a job that `identity` may see, unless it has ended already, and returns it.
+    /// Cancels a job that `identity` may see, unless it has ended already, and returns it.
     pub async fn cancel(&self, identity: &Identity, id: Uuid) -> Result<Option<Job>, Fault> {
         match self.job(identity, id, Duration::ZERO).await? {
             Some(job) if !job.has_ended() => {
@@ -203,13 +206,13 @@ impl Service {
         }
     }
 
-    /// While sealing is paused, its jobs are accepted and wait.
+    /// Pauses or resumes sealing. During a pause, sealing jobs are still accepted, and wait.
     pub fn set_sealing_paused(&self, identity: &Identity, paused: bool) {
         info!(caller = identity.name, "{} sealing", if paused { "pausing" } else { "resuming" });
         self.runner.set_sealing_paused(paused);
     }
 
-    /// `None` if there is no such prover.
+    /// Pauses or resumes a prover, and returns its status. `None` if there is no such prover.
     pub fn set_prover_paused(
         &self,
         identity: &Identity,
@@ -225,7 +228,7 @@ impl Service {
         Some(status)
     }
 
-    /// From now on takes and starts only PoSts. Returns at the first moment with no job to run.
+    /// Accepts and starts only PoSts from now on. Returns at the first moment with no job to run.
     pub async fn drain(&self) {
         self.runner.drain().await;
     }
@@ -234,7 +237,7 @@ impl Service {
         self.runner.is_draining()
     }
 
-    /// Queues the jobs that still run again, for another replica or the next start.
+    /// Stops claiming jobs, and requeues those that still run, for another replica or the next start.
     pub async fn leave(&self) {
         self.runner.stop();
         let withdraw = timeout(HAND_BACK_TIME, self.queue.store.withdraw_report());
@@ -294,7 +297,8 @@ impl Service {
         }
     }
 
-    /// A limited identity gets no refusals or denials, which name other miners' sectors and clients.
+    /// The status as `identity` may see it. A token limited to some miners gets no refusals or denials,
+    /// which name other miners' sectors and clients.
     pub fn status_for(&self, identity: &Identity) -> Status {
         let mut status = self.status();
         status.refusals.retain(|_| !identity.is_limited());
@@ -302,7 +306,7 @@ impl Service {
         status
     }
 
-    /// For those of `jobs` that wait, unless the store is slow to say.
+    /// The forecasts of the waiting jobs among `jobs`. Empty if the store is slow to list the queue.
     pub async fn forecasts(&self, jobs: &[Job]) -> HashMap<Uuid, Forecast> {
         let waiting = jobs.iter().filter(|job| job.status() == JobStatus::Queued);
         let waiting: HashSet<Uuid> = waiting.map(|job| job.id).collect();
@@ -326,7 +330,7 @@ impl Service {
         forecasts.filter(|(id, _)| waiting.contains(id)).collect()
     }
 
-    /// The metrics, in the OpenMetrics text format. Of the miners, they have those that `identity` may see.
+    /// The metrics, in the OpenMetrics text format, with only the miners that `identity` may see.
     pub fn metrics_text(&self, identity: &Identity) -> String {
         self.metrics.encode(&self.status(), identity).expect("a string takes any text")
     }

@@ -13,11 +13,11 @@ pub struct Status {
     /// The program's version.
     #[schema(example = "0.2.0")]
     pub version: String,
-    /// Its name in a fleet. Null for a single service.
+    /// This replica's name in its fleet. Null for a single service.
     pub replica: Option<String>,
-    /// Whether it accepts development keys, whose proofs the network does not.
+    /// Whether the service accepts development keys, whose proofs the network rejects.
     pub dev_params: bool,
-    /// What it proves on: `cuda` or `cpu`.
+    /// What the service proves on: `cuda` or `cpu`.
     #[schema(example = "cuda")]
     pub backend: String,
     /// The jobs that have succeeded in this process in the last hour.
@@ -30,30 +30,30 @@ pub struct Status {
     pub sealing_paused: bool,
     /// The host memory that jobs share.
     pub job_budget_bytes: u64,
-    /// How much of it is taken.
+    /// How much of `job_budget_bytes` is in use.
     pub job_used_bytes: u64,
-    /// What the service and its workers have resident, and the witnesses that they share.
+    /// The resident memory of the service and its workers, plus the witnesses that they share.
     pub host_bytes: Option<u64>,
-    /// The sum of the peaks of those.
+    /// The sum of the peaks of each part of `host_bytes`.
     pub peak_host_bytes: Option<u64>,
     pub provers: Vec<ProverStatus>,
     /// Each kind and sector size that has or has had a key here. No other can be proved.
     pub keys: Vec<KeyStatus>,
-    /// `queued`, for each kind.
+    /// The `queued` jobs, counted by kind.
     pub queued_by_kind: BTreeMap<String, usize>,
-    /// The waiting jobs that no prover can take, here or in the fleet, by key, such as `porep:32GiB`.
+    /// How many waiting jobs no prover can take, here or in the fleet, for each key, such as `porep:32GiB`.
     pub stranded: BTreeMap<String, usize>,
     /// What is wrong with the data disk, the keys' disk and the database.
     pub faults: Vec<Fault>,
-    /// The PoSts that, as they stand, are only in this process's memory.
+    /// How many PoSts have their current state only in this process's memory.
     pub volatile_posts: usize,
     /// The host memory that arriving bodies and the requests of PoSts take.
     pub body_bytes: u64,
     /// Submissions whose bodies are arriving, or wait to be checked.
     pub uploads: usize,
-    /// The last submissions that this process refused, from the newest.
+    /// The last submissions that this process refused, newest first.
     pub refusals: Vec<Refusal>,
-    /// The calls that this process did not let in, from the latest.
+    /// The calls that this process denied, most recent first.
     pub denials: Vec<Denial>,
 }
 
@@ -62,9 +62,9 @@ pub struct KeyStatus {
     pub kind: Kind,
     #[schema(example = "32GiB")]
     pub sector_size: String,
-    /// Why its jobs cannot be proved here. Null if they can.
+    /// Why jobs of this kind and sector size cannot be proved here. Null if they can.
     pub fault: Option<String>,
-    /// Whether its jobs are proved with a derived key.
+    /// Whether jobs of this kind and sector size are proved with a derived key.
     pub derived: bool,
     /// What a derived key would save, and the command that makes one. Null if there is none to make.
     pub advice: Option<String>,
@@ -77,19 +77,19 @@ pub struct Replica {
     pub name: String,
     #[schema(example = "0.2.0")]
     pub version: String,
-    /// Whether it is the replica that has answered.
+    /// Whether this is the replica that answered the request.
     pub is_this: bool,
     pub provers: Vec<ProverStatus>,
 }
 
-/// A figure of `/proc/PID/status`.
+/// Reads a size from `/proc/PID/status`, such as `VmRSS:`, in bytes.
 fn process_bytes(pid: u32, field: &str) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
     Some(kib.trim().parse::<u64>().ok()? << 10)
 }
 
-/// Such a figure, summed over the service and its provers' workers.
+/// A size from `/proc/PID/status`, summed over the service and its provers' workers.
 pub(super) fn all_processes_bytes(provers: &[ProverStatus], field: &str) -> Option<u64> {
     let workers = provers.iter().filter_map(|prover| process_bytes(prover.pid?, field));
     Some(process_bytes(process::id(), field)? + workers.sum::<u64>())

@@ -31,7 +31,7 @@ pub fn job_span(parent: Context, id: Uuid, caller: Option<&str>) -> Span {
     span
 }
 
-/// Says in a job's span, and so in its lines of the log, what the job is for.
+/// Records what a job is for in its span, and so in its log lines.
 pub fn describe(span: &Span, job: &Job) {
     let Subject { registered_proof, sector_number, partition_index, request_id } = &job.subject;
     record_all!(
@@ -48,7 +48,8 @@ pub fn context_of(span: &Span) -> SpanContext {
     span.context().span().span_context().clone()
 }
 
-/// The span of a job that another process accepted: a child of the span that it had there.
+/// The span of a job that is claimed after its submission's span has gone, as when another process
+/// accepted it: a child of that earlier span.
 pub fn resumed_span(job: &Job) -> Span {
     let trace = TraceId::from_hex(&job.trace_id).unwrap_or(TraceId::INVALID);
     let span = SpanId::from_hex(&job.span_id).unwrap_or(SpanId::INVALID);
