@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-/// A job that kills its worker is one strike, so it cannot take a sound GPU out of service.
+/// How many strikes set a prover aside. A job that kills its worker is one strike, so it cannot take a
+/// sound GPU out of service.
 const STRIKES: usize = 3;
 /// How many verified proofs take one strike away.
 const PROOFS_PER_STRIKE: usize = 10;
@@ -21,7 +22,8 @@ pub enum ProverState {
     Preloading,
     Ready,
     Restarting,
-    /// Other programs hold so much of its GPU's memory that no worker can start. It is tried every second.
+    /// Other programs hold so much of the GPU's memory that no worker can start. A start is tried every
+    /// second.
     AwaitingMemory,
     /// The prover has failed too often, or its worker does not end. It is tried again later.
     SetAside,
@@ -38,7 +40,7 @@ impl ProverState {
     }
 }
 
-/// A prover, as of its last task, or of the last second on a GPU.
+/// A prover's status, as of its last task or, on a GPU, of the last second.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
 pub struct ProverStatus {
     pub name: String,
@@ -47,36 +49,37 @@ pub struct ProverStatus {
     pub pid: Option<u32>,
     pub restarts: u64,
     pub last_fault: Option<String>,
-    /// The circuits whose keys it holds.
+    /// The circuits whose keys the prover has loaded.
     pub resident_keys: Vec<String>,
-    /// Why its last sample WinningPoSt failed. Null if that was verified, or none has been made.
+    /// Why the prover's last canary, a sample WinningPoSt, failed. Null if it was verified, or none has
+    /// been made.
     pub canary_fault: Option<String>,
-    /// The most that it may ever use of its device's memory, by the device's size and its limit.
+    /// The most device memory that the prover may ever use, given the device's size and the configured limit.
     pub capacity_bytes: u64,
-    /// About what other programs, and other provers, hold of its GPU. Null on the CPU.
+    /// Roughly how much of the GPU's memory other programs and other provers hold. Null on the CPU.
     pub others_bytes: Option<u64>,
-    /// What it has set aside for keys and work.
+    /// The device memory that the prover has reserved for keys and work.
     pub reserved_bytes: u64,
     pub peak_reserved_bytes: u64,
-    /// What the driver reports in use on its GPU, by any process.
+    /// The memory that the driver reports in use on the GPU, by any process.
     pub device_used_bytes: Option<u64>,
-    /// Copied from the host to its device, since the start.
+    /// The bytes copied from the host to the device since the service started.
     pub uploaded_bytes: u64,
-    /// Spent proving, since the start.
+    /// The time spent proving since the service started.
     pub busy_ms: u64,
 }
 
 #[derive(Default)]
 pub struct Strikes {
-    /// The jobs that it has failed, and its failures outside any job, from the oldest.
+    /// The prover's strikes, oldest first: the job that it failed, or `None` for a fault outside any job.
     all: VecDeque<Option<Uuid>>,
-    /// How many of them have come since it last had a part in a verified proof.
+    /// How many strikes have come since the prover last had a part in a verified proof.
     in_a_row: usize,
     /// The prover's verified proofs since a strike came or went.
     proofs: usize,
-    /// Whether it has failed since it was last set aside.
+    /// Whether the prover has had a fault since [`Self::take_rest`] was last called.
     fresh: bool,
-    /// Whether it has had a part in a verified proof since its last fault.
+    /// Whether the prover has had a part in a verified proof since its last fault.
     has_proved: bool,
 }
 
@@ -111,8 +114,8 @@ impl Strikes {
         }
     }
 
-    /// How long it must be set aside now, if at all. Each further strike doubles it. A prover that
-    /// still proves between its faults is better than none, so its scattered
+    /// How long the prover must be set aside for its new strikes, if at all. Each further strike doubles
+    /// the time. A prover that still proves between its faults is better than none, so its scattered
     /// faults count only if another prover can stand in for it.
     pub fn take_rest(&mut self, has_stand_in: bool) -> Option<Duration> {
         let strikes = if has_stand_in { self.all.len() } else { self.in_a_row };

@@ -13,7 +13,8 @@ use crate::{
     timeline,
 };
 
-/// Makes a worker's lap a child of the current span. `tracing` cannot give a span times of our own.
+/// Records a stage that a worker has timed, as a child of the current span. It calls OpenTelemetry
+/// directly, since `tracing` cannot set a span's start and end times.
 pub fn record(job: Uuid, worker: usize, &Lap { stage, start, time }: &Lap) {
     let (name, query) = match stage {
         Stage::Upload => ("upload", None),

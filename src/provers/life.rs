@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::health::FIRST_REST;
 
-/// A driver frees even the largest card's memory well within this.
+/// How long a killed worker may take to exit. A driver frees even the largest card's memory well within this.
 const STOP_LIMIT: Duration = Duration::from_secs(10);
-/// Between two tries at a device whose memory other programs hold.
+/// The pause between attempts to start a worker on a device whose memory other programs hold.
 const ROOM_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub enum Life {
     Stopping {
         rest: Option<Duration>,
     },
-    /// The killed worker does not go, as when its GPU has fallen off the bus.
+    /// The killed worker does not exit, as when its GPU has fallen off the bus.
     Stuck {
         rest: Option<Duration>,
     },
@@ -38,22 +38,22 @@ pub enum Life {
 pub enum Event {
     Nothing,
     Started,
-    /// Other programs hold the memory that it needs to start.
+    /// Other programs hold the memory that the worker needs to start.
     NoRoom,
-    /// It cannot start, or it has died, hung or broken.
+    /// The worker cannot start, or has died, hung or broken.
     Lost,
-    /// Its process has ended.
+    /// The worker's process has exited.
     Gone,
 }
 
-/// What else a step goes by.
+/// The inputs of [`Life::step`] other than the event.
 #[derive(Clone, Copy, Default)]
 pub struct Facts {
     /// How long the prover has been in its state.
     pub elapsed: Duration,
     pub pause_is_asked: bool,
     pub has_calls: bool,
-    /// How long its new strikes would have it set aside.
+    /// How long the prover's new strikes would set it aside, if at all.
     pub rest: Option<Duration>,
     /// Whether a PoSt waits that no prover in service can take.
     pub post_waits: bool,
@@ -94,8 +94,8 @@ impl Life {
         }
     }
 
-    /// Since when a prover in this state has been trying in vain to have a worker, given the same
-    /// for its state before.
+    /// Since when a prover that enters this state has been trying in vain to start a worker. `before` is
+    /// the value for its previous state.
     pub fn trying_since(self, before: Option<Instant>, now: Instant) -> Option<Instant> {
         match self {
             Self::AwaitingRoom | Self::Serving | Self::Paused => None,

@@ -55,8 +55,8 @@ const STRAGGLER_TIME: Duration = Duration::from_secs(10);
 pub struct Settings {
     /// How long a worker may be silent about a task before it counts as hung.
     pub task_timeout: Duration,
-    /// The circuits whose keys stay loaded, as a WinningPoSt's does. Any other's goes after
-    /// `key_idle_timeout`.
+    /// The circuits whose keys stay loaded, as WinningPoSt keys do. Any other key is evicted once it has
+    /// been unused for `key_idle_timeout`.
     pub preload: Vec<Circuit>,
     pub key_idle_timeout: Duration,
     /// Where bellperson's lock files are, if other programs' PoSts may want the devices.
@@ -65,14 +65,14 @@ pub struct Settings {
 
 pub struct Provers {
     pub keys: Arc<WatchedKeys>,
-    /// As [`crate::worker::Device::backend`], which is the same for all.
+    /// The back end's name, from [`crate::worker::Device::backend`]. All provers have the same one.
     pub backend: &'static str,
     scheduler: Mutex<Scheduler>,
     preloads: Vec<Arc<Preload>>,
     key_idle_timeout: Duration,
 }
 
-/// While it lasts, a job's key is not evicted for a job of a lower rank.
+/// A guard that keeps a job's key from being evicted for a job of a lower rank.
 pub struct KeyHold<'a> {
     provers: &'a Provers,
     job: Uuid,
@@ -88,7 +88,8 @@ impl Drop for KeyHold<'_> {
 }
 
 impl Provers {
-    /// Returns once the provers have tried to start, and fails if none could.
+    /// Starts a prover for each launch. Returns once they have tried to start a worker, and fails if none
+    /// could.
     pub async fn start(
         launches: Vec<Launch>,
         keys: Arc<WatchedKeys>,
@@ -159,7 +160,8 @@ impl Provers {
         value
     }
 
-    /// The prover's supervisor does the rest. `None` if there is no such prover.
+    /// Asks a prover to pause or resume, which its supervisor carries out. Returns its status, or `None`
+    /// if there is no such prover.
     pub fn set_paused(&self, prover: usize, paused: bool) -> Option<ProverStatus> {
         self.change(|scheduler| {
             scheduler.slots.get_mut(prover)?.pause_is_asked = paused;
@@ -170,12 +172,13 @@ impl Provers {
         })
     }
 
-    /// While a PoSt waits for a prover, those that are set aside are tried again sooner.
+    /// Records whether a PoSt waits for a prover. While one does, provers that are set aside are retried
+    /// sooner.
     pub fn set_post_waits(&self, waits: bool) {
         self.scheduler.lock().post_waits = waits;
     }
 
-    /// Forgets the workers that a job has cost, once it has ended.
+    /// Forgets how many workers were lost under a job, once the job has ended.
     pub fn forget(&self, job: Uuid) {
         self.scheduler.lock().forget(job);
     }
@@ -235,7 +238,7 @@ impl Provers {
         self.change(|_| ());
     }
 
-    /// The provers that can hold a key: first those in service, and of those the ones that have it.
+    /// The provers that can hold a key: those in service first, and among them those that have it loaded.
     pub fn capable(&self, key: KeyId, need: Need) -> Vec<usize> {
         let scheduler = self.scheduler.lock();
         let mut capable: Vec<usize> = (0..scheduler.slots.len()).collect();
@@ -260,7 +263,7 @@ impl Provers {
         });
     }
 
-    /// The process id of a prover's worker, if that takes tasks.
+    /// The process id of a prover's worker, if the prover is in service.
     pub fn serving_worker(&self, prover: usize) -> Option<u32> {
         let slot = &self.scheduler.lock().slots[prover];
         slot.status.pid.filter(|_| slot.in_service())

@@ -1,4 +1,4 @@
-//! What keeps a circuit from being proved here now. Claims, readiness and waiting jobs all go by this.
+//! What keeps a circuit from being proved here now. Claims, readiness and jobs' setbacks all depend on this.
 
 use std::time::Duration;
 
@@ -47,7 +47,8 @@ impl Provers {
             .collect()
     }
 
-    /// The keys to try for a proof, in order. While the files cannot be read, those are the loaded ones.
+    /// The keys to try for a proof, in order. While the keys' files cannot be read, only loaded keys are
+    /// returned.
     pub fn choices(&self, circuit: Circuit) -> Result<Vec<KeyId>, Fault> {
         if let Some(fault) = self.keys.states.fault_in_use(circuit) {
             return Err(fault);
@@ -60,7 +61,8 @@ impl Provers {
             .ok_or(fault)
     }
 
-    /// Says so if every prover has started and none has the memory that an earlier job of the circuit took.
+    /// A fault if every prover has started, and none has the memory that an earlier job of the circuit
+    /// needed.
     pub fn size_fault(&self, circuit: Circuit) -> Option<Fault> {
         let scheduler = self.scheduler.lock();
         let too_large = scheduler.check(circuit, *scheduler.needs.get(&circuit)?).err()?;
@@ -104,7 +106,7 @@ impl Provers {
         self.choices(circuit).err().or_else(|| self.prover_fault(circuit))
     }
 
-    /// Says so if the circuit's last canary has failed on every available prover. Jobs are still tried.
+    /// A fault if the circuit's last canary has failed on every available prover. Jobs are still tried.
     pub fn canary_fault(&self, circuit: Circuit) -> Option<Fault> {
         let slots = &self.scheduler.lock().slots;
         let faults = slots
@@ -114,7 +116,7 @@ impl Provers {
         faults.collect::<Option<Vec<_>>>()?.first().copied().cloned()
     }
 
-    /// Why no job at all could be, going by the provers alone.
+    /// A fault if no prover is available, so that no job at all could be proved.
     pub fn absence(&self) -> Option<Fault> {
         let slots = &self.scheduler.lock().slots;
         slots.first().filter(|_| !slots.iter().any(Slot::is_available)).map(absence)
@@ -126,7 +128,7 @@ impl Provers {
         slots.iter().filter(|slot| slot.is_available()).all(|slot| slot.strikes.is_in_doubt())
     }
 
-    /// Returns once a job has a task that cannot go on here.
+    /// Waits until one of a job's tasks cannot go on here, and returns the fault that stops it.
     pub async fn held_up(&self, job: Uuid) -> Fault {
         loop {
             sleep(LOOK_PERIOD).await;

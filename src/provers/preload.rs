@@ -28,7 +28,7 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_secs(10);
-/// How often a key that had no room is tried, since other programs free memory unannounced.
+/// How often a key that found no room is retried, since other programs free memory unannounced.
 const ROOM_PERIOD: Duration = Duration::from_secs(2);
 
 /// A circuit whose first job must find everything warm.
@@ -57,8 +57,8 @@ impl Preload {
 }
 
 impl Provers {
-    /// Upstream prepares a verifying key at its first use, which takes seconds for a WindowPoSt.
-    /// A proof that it rejects serves as well as any.
+    /// Runs the verifier once, since upstream prepares a verifying key at its first use, which takes
+    /// seconds for a WindowPoSt. A proof that it rejects serves as well as any.
     async fn warm_verifier(&self, sample: Arc<dyn Statement>) {
         let (g1, mut bytes) = (G1Affine::generator(), Vec::new());
         let proof = Proof::<Bls12> { a: g1, b: G2Affine::generator(), c: g1 };
@@ -115,7 +115,8 @@ impl Provers {
         Ok(self.holds(prover, circuit))
     }
 
-    /// The same, without waiting for a prover that is out.
+    /// Like [`Self::preload_on`], but returns `false` once the prover is out of service, rather than wait
+    /// for it.
     pub async fn preload(
         self: &Arc<Self>,
         prover: usize,
@@ -132,7 +133,7 @@ impl Provers {
         }
     }
 
-    /// Loads every preloaded key that a prover has room for, and again when it may have lost one.
+    /// Loads every preloaded key that a prover has room for, and does so again whenever it may have lost one.
     /// A key that does not load, or has no room, holds up no other and is tried again.
     pub(super) async fn keep_warm(self: Arc<Self>, prover: usize) {
         let (rewarm, mut pause) =
@@ -160,7 +161,8 @@ impl Provers {
         self.preloads.iter().map(|preload| preload.circuit)
     }
 
-    /// Returns when the key is on every prover that can hold it and is neither set aside nor paused.
+    /// Loads a circuit's key, and returns when it is on every prover that can hold it and is not out of
+    /// service.
     pub async fn load(self: &Arc<Self>, circuit: Circuit) -> Result<(), Fault> {
         self.keys.survey().await;
         let (preload, serving) = (Arc::new(circuit.into()), (0..).zip(self.activities()));
@@ -169,7 +171,7 @@ impl Provers {
         join_all(loads).await.into_iter().collect()
     }
 
-    /// Returns when the circuit's keys have left every prover.
+    /// Evicts a circuit's keys, and returns when they have left every prover.
     pub async fn evict(&self, circuit: Circuit) {
         self.change(|scheduler| {
             for slot in &mut scheduler.slots {

@@ -1,7 +1,7 @@
 //! bellperson's priority lock, which a miner holds while it makes a PoSt on this machine's GPUs.
 //!
-//! The miner opens the file to write it, and panics if it cannot, as when another user has made the
-//! file. It then waits for the lock, and for `bellman.gpu.lock`, without a limit. So this only
+//! The miner opens the lock file for writing, and panics if it cannot, as when another user has made the
+//! file. It then waits for the lock, and for `bellman.gpu.lock`, without a limit. So this module only
 //! watches: it makes no file and keeps no lock.
 
 use std::{
@@ -25,14 +25,14 @@ use crate::{
 const FILE_NAME: &str = "bellman.priority.lock";
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
 
-/// For how long a kind leaves the GPUs to one holder of the lock, who may be stuck.
+/// For how long jobs of `kind` leave the GPUs to one holder of the lock, which may be stuck.
 fn patience(kind: Kind) -> Duration {
     match kind {
         // The holder's deadline has closed by then.
         Kind::Porep | Kind::Snap => Duration::from_mins(30),
-        // This one has a deadline too.
+        // Our own WindowPoSt has a deadline too.
         Kind::WindowPost => Duration::from_mins(5),
-        // It takes little time and memory.
+        // A WinningPoSt takes little time and memory.
         Kind::WinningPost => Duration::ZERO,
     }
 }
@@ -43,12 +43,12 @@ fn is_taken(path: &Path) -> bool {
     let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) else {
         return false;
     };
-    // Closing would not do, since a child that is being started may share the file.
+    // Unlock explicitly: closing is not enough, since a child that is being started may share the file.
     let tried = file.try_lock_shared().inspect(|()| drop(file.unlock()));
     matches!(tried, Err(TryLockError::WouldBlock))
 }
 
-/// The default is never taken.
+/// The watched state of the lock. The default value watches nothing, and is never taken.
 #[derive(Default)]
 pub struct PriorityLock {
     path: PathBuf,
@@ -84,12 +84,12 @@ impl PriorityLock {
         }
     }
 
-    /// For how long the lock's holder has had it, if this kind is to leave it the GPUs.
+    /// For how long the lock has been held, if jobs of `kind` must leave the GPUs to its holder.
     pub fn keeps_out(&self, kind: Kind) -> Option<Duration> {
         self.taken.lock().map(|since| since.elapsed()).filter(|&time| time < patience(kind))
     }
 
-    /// What a job of this kind waits for, if it is kept out.
+    /// The fault that a job of `kind` waits for, if the lock keeps it off the GPUs.
     pub fn fault(&self, kind: Kind) -> Option<Fault> {
         let path = self.path.display();
         let detail = format_args!("another program holds {path}, and has the GPUs for its PoSt");

@@ -1,4 +1,5 @@
-//! The tasks that wait and the provers that there are. Every change ends in the moves that it allows.
+//! Matches waiting tasks to provers. After every change, it makes the loads, evictions and starts that
+//! are possible.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -26,7 +27,7 @@ use crate::{
     worker::{Answer, CallError, Outcome},
 };
 
-/// How many workers a task may cost in a row before its job goes back to the queue.
+/// How many workers may be lost in a row under a task before its job goes back to the queue.
 const MOST_FAULTS: u32 = 3;
 /// How many sound provers a job may kill before it fails.
 const MOST_KILLS: u32 = 3;
@@ -50,10 +51,10 @@ pub struct Scheduler {
     pub unloadable: Vec<Circuit>,
     /// Whether a PoSt waits that no prover in service can take.
     pub post_waits: bool,
-    /// For each job that has gone back to the queue for its lost workers, or has killed a sound
-    /// prover: how many it has killed.
+    /// How many sound provers each job has killed. A job that went back to the queue for lost workers has
+    /// an entry too, which may be zero.
     kills: HashMap<Uuid, u32>,
-    /// For each job that has been on a worker when that was lost: how often.
+    /// How many times a worker was lost while it had a task of each job.
     losses: HashMap<Uuid, u32>,
     /// The tasks that wait for a prover, each with the span of its wait.
     waiting: Vec<(Task, Span)>,
@@ -76,13 +77,13 @@ impl Scheduler {
         }
     }
 
-    /// Forgets the workers that a job has cost.
+    /// Forgets how many workers were lost under a job.
     pub fn forget(&mut self, job: Uuid) {
         self.kills.remove(&job);
         self.losses.remove(&job);
     }
 
-    /// Refuses what no prover could ever hold. One that has yet to start may hold anything.
+    /// Fails if no prover could ever hold the circuit. A prover that has yet to start counts as large enough.
     pub fn check(&self, circuit: Circuit, need: Need) -> Result<(), Failure> {
         let capacity = |slot: &Slot| slot.largest_capacity.unwrap_or(u64::MAX);
         let largest =
@@ -108,7 +109,7 @@ impl Scheduler {
             && self.waiting.iter().all(|(task, _)| task.work().is_none())
     }
 
-    /// How long a prover's new strikes have it set aside, if at all.
+    /// How long a prover must be set aside for its new strikes, if at all.
     pub fn take_rest(&mut self, prover: usize) -> Option<Duration> {
         let mut others = (0..).zip(&self.slots).filter(|&(index, _)| index != prover);
         let capacity = self.slots[prover].status.capacity_bytes;
@@ -117,7 +118,7 @@ impl Scheduler {
         self.slots[prover].strikes.take_rest(has_stand_in)
     }
 
-    /// The task of a job that has cost workers before runs alone, and gets one try.
+    /// Queues a task. If its job has cost workers before, the task runs alone and gets one try.
     pub fn put(&mut self, mut task: Task) {
         if task.faults == 0 && task.work().is_some_and(|work| self.kills.contains_key(&work.job)) {
             task.faults = MOST_FAULTS - 1;
@@ -165,11 +166,11 @@ impl Scheduler {
         )
     }
 
-    /// Makes every move that can be made.
+    /// Orders the waiting tasks, and makes every load, eviction and start that is possible now.
     pub fn dispatch(&mut self) {
         self.waiting.retain(|(task, _)| !task.is_abandoned());
         // A job that kills its worker would otherwise be first again after every restart. No other job
-        // could then show that the prover is sound, which is what lets that one fail.
+        // could then show that the prover is sound, which is what allows the deadly job to be failed.
         let is_in_doubt = self
             .slots
             .iter()
@@ -194,8 +195,8 @@ impl Scheduler {
         self.look_ahead();
     }
 
-    /// Has each task that runs load the witnesses of one that waits, however late that has come. The
-    /// task that started first is likely to end first, and so gets the first in line.
+    /// Has each running task prefetch the witnesses of a waiting task, even one that was queued after it
+    /// started. The task that started first is likely to end first, and so gets the first waiting task.
     fn look_ahead(&mut self) {
         let mut expected: Vec<u64> = self.slots.iter().flat_map(Slot::expected_tasks).collect();
         let slots = self.slots.iter().enumerate();
@@ -220,8 +221,8 @@ impl Scheduler {
         self.slots[prover.expect("no job's task is skipped")].prove(task);
     }
 
-    /// Takes a call's outcome, and returns the key that it has loaded, if any. The error is the
-    /// worker's fault.
+    /// Handles a call's outcome, and returns the key that the call has loaded, if any. An error means
+    /// that the worker is broken.
     pub fn answer(
         &mut self,
         prover: usize,
@@ -275,7 +276,8 @@ impl Scheduler {
         Ok(residency.map(|_| key))
     }
 
-    /// Has a call's task wait again, for a key that is laid out in the memory that there is.
+    /// Handles a call that found no memory: evicts its key and requeues its task, so that the key is
+    /// loaded again to fit the memory that is left.
     fn note_shortage(&mut self, prover: usize, number: u64, why: &str) -> Result<(), String> {
         let slot = &mut self.slots[prover];
         let Pending { kind, key, .. } =
@@ -294,8 +296,8 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Takes a prover out of service, and has its tasks wait again. With a `fault`, each of them may
-    /// have been the cause, and this returns the job of the likeliest.
+    /// Takes a prover out of service, and requeues its tasks. With a `fault`, any of them may have been
+    /// the cause. Returns the job of the likeliest.
     pub fn withdraw(&mut self, prover: usize, fault: Option<&str>) -> Option<Uuid> {
         let calls = self.slots[prover].disconnect().into_iter();
         let mut tasks: Vec<Task> = calls.filter_map(|call| self.task_of(call.kind)).collect();
@@ -305,7 +307,7 @@ impl Scheduler {
             tasks.into_iter().for_each(|task| self.put(task));
             return suspect;
         };
-        // A GPU that has gone bad loses a worker to any job, so only a sound one shows the job's fault.
+        // A bad GPU loses its worker under any job, so only a loss on a sound prover counts against the job.
         let was_alone =
             |job: &Uuid| tasks.iter().all(|task| task.work().is_some_and(|work| work.job == *job));
         let killer = suspect
@@ -338,7 +340,7 @@ impl Scheduler {
         suspect
     }
 
-    /// Ends the loads on request that wait for a prover which is set aside or paused.
+    /// Skips the requested key loads that wait for a prover which has gone out of service.
     pub fn skip_loads(&mut self, prover: usize) {
         while let Some(at) =
             self.waiting.iter().position(|(task, _)| task.goal() == Goal::Load(prover))

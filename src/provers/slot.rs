@@ -1,4 +1,4 @@
-//! The scheduler's record of a prover, which outlives its workers: the keys that it holds and the calls that it has out.
+//! The scheduler's record of a prover, which outlives its workers: its keys and its unanswered calls.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -28,11 +28,11 @@ use crate::{
     worker::{Call, Caller, Residency, Sent, State},
 };
 
-/// A load may generate a key, or read tens of GiB from a slow disk.
+/// A load's time limit, in task timeouts. A load may generate a key, or read tens of GiB from a slow disk.
 const LOAD_TIMEOUTS: u32 = 15;
 /// How long jobs wait for a prover's new worker before they count it as absent.
 const RESTART_TIME: Duration = Duration::from_secs(10);
-/// A call that streams its key reports each piece, so after this long it waits for the disk.
+/// A call that streams its key reports each piece, so one that is silent this long is waiting for the disk.
 const STREAM_SILENCE: Duration = Duration::from_secs(5);
 
 /// A prover, with its keys and their bytes, and the job of its most urgent task.
@@ -60,7 +60,7 @@ pub enum CallKind {
     Prove {
         task: Box<Task>,
         urgency: u8,
-        /// The id of the task whose witnesses it has been given to load.
+        /// The id of the waiting task whose witnesses this call has been told to prefetch.
         ahead: Option<u64>,
     },
 }
@@ -71,9 +71,10 @@ pub struct Pending {
     pub key: KeyId,
     pub span: Span,
     pub start: Instant,
-    /// Whether its task must run alone.
+    /// Whether the call's task must run alone on its prover.
     pub alone: bool,
-    /// The call counts as hung once it has been silent for this long, apart from the time that it was held up.
+    /// The call counts as hung after this much silence, not counting the time that more urgent calls held
+    /// it up.
     limit: Duration,
     heard: Instant,
     held_up: Duration,
@@ -88,12 +89,12 @@ impl Pending {
     }
 }
 
-/// A call that proves, and has been given no witnesses to load.
+/// A proving call that has not yet been given witnesses to prefetch.
 pub struct Opening {
     pub call: u64,
     pub start: Instant,
     key: KeyId,
-    /// The tasks that its lane runs, if its key has a side lane.
+    /// If the key has a side lane, the goal of the tasks that run in this call's lane.
     goal: Option<Goal>,
 }
 
@@ -114,25 +115,25 @@ pub struct Slot {
     task_timeout: Duration,
     pub status: ProverStatus,
     pub strikes: Strikes,
-    /// Tells its preloader that a key may be missing.
+    /// Wakes the prover's preloader when a key may be missing.
     pub rewarm: Arc<Notify>,
-    /// Whether an operator has taken it out.
+    /// Whether an operator has paused the prover.
     pub pause_is_asked: bool,
-    /// The most memory that any of its workers has had. `None` until one has started.
+    /// The largest device memory that any of the prover's workers has had. `None` until one has started.
     pub largest_capacity: Option<u64>,
-    /// As its worker last measured it.
+    /// The device's memory, as the worker last measured it.
     pub memory: Memory,
-    /// Whether its last worker found no memory to start in.
+    /// Whether the prover's last worker found too little memory to start.
     pub awaits_memory: bool,
-    /// For each key whose last canary here has failed, why.
+    /// The fault of each circuit whose last canary on this prover failed.
     pub canary_faults: HashMap<Circuit, Fault>,
     life: Life,
-    /// As [`Life::trying_since`].
+    /// Since when the prover has been unable to start a worker. See [`Life::trying_since`].
     trying_since: Option<Instant>,
-    /// When the keys' disk last had a fault. The calls that read it get their time anew from then.
+    /// When the keys' disk last had a fault. The time limits of calls that read that disk restart from then.
     excused: Instant,
     has_preloaded: bool,
-    /// The prover's worker, until that is told to go.
+    /// The connection to the prover's worker, until the worker is lost or told to stop.
     caller: Option<Caller>,
     /// The worker's uploads and busy time, as of its last message.
     counted: (u64, Duration),
@@ -172,7 +173,8 @@ impl Slot {
         self.life
     }
 
-    /// A prover that comes back from a pause may have been repaired, so it starts with no strikes.
+    /// Moves the prover to a new state. One that comes back from a pause may have been repaired, so its
+    /// strikes are cleared.
     pub fn enter(&mut self, life: Life) {
         if mem::replace(&mut self.life, life) == Life::Paused {
             self.strikes = Strikes::default();
@@ -180,7 +182,7 @@ impl Slot {
         self.trying_since = life.trying_since(self.trying_since, Instant::now());
     }
 
-    /// For how long it has been unable to start a worker.
+    /// For how long the prover has been unable to start a worker.
     pub fn trying_for(&self) -> Option<Duration> {
         self.trying_since.map(|since| since.elapsed())
     }
@@ -189,12 +191,12 @@ impl Slot {
         self.caller.is_some()
     }
 
-    /// Whether it takes tasks.
+    /// Whether the prover takes tasks.
     pub fn in_service(&self) -> bool {
         self.is_connected() && !self.pause_is_asked
     }
 
-    /// Whether it takes tasks, or is about to after a restart.
+    /// Whether the prover takes tasks, or is about to after a restart.
     pub fn is_available(&self) -> bool {
         let is_restarting = matches!(self.life, Life::Starting | Life::Stopping { rest: None });
         let is_soon = self.trying_for().is_none_or(|time| time < RESTART_TIME);
@@ -220,18 +222,18 @@ impl Slot {
         !self.calls.is_empty()
     }
 
-    /// Whether it could hold a circuit's key if no other program used its device.
+    /// Whether the prover could hold a circuit's key if no other program used its device.
     pub fn is_large_enough(&self, circuit: Circuit, need: Need) -> bool {
         share(self.memory.capacity, circuit.kind) >= need.least_bytes()
     }
 
-    /// Whether it has a circuit's key, or could load it now.
+    /// Whether the prover has a circuit's key, or could load it now.
     pub fn can_hold(&self, circuit: Circuit, need: Need) -> bool {
         self.keys().any(|key| key.circuit == circuit)
             || share(self.memory.available(), circuit.kind) >= need.least_bytes()
     }
 
-    /// Every key that takes of its memory, also while it loads or leaves.
+    /// Every key that occupies the prover's memory, including those being loaded or evicted.
     pub fn keys(&self) -> impl Iterator<Item = KeyId> {
         self.keys.iter().map(|held| held.key)
     }
@@ -253,7 +255,7 @@ impl Slot {
         self.has_preloaded = true;
     }
 
-    /// Returns the calls that its worker leaves unanswered.
+    /// Forgets the worker and its keys, and returns the calls that it leaves unanswered.
     pub fn disconnect(&mut self) -> Vec<Pending> {
         (self.caller, self.status.pid) = (None, None);
         self.keys.clear();
@@ -323,7 +325,8 @@ impl Slot {
         self.calls.insert(self.calls_made, pending);
     }
 
-    /// A task that was only slow gets longer at each try.
+    /// Makes the record of a new call. Its time limit doubles with each of the task's faults, in case the
+    /// task was only slow.
     fn pending(
         &self,
         kind: CallKind,
@@ -373,7 +376,7 @@ impl Slot {
         self.call(&Call::Prove { step, key, witnesses, urgency }, &files, pending);
     }
 
-    /// The ids of the tasks that its calls load witnesses for.
+    /// The ids of the tasks whose witnesses this prover's calls are prefetching.
     pub fn expected_tasks(&self) -> impl Iterator<Item = u64> {
         self.calls.values().filter_map(|call| match call.kind {
             CallKind::Prove { ahead, .. } => ahead,
@@ -381,7 +384,8 @@ impl Slot {
         })
     }
 
-    /// None if the prover is paused or the key is leaving, since no task follows then.
+    /// The calls that could prefetch a task's witnesses. A paused prover and a key being evicted have
+    /// none, since no task follows then.
     pub fn openings(&self) -> impl Iterator<Item = Opening> {
         self.calls.iter().filter(|_| self.in_service()).filter_map(|(&call, pending)| {
             let &Pending {
@@ -395,7 +399,7 @@ impl Slot {
         })
     }
 
-    /// Has a call load the witnesses of a task that waits.
+    /// Has a running call prefetch the witnesses of a waiting task.
     pub fn give_ahead(&mut self, call: u64, next: &Task) {
         if let Some(Pending { kind: CallKind::Prove { ahead, .. }, .. }) = self.calls.get_mut(&call)
         {
@@ -406,8 +410,8 @@ impl Slot {
         }
     }
 
-    /// Has each key that is `chosen`, by its place, its id and the time since its last use, evicted
-    /// once its tasks have ended.
+    /// Marks keys for eviction once their tasks have ended, and returns whether it marked any. `chosen`
+    /// gets each key's index, its id and the time since its last use.
     pub fn mark_for_eviction(&mut self, chosen: impl Fn(usize, KeyId, Duration) -> bool) -> bool {
         let mut any = false;
         for (place, held) in self.keys.iter_mut().enumerate().filter(|(_, held)| !held.leaving) {
@@ -433,7 +437,8 @@ impl Slot {
         }
     }
 
-    /// Notes a sign of life from a call. Those that are less urgent may have stood still for it.
+    /// Notes a sign of life from a call. Less urgent calls may have been held up by it, so that time is
+    /// not counted against them.
     pub fn hear(&mut self, number: u64) {
         let Some(call) = self.calls.get_mut(&number) else { return };
         let (now, urgency) = (Instant::now(), call.urgency());
@@ -470,7 +475,7 @@ impl Slot {
         })
     }
 
-    /// The limit of a call that has hung, if one has.
+    /// The time limit that a hung call has exceeded, if any call has hung.
     pub fn overdue(&self) -> Option<Duration> {
         let most_urgent = self.calls.values().filter_map(Pending::urgency).max();
         let runs = |call: &&Pending| call.urgency().is_none() || call.urgency() == most_urgent;
@@ -482,7 +487,8 @@ impl Slot {
         self.calls.values().filter(runs).find(is_late).map(|call| call.limit)
     }
 
-    /// Takes a call that has been answered. `residency` is its key's, if it has loaded one.
+    /// Removes and returns a call that has been answered. If it has loaded a key, `residency` describes
+    /// that key.
     pub fn close(&mut self, number: u64, residency: Option<Residency>) -> Option<Pending> {
         let call = self.calls.remove(&number)?;
         let place = self.keys.iter().position(|held| held.key == call.key)?;

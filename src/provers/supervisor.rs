@@ -21,14 +21,15 @@ use crate::{
     worker::{Launch, Message, StartError, State, Worker},
 };
 
-/// How often a prover that hears nothing looks at its calls and its keys.
+/// How often a supervisor checks its prover's calls and keys while the worker is silent.
 const TICK: Duration = Duration::from_millis(250);
-/// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
+/// How long a worker may take to start. The driver compiles the kernels for a card that is newer than the
+/// build, which takes minutes.
 const START_LIMIT: Duration = Duration::from_secs(600);
 /// How long a worker has to end its calls and free its keys for another program's PoSt. Killing it
 /// is quicker than waiting longer, but costs the next WinningPoSt the start of a new worker.
 const CLEARING_TIME: Duration = Duration::from_millis(700);
-/// The same while it proves a WinningPoSt.
+/// Replaces [`CLEARING_TIME`] while the worker proves a WinningPoSt.
 const WINNING_CLEARING_TIME: Duration = Duration::from_millis(1200);
 
 pub struct Supervisor {
@@ -38,7 +39,7 @@ pub struct Supervisor {
     worker: Option<Worker>,
 }
 
-/// What a tick's wait for the worker has brought.
+/// What the supervisor has learnt of its worker in one tick.
 enum News {
     Nothing,
     Started(State),
@@ -64,7 +65,8 @@ impl Supervisor {
         }
     }
 
-    /// Takes about a tick at most. It starts the worker, or kills it, if `life` calls for that.
+    /// Waits about a tick at most for news of the worker. Starts or kills the worker if `life` calls for
+    /// that.
     fn wait(&mut self, life: Life, elapsed: Duration) -> News {
         let news = match (life, &mut self.worker) {
             (Life::Starting, None) => match Worker::spawn(&self.launch) {
@@ -95,7 +97,7 @@ impl Supervisor {
         news.map_or_else(News::Lost, |news| news.unwrap_or(News::Nothing))
     }
 
-    /// Returns the prover's next state, which it has entered.
+    /// Handles `news`, moves the prover to its next state, and returns that state.
     fn step(&mut self, scheduler: &mut Scheduler, news: News, elapsed: Duration) -> Life {
         let (index, life) = (self.index, scheduler.slots[self.index].life());
         self.launch.setup.is_restart |= matches!(news, News::Started(_) | News::Lost(_));
@@ -158,8 +160,9 @@ impl Supervisor {
         Event::NoRoom
     }
 
-    /// Whether the worker still has a key that it should have freed for another program's PoSt. One
-    /// that waits for the keys' disk would not end if it were killed.
+    /// Whether the worker still has a key that it should have freed for another program's PoSt. False
+    /// while the keys' disk has a fault, since a worker that waits for that disk would not exit if
+    /// killed.
     fn is_in_the_way(&self, scheduler: &Scheduler) -> bool {
         let slot = &scheduler.slots[self.index];
         let limit = if slot.proves_winning_post() { WINNING_CLEARING_TIME } else { CLEARING_TIME };
@@ -208,7 +211,7 @@ impl Supervisor {
         scheduler.skip_loads(index);
     }
 
-    /// The error is the worker's fault.
+    /// Handles a message from the worker. An error means that the worker is broken.
     fn hear(&self, scheduler: &mut Scheduler, message: Message) -> Result<(), String> {
         let Message { call, outcome, state } = message;
         scheduler.slots[self.index].note(state);
@@ -221,7 +224,7 @@ impl Supervisor {
     }
 
     /// Evicts idle and outdated keys, and those that are in the way of another program's PoSt.
-    /// The error is that the worker has hung.
+    /// An error means that the worker has hung.
     fn attend(&self, scheduler: &mut Scheduler) -> Result<Event, String> {
         let Provers { keys, preloads, key_idle_timeout, .. } = &*self.provers;
         for outdated in keys.states.take_outdated() {

@@ -49,14 +49,14 @@ pub struct Done {
 /// One step of a job.
 pub struct Work {
     pub job: Uuid,
-    /// The canary is in no timeline.
+    /// Whether the step is a canary's, which is left out of the timeline.
     pub is_canary: bool,
     pub rank: Rank,
     pub span: Span,
     pub step: Step,
     pub partitions: Range<usize>,
     pub witnesses: Vec<Arc<SharedWitness>>,
-    /// The provers that may take it only if no other can.
+    /// The provers that may take this step only if no other can.
     pub avoid: Vec<usize>,
 }
 
@@ -71,13 +71,13 @@ pub struct Task {
     pub key: KeyId,
     pub need: Need,
     pub purpose: Purpose,
-    /// Whether a load for it may make a missing development key.
+    /// Whether a load for this task may generate a missing development key.
     pub may_generate: bool,
-    /// How many workers have been lost under it.
+    /// How many workers have been lost under this task.
     pub faults: u32,
-    /// How many of its calls have found no memory.
+    /// How many of this task's calls have found no memory.
     pub shortages: u32,
-    /// The time of the loads that it has caused.
+    /// The time spent on the key loads that this task has caused.
     pub loading: Duration,
 }
 
@@ -104,7 +104,7 @@ impl Work {
 }
 
 impl Drop for Work {
-    /// Freeing gigabytes takes long enough to hold up a prover or the runtime.
+    /// Frees the witnesses on another thread: freeing gigabytes would hold up a prover or the runtime.
     fn drop(&mut self) {
         let witnesses = std::mem::take(&mut self.witnesses);
         rayon::spawn(move || drop(witnesses));
@@ -140,19 +140,21 @@ impl Task {
         }
     }
 
-    /// The least goes first: loads on request, then the jobs' tasks, then preloads. One job's tasks
-    /// go in the order in which it queued them. Among jobs, less `suspicion` comes before a higher rank.
+    /// The task's sort key, least first: requested loads, then the jobs' tasks, then preloads. One job's
+    /// tasks go in the order in which it queued them. Among jobs, less `suspicion` comes before a higher
+    /// rank.
     pub fn order<F: Fn(Uuid) -> u32>(&self, suspicion: F) -> impl Ord + use<F> {
         let among_jobs = self.work().map(|work| (suspicion(work.job), work.rank.order()));
         (matches!(self.goal(), Goal::Preload(_)), among_jobs, self.id)
     }
 
-    /// A WinningPoSt has no time to wait for an idle prover.
+    /// Whether the task needs a prover to itself, because a worker was lost under it. A WinningPoSt never
+    /// does, since it has no time to wait for an idle prover.
     pub fn runs_alone(&self) -> bool {
         self.faults > 0 && !is_winning(self.key)
     }
 
-    /// Whether nothing waits for it any more.
+    /// Whether nothing waits for the task's result any more.
     pub fn is_abandoned(&self) -> bool {
         match &self.purpose {
             Purpose::Prove(_, reply) => reply.is_closed(),
@@ -160,7 +162,7 @@ impl Task {
         }
     }
 
-    /// Sending fails only if it is abandoned.
+    /// Ends the task with `fault`. Sending that fails only if the task is abandoned.
     pub fn give_up(self, fault: Fault) {
         match self.purpose {
             Purpose::Prove(_, reply) => drop(reply.send(Err(fault.into()))),
