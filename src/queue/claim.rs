@@ -22,10 +22,11 @@ use crate::{
     health::{Dependency, Fault},
 };
 
-/// A job that brings the service down would otherwise do so after every restart.
+/// A job fails after this many starts. One that brings the service down would otherwise do so after every
+/// restart.
 const MAX_STARTS: u32 = 10;
-/// From this start on, a job first waits, for a step longer each time. A service that keeps dying
-/// for another cause then does so without it, and the job is not blamed.
+/// From this start on, a job first waits, [`DOUBT_STEP`] longer each time. A service that keeps dying for
+/// another cause then dies while the job is not running, and the job is not blamed.
 const FIRST_DOUBTED_START: u32 = 4;
 const DOUBT_STEP: Duration = Duration::from_secs(10);
 /// How long a PoSt waits for its start to be stored.
@@ -43,7 +44,7 @@ pub(super) struct ClaimRecord {
     pub host_bytes: u64,
 }
 
-/// A job that this replica holds. Its lease is renewed until this is dropped.
+/// A job that this replica holds. Its lease is renewed until the claim is dropped.
 pub struct Claim {
     queue: Arc<Queue>,
     id: Uuid,
@@ -51,7 +52,7 @@ pub struct Claim {
     lease: Option<Lease>,
     job: watch::Sender<Job>,
     pub rank: Rank,
-    /// Cancelled when the job is, or when it has become another replica's.
+    /// Cancelled when the job is cancelled, or has passed to another replica.
     pub lost: CancellationToken,
 }
 
@@ -66,7 +67,8 @@ impl Drop for Claim {
 }
 
 impl Claim {
-    /// `None` if this replica holds the job already: a PoSt that it has from memory and the store at once.
+    /// Registers a claim. Returns `None` if this replica holds the job already, as when a PoSt is claimed
+    /// both from memory and from the store.
     pub(super) fn new(queue: &Arc<Queue>, claimed: Claimed) -> Option<Self> {
         let Claimed { job, lease, arrival, host_bytes } = claimed;
         let (id, rank) = (job.borrow().id, Rank::of(&job.borrow(), arrival));
@@ -89,7 +91,7 @@ impl Claim {
             },
         );
         drop(all);
-        // A cancellation since the claim has found nothing to stop.
+        // A cancellation between the store's claim and this registration found no holder to stop.
         if job.borrow().has_ended() {
             lost.cancel();
         }
@@ -100,7 +102,8 @@ impl Claim {
         self.job.borrow().clone()
     }
 
-    /// How many times the job has been started, this time included, unless it was handed back.
+    /// How many times the job has been started, this time included. Starts that were handed back do not
+    /// count.
     pub fn starts(&self) -> u32 {
         self.lease.map_or(1, |lease| lease.starts)
     }
@@ -157,8 +160,8 @@ impl Claim {
         }
     }
 
-    /// Queues the job again, in its old place. After a fault, it says that it waits for that, and
-    /// this replica leaves it to others for a while.
+    /// Queues the job again, in its old place. With a `fault`, the job shows it as its setback, and this
+    /// replica leaves the job to others for a while.
     pub async fn hand_back(self, fault: Option<Fault>) {
         if let Some(fault) = &fault {
             let least = self.doubt().unwrap_or_default();

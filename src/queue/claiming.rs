@@ -20,16 +20,17 @@ use super::{
     store::Room,
 };
 
-/// The pauses after a notice, in steps. They also cover the jobs that came too soon to be announced.
+/// The pauses between polls of the store after a notice, in multiples of [`STEP`]. These polls also find
+/// the jobs that arrived too soon after another to be announced.
 const LOOKS: [u32; 4] = [1, 1, 1, 3];
 /// A fleet's database is asked for an overdue job at most once in this many ticks.
 const TICKS_BETWEEN_OVERDUE_CLAIMS: u32 = 5;
-/// How often the PoSts in memory are looked at, while any is unfinished.
+/// How often the PoSts in memory are checked for one to claim, while any is unfinished.
 const POST_LOOK_PERIOD: Duration = Duration::from_millis(25);
 
 /// What runs the jobs that a replica claims.
 pub trait Claimant: Send + Sync {
-    /// `held` has the class and the host memory of each job that the replica holds already.
+    /// What the replica can take now. `held` has the class and host memory of each job that it holds already.
     fn offer(&self, held: &[(Class, u64)]) -> Offer;
 
     /// Starts the job, and returns at once.
@@ -55,7 +56,7 @@ impl Queue {
                 }
             }
         };
-        // Apart from the other loop, which waits for the store.
+        // A separate loop, since the one above may be stuck waiting for the store.
         let from_memory = stop.run_until_cancelled(async {
             loop {
                 self.claim_posts(claimant);
@@ -72,7 +73,7 @@ impl Queue {
         !self.has_other_replicas() || self.held.lock().len() < provers
     }
 
-    /// Has the jobs that met a fault here tried again now.
+    /// Retries at once the jobs that met a fault here.
     pub fn note_recovery(&self) {
         self.setbacks.end_pauses();
         self.job_queued.notify_one();
@@ -126,7 +127,7 @@ impl Queue {
         self.claim_by_rank(claimant, None, stop).await;
     }
 
-    /// Claims the oldest job of a tier, if it arrived before `before` and before those that are held.
+    /// Claims the oldest job of a tier, if it arrived before `before` and before every held job of that tier.
     async fn claim_overdue(
         self: &Arc<Self>,
         claimant: &Arc<impl Claimant>,

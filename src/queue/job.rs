@@ -20,7 +20,7 @@ pub struct Progress {
     pub partitions: usize,
 }
 
-/// Milliseconds in each stage so far. The stages of different jobs overlap.
+/// The milliseconds that a job has spent in each stage so far. The stages of different jobs overlap.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]
 pub struct Timings {
     /// From acceptance to admission.
@@ -31,7 +31,7 @@ pub struct Timings {
     pub witness_ms: u64,
     /// Loading a key that was not resident.
     pub key_ms: u64,
-    /// On a prover, summed over the partitions.
+    /// Proving on a prover, summed over the partitions.
     pub prove_ms: u64,
     /// Aggregating and verifying.
     pub verify_ms: u64,
@@ -85,7 +85,7 @@ pub enum JobState {
     Cancelled,
 }
 
-/// The database holds this as JSON, so a new field needs a default.
+/// A job's record. The database holds it as JSON, so a new field needs a default.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Job {
     pub id: Uuid,
@@ -94,7 +94,7 @@ pub struct Job {
     pub miner_id: u64,
     #[serde(default)]
     pub subject: Subject,
-    /// The name of the token that submitted it.
+    /// The name of the token that submitted the job.
     #[serde(default)]
     pub caller: Option<String>,
     pub priority: Priority,
@@ -105,39 +105,40 @@ pub struct Job {
     pub timings: Timings,
     pub trace_id: String,
     pub span_id: String,
-    /// Whether the sampler passed over its trace, as whoever runs it then must.
+    /// Whether the job's trace was not sampled. Whichever process runs the job must then skip it too.
     #[serde(default)]
     pub unsampled: bool,
-    /// What admission goes by: the size of the request, and of a partition's witness.
+    /// The size of the request. Admission goes by this and by `witness_bytes`, the size of a partition's
+    /// witness.
     pub body_bytes: u64,
     pub witness_bytes: u64,
-    /// Of that witness's file, which is smaller. Earlier releases stored none.
+    /// The size of a witness's file, which is less than `witness_bytes`. Earlier releases stored none.
     #[serde(default)]
     pub stored_witness_bytes: Option<u64>,
     /// The request's CRC-32. Earlier releases stored none.
     #[serde(default)]
     pub body_checksum: Option<u32>,
-    /// The [`key_name`] of the key that it is to be proved with. Earlier releases stored none in SQLite.
+    /// The [`key_name`] of the key that the job is to be proved with. Earlier releases stored none in SQLite.
     #[serde(default)]
     pub key: Option<String>,
-    /// The digest of the verifying key that accepted its proof. Earlier releases stored none.
+    /// The digest of the verifying key that accepted the proof. Earlier releases stored none.
     #[serde(default)]
     pub verifying_key: Option<String>,
-    /// The fault for which it was last queued again, or for which its end waits.
+    /// The fault that last sent the job back to the queue, or that keeps its end from being stored.
     #[serde(default)]
     pub setback: Option<Fault>,
-    /// In a fleet, the name of the replica that runs it or has ended it. Earlier releases stored none.
+    /// In a fleet, the name of the replica that runs the job or has ended it. Earlier releases stored none.
     #[serde(default)]
     pub replica: Option<String>,
-    /// Whether it is, as it stands, only in this process's memory.
+    /// Whether the job's current state is only in this process's memory.
     #[serde(skip)]
     pub is_volatile: bool,
 }
 
 const DEV_SUFFIX: &str = ":dev";
 
-/// How the queue names a key. A service with development keys must never take a job that was meant
-/// for the network's: its own verifier would accept the proof.
+/// A key's name in the queue, such as `porep:32GiB`, with a suffix for development keys. A service with
+/// those must never take a job meant for the network's keys: its own verifier would accept the proof.
 pub fn key_name(Circuit { kind, size }: Circuit, is_dev: bool) -> String {
     format!("{}:{size}{}", name(kind), if is_dev { DEV_SUFFIX } else { "" })
 }
@@ -172,17 +173,17 @@ impl Job {
         }
     }
 
-    /// `None` for a job of the first release.
+    /// The job's circuit. `None` for a job that the first release stored.
     pub fn circuit(&self) -> Option<Circuit> {
         Some(ProofType::find(self.kind, self.subject.registered_proof.as_ref()?).ok()?.circuit)
     }
 
-    /// Whether a service with `--dev-params` accepted it, if that is known.
+    /// Whether a service with `--dev-params` accepted the job, if that is known.
     pub fn is_dev(&self) -> Option<bool> {
         Some(self.key.as_ref()?.ends_with(DEV_SUFFIX))
     }
 
-    /// The job as it is once it waits again.
+    /// The job, reset to wait in the queue again.
     pub fn requeued(mut self) -> Self {
         (self.state, self.progress.partitions_done, self.replica) = (JobState::Queued, 0, None);
         self

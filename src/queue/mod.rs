@@ -57,7 +57,7 @@ use crate::{
 
 /// How long a cancellation waits for its end to be stored.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
-/// Between two tries at a store that has a fault.
+/// The pause between attempts to use a store that has a fault.
 const STORE_PAUSE: Duration = Duration::from_secs(1);
 
 /// One replica's view of the queue.
@@ -74,7 +74,7 @@ pub struct Queue {
     last_overdue_claim: tokio::sync::Mutex<Instant>,
     job_queued: Notify,
     claim_dropped: Notify,
-    /// Wakes the claims from memory.
+    /// Wakes the loop that claims PoSts from memory.
     posts_changed: Notify,
     renewal_wanted: Notify,
 }
@@ -85,7 +85,7 @@ fn jittered(period: Duration) -> Duration {
 }
 
 impl Queue {
-    /// Also starts the queue's upkeep, which runs for as long as the runtime does.
+    /// Makes the queue and starts its upkeep, which runs for as long as the runtime does.
     pub fn start(store: Store, on_end: impl Fn(&Job) + Send + Sync + 'static) -> Arc<Self> {
         let queue = Arc::new(Self {
             store,
@@ -123,12 +123,12 @@ impl Queue {
             .count()
     }
 
-    /// What a job that this replica holds waits for, as one does whose end cannot be stored.
+    /// The setback of a job that this replica holds, such as the fault that keeps its end from being stored.
     pub fn setback_of_held(&self, id: Uuid) -> Option<Fault> {
         self.held.lock().get(&id)?.job.borrow().setback.clone()
     }
 
-    /// The jobs that have not ended, by kind. A PoSt that is only in memory is among them.
+    /// Counts the jobs that have not ended, by kind, including the PoSts that are only in memory.
     pub fn census(&self) -> Vec<Count> {
         let mut census = self.store.census();
         for job in self.posts.volatile().iter().filter(|job| !job.has_ended()) {
@@ -153,14 +153,14 @@ impl Queue {
         self.store.waiting_here().into_iter().chain(posts).collect()
     }
 
-    /// The circuits of the PoSts among those.
+    /// The circuits of the PoSts among [`Self::waiting_here`].
     pub fn posts_waiting_here(&self) -> Vec<Circuit> {
         let posts =
             self.waiting_here().into_iter().filter(|job| Class::from(job.kind) != Class::Sealing);
         posts.filter_map(|job| job.circuit()).collect()
     }
 
-    /// In a fleet: for each key, the stored jobs that wait and that no replica can take.
+    /// In a fleet, how many waiting jobs no replica can take, for each key.
     pub fn stranded_in_fleet(&self) -> BTreeMap<String, usize> {
         self.store.shared().map(|db| db.last_survey.lock().stranded.clone()).unwrap_or_default()
     }
@@ -172,7 +172,7 @@ impl Queue {
             .is_some_and(|db| db.last_survey.lock().offered.iter().any(|at| at == key))
     }
 
-    /// The job and its changes. They stop at its end, or earlier if the store has been replaced.
+    /// Watches a job's changes. They stop at its end, or earlier if the store has been replaced.
     pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Fault> {
         match self.posts.follow(id) {
             Some(changes) => Ok(Some(changes)),
@@ -195,7 +195,7 @@ impl Queue {
         }
     }
 
-    /// Stops this replica's work on a job, if it holds that, and returns once it has let go.
+    /// Stops this replica's work on a job, if it holds the job, and returns once the claim is dropped.
     async fn stop_holder(&self, id: Uuid) {
         let held = self.held.lock().get(&id).map(|held| (held.lost.clone(), held.dropped.clone()));
         if let Some((lost, dropped)) = held {
@@ -204,7 +204,7 @@ impl Queue {
         }
     }
 
-    /// Ends a job, unless it has ended already, and returns it. The replica that holds the job loses
+    /// Cancels a job, unless it has ended already, and returns it. The replica that holds the job loses
     /// its lease, and stops. If that is this replica, it has stopped when this returns.
     pub async fn cancel(self: &Arc<Self>, id: Uuid) -> Result<Option<Job>, Fault> {
         let job = match self.job(id, Duration::ZERO).await? {
@@ -212,7 +212,7 @@ impl Queue {
             ended_or_missing => return Ok(ended_or_missing),
         };
         let queue = self.clone();
-        // A task of its own, so that the job also ends if the caller hangs up.
+        // Spawned, so that the job also ends if the caller hangs up.
         let cancel = tokio::spawn(
             async move {
                 queue.end(job, JobState::Cancelled, None, drop).await;
@@ -234,8 +234,8 @@ impl Queue {
 
     /// Ends a job, and returns it unless it had ended already or the lease is lost.
     ///
-    /// Nobody sees the end of sealing before it is stored, however long that takes, since after a
-    /// crash the job could end otherwise. `waits` learns what it waits for meanwhile.
+    /// Nobody sees a sealing job's end before it is stored, however long that takes, since after a crash
+    /// the job could end differently. Meanwhile `waits` is called with each fault that delays it.
     async fn end(
         self: &Arc<Self>,
         unended: Job,
@@ -252,7 +252,7 @@ impl Queue {
         for attempt in 0u64.. {
             match self.store.end(&job, lease).await {
                 Ok(true) => break,
-                // A try that gave no answer may have stored it after all.
+                // An attempt that got no answer may have stored the end after all.
                 Ok(false) if attempt > 0 => match self.store.stored(job.id).await {
                     Ok(Some(stored)) if stored.has_ended() => {
                         job = stored;

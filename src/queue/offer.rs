@@ -8,10 +8,11 @@ use super::{
 };
 use crate::filecoin::Kind;
 
-/// A new job is left to better replicas for a step by one whose provers are all busy, and for two by
-/// one that would have to load its key.
+/// The unit of delay in claiming. A replica leaves a new job to better placed ones for one step if its
+/// provers are all busy, and for two if it would have to load the job's key.
 pub const STEP: Duration = Duration::from_millis(100);
-/// A replica whose provers are all in doubt leaves a new job to the others for this long.
+/// A replica whose provers have all had a fault since their last verified proof leaves a new job to the
+/// others for this long.
 const DOUBT: Duration = Duration::from_secs(1);
 /// An overdue job is worth a change of keys once it has waited this long.
 const STARVED: Duration = Duration::from_mins(10);
@@ -21,16 +22,16 @@ pub struct OfferedKey {
     pub name: String,
     pub kind: Kind,
     pub loaded: bool,
-    /// The host memory that a job for it could have now.
+    /// The host memory that a job for this key could have now.
     pub host_bytes: u64,
 }
 
 /// What a replica can do now.
 pub struct Offer {
-    /// How many provers it has, and how many of them are ready.
+    /// How many provers the replica has. `ready` counts those in the ready state.
     pub provers: usize,
     pub ready: usize,
-    /// Whether each of them has had a fault since its last verified proof.
+    /// Whether every available prover has had a fault since its last verified proof.
     pub is_in_doubt: bool,
     pub keys: Vec<OfferedKey>,
 }
@@ -43,9 +44,10 @@ pub enum Rivals {
 }
 
 impl Offer {
-    /// Of each class, a replica of a fleet holds a job for each prover and one to prepare, not
-    /// counting those of less urgency. With no rival it holds one more, which is being verified, and
-    /// it has no better replica to wait for. `held` has the classes and stored urgencies of its jobs.
+    /// Which jobs the replica would claim now. Of each class, a fleet's replica holds a job for each
+    /// ready prover and one to prepare, not counting less urgent jobs. With no rival it holds one more,
+    /// which is being verified, and has no better replica to wait for. `held` has the classes and stored
+    /// urgencies of its jobs.
     pub(super) fn room(
         self,
         held: &[(Class, i16)],
@@ -76,7 +78,7 @@ impl Offer {
 mod tests {
     use super::{Class::*, Rivals::OtherReplicas, *};
 
-    /// What it wants of a loaded PoRep key and a cold WindowPoSt key.
+    /// The jobs that a replica wants for a loaded PoRep key and an unloaded WindowPoSt key.
     fn wants(
         ready: usize,
         held: &[(Class, i16)],

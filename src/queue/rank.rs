@@ -86,7 +86,7 @@ impl Level {
         Self { tier: class.tier(), grade }
     }
 
-    /// Whether it is that of a PoSt that is critical or overdue.
+    /// Whether this is the level of a critical or overdue PoSt.
     pub fn is_critical_post(self) -> bool {
         self >= Self::of(Class::Window, Priority::Critical)
     }
@@ -97,7 +97,7 @@ impl Level {
     }
 }
 
-/// A job's first place within its tier, as PostgreSQL's `urgency` column holds it. The queries take the
+/// A job's initial place within its tier, as PostgreSQL's `urgency` column holds it. The queries take the
 /// tier from the `kind` column. No job starts overdue, so the column has no number for that.
 pub fn stored_urgency(job: &Job) -> i16 {
     Level::of(job.kind.into(), job.priority).grade.min(Grade::Overdue).number().into()
@@ -115,7 +115,7 @@ struct Standing {
 #[derive(Clone)]
 pub struct Rank(Arc<Standing>);
 
-/// The least goes first: the highest level, then the earliest deadline, then the oldest.
+/// A job's sort key, least first: the highest level, then the earliest deadline, then the oldest.
 pub type Order = (Reverse<Level>, Timestamp, i64);
 
 impl Rank {
@@ -139,14 +139,14 @@ impl Rank {
         Self::new(job.kind.into(), job.priority, job.deadline, arrival)
     }
 
-    /// Ahead of every job of `class` or a less urgent one.
+    /// A rank ahead of every job of `class` or a less urgent one.
     pub fn first(class: Class) -> Self {
         let rank = Self::new(class, Priority::Critical, Some(Timestamp::MIN), i64::MIN);
         rank.promote();
         rank
     }
 
-    /// Behind every job, though it may use the memory of `class`.
+    /// A rank behind every job, whose holder may still use the memory of `class`.
     pub fn last(class: Class) -> Self {
         Self(Arc::new(Standing {
             class,
@@ -193,8 +193,8 @@ impl Ageing {
         self.0.truncate(MOST_OVERTAKEN);
     }
 
-    /// The oldest job is overdue if it arrived before this. Its own success then lowers the number,
-    /// so the next oldest must be overtaken as often.
+    /// The arrival number below which the oldest job is overdue. That job's own success then lowers the
+    /// number, so the next oldest must be overtaken as often.
     pub fn overdue_before(&self) -> Option<i64> {
         self.0.iter().copied().min().filter(|_| self.0.len() == MOST_OVERTAKEN)
     }

@@ -11,12 +11,13 @@ use super::{
 };
 use crate::health::Fault;
 
-/// Which earlier job a submission with the same idempotency key gives.
+/// Which earlier job is returned for a submission with the same idempotency key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RepeatRule {
-    /// The one with that key. Another body under the key is an error.
+    /// The job with that key. A different body under the same key is an error.
     Always,
-    /// The one with that key and body, while it may still succeed. Curio names a request after its
+    /// The job with that key and body, unless it has failed or been cancelled. Curio names a request
+    /// after its
     /// sector, and uses the name again for another seed, and to try again after a failure.
     UntilFailure,
 }
@@ -24,18 +25,18 @@ pub enum RepeatRule {
 /// What tells whether a submission is a repeat.
 #[derive(Clone)]
 pub struct Idempotency {
-    /// As the caller gave it. The store may keep a key that is made from this one.
+    /// The key as the caller gave it, and the body's digest. The store may keep a key derived from this one.
     pub fingerprint: Fingerprint,
     pub repeats: RepeatRule,
-    /// Whether a job's proof is, or will be, one of this service's proving keys.
+    /// Whether a job was, or will be, proved with this service's keys.
     pub is_of_our_keys: Arc<dyn Fn(&Job) -> bool + Send + Sync>,
 }
 
 /// What has become of a submission.
 pub enum Submitted {
-    /// Its new job, or the earlier one that it repeats.
+    /// The submission's new job, or the earlier one that it repeats.
     Job(Box<Job>),
-    /// Its idempotency key came before with another body.
+    /// The idempotency key was used before with a different body.
     KeyReused,
     QueueFull {
         waiting: usize,
@@ -43,13 +44,14 @@ pub enum Submitted {
 }
 
 impl Idempotency {
-    /// Whether an earlier job under this key still holds the key.
+    /// Whether an earlier job with this idempotency key still holds the key, so that no new job may take it.
     fn yields_to(&self, earlier: &Job) -> bool {
         let is_spent = matches!(earlier.status(), JobStatus::Failed | JobStatus::Cancelled);
         (self.is_of_our_keys)(earlier) && !(is_spent && self.repeats == RepeatRule::UntilFailure)
     }
 
-    /// What this submission gets of a job that was submitted with `other`, if anything.
+    /// The answer to this submission if it repeats, or conflicts with, the job `earlier`, submitted with
+    /// `other`.
     pub(super) fn against(&self, other: &Self, earlier: &Job) -> Option<Submitted> {
         let (own, theirs) = (&self.fingerprint, &other.fingerprint);
         let has_same_key =
@@ -61,7 +63,8 @@ impl Idempotency {
         }
     }
 
-    /// The fingerprint to store a new job with, or else what the submission gets of an earlier one.
+    /// Returns the fingerprint to store a new job with or, if an earlier job holds the key, the
+    /// submission's answer.
     ///
     /// A stored key stays with its job. So after a job that no longer holds its key, the search goes
     /// on with a key that is made from that job's id.
@@ -89,7 +92,7 @@ impl Idempotency {
 }
 
 impl Queue {
-    /// What a submission gets of an earlier one, if it is a repeat.
+    /// The answer to a submission, if an earlier job holds its idempotency key.
     pub async fn earlier(&self, idempotency: &Idempotency) -> Result<Option<Submitted>, Fault> {
         Ok(idempotency.look_up(&self.store).await?.err())
     }
@@ -110,7 +113,7 @@ impl Queue {
             match self.store.insert(entry.clone()).await? {
                 Inserted::New => return Ok(Submitted::Job(entry.job.into())),
                 Inserted::QueueFull { waiting } => return Ok(Submitted::QueueFull { waiting }),
-                // Another submission has just taken the key, and this try has used the file up.
+                // Another submission has just taken the key, and this attempt has consumed the spooled file.
                 Inserted::KeyTaken => entry.spooled = None,
             }
         }

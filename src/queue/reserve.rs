@@ -1,4 +1,4 @@
-//! Room on the disk that is kept for jobs' ends. Storing an end frees a request, so with it the queue
+//! Disk space that is reserved for storing jobs' ends. Storing an end frees a request, so the queue
 //! drains even when the disk is full.
 
 use std::{
@@ -10,10 +10,10 @@ use std::{
 use parking_lot::Mutex;
 use rand::RngCore;
 
-/// Enough for a checkpoint of SQLite's log, which then frees the log's own room.
+/// The reserve's size: enough for a checkpoint of SQLite's log, which then frees the log's own space.
 const BYTES: usize = 4 << 20;
 
-/// A file of no use, which is emptied when its room is needed.
+/// A filler file, which is emptied when its space is needed.
 pub struct Reserve(Mutex<PathBuf>);
 
 impl Reserve {
@@ -25,7 +25,8 @@ impl Reserve {
         let _ = File::create(&*self.0.lock());
     }
 
-    /// Takes the room, unless it has it. While this fails, the disk is too full for a new job.
+    /// Fills the reserve file, unless it is full already. While this fails, the disk is too full for a
+    /// new job.
     pub fn restore(&self) -> io::Result<()> {
         let path = &*self.0.lock();
         if fs::metadata(path).is_ok_and(|file| file.len() == BYTES as u64) {

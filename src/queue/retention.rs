@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 pub struct Retention {
     time: Duration,
-    /// The store's latest end at this process's start, which stands for the readings before that.
+    /// The time of the store's latest end when this process started. It stands in for earlier clock readings.
     start: Timestamp,
     /// Readings of the store's clock, each with the uptime at which it was taken, from the oldest.
     readings: VecDeque<(Duration, Timestamp)>,
@@ -21,7 +21,7 @@ impl Retention {
         Self { time, start, readings: VecDeque::new() }
     }
 
-    /// Takes a reading, and returns the time before which ends are old enough.
+    /// Records a reading of the store's clock, and returns the time before which ended jobs may be deleted.
     pub fn cut_off(&mut self, uptime: Duration, now: Timestamp) -> Timestamp {
         let earlier =
             |time: Timestamp, by: Duration| time.checked_sub(by).unwrap_or(Timestamp::MIN);

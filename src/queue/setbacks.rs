@@ -10,11 +10,12 @@ use uuid::Uuid;
 
 use super::rank::Class;
 
-/// The pause doubles with each of a job's setbacks: to about a minute for a PoSt, and 9 for sealing.
+/// A job's pause after its first setback. It doubles with each one: to about a minute for a PoSt, and 9
+/// minutes for sealing.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const POST_DOUBLINGS: u32 = 6;
 const SEALING_DOUBLINGS: u32 = 9;
-/// A job that is not tried this long after its pause has ended elsewhere.
+/// How long a setback is remembered after its pause. A job that is not retried by then has ended elsewhere.
 const MEMORY: Duration = Duration::from_hours(1);
 
 struct Setback {

@@ -29,15 +29,15 @@ const POST_BYTES: u64 = 1 << 30;
 /// A disk with less than this free is full.
 const LEAST_FREE_BYTES: u64 = 256 << 10;
 
-/// What the store knows of a request that is in the spool at the start.
+/// What the store knows of the job of a request that is found in the spool at start-up.
 pub enum Fate {
     Needed,
     Spent,
-    /// Its job is unknown. It may never have been accepted, or the database may have lost it.
+    /// The job is unknown. It may never have been accepted, or the database may have lost it.
     Doubtful,
 }
 
-/// Its methods block, unless they are async.
+/// The folder that holds requests. Its methods block, unless they are async.
 #[derive(Clone)]
 pub struct Spool {
     dir: Arc<Path>,
@@ -46,7 +46,7 @@ pub struct Spool {
 
 /// A body in the spool. The file is removed when this is dropped, unless a job has adopted it.
 pub struct SpoolFile {
-    /// `None` once this is dropped.
+    /// `None` only while this is being dropped.
     file: Option<Arc<NamedTempFile>>,
     spool: Spool,
 }
@@ -84,7 +84,7 @@ impl Spool {
         Ok(())
     }
 
-    /// Makes the folder, unless it is there.
+    /// Makes the spool folder, unless it exists.
     pub fn restore(&self) -> Result<()> {
         match fs::DirBuilder::new().mode(0o700).create(&self.dir) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
@@ -97,7 +97,7 @@ impl Spool {
         Ok(tempfile::Builder::new().suffix(".request").tempfile_in(&self.dir)?)
     }
 
-    /// An empty file, unless the disk has a fault.
+    /// Creates an empty file in the spool, unless the disk has a fault.
     pub async fn create(&self) -> Result<SpoolFile, Fault> {
         if let Some(fault) = self.disk.fault() {
             return Err(fault);
@@ -107,7 +107,7 @@ impl Spool {
         self.disk.call(0, create).await
     }
 
-    /// The disk's free bytes, and all of them.
+    /// The disk's free bytes and total bytes.
     fn room(&self) -> Result<[u64; 2]> {
         let disk = rustix::fs::statvfs(&*self.dir)?;
         Ok([disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize))
@@ -118,7 +118,7 @@ impl Spool {
         Ok(())
     }
 
-    /// Fails if `bytes` more would take of the room that is kept for PoSt.
+    /// Fails if writing `bytes` more would use the space that is kept for PoSt.
     pub fn ensure_room_for_post(&self, bytes: u64) -> Result<()> {
         let [free, all] = self.room()?;
         let kept = POST_BYTES.min(all / 8);
@@ -134,8 +134,8 @@ impl Spool {
         self.dir.join(format!("{id}.request"))
     }
 
-    /// Makes a job's durable request: of `spooled`, if that holds it already, or else of `request`.
-    /// The file is still removed when its path is dropped.
+    /// Stores a job's request durably, by renaming `spooled` if it is given, or else by writing
+    /// `request`. The file is still removed when the returned path is dropped.
     pub fn keep(&self, id: Uuid, request: &[u8], spooled: Option<&SpoolFile>) -> Result<TempPath> {
         let write = || -> Result<_> {
             let mut file = self.temporary_file()?;
@@ -145,7 +145,8 @@ impl Spool {
         let file = spooled.map_or_else(write, |spooled| Ok(spooled.file()))?;
         fs::rename(file.path(), self.path(id))?;
         let kept = TempPath::try_from_path(self.path(id))?;
-        // Side by side, since on a busy disk each sync waits behind the reads of a key.
+        // Sync the file and the folder in parallel, since on a busy disk each sync waits behind a key's
+        // reads.
         thread::scope(|scope| {
             let sync_folder = || File::open(&self.dir)?.sync_all();
             let folder = thread::Builder::new().spawn_scoped(scope, sync_folder)?;
@@ -166,7 +167,7 @@ impl SpoolFile {
         self.file.clone().expect("only its drop takes it")
     }
 
-    /// Only a PoSt's bytes may take the disk's last room.
+    /// Appends `bytes` to the file. Only a PoSt's may use the disk's last free space.
     pub async fn append(&self, bytes: Bytes, is_post: bool) -> Result<(), Fault> {
         let (file, spool, count) = (self.file(), self.spool.clone(), bytes.len() as u64);
         let write = move || {

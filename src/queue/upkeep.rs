@@ -40,8 +40,8 @@ impl Queue {
         }
     }
 
-    /// Watches the data folder. In a fleet it also learns what other replicas do to the queue, and
-    /// keeps this one's leases.
+    /// Keeps probing the data folder. In a fleet, also learns what other replicas do to the queue, and
+    /// renews this replica's leases.
     pub(super) async fn keep_in_touch(self: Arc<Self>) {
         let watch_disk = async {
             loop {
@@ -75,7 +75,7 @@ impl Queue {
                 db.last_survey.lock().offered = offered;
                 db.stranded(2 * db.lease).await
             };
-            // The survey reports an outage.
+            // An error is ignored, since `survey` reports outages.
             if let Ok(stranded) = look.await {
                 let known = mem::replace(&mut db.last_survey.lock().stranded, stranded.clone());
                 for (key, count) in stranded.iter().filter(|(key, _)| !known.contains_key(*key)) {
@@ -93,7 +93,7 @@ impl Queue {
             Notice::Queued => self.job_queued.notify_one(),
             Notice::Ended(id) => {
                 db.refresh_soon(id);
-                // The renewal fails if the job was cancelled, and that stops it.
+                // If the job was cancelled, the renewal fails, which stops the job.
                 if self.held.lock().contains_key(&id) {
                     self.renewal_wanted.notify_one();
                 }
@@ -127,8 +127,8 @@ impl Queue {
         }
     }
 
-    /// Counts the fleet's jobs, and queues those whose leases have run out. After an outage every
-    /// lease has, so their holders first get a lease's time to renew them.
+    /// Keeps counting the fleet's jobs, and requeues those whose leases have run out. After an outage
+    /// every lease has run out, so the holders first get a lease's time to renew them.
     async fn survey(&self, db: &Postgres) {
         let mut in_touch_since: Option<Instant> = None;
         loop {
@@ -151,7 +151,7 @@ impl Queue {
                 sleep(jittered(self.tick())).await;
                 continue;
             }
-            // A large fleet's look costs more, and has more replicas to take turns at it.
+            // A large fleet's survey costs more, and more replicas run it, so each does so less often.
             let running: usize = self.store.census().iter().map(|count| count.running).sum();
             sleep(jittered(self.tick() * (running as u32 / 50).clamp(3, 15))).await;
         }

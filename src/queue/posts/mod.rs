@@ -37,7 +37,7 @@ fn answer_patience(kind: Kind) -> Duration {
 type FirstTry = JoinHandle<Result<Submitted, Fault>>;
 
 impl Queue {
-    /// Takes a PoSt, whether or not it can be stored.
+    /// Accepts a PoSt, whether or not it can be stored.
     pub async fn take_post(
         self: &Arc<Self>,
         entry: Entry,
@@ -70,7 +70,7 @@ impl Queue {
             Some(Err(fault)) => warn!("it is kept in memory only: {fault}"),
             _ => {}
         }
-        // It has been accepted, so it no longer needs a place in the queue.
+        // The PoSt has been accepted, so the queue's limit no longer applies to it.
         let entry =
             Entry { request: Bytes::new(), spooled: None, max_waiting: usize::MAX, ..entry };
         let job = Job { is_volatile: shown.borrow().is_volatile, ..entry.job.clone() };
@@ -78,7 +78,8 @@ impl Queue {
         Submitted::Job(job.into())
     }
 
-    /// One try at storing a PoSt that is in memory. One that is being ended is left to that.
+    /// Tries once to store a PoSt that is in memory. One that is being ended is left to
+    /// [`Self::store_post_end`].
     async fn store_post(&self, entry: Entry) -> Result<Submitted, Fault> {
         let (id, own) = (entry.job.id, Submitted::Job(entry.job.clone().into()));
         let Some((lock, idempotency)) = self.posts.storing(id) else { return Ok(own) };
@@ -93,7 +94,8 @@ impl Queue {
         Ok(submitted)
     }
 
-    /// Until a PoSt ends: has the store hold it, and shows what the store says of it. `entry` has no request.
+    /// Until a PoSt ends, makes sure that the store has it, and mirrors the store's state of it in
+    /// memory. `entry` comes without its request.
     async fn escort(self: Arc<Self>, entry: Entry, first: Option<FirstTry>) {
         if let Some(first) = first {
             let _ = first.await;
@@ -119,7 +121,7 @@ impl Queue {
             self.posts.set_volatile(id, true);
             let Some(request) = self.posts.request(id) else { return Ok(()) };
             let (queue, entry) = (self.clone(), Entry { request, ..entry.clone() });
-            // A task of its own, so that the PoSt's end does not cut it off. If another job has the
+            // Spawned, so that the PoSt's end does not cut the insert off. If another job has the
             // idempotency key by now, the PoSt stays volatile, and its end is stored without the key.
             let stored = tokio::spawn(async move { queue.store_post(entry).await });
             return stored.await.map_or(Ok(()), |stored| stored.map(drop));
@@ -129,7 +131,7 @@ impl Queue {
             let job = stored.borrow_and_update().clone();
             let has_ended = job.has_ended();
             if self.posts.mirror(job) && has_ended {
-                // Another replica has ended it.
+                // Another replica has ended the PoSt.
                 self.held.lock().get(&id).inspect(|held| held.lost.cancel());
             }
             if stored.changed().await.is_err() {
@@ -138,8 +140,8 @@ impl Queue {
         }
     }
 
-    /// Ends a PoSt, whoever holds it, and returns it unless it had ended already. If the store is
-    /// slow to take the end, that is shown as volatile meanwhile.
+    /// Ends a PoSt, whoever holds it, and returns it unless it had ended already. If the store is slow to
+    /// take the end, clients meanwhile see the end as volatile.
     pub(super) async fn end_post(self: &Arc<Self>, unended: &Job, job: Job) -> Option<Job> {
         if !self.posts.begin_end(unended) {
             return None;
@@ -165,7 +167,7 @@ impl Queue {
         Some(job)
     }
 
-    /// Tries until the store has an end for a PoSt. Returns that, and whether it is this one.
+    /// Retries until the store has an end for a PoSt. Returns the stored job, and whether its end is `job`'s.
     async fn store_post_end(&self, job: Job) -> (Job, bool) {
         let (lock, idempotency) = self.posts.storing(job.id).unwrap_or_default();
         let _storing = lock.lock().await;

@@ -22,36 +22,37 @@ use crate::{
     },
 };
 
-/// How many PoSts whose ends are stored stay, for a client that asks after the store has gone down.
+/// How many ended and stored PoSts stay in memory, for clients that ask after the store has gone down.
 const MOST_ENDED: usize = 1000;
-/// A WinningPoSt that another replica has not ended by then is proved here too. That replica may
+/// A WinningPoSt that another replica has not ended within this time is proved here too. That replica may
 /// have died, and its lease outlasts the epoch.
 const WINNING_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a stopping service waits for a client to fetch an end that is not stored.
 const FETCH_TIME: Duration = Duration::from_secs(2);
-/// For ranking, a PoSt that is proved from memory has arrived after every stored job.
+/// Where the arrival numbers of PoSts proved from memory start, so that they rank as later than every
+/// stored job.
 const FIRST_ARRIVAL: i64 = i64::MAX / 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    /// The store is to hand it out, or has done so.
+    /// The PoSt is to be claimed from the store, or has been.
     Offered,
-    /// This process has claimed it from this table, and the store's progress is not its own.
+    /// This process has claimed the PoSt from this table, and ignores the progress that the store shows.
     Claimed,
-    /// This process has its end, and nothing else may end it here.
+    /// This process is ending the PoSt, and nothing else may end it here.
     Ending,
 }
 
 struct Post {
     job: watch::Sender<Job>,
-    /// Until it ends.
+    /// The request, which is dropped when the PoSt ends.
     request: Option<Bytes>,
     idempotency: Option<Idempotency>,
     stage: Stage,
     rank: Rank,
-    /// When it arrived, and then when it ended.
+    /// When the PoSt arrived or, once it has ended, when it ended.
     since: Instant,
-    /// Held by whatever writes it to the store, so that its end follows its insert.
+    /// Held while the PoSt is written to the store, so that its end follows its insert.
     storing: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -68,7 +69,7 @@ impl Post {
         }
     }
 
-    /// Whether it is to be proved from memory, and no longer left to the store.
+    /// Whether the PoSt is now to be proved from memory, and no longer left to the store.
     fn is_due(&self, store: StoreView) -> bool {
         let (job, age) = (self.job.borrow(), self.since.elapsed());
         let is_late = match job.is_volatile {
@@ -152,7 +153,7 @@ impl Posts {
         self.with(id, |post| post.request.clone())?
     }
 
-    /// The lock on writing a PoSt to the store, and what finds its repeats.
+    /// The lock on writing a PoSt to the store, and the PoSt's idempotency key and rule.
     pub(super) fn storing(
         &self,
         id: Uuid,
@@ -160,7 +161,7 @@ impl Posts {
         self.with(id, |post| (post.storing.clone(), post.idempotency.clone()))
     }
 
-    /// Whether it is here, and has no end yet.
+    /// Whether the PoSt is in this table, and has neither ended nor begun to.
     pub(super) fn is_open(&self, id: Uuid) -> bool {
         self.with(id, |post| post.stage != Stage::Ending && post.request.is_some()) == Some(true)
     }
@@ -173,7 +174,7 @@ impl Posts {
         self.0.lock().posts.values().any(|post| post.is_due(store))
     }
 
-    /// The first PoSt, by rank, that is due and that `room` takes. The claim has no lease.
+    /// Claims the first PoSt, by rank, that is due and that `room` takes. The claim has no lease.
     pub fn claim(&self, store: StoreView, room: &Room) -> Option<Claimed> {
         let posts = &mut self.0.lock().posts;
         let due =
@@ -207,7 +208,8 @@ impl Posts {
         });
     }
 
-    /// Shows the store's state of a PoSt, unless this process knows better. Returns whether it did.
+    /// Copies the store's state of a PoSt into this table, unless this process has a newer one. Returns
+    /// whether it copied.
     pub(super) fn mirror(&self, stored: Job) -> bool {
         let mirrored = self.with(stored.id, |post| {
             let is_news = post.stage == Stage::Offered
@@ -217,7 +219,8 @@ impl Posts {
         mirrored.flatten().is_some()
     }
 
-    /// Reserves the right to end a PoSt here, unless another has it. One that is not here is added.
+    /// Reserves the right to end a PoSt here, and returns whether the caller got it. Adds the PoSt if it
+    /// is missing.
     pub(super) fn begin_end(&self, job: &Job) -> bool {
         let posts = &mut self.0.lock().posts;
         let post = posts.entry(job.id).or_insert_with(|| Post::new(job.clone(), 0));
@@ -230,7 +233,7 @@ impl Posts {
         self.with(job.id, |post| post.show(job));
     }
 
-    /// The PoSts that the store does not have as they are.
+    /// The PoSts whose current state is not in the store.
     pub fn volatile(&self) -> Vec<Job> {
         self.jobs(|_, job| job.is_volatile.then(|| job.clone()))
     }

@@ -38,24 +38,24 @@ const OWN_ENTRIES: [&str; 11] = [
     "lotus-calls",
 ];
 
-/// The folder as this process has taken it.
+/// The data folder, once this process has locked it.
 struct Taken {
     lock: File,
     /// `None` in a fleet.
     sqlite: Option<Arc<Sqlite>>,
 }
 
-/// Only [`Self::sqlite`] does not block.
+/// The data folder. All of its methods that do I/O block; [`Self::sqlite`] does not.
 pub struct DataFolder {
     dir: PathBuf,
     spool: Spool,
     holds_jobs: bool,
     taken: Mutex<Option<Arc<Taken>>>,
-    /// Held while the folder is being taken.
+    /// Held while the folder is being locked and opened.
     taking: Mutex<()>,
 }
 
-/// An error that is the set-up's, if `error` is not one that a sick disk gives.
+/// Marks an error as [`Unsuitable`] if it comes from the set-up, and not from a failing disk.
 fn of_set_up(error: std::io::Error) -> Error {
     match error.kind() {
         ErrorKind::PermissionDenied | ErrorKind::NotADirectory | ErrorKind::AlreadyExists => {
@@ -100,7 +100,7 @@ impl DataFolder {
             |name: OsString| name == "lost+found" || OWN_ENTRIES.iter().any(|own| name == *own);
         if fs::read_dir(&self.dir)?.all(|entry| entry.is_ok_and(|entry| is_own(entry.file_name())))
         {
-            // It fails for a volume that belongs to root, and the entries are private without it.
+            // This fails on a volume that belongs to root, and the entries are private anyway.
             let _ = private::restrict(&self.dir);
         }
         Ok(())
@@ -134,15 +134,15 @@ impl DataFolder {
         Ok(Taken { lock, sqlite: None })
     }
 
-    /// Whether another folder is at the path now, and is to be taken in this one's place, as when a
-    /// disk is mounted late or again. A bare mount point has no jobs, so it is not.
+    /// Whether a different folder is now at the path and should replace this one, as when a disk is
+    /// mounted late or again. A bare mount point has no jobs, so it replaces nothing.
     fn is_superseded(&self, taken: &Taken) -> bool {
         let (own, found) = (taken.lock.metadata().ok(), fs::metadata(&self.dir).ok());
         own.map(identity) != found.map(identity)
             && (!self.holds_jobs || self.dir.join(sqlite::FILE_NAME).exists())
     }
 
-    /// Takes the folder for this process, unless that is done.
+    /// Locks and opens the folder for this process, unless it is open already.
     pub fn open(&self) -> Result<()> {
         let _taking = self.taking.lock();
         let earlier = self.taken.lock().clone();

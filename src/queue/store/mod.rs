@@ -33,18 +33,18 @@ use crate::{
 
 const DISK_LIMIT: Duration = Duration::from_secs(10);
 
-/// A store that no wait will make usable. The service does not start with one.
+/// The error for a store that waiting will not make usable. The service does not start with one.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Unsuitable(String);
 
 pub struct Store {
     pub spool: Spool,
-    /// The data folder's. A fleet's replica needs it only for bodies that it has no memory for.
+    /// The data folder's disk. A fleet's replica needs it only for bodies that it has no memory for.
     pub disk: Arc<Disk>,
     folder: Arc<DataFolder>,
     postgres: Option<Postgres>,
-    /// Lists take turns, so that they leave threads and connections for the jobs.
+    /// Lets one list run at a time, so that lists leave threads and connections for the jobs.
     listing: Semaphore,
 }
 
@@ -88,7 +88,8 @@ impl Store {
         self.shared().map_or_else(|| self.disk.fault(), |db| db.health.fault())
     }
 
-    /// The fault, if it is such that no write is even tried. A disk that is only full still takes ends.
+    /// The store's fault, if it is so bad that no write is even tried. A disk that is only full still
+    /// takes jobs' ends.
     pub fn hang(&self) -> Option<Fault> {
         self.shared().map_or_else(|| self.disk.hang(), |db| db.health.fault())
     }
@@ -103,17 +104,19 @@ impl Store {
         self.shared().map(|db| &*db.replica_name)
     }
 
-    /// Tells a fleet what `report` gives, from time to time. In a fleet it never returns.
+    /// Periodically publishes the result of `report` to the fleet. Returns at once for a single service,
+    /// and never in a fleet.
     pub async fn keep_reporting(&self, report: impl Fn() -> String) {
         let Some(db) = self.shared() else { return };
         loop {
-            // The survey reports an outage.
+            // An error is ignored, since the queue's survey reports outages.
             let _ = db.report(&report()).await;
             sleep(db.lease / 3).await;
         }
     }
 
-    /// Takes a replica that stops off the fleet's list, which would otherwise have it for a lease's time.
+    /// Removes this replica from the fleet's list as it stops. It would otherwise stay listed for a
+    /// lease's time.
     pub async fn withdraw_report(&self) -> Result<(), Fault> {
         let Some(db) = self.shared() else { return Ok(()) };
         db.withdraw_report().await
@@ -125,7 +128,7 @@ impl Store {
         db.reports().await
     }
 
-    /// Runs a method of SQLite's store, which moves about `bytes`, on the disk's threads.
+    /// Runs a method of the SQLite store on the disk's threads. `bytes` is about how much it reads or writes.
     async fn sqlite<T: Send + 'static>(
         &self,
         bytes: u64,
@@ -201,7 +204,8 @@ impl Store {
         Ok(read.map_err(Failure::RequestLost)?.into())
     }
 
-    /// Queues a job again as `job`, in its old place, if the lease holds. That start then does not count.
+    /// Queues a job again as `job`, in its old place, if the lease holds. This claim then does not count
+    /// as a start.
     pub(super) async fn hand_back(&self, lease: Lease, job: &Job) -> Result<(), Fault> {
         match self.shared() {
             Some(db) => db.hand_back(lease, job).await,
@@ -261,7 +265,7 @@ impl Store {
         Ok((page.into_iter().map(|(_, job)| job).collect(), next))
     }
 
-    /// The jobs that have not ended. In a fleet, the counts are a few seconds old.
+    /// Counts the jobs that have not ended, by kind. In a fleet, the counts are a few seconds old.
     pub(super) fn census(&self) -> Vec<Count> {
         match self.shared() {
             Some(db) => db.last_survey.lock().census.clone(),
@@ -269,12 +273,13 @@ impl Store {
         }
     }
 
-    /// A single service's jobs that wait. A fleet's are too many to hold.
+    /// A single service's waiting jobs. Empty in a fleet, whose jobs are too many to hold in memory.
     pub(super) fn waiting_here(&self) -> Vec<Job> {
         self.folder.sqlite().map(|db| db.waiting()).unwrap_or_default()
     }
 
-    /// In a fleet it is up to a second old, and has only the first ten thousand.
+    /// The waiting jobs, in order of rank. In a fleet the list is up to a second old, and has only the
+    /// first ten thousand.
     pub async fn line(&self) -> Result<Line, Fault> {
         match self.shared() {
             Some(db) => db.line().await,
@@ -282,7 +287,7 @@ impl Store {
         }
     }
 
-    /// The time by the clock that stamps the ends, and the latest of those.
+    /// The current time by the clock that stamps jobs' ends, and the time of the latest end.
     pub(super) async fn clock(&self) -> Result<(Timestamp, Option<Timestamp>), Fault> {
         let (now, latest_end) = match self.shared() {
             Some(db) => db.clock().await?,
@@ -295,7 +300,7 @@ impl Store {
         Ok((time(now), latest_end.map(time)))
     }
 
-    /// In pieces, so that no job waits long behind it.
+    /// Deletes the jobs that ended before `time`, in batches, so that no other job waits long for the store.
     pub(super) async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Fault> {
         match self.shared() {
             Some(db) => db.forget_ended_before(time).await,

@@ -1,4 +1,4 @@
-//! What both databases take and give.
+//! The types that the SQLite and PostgreSQL stores share.
 
 use std::{sync::Arc, time::Duration};
 
@@ -30,14 +30,14 @@ pub struct Entry {
     /// A file that holds the request already.
     pub spooled: Option<Arc<SpoolFile>>,
     pub fingerprint: Option<Fingerprint>,
-    /// The host memory that a fleet's replica must have to claim it.
+    /// The host memory that a fleet's replica must have to claim the job.
     pub host_bytes: u64,
     /// The job is refused if this many wait already.
     pub max_waiting: usize,
 }
 
 impl Entry {
-    /// For a job that has ended before it could be stored.
+    /// The entry of a job that has ended before it could be stored.
     pub fn ended(job: Job) -> Self {
         let (request, spooled, fingerprint, host_bytes) = Default::default();
         Self { job, request, spooled, fingerprint, host_bytes, max_waiting: usize::MAX }
@@ -46,31 +46,32 @@ impl Entry {
 
 pub enum Inserted {
     New,
-    /// Another job has its idempotency key.
+    /// Another job has the entry's idempotency key.
     KeyTaken,
     QueueFull {
         waiting: usize,
     },
 }
 
-/// Which jobs to list, from the newest.
+/// Which jobs to list, newest first.
 #[derive(Clone, Default)]
 pub struct Filter {
     pub status: Option<JobStatus>,
     pub kind: Option<Kind>,
-    /// Any of these.
+    /// If set, the job's miner must be one of these.
     pub miners: Option<Vec<u64>>,
-    /// Each of its fields that is set must be the job's.
+    /// Each field that is set here must equal the job's.
     pub subject: Subject,
     /// Look at only this many of the newest jobs that match, and give each miner's last.
     pub last_of_each_miner_among: Option<u16>,
-    /// From an earlier page.
+    /// Where to continue, as returned with the previous page.
     pub cursor: Option<i64>,
     pub limit: u16,
 }
 
 impl Filter {
-    /// As the databases hold them, since neither has unsigned 64-bit numbers.
+    /// The miners' ids as text, which is how the databases hold them, since neither has unsigned 64-bit
+    /// numbers.
     pub fn miner_texts(&self) -> Option<Vec<String>> {
         self.miners.as_ref().map(|miners| miners.iter().map(u64::to_string).collect())
     }
@@ -83,14 +84,14 @@ pub type Line = Arc<[(Uuid, Kind)]>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub id: Uuid,
-    /// Counts the job's claims.
+    /// The fencing token: how many times the job has been claimed.
     pub fence: i32,
     /// How many times the job has been started, this time included.
     pub starts: u32,
 }
 
 pub struct Claimed {
-    /// What its holder sends here is the job's progress.
+    /// The channel on which the claim's holder publishes the job's progress.
     pub job: watch::Sender<Job>,
     /// `None` for a PoSt that is claimed from memory.
     pub lease: Option<Lease>,
@@ -100,16 +101,17 @@ pub struct Claimed {
     pub host_bytes: u64,
 }
 
-/// Jobs for one key.
+/// The jobs for one key that a replica would claim.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WantedJobs {
     pub key: String,
     pub kind: Kind,
     pub least_urgency: i16,
-    /// The rest only choose among a fleet's replicas. Among jobs of one urgency and deadline, those for a loaded key go first.
+    /// Whether the replica has the key loaded: among jobs of one urgency and deadline, those for a loaded
+    /// key go first. This field and those below matter only in a fleet.
     pub loaded: bool,
     pub host_bytes: u64,
-    /// How long a job must have waited for a better replica.
+    /// How long a job must have waited, so that a better placed replica can claim it first.
     pub patience: Duration,
 }
 
@@ -123,8 +125,8 @@ pub struct Room {
 }
 
 impl Room {
-    /// For a job that has no other replica to go to. One that an earlier release stored names no
-    /// key, so any of its kind may do.
+    /// Whether the replica would take a job that has no other replica to go to. A job that an earlier
+    /// release stored names no key, so any key of its kind will do.
     pub fn takes(&self, job: &Job) -> bool {
         let wants = |want: &WantedJobs| {
             job.key.as_ref().map_or(want.kind == job.kind, |key| *key == want.key)

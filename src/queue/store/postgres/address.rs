@@ -13,8 +13,8 @@ use crate::secrets::is_name;
 const UNREADABLE: &str =
     "--database-url cannot be read; in a password, write / as %2F, # as %23 and ? as %3F";
 
-/// Takes sqlx's warnings without the fields in which it quotes the value of an unknown parameter, or a
-/// line of `.pgpass`.
+/// Collects sqlx's warnings, without the fields that quote the value of an unknown parameter or a line of
+/// `.pgpass`.
 struct Warnings(mpsc::Sender<String>);
 
 impl<S: Subscriber> Layer<S> for Warnings {
@@ -41,7 +41,7 @@ pub fn parse(text: &str) -> Result<PgConnectOptions> {
         "--database-url is not of the form postgres://USER:PASSWORD@HOST/DATABASE"
     );
     let url = Url::parse(text).context(UNREADABLE)?;
-    // With one of those characters in a password, its parts would pass for the port and the database.
+    // An unescaped `/`, `#` or `?` splits a password, whose parts would pass for the port and the database.
     let is_stray = |part: &str| part.contains('@');
     let is_split = is_stray(url.path())
         || url.fragment().is_some_and(is_stray)

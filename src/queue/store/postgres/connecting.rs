@@ -35,10 +35,11 @@ const MIGRATIONS: &[&str] = &[
 
 /// How long a start waits for the database, and then goes on without it.
 const START_PATIENCE: Duration = Duration::from_secs(5);
-/// A migration may index a day's jobs, or wait for another replica that does.
+/// How long migrating may take. A migration may index a day's jobs, or wait for another replica that does.
 const MIGRATION_LIMIT: Duration = Duration::from_mins(10);
 
-/// Marks the errors that only another URL or another grant can mend. sqlx's already quote their causes.
+/// Marks as [`Unsuitable`] the errors that only another URL or grant can mend. The chain of causes is
+/// dropped, since sqlx's messages already quote them.
 fn sorted(error: sqlx::Error) -> Error {
     // By SQLSTATE: a refused login, no such database or schema, and a lack of privileges.
     let is_refusal =
@@ -51,7 +52,7 @@ fn sorted(error: sqlx::Error) -> Error {
     }
 }
 
-/// Replicas that start together take turns, under an advisory lock.
+/// Runs the migrations that have not run yet. An advisory lock serialises replicas that start together.
 async fn migrate(options: &PgConnectOptions) -> Result<()> {
     let connection = timeout(PATIENCE, options.connect()).await.context("no answer")?;
     let mut connection = connection.map_err(sorted)?;
@@ -83,7 +84,8 @@ impl Postgres {
             Arc::<Health>::default(),
         );
         let db = Self {
-            // A crowd of clients may keep their calls waiting, so those say nothing of the database.
+            // A crowd of clients can make this pool's calls time out, so its errors do not mark the
+            // database as faulty.
             clients: Pool::new(&options, 4, None),
             work: Pool::new(&options, 2, Some(health.clone())),
             lease,
@@ -121,8 +123,8 @@ impl Postgres {
         self.health.fault().map_or(Ok(()), Err)
     }
 
-    /// Returns a little after the database is known to have a fault. One that is only read-only or
-    /// full answers a read by then.
+    /// Waits until the database has had a fault for half a second, and returns the fault. A database that
+    /// is only read-only or full answers a read within that time.
     pub(super) async fn lasting_fault(&self) -> Fault {
         loop {
             let before = self.health.fault();
@@ -133,7 +135,7 @@ impl Postgres {
         }
     }
 
-    /// Fails if the database takes no write. Nothing else ends a fault.
+    /// Fails if the database takes no write. Only a successful probe clears the database's fault.
     pub async fn probe(&self) -> Result<(), Fault> {
         if !self.is_migrated.load(Relaxed) {
             self.migrate().await.map_err(fault)?;

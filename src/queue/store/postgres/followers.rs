@@ -24,7 +24,7 @@ pub struct Followers {
 }
 
 impl Postgres {
-    /// The job, and the changes that [`Self::refresh_followers`] finds.
+    /// Watches a job, whose changes [`Self::refresh_followers`] finds.
     pub async fn follow(&self, id: Uuid) -> Result<Option<watch::Receiver<Job>>, Fault> {
         let Some(job) = self.get(&[id]).await?.pop() else { return Ok(None) };
         if job.has_ended() {
@@ -36,7 +36,7 @@ impl Postgres {
         Ok(Some(sender.subscribe()))
     }
 
-    /// Reads a job that may have changed again at once, if it is followed.
+    /// Has the followed jobs read again at once, if this job, which may have changed, is among them.
     pub fn refresh_soon(&self, id: Uuid) {
         if self.followers.jobs.lock().contains_key(&id) {
             self.followers.stale.notify_one();
@@ -51,7 +51,7 @@ impl Postgres {
             .inspect(|sender| drop(sender.send_replace(job.clone())));
     }
 
-    /// Never returns.
+    /// Keeps reading the followed jobs, and sends their changes to the followers. Never returns.
     pub async fn refresh_followers(&self) {
         let Followers { jobs, stale } = &*self.followers;
         loop {

@@ -15,7 +15,8 @@ use crate::{
     },
 };
 
-/// The first job for each key is read from an index, so a claim's cost is not the queue's length.
+/// Builds the claim's SQL. Each key's first job is read from an index, so the cost does not grow with the
+/// queue.
 /// Here and elsewhere, a time in the future is from before the clock was set back, and counts as long past.
 macro_rules! claim {
     ($within_key:literal, $among_keys:literal) => {
@@ -71,7 +72,8 @@ impl Postgres {
         Ok(Some(Claimed { job: watch::Sender::new(job), lease, arrival, host_bytes }))
     }
 
-    /// Extends the leases and stores their jobs' progress. Returns those that still hold.
+    /// Extends the leases and stores their jobs' progress. Returns the ids of the jobs whose leases still
+    /// hold.
     pub async fn renew(&self, held: &[(Lease, Job)]) -> Result<Vec<Uuid>, Fault> {
         let renew = query(
             "UPDATE proofd_jobs SET job = held.job, renewed_at = now(),
@@ -125,8 +127,8 @@ impl Postgres {
         self.work.rows(select).await?.into_iter().map(count).collect()
     }
 
-    /// How many jobs wait. Below `exact_from` it may be too high: the span of their numbers is quicker
-    /// to find than their count.
+    /// How many jobs wait. A result below `exact_from` may be too high: it is the span of their numbers,
+    /// which is quicker to find than their count.
     pub async fn queued(&self, exact_from: usize) -> Result<usize, Fault> {
         let select = query(
             "SELECT CASE WHEN span < $1 THEN span

@@ -41,7 +41,7 @@ use crate::{
 /// What a replica last learnt of the whole fleet.
 #[derive(Default)]
 pub struct Survey {
-    /// From the last look that got an answer.
+    /// The counts of unfinished jobs, from the last survey that succeeded.
     pub census: Vec<Count>,
     /// The keys that some replica can prove with.
     pub offered: Vec<String>,
@@ -59,7 +59,7 @@ pub struct Postgres {
     pub lease: Duration,
     /// What jobs and the status page call this replica. Others may have the same name.
     pub replica_name: Arc<str>,
-    /// Tells this process's report from theirs.
+    /// Tells this process's report from other replicas' reports, even those with the same name.
     replica_id: Uuid,
     pub health: Arc<Health>,
     is_migrated: Arc<AtomicBool>,
@@ -68,7 +68,7 @@ pub struct Postgres {
     pub last_survey: Arc<Mutex<Survey>>,
 }
 
-/// From the columns `job`, `key` and `status`. Only the last says whether a replica holds it now.
+/// Reads a job from the columns `job`, `key` and `status`. Only `status` says whether a replica holds it now.
 fn job_of(row: &PgRow) -> Result<Job, Fault> {
     let mut job = Job { key: row.try_get("key")?, ..decode(row.try_get("job")?).map_err(fault)? };
     match row.try_get("status")? {
@@ -143,7 +143,8 @@ impl Postgres {
         }
     }
 
-    /// Without a lease it ends the job whoever holds it, and tells them.
+    /// Stores a job's end, and returns whether it did. Without a lease, it ends the job whoever holds it,
+    /// and notifies the holder.
     pub async fn end(&self, job: &Job, lease: Option<Lease>) -> Result<bool, Fault> {
         self.ensure_sound()?;
         let end = query(
@@ -215,7 +216,7 @@ impl Postgres {
             .collect()
     }
 
-    /// The server's time and its latest end, in milliseconds of Unix time.
+    /// The server's current time, and the time of the latest job's end, in milliseconds of Unix time.
     pub(super) async fn clock(&self) -> Result<(i64, Option<i64>), Fault> {
         self.ensure_sound()?;
         let select = query(
@@ -226,7 +227,8 @@ impl Postgres {
         Ok((rows[0].try_get(0)?, rows[0].try_get(1)?))
     }
 
-    /// In pieces, so that no statement runs long and no replica waits for another's.
+    /// Deletes the jobs that ended before `time`, in batches, so that no statement runs long and no
+    /// replica waits for another's.
     pub(super) async fn forget_ended_before(&self, time: Timestamp) -> Result<(), Fault> {
         const PIECE: i32 = 5000;
         let delete = "DELETE FROM proofd_jobs WHERE number = ANY(ARRAY(

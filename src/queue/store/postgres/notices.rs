@@ -1,7 +1,7 @@
-//! `LISTEN` and `NOTIFY`, which save replicas from waiting for their next look at the tables.
+//! `LISTEN` and `NOTIFY`, which save replicas from waiting for their next poll of the tables.
 //!
 //! The server wakes every replica for every notice. So a job's arrival or end is announced only if
-//! it is urgent, or the first for 250 ms: in a busier fleet, some replica is about to look anyway.
+//! it is urgent, or the first for 250 ms: in a busier fleet, some replica is about to poll anyway.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -22,7 +22,7 @@ use crate::{
     queue::{Class, job::Job},
 };
 
-/// After this, the connection is asked whether it is still there.
+/// After this long without a notice, the listener checks that its connection is still alive.
 const SILENCE: Duration = Duration::from_secs(30);
 
 pub enum Notice {

@@ -11,7 +11,7 @@ impl Postgres {
     /// Says that this replica takes the jobs of these keys. An offer that another replica has made
     /// within `period` is left as it is.
     pub async fn offer(&self, keys: &[OfferedKey], period: Duration) -> Result<(), Fault> {
-        // In one order, so that two replicas do not deadlock.
+        // The rows are written in key order, so that two replicas do not deadlock.
         let upsert = query(
             "INSERT INTO proofd_offers SELECT * FROM unnest($1, $2) offer (key, host_bytes)
              WHERE NOT EXISTS (
@@ -36,7 +36,8 @@ impl Postgres {
         rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
-    /// For each key, the waiting jobs that no offer within `period` would take, and that are older than that.
+    /// Counts, for each key, the jobs that have waited longer than `period` and that no offer within
+    /// `period` would take.
     pub async fn stranded(&self, period: Duration) -> Result<BTreeMap<String, usize>, Fault> {
         let select = query(
             "SELECT key, count(*) FROM proofd_jobs job

@@ -1,4 +1,4 @@
-//! Requests, between memory and the database a part at a time.
+//! Moves requests between memory and the database, one compressed part at a time.
 
 use bytes::Bytes;
 use sqlx::{Row, query};
@@ -28,7 +28,7 @@ pub async fn upload(session: &mut Session, id: Uuid, request: &Bytes) -> Result<
 }
 
 impl Postgres {
-    /// `None` if a part is gone or damaged.
+    /// Reads a job's request. `None` if a part is missing or damaged.
     pub async fn download(&self, job: &Job) -> Result<Option<Vec<u8>>, Fault> {
         let mut request = Vec::with_capacity(job.body_bytes as usize);
         for part in 0..(job.body_bytes as usize).div_ceil(PART_BYTES) as i32 {

@@ -38,7 +38,7 @@ pub async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T
 #[derive(Clone)]
 pub struct Pool {
     pub connections: PgPool,
-    /// Learns of every error, unless this is `None`.
+    /// If set, the errors of [`Self::rows`] are reported to this.
     health: Option<Arc<Health>>,
 }
 
@@ -49,7 +49,7 @@ impl Pool {
             .acquire_timeout(PATIENCE)
             .acquire_slow_threshold(PATIENCE)
             .idle_timeout(Duration::from_secs(30))
-            // One that has only just answered need not be asked whether it is there.
+            // A connection that has only just answered needs no ping.
             .test_before_acquire(false)
             .before_acquire(|connection, state| {
                 Box::pin(async move {
@@ -72,7 +72,8 @@ impl Pool {
         rows
     }
 
-    /// The server ends the transaction of a replica that falls silent, and frees its locks.
+    /// Starts a transaction. If this replica falls silent, the server ends the transaction and frees its
+    /// locks.
     pub async fn begin(&self) -> Result<Session, Fault> {
         let mut session = Session(Some(self.connections.acquire().await?));
         session.rows(query("BEGIN")).await?;
@@ -81,8 +82,8 @@ impl Pool {
     }
 }
 
-/// A connection that is closed on drop, which also rolls back. The pool would wait for it to answer,
-/// and hold its place for as long as TCP keeps trying.
+/// A connection that is closed on drop, which also rolls back. If it went back to the pool instead, the
+/// pool would wait for it to answer, and hold its place for as long as TCP keeps trying.
 pub struct Session(Option<PoolConnection<sqlx::Postgres>>);
 
 impl Drop for Session {
@@ -100,7 +101,7 @@ impl Session {
         self.last(query("COMMIT")).await.map(drop)
     }
 
-    /// Returns the connection to the pool if the statement succeeds.
+    /// Runs the session's last statement, and returns the connection to the pool if that succeeds.
     async fn last(mut self, query: Query<'_>) -> Result<Vec<PgRow>, Fault> {
         let rows = self.rows(query).await?;
         self.0 = None;

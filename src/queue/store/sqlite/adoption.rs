@@ -14,7 +14,7 @@ use super::{Sqlite, decode, stored};
 /// A row's `job`, `ended_at`, `idempotency_key` and `body_digest`.
 type Row = (String, Option<i64>, Option<Vec<u8>>, Vec<u8>);
 
-/// Reads through the folder's handle, since its path now leads elsewhere.
+/// Reads a job's request through the old folder's handle, since the folder's path now leads elsewhere.
 fn request_in(folder: &File, id: Uuid) -> Result<Vec<u8>> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let file = openat(folder, format!("spool/{id}.request"), flags, Mode::empty())?;
@@ -25,15 +25,15 @@ fn request_in(folder: &File, id: Uuid) -> Result<Vec<u8>> {
 
 impl Sqlite {
     fn rows(&self) -> Result<Vec<Row>> {
-        // The writer, so that an insert which is under way comes first.
+        // Use the writer's connection, so that an insert which is under way finishes first.
         let writer = self.writer.lock();
         let all = "SELECT job, ended_at, idempotency_key, body_digest FROM jobs ORDER BY number";
         let mut query = writer.prepare(all)?;
         Ok(query.query_map([], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?)
     }
 
-    /// Copies the jobs that it lacks from `earlier`, whose folder is open as `folder`. What cannot be
-    /// read there is left, since that disk may be gone for good.
+    /// Copies the jobs that this store lacks from `earlier`, whose folder is open as `folder`. What
+    /// cannot be read there is skipped, since that disk may be gone for good.
     pub fn adopt(&self, earlier: &Self, folder: &File) -> Result<()> {
         let rows = earlier.rows().inspect_err(|error| warn!("the earlier store is lost: {error}"));
         let mut writer = self.writer.lock();

@@ -13,12 +13,12 @@ use crate::{
     },
 };
 
-/// The filters that many jobs may match. A row takes a page or more, so each of these has an index
-/// that also holds the others, and a list with several reads that index alone.
+/// The columns whose filters many jobs may match. A row takes a page or more, so each of these has an
+/// index that also holds the others, and a list with several filters reads that index alone.
 const BROAD: [&str; 5] = ["status", "partition_index", "miner_id", "registered_proof", "kind"];
 
-/// The indexes are caches, and no part of the format: a full disk may have no room for them, and
-/// the store must open all the same.
+/// Creates the lists' missing indexes. They are caches, and no part of the format: a full disk may have
+/// no room for them, and the store must open all the same.
 pub fn ensure_indexes(writer: &Connection) -> Result<()> {
     for column in BROAD {
         let others =
@@ -31,7 +31,7 @@ pub fn ensure_indexes(writer: &Connection) -> Result<()> {
     Ok(())
 }
 
-/// As `encode` writes it within a job, and `->` reads it from there.
+/// A value's JSON text, as `encode` writes it within a job and SQLite's `->` reads it from there.
 fn json(value: impl Serialize) -> String {
     serde_json::to_string(&value).expect("it has no map")
 }
@@ -41,7 +41,7 @@ pub fn page_and_one_more(reader: &Connection, filter: Filter) -> Result<Vec<(i64
     let Filter { status, kind, subject, last_of_each_miner_among, cursor, limit, .. } = filter;
     let Subject { registered_proof, sector_number, partition_index, request_id } = subject;
     let one = |value: Option<String>| value.map(|value| vec![value]);
-    // From the narrowest. The first that is given picks the index.
+    // The most selective first. The first condition that is given picks the index.
     let conditions = [
         ("request_id", one(request_id.map(json))),
         ("sector_number", one(sector_number.map(json))),

@@ -47,14 +47,16 @@ pub const FILE_NAME: &str = "jobs.sqlite";
 
 pub struct Sqlite {
     writer: Mutex<Connection>,
-    /// Connections of their own, so that no read of one job waits for a write or a list.
+    /// `reader` and `lister` are separate connections, so that no read of one job waits for a write or a
+    /// list.
     reader: Mutex<Connection>,
     lister: Mutex<Connection>,
     unfinished: Mutex<Unfinished>,
     spool: Spool,
     reserve: Reserve,
     has_indexes: AtomicBool,
-    /// The database and its log, with their identities. SQLite goes on writing to a deleted file.
+    /// The database's and its log's paths, with their device and inode numbers. These reveal a deleted
+    /// file, which SQLite would go on writing to.
     files: [(PathBuf, (u64, u64)); 2],
 }
 
@@ -72,7 +74,7 @@ fn connect(path: &Path) -> Result<Connection> {
     Ok(connection)
 }
 
-/// The jobs that a query's end selects, with their numbers.
+/// Selects jobs and their numbers. `rest` is the SQL that follows `FROM jobs`.
 fn select(connection: &Connection, rest: &str, values: impl Params) -> Result<Vec<(i64, Job)>> {
     let mut query = connection.prepare_cached(&format!("SELECT number, job FROM jobs {rest}"))?;
     let rows = query
@@ -94,7 +96,8 @@ fn holder_of(connection: &Connection, fingerprint: &Fingerprint) -> Result<Optio
 }
 
 impl Sqlite {
-    /// The leases of the last process have ended with it, so every unfinished job is queued.
+    /// Opens or creates the database. The last process's leases ended with it, so every unfinished job is
+    /// queued.
     pub fn open(data_dir: &Path, spool: Spool) -> Result<Self> {
         let [path, log] = ["", "-wal"].map(|end| data_dir.join(format!("{FILE_NAME}{end}")));
         // SQLite would delete the log of an empty database, with the latest jobs in it.
@@ -113,7 +116,7 @@ impl Sqlite {
         }
         ensure!(!writer.is_readonly("main")?, "{FILE_NAME} is read-only");
         if version == 0 {
-            // So that deleting jobs can give room back to the disk. It can be set only now.
+            // Lets deleting jobs give space back to the disk. This can be set only on a new database.
             writer.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
         }
         writer.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")?;
@@ -156,7 +159,7 @@ impl Sqlite {
         }
     }
 
-    /// Lets the followers of its jobs go, once another store has taken this one's place.
+    /// Closes the channels of this store's followers, once another store has taken its place.
     pub fn abandon(&self) {
         *self.unfinished.lock() = Unfinished::default();
     }
@@ -169,7 +172,7 @@ impl Sqlite {
         })
     }
 
-    /// Fails unless the files at their paths are those that it has open.
+    /// Fails unless the database and its log are still the files that this store has open.
     fn ensure_in_place(&self) -> Result<()> {
         for (index, (path, own)) in self.files.iter().enumerate() {
             let found = match fs::metadata(path) {
@@ -193,7 +196,7 @@ impl Sqlite {
         Ok(self.reserve.restore()?)
     }
 
-    /// Tries a write, and after an error tries it again in the reserve's room.
+    /// Tries a write. After an error, frees the reserve's disk space and tries once more.
     fn with_reserve<T>(
         &self,
         writer: &Connection,
@@ -201,7 +204,7 @@ impl Sqlite {
     ) -> Result<T> {
         Ok(write().or_else(|_| {
             self.reserve.release();
-            // If this fails, the reserve's room may still do.
+            // If the checkpoint fails, the reserve's space may still be enough.
             let _ = writer.pragma_update(None, "wal_checkpoint", "TRUNCATE");
             write()
         })?)
@@ -265,8 +268,8 @@ impl Sqlite {
         self.unfinished.lock().hand_back(lease, job);
     }
 
-    /// Stores whether an unfinished job runs, and its starts. That outlasts the process but is not
-    /// synced: if the machine stops first, the job is queued again as it would be anyway.
+    /// Stores whether an unfinished job runs, and its count of starts. The write outlasts the process but
+    /// is not synced: if the machine stops first, the job is queued again as it would be anyway.
     pub fn write_status(&self, id: Uuid) -> Result<()> {
         let writer = self.writer.lock();
         let Some((status, starts)) = self.unfinished.lock().status(id) else { return Ok(()) };
@@ -277,8 +280,9 @@ impl Sqlite {
         Ok(updated.map(drop)?)
     }
 
-    /// The inner error says how the request was lost. That is so only if it is missing or has changed
-    /// on two readings, while the store is in place: a disk that is away has lost nothing.
+    /// Reads a job's request. The inner error says how it was lost. It counts as lost only if it is
+    /// missing or changed on two readings while the store is in place: a disk that is away has lost
+    /// nothing.
     pub fn request(&self, job: &Job) -> Result<Result<Vec<u8>, String>> {
         let path = self.spool.path(job.id);
         let read = || -> Result<_> {
@@ -309,7 +313,7 @@ impl Sqlite {
         })?;
         drop(writer);
         if changed > 0 {
-            // If this fails, the next start deletes it.
+            // If this fails, the next start deletes the file.
             let _ = fs::remove_file(self.spool.path(job.id));
         }
         Ok(changed > 0)
@@ -357,12 +361,13 @@ impl Sqlite {
         Ok(page.into_iter().map(|(number, job)| (number, self.current(job))).collect())
     }
 
-    /// In milliseconds of Unix time.
+    /// When the latest job ended, in milliseconds of Unix time.
     pub fn latest_end(&self) -> Result<Option<i64>> {
         Ok(self.reader.lock().query_one("SELECT max(ended_at) FROM jobs", [], |row| row.get(0))?)
     }
 
-    /// Returns whether there may be more. On a disk that is short of room, it gives theirs back.
+    /// Deletes one batch of the jobs that ended before `time`, and returns whether there may be more. If
+    /// the disk is short of space, also gives their pages back to it.
     pub fn forget_some_ended_before(&self, time: Timestamp) -> Result<bool> {
         let writer = self.writer.lock();
         let delete =

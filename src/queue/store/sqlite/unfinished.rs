@@ -40,7 +40,8 @@ impl Unfinished {
         );
     }
 
-    /// There is no other replica to leave a job to, so only rank decides among those that `room` takes.
+    /// Leases the first job that `room` takes. There is no other replica to leave a job to, so only rank
+    /// decides, or age for an overdue claim.
     pub fn claim(&mut self, room: &Room) -> Option<Claimed> {
         let mut wanted = self.unclaimed.iter().filter(|&(&(.., arrival), id)| {
             room.overdue_before.is_none_or(|before| arrival < before)
@@ -117,7 +118,7 @@ impl Unfinished {
         waiting.collect::<BTreeMap<_, _>>().into_values().collect()
     }
 
-    /// A claimed job counts as queued until it starts.
+    /// Counts the unfinished jobs by kind. A claimed job counts as queued until it starts.
     pub fn census(&self) -> Vec<Count> {
         let count = |&kind: &Kind| {
             let jobs = self.records.values().map(|record| record.job.borrow());
