@@ -46,7 +46,8 @@ impl LocalNames {
     }
 }
 
-/// Refuses cross-site writes. With `names`, it also refuses any other host while there is no token.
+/// Refuses cross-site writes. With `names`, also refuses a `Host` outside them while the service has no
+/// token.
 /// `ProtocolError` is the protocol's form of an error.
 pub fn protect<ProtocolError: From<ApiError> + IntoResponse + 'static>(
     router: Router,

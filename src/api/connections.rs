@@ -30,34 +30,36 @@ use tokio::time::sleep;
 use tower::Layer;
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
-/// How long an idle connection has to close in its protocol's own way.
+/// How long an idle connection gets to close gracefully before it is cut off.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
-/// A connection may buffer this much anyway.
+/// Pieces of an answer up to this size do not count as unread, since a connection may buffer this much
+/// anyway.
 const SMALL_ANSWER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct ConnectionLimits {
     pub most: usize,
-    /// For a connection with no request under way, or one whose headers are unfinished.
+    /// How long a connection stays open with no request under way, or with a request's headers unfinished.
     pub idle_time: Duration,
-    /// The bytes of large answers that clients have yet to read. Beyond it, the oldest are cut off.
+    /// The most bytes of large answers that clients may leave unread. Beyond this, the least recently
+    /// active of their connections are cut off.
     pub unread_bytes: usize,
 }
 
 struct Open {
     socket: OwnedFd,
-    /// From its first request on.
+    /// Closes the connection gracefully. Set by its first request.
     closer: Option<ConnectionShutdown>,
-    /// Its requests that are under way, and how many of them may submit a job.
+    /// How many requests are under way. `posts` counts the HTTP POSTs among them, which may submit a job.
     requests: usize,
     posts: usize,
-    /// When it opened, or a request last began or ended.
+    /// When the connection opened, or a request last began or ended.
     active: Instant,
     unread_bytes: usize,
 }
 
 impl Open {
-    /// The server then reads the end of the stream, and drops the connection.
+    /// Shuts the socket down. The server then reads the end of the stream, and drops the connection.
     fn cut(&self) {
         let _ = shutdown(&self.socket, Shutdown::Both);
     }
@@ -92,7 +94,7 @@ impl Drop for Connection {
 }
 
 impl Connections {
-    /// It needs a runtime.
+    /// Makes an empty table, and spawns the task that closes idle connections, so it needs a Tokio runtime.
     pub fn new(limits: ConnectionLimits) -> Self {
         let table = Arc::new(Mutex::new(Table {
             most_unread_bytes: limits.unread_bytes,
@@ -193,7 +195,8 @@ impl Drop for Unread {
 }
 
 impl Connection {
-    /// Counts a large piece of an answer, and makes room for it.
+    /// Counts a large piece of an answer as unread, and cuts off other connections if the total is over
+    /// the limit.
     fn count_unread(self: &Arc<Self>, bytes: Bytes) -> Bytes {
         if bytes.len() <= SMALL_ANSWER_BYTES {
             return bytes;

@@ -66,7 +66,7 @@ impl Guard {
         error
     }
 
-    /// Whose call it is, if its token has the role that it needs.
+    /// Returns the caller's identity if its token has the `needed` role, or else records a denial.
     fn admit(
         &self,
         call: &Call,
@@ -90,7 +90,8 @@ impl Guard {
         Err(self.deny(call, reason, None, ApiError::Unauthorized(detail)))
     }
 
-    /// Returns once the tokens no longer allow all that a call was admitted with.
+    /// Waits until the tokens no longer allow all that a call was admitted with, and returns the error
+    /// for it.
     async fn revocation(
         self,
         call: Call,

@@ -27,12 +27,14 @@ use tokio_util::sync::CancellationToken;
 use super::connections::{ConnectionLimits, Connections, track};
 use crate::pipeline::Protocol;
 
-/// What a connection may buffer. hyper's default is six times this, and a connection keeps it.
+/// How much an HTTP/1 connection may buffer. hyper's default is six times this, and a connection keeps
+/// its buffer.
 const BUFFER_BYTES: usize = 64 << 10;
-/// What a gRPC connection may have sent that no call has read. A client puts all its calls on one
-/// connection, so a call that left its message unread would stall the others: each goes straight to the spool.
+/// The flow-control window: how much a gRPC connection may have sent that no call has read. A client puts
+/// all its calls on one connection, so a call that left its message unread would stall the others: each
+/// message is taken in at once, to memory or the spool.
 const WINDOW_BYTES: u32 = 1 << 20;
-/// HTTP/2's least. A call holds one frame while that is written.
+/// The largest frame accepted, set to HTTP/2's minimum. A call holds one frame while the frame is written.
 const FRAME_BYTES: u32 = 16 << 10;
 const STREAMS: u32 = 512;
 /// How long a connection that was taken just before a stop has to start its request.
@@ -57,7 +59,7 @@ impl ListenerTls {
         own
     }
 
-    /// For the connections that open from now on.
+    /// Replaces the TLS settings for the connections that open from now on.
     pub fn replace(&self, config: &RustlsConfig) {
         let mut config = rustls::ServerConfig::clone(&config.get_inner());
         let name = if self.0 == Protocol::Http { "http/1.1" } else { "h2" };
@@ -69,12 +71,12 @@ impl ListenerTls {
 pub struct Listener {
     pub protocol: Protocol,
     pub url: String,
-    /// Whether only this machine can reach it.
+    /// Whether only this machine can reach the listener.
     pub is_local: bool,
     socket: Socket,
 }
 
-/// A PEM file, without any byte-order mark.
+/// Reads a PEM file, and strips any byte-order mark.
 pub fn read_pem(path: &Path) -> anyhow::Result<Vec<u8>> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
@@ -214,7 +216,8 @@ impl Listener {
         }
     }
 
-    /// After `stop` it takes no connection, and returns once the requests under way have their answers.
+    /// Serves `router`. After `stop`, accepts no connection, and returns once the requests under way have
+    /// their answers.
     pub async fn serve(
         self,
         router: Router,

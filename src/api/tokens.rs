@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use crate::pipeline::Identity;
 
 struct Token {
-    /// Two `Hash`es are compared in constant time.
+    /// The token's hash. Comparing two `Hash`es takes constant time.
     digest: Hash,
     identity: Arc<Identity>,
 }
@@ -22,7 +22,7 @@ fn digest(token: &str) -> Hash {
 }
 
 impl Tokens {
-    /// For every clone too. With no tokens, every call is accepted.
+    /// Replaces the accepted tokens, in every clone too. With no tokens, every call is accepted.
     pub fn set(&self, tokens: Vec<(String, Identity)>) {
         let hide = |(token, identity): (String, Identity)| Token {
             digest: digest(&token),
@@ -31,7 +31,7 @@ impl Tokens {
         self.0.send_replace(tokens.into_iter().map(hide).collect());
     }
 
-    /// Tells of each later call of [`Self::set`].
+    /// A receiver that is notified of each later call of [`Self::set`].
     pub fn changes(&self) -> watch::Receiver<impl Send + Sync + use<>> {
         self.0.subscribe()
     }
@@ -40,7 +40,7 @@ impl Tokens {
         self.0.borrow().is_empty()
     }
 
-    /// Whose call it is, if it is accepted.
+    /// The identity of a call that has the token `given`, or `None` if the call is not accepted.
     pub fn identify(&self, given: Option<&str>) -> Option<Arc<Identity>> {
         let tokens = self.0.borrow();
         if tokens.is_empty() {

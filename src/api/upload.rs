@@ -37,14 +37,14 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// The most that zstd's decoder takes, by default, for a frame's window.
 const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
-/// A large body's place among those that are unpacked or checked, until its answer.
+/// A permit to unpack or check a large body, held until the submission is answered. `None` for a small body.
 pub type UploadPermit = Option<OwnedSemaphorePermit>;
 
 pub struct Uploads {
-    /// After decompression.
+    /// The size limit of a body, after decompression.
     max_bytes: u64,
     max_time: Duration,
-    /// Each limits how many large bodies are unpacked or checked at once.
+    /// This and `post_places` each limit how many large bodies are unpacked or checked at once.
     sealing_places: Arc<Semaphore>,
     post_places: Arc<Semaphore>,
 }
@@ -111,7 +111,7 @@ impl Uploads {
             Some(encoding) => {
                 let caller_left = CancellationToken::new();
                 let _on_hang_up = caller_left.clone().drop_guard();
-                // A task of its own, so that its memory stays counted if the caller hangs up.
+                // Spawned, so that the unpacking's memory stays counted if the caller hangs up.
                 let unpack = tokio::spawn(
                     self.unpack(intake.clone(), Packed { encoding, body, caller_left }),
                 );
@@ -122,7 +122,7 @@ impl Uploads {
         Ok((Submission { body, format, repeats: RepeatRule::Always, is_patient: false }, permit))
     }
 
-    /// Takes in the whole of a body, whose length may be `stated`.
+    /// Reads the whole of `stream` into `body`. `stated` is the length that the sender has declared, if any.
     pub async fn gather(
         &self,
         mut body: Arriving,
@@ -145,8 +145,9 @@ impl Uploads {
         OptionFuture::from(permit).await.and_then(Result::ok)
     }
 
-    /// A body that is small once unpacked waits for no large one, and a large one's start says which
-    /// it waits among. zstd's decoder touches only as much of its window as it has written.
+    /// Decompresses a body. One that turns out small waits for no large one. A large one's start says
+    /// whether it waits among sealing's or the PoSts'. zstd's decoder touches only as much of its window
+    /// as it has written.
     async fn unpack(
         self: Arc<Self>,
         intake: Arc<Intake>,
@@ -206,12 +207,13 @@ struct Packed {
 
 enum Unpacked {
     Whole(Body),
-    /// It has more than the bytes allowed, or nobody waits for it. This is what its start suggests.
+    /// Unpacking stopped early, at the size limit or because the caller has left. Holds the class that
+    /// the start suggests.
     Start(Class),
 }
 
 impl Packed {
-    /// It blocks.
+    /// Decompresses at most `most` bytes into `out`. Blocks.
     fn unpack(&self, mut out: Arriving, most: u64) -> Result<Unpacked, ApiError> {
         let unreadable =
             |error: io::Error| error.downcast::<Fault>().map_or_else(damaged, ApiError::from);

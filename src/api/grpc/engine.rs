@@ -1,4 +1,4 @@
-//! The calls request the service itself and its keys.
+//! The calls about the service itself and its keys.
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 

@@ -43,7 +43,7 @@ fn submit_request(kind: Kind, proof_kind: ProofKind) -> SubmitRequest {
     }
 }
 
-/// What is stored of a message that is read must be read again, as it is after a restart.
+/// Returns whether `message` parses. If it does, its stored JSON must parse too, as it must after a restart.
 fn read(method: Method, message: &[u8]) -> bool {
     let decoded =
         frugally(message, || parse(method, Bytes::copy_from_slice(message), &Remarks::default()));

@@ -26,7 +26,7 @@ use crate::{
     queue::{self, Job, JobStatus},
 };
 
-/// Between two reads of a job from a store that has a fault.
+/// The pause between reads of a job from a store that has a fault.
 const STORE_PAUSE: Duration = Duration::from_secs(1);
 
 async fn accept(
@@ -90,7 +90,8 @@ pub async fn submit(
     Ok(Message(SubmitReply { job_id: job.id.to_string(), queue_position: waiting }))
 }
 
-/// The job goes on if the caller hangs up, and the same call finds it again.
+/// Submits a job and waits for its end. The job goes on if the caller hangs up, and repeating the call
+/// finds it.
 pub async fn prove(
     State(service): State<Arc<Service>>,
     Extension(identity): Extension<Arc<Identity>>,

@@ -2,5 +2,5 @@
 
 include!(concat!(env!("OUT_DIR"), "/cuzk.v1.rs"));
 
-/// The file's `FileDescriptorSet`.
+/// The encoded `FileDescriptorSet` of `engine.proto`.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuzk.v1.bin"));

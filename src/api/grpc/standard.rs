@@ -20,7 +20,7 @@ use tonic_reflection::server::Builder;
 use super::{ENGINE, messages::DESCRIPTORS};
 use crate::pipeline::{ReadyFor, Service};
 
-/// A request holds only a name.
+/// The size limit of a health or reflection request, which holds only a name.
 const REQUEST_BYTES: usize = 4 << 10;
 const WATCH_PERIOD: Duration = Duration::from_millis(250);
 
@@ -53,7 +53,8 @@ impl Health for Readiness {
 
     type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
 
-    /// The stream ends once it has told of a drain, since an open call would delay the stop.
+    /// Streams the changes in health. The stream ends once it has reported a drain, since an open call
+    /// would delay the stop.
     async fn watch(
         &self,
         request: Request<HealthCheckRequest>,

@@ -1,6 +1,6 @@
-//! From a call that submits a job to its request.
+//! Turns a gRPC call that submits a job into a request.
 //!
-//! The message is decoded only once the budget has room for that.
+//! The message is decoded only once the memory budget has room for that.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ use crate::{
     queue::RepeatRule,
 };
 
-/// A flag for compression, and the message's length.
+/// The size of gRPC's message prefix: a flag for compression, and the message's length.
 const PREFIX_BYTES: usize = 5;
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 
@@ -79,7 +79,7 @@ impl<'a> From<Stored<'a>> for RequestBody<'a> {
     }
 }
 
-/// A PoRep's vanilla proof comes as `lotus-bench` saves it.
+/// The JSON wrapper around a PoRep's vanilla proof, as `lotus-bench` saves it.
 #[derive(Deserialize)]
 struct Envelope<'a> {
     #[serde(rename = "Phase1Out", borrow)]
@@ -95,8 +95,8 @@ fn undecodable(error: DecodeError) -> Invalid {
     Invalid::Malformed(error.to_string())
 }
 
-/// Counts a message's fields, and those of its field `nested`. An empty vanilla proof is two bytes
-/// on the wire, and sixteen times that once decoded.
+/// Counts a message's fields, and those of its field `nested`, without decoding them. An empty vanilla
+/// proof is two bytes on the wire, and sixteen times that once decoded.
 fn count_fields(mut message: &[u8], nested: Option<u32>) -> Result<usize, DecodeError> {
     let mut count = 0;
     while !message.is_empty() && count <= MOST_ITEMS {
@@ -151,7 +151,7 @@ fn kind_of_submit_head(mut head: &[u8]) -> Option<Kind> {
     }
 }
 
-/// The same for a `ProveRequest`, whose one field is a `SubmitRequest`.
+/// The `proof_kind` in the start of a `ProveRequest`, whose one field is a `SubmitRequest`.
 fn kind_of_prove_head(mut head: &[u8]) -> Option<Kind> {
     decode_key(&mut head).and_then(|_| decode_length_delimiter(&mut head)).ok()?;
     kind_of_submit_head(head)
@@ -173,7 +173,7 @@ fn stored<'a>(given: &'a SubmitRequest, remarks: &Remarks) -> Result<Stored<'a>,
     let (mut registered_proof, mut vanilla_proof) = (given.registered_proof.to_string(), None);
     if kind == Kind::Porep {
         let Envelope { output } = json::object("vanilla_proof", &given.vanilla_proof, |_| ())?;
-        // cuzk goes by the output's own type, so some clients leave this one unset.
+        // cuzk uses the proof type inside `Phase1Out`, so some clients leave `registered_proof` unset.
         if given.registered_proof == 0 {
             let own: Output =
                 json::short_strings("Phase1Out", &fields::base64("Phase1Out", &output.0)?)?;
@@ -204,7 +204,7 @@ fn digits(name: &str, bytes: &[u8]) -> Result<String, Invalid> {
     }
 }
 
-/// The idempotency key is the `request_id`.
+/// Decodes and checks a message that submits a job. Its `request_id` becomes the idempotency key.
 pub(super) fn parse(method: Method, message: Bytes, remarks: &Remarks) -> Result<Decoded, Invalid> {
     let mut json = Vec::with_capacity(message.len() / 2 * 3);
     let given = decode(method, message)?;
@@ -217,7 +217,7 @@ pub(super) fn parse(method: Method, message: Bytes, remarks: &Remarks) -> Result
     Ok(Decoded { request, json, idempotency_key })
 }
 
-/// The message's length, and a body of it alone.
+/// Strips gRPC's prefix, and returns the message's length and a body that holds only the message.
 async fn unframe(body: Body) -> Result<(u64, Body), ApiError> {
     let (mut rest, mut start) = (body.into_data_stream(), Vec::new());
     while start.len() < PREFIX_BYTES {
@@ -233,7 +233,8 @@ async fn unframe(body: Body) -> Result<(u64, Body), ApiError> {
     Ok((length.into(), Body::new(Limited::new(message, length as usize))))
 }
 
-/// Curio tries a failed `Prove` again only a few times, and at once, so that call waits out a fault.
+/// Receives a call's message as a submission. Curio retries a failed `Prove` only a few times, and at
+/// once, so that call is marked to wait out a fault.
 pub async fn receive(
     intake: &Intake,
     uploads: &Uploads,

@@ -85,7 +85,7 @@ fn code_of(error: &ApiError) -> Code {
 
 impl From<ApiError> for GrpcError {
     fn from(error: ApiError) -> Self {
-        // It travels in a header, and clients refuse more than 8 KiB of those.
+        // The text travels in a header, and clients refuse more than 8 KiB of headers.
         let mut text = describe(&error);
         text.truncate(text.floor_char_boundary(2000));
         Self(Status::new(code_of(&error), text))

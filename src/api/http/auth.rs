@@ -35,8 +35,8 @@ pub async fn require(State(guard): State<Guard>, request: Request, next: Next) -
     answer.unwrap_or_else(|error| refusal("Bearer", error))
 }
 
-/// Also takes the token as a password, which a browser asks for. A browser repeats that for any site
-/// that sends it here, so it is only for routes that change nothing.
+/// Like [`require`], but also takes the token as a Basic password, which a browser prompts for. A browser
+/// resends that password whichever site sends it here, so this is only for routes that change nothing.
 pub async fn require_in_browser(
     State(guard): State<Guard>,
     request: Request,

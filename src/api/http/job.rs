@@ -30,28 +30,32 @@ pub struct Job {
     pub miner_id: Option<u64>,
     #[serde(flatten)]
     pub subject: Subject,
-    /// The name of the token that submitted it, if that has one.
+    /// The name of the token that submitted the job, if that token has a name.
     pub caller: Option<String>,
     pub priority: Priority,
     #[schema(value_type = String, format = DateTime)]
     pub accepted_at: Timestamp,
     pub status: JobStatus,
-    /// While it waits: its place among the waiting jobs, from 1. Only a read or a list gives this.
+    /// A waiting job's place in the queue, from 1. Only reading or listing jobs gives this.
     pub queue_position: Option<usize>,
-    /// With `queue_position`, once a job of its kind and of each kind before it has succeeded.
+    /// When a waiting job should end. Given with `queue_position`, once a job of its kind, and of each
+    /// kind ahead of it, has succeeded.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub estimated_end: Option<Timestamp>,
-    /// The fault of the machine that it waits for, if it waits for more than its turn.
+    /// The machine's fault that the job waits for, if it waits for more than its turn.
     pub waiting_for: Option<Fault>,
-    /// False for a PoSt that, as it stands here, is only in one process's memory and would not outlast its restart.
+    /// False for a PoSt whose state, as shown here, is only in one process's memory and would not outlast
+    /// a restart.
     #[serde(default = "is_durable_unless_said")]
     #[schema(required = true)]
     pub durable: bool,
-    /// Whether a service with `--dev-params` accepted it. Null if an earlier release did not record that.
+    /// Whether a service with `--dev-params` accepted the job. Null if an earlier release did not record
+    /// that.
     pub dev_params: Option<bool>,
-    /// In a fleet, the name of the replica that runs it or has proved it.
+    /// In a fleet, the name of the replica that runs the job or has proved it.
     pub replica: Option<String>,
-    /// Base64 of the bytes that upstream's matching call returns, once its verifier has accepted them.
+    /// The proof, once upstream's verifier has accepted it: base64 of the bytes that upstream's matching
+    /// call returns.
     pub proof: Option<String>,
     pub error: Option<Problem>,
     pub progress: Progress,
@@ -59,13 +63,13 @@ pub struct Job {
     pub trace_id: String,
 }
 
-/// A host may be upgraded before its service, which then does not say.
+/// The default of `durable`. A client may be upgraded before its service, which then omits the field.
 fn is_durable_unless_said() -> bool {
     true
 }
 
 impl Job {
-    /// The jobs, and for those that wait their places and ends.
+    /// Converts jobs to the API's form, with the queue position and estimated end of those that wait.
     pub async fn with_forecasts(service: &Service, jobs: Vec<queue::Job>) -> Vec<Self> {
         let (forecasts, now) = (service.forecasts(&jobs).await, Timestamp::now());
         let show = |job: queue::Job| {

@@ -18,7 +18,7 @@ type Index = Result<Path<usize>, PathRejection>;
 
 /// Pause sealing
 ///
-/// PoReps and SnapDeals that have started go on. The others, and new ones, wait. PoSts are proved.
+/// PoReps and SnapDeals that have started go on. The others, and new ones, wait. PoSts are still proved.
 #[utoipa::path(put, path = "/sealing/pause", responses((status = 200, description = "The service's state", body = Status)))]
 pub async fn pause_sealing(
     State(service): State<Arc<Service>>,
@@ -54,7 +54,8 @@ fn set_prover(
 
 /// Pause a prover
 ///
-/// It ends the tasks that it has, and then its worker. Once `/status` shows it as `paused`, its GPU is free.
+/// The prover finishes its tasks, and then stops its worker. Once `/status` shows it as `paused`, its GPU
+/// is free.
 #[utoipa::path(
     put,
     path = "/provers/{index}/pause",

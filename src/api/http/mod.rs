@@ -58,7 +58,7 @@ async fn status(
 
 /// A fleet's replicas and their provers
 ///
-/// Each reports itself every third of a lease. A single service gives none.
+/// Each replica reports itself every third of a lease. A single service returns an empty list.
 #[utoipa::path(get, path = "/replicas", responses(
     (status = 200, description = "The replicas that have reported within a lease, by name", body = [Replica]),
     (status = 503, description = "The database has a fault", body = Problem, content_type = "application/problem+json"),
@@ -69,7 +69,8 @@ async fn replicas(State(service): State<Arc<Service>>) -> Result<Json<Vec<Replic
 
 /// Figures for Prometheus
 ///
-/// In the OpenMetrics text format. It is labelled as plain text for a client that accepts only that.
+/// The metrics are in the OpenMetrics text format, labelled as plain text for a client that accepts only
+/// that.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, description = "The figures", content((str = "application/openmetrics-text"), (str = "text/plain")))))]
 async fn metrics(
     State(service): State<Arc<Service>>,
@@ -142,7 +143,7 @@ pub fn router(
         .split_for_parts();
     document.merge(theirs);
     let login = middleware::from_fn_with_state(guard.clone(), auth::require_in_browser);
-    // Its default validator is a service on the internet.
+    // Swagger UI's default validator is a service on the internet.
     let docs =
         SwaggerUi::new("/docs").config(Config::from("../openapi.json").validator_url("none"));
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

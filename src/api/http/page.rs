@@ -1,4 +1,4 @@
-//! The status page. It is drawn here and reloads itself, so it has no script and no other asset.
+//! The status page. The server renders it and it reloads itself, so it has no script and no other asset.
 
 use std::{collections::BTreeMap, iter, sync::Arc, time::Duration};
 
@@ -40,13 +40,13 @@ th, td { text-align: left; vertical-align: top; padding: 0.25rem 1rem 0.25rem 0;
 small { display: block; color: #667 } small, td:last-child { overflow-wrap: anywhere } time { white-space: nowrap } pre { white-space: pre-wrap } .good { color: #1d7a40 } .bad { color: #b3261e }
 ";
 
-/// Where a trace can be seen, with `{trace_id}` in it.
+/// The URL template of a trace viewer, with `{trace_id}` in it.
 #[derive(Clone)]
 pub struct TraceUrl(pub Option<Arc<str>>);
 
 #[derive(Deserialize)]
 pub struct View {
-    /// Whose waterfall to show, stage by stage.
+    /// The job whose waterfall to show, stage by stage.
     job: Option<Uuid>,
     paused: Option<String>,
 }
@@ -180,7 +180,7 @@ fn subject(subject: &Subject) -> Markup {
     }
 }
 
-/// Without a [`TraceUrl`], a trace's link is to the job's own waterfall.
+/// A table of jobs. Without a [`TraceUrl`], a trace's link goes to the job's own waterfall.
 fn jobs(jobs: &[Job], TraceUrl(url): &TraceUrl) -> Markup {
     html! {
         @if jobs.is_empty() { p { "None." } } @else {

@@ -22,12 +22,13 @@ pub async fn health() -> &'static str {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Question {
-    /// A kind, to ask only whether such a job would be taken and proved, here or in the fleet. Or
-    /// `any`, to ask whether this process can prove some job, even with no store or while it drains.
+    /// A kind of proof, to ask only whether such a job would be accepted and proved, here or in the
+    /// fleet. Or `any`, to ask whether this process can prove some job, even with no store or while it
+    /// drains.
     #[serde(rename = "for")]
     #[param(pattern = "^(any|porep|snap|window_post|winning_post)$")]
     purpose: Option<String>,
-    /// With a kind. Without this, any size will do.
+    /// The sector size to ask about, when `for` is a kind. Without this, any size will do.
     #[param(pattern = "^(2KiB|8MiB|512MiB|32GiB|64GiB)$")]
     sector_size: Option<String>,
 }

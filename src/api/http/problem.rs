@@ -16,7 +16,7 @@ use crate::{
     pipeline::{ReadyFor, Reason, Service, ServiceError},
 };
 
-/// The `Retry-After` of a 503, whose cause gives no hint of how long it lasts.
+/// The `Retry-After` of a 503. It is fixed, since the cause gives no hint of how long it will last.
 const RETRY_AFTER_SECONDS: u64 = 10;
 
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
@@ -28,9 +28,9 @@ pub struct Problem {
     /// The status's reason phrase.
     pub title: String,
     pub status: u16,
-    /// Stable, for programs to match on.
+    /// A stable name for the error, for programs to match on.
     pub code: String,
-    /// Names the field, sector or file.
+    /// What is wrong, naming the field, sector or file.
     pub detail: String,
     /// With `bad_sectors`: every sector whose vanilla proof is invalid.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -44,8 +44,8 @@ fn parsed(id: Id) -> Result<Uuid, Problem> {
 
 /// Submit a job
 ///
-/// The body is read as JSON whatever its content type. Faults that only hashing the Merkle paths
-/// can find fail the job instead.
+/// The body is read as JSON whatever its content type. A defect that only hashing the Merkle paths can
+/// find does not refuse the submission, but fails the job later.
 #[utoipa::path(
     post,
     path = "/proofs",
@@ -186,10 +186,10 @@ pub struct Listing {
     status: Option<JobStatus>,
     #[param(inline)]
     kind: Option<Kind>,
-    /// A number, or an ID address such as `f01000`.
+    /// The miner's id: a number, or an ID address such as `f01000`.
     #[param(pattern = "^([ft]0)?[0-9]{1,19}$")]
     miner_id: Option<String>,
-    /// A name, or with `kind` also the chain's number.
+    /// The proof type's name or, if `kind` is given, its number on the chain.
     registered_proof: Option<String>,
     sector_number: Option<u64>,
     partition_index: Option<u32>,
@@ -200,7 +200,8 @@ pub struct Listing {
     cursor: Option<i64>,
 }
 
-/// The name by which jobs know a proof type. A number means another type in each kind.
+/// The name that jobs record for the proof type in `text`. A number needs `kind`, since it means a
+/// different type in each kind.
 fn type_name(kind: Option<Kind>, text: &str) -> Result<String, Invalid> {
     let found = match kind {
         Some(kind) => ProofType::find(kind, text)?,
@@ -240,9 +241,9 @@ impl TryFrom<Listing> for Filter {
 
 #[derive(Deserialize, Serialize, ToSchema)]
 pub struct Page {
-    /// From the newest.
+    /// The jobs, newest first.
     pub jobs: Vec<Job>,
-    /// Null on the last page.
+    /// The `cursor` of the next page. Null on the last page.
     pub next_cursor: Option<i64>,
 }
 

@@ -24,7 +24,7 @@ pub fn note_query(remarks: &Remarks, uri: &Uri, known: &[&str]) {
     }
 }
 
-/// For a route whose query parameters are `Known`'s.
+/// The warnings for a request's query parameters that are not fields of `Known`.
 pub fn of_query<Known: IntoParams>(uri: &Uri) -> Warnings {
     let (remarks, known) = (Remarks::default(), Known::into_params(|| None));
     note_query(&remarks, uri, &known.iter().map(|known| &*known.name).collect::<Vec<_>>());
