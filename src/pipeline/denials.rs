@@ -31,7 +31,7 @@ pub enum Protocol {
 pub enum DenialReason {
     NoToken,
     WrongToken,
-    /// The token's role or miners do not allow the call.
+    /// The token's role does not allow the call, or the token lost miners while the call was under way.
     Role,
     /// A browser made the call for a page of another site.
     CrossSite,

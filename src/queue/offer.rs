@@ -44,10 +44,10 @@ pub enum Rivals {
 }
 
 impl Offer {
-    /// Which jobs the replica would claim now. Of each class, a fleet's replica holds a job for each
-    /// ready prover and one to prepare, not counting less urgent jobs. With no rival it holds one more,
-    /// which is being verified, and has no better replica to wait for. `held` has the classes and stored
-    /// urgencies of its jobs.
+    /// Which jobs the replica would claim now. Of each class, a fleet's replica holds a job for each ready
+    /// prover and one to prepare, not counting less urgent jobs. With no rival it counts all its provers,
+    /// holds one more job, which is being verified, and has no better replica to wait for. `held` has the
+    /// classes and stored urgencies of its jobs.
     pub(super) fn room(
         self,
         held: &[(Class, i16)],

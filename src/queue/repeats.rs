@@ -17,8 +17,7 @@ pub enum RepeatRule {
     /// The job with that key. A different body under the same key is an error.
     Always,
     /// The job with that key and body, unless it has failed or been cancelled. Curio names a request
-    /// after its
-    /// sector, and uses the name again for another seed, and to try again after a failure.
+    /// after its sector, and uses the name again for another seed, and to try again after a failure.
     UntilFailure,
 }
 

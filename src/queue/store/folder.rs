@@ -45,7 +45,7 @@ struct Taken {
     sqlite: Option<Arc<Sqlite>>,
 }
 
-/// The data folder. All of its methods that do I/O block; [`Self::sqlite`] does not.
+/// The data folder. Its methods block, except for [`Self::sqlite`].
 pub struct DataFolder {
     dir: PathBuf,
     spool: Spool,
