@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use filecoin_proofs::{SECTOR_SIZE_64_GIB, get_porep_non_interactive_partitions};
 
 const POINT_BYTES: [usize; 4] = [48, 48, 96, 96];
-/// Upstream reads no more of each list.
+/// Upstream reads at most this many points of each list.
 const MOST_READ: usize = (2 << 14) + 1;
 
 /// The most proofs that one non-interactive PoRep aggregates.
@@ -34,7 +34,7 @@ pub(super) fn lists(file: &File) -> Result<[(u64, usize); 4]> {
     Ok(lists)
 }
 
-/// A file with only the points that upstream reads: 9 MB of the network's 288.
+/// Returns a key file with only the points that upstream reads: 9 MB of the network's 288.
 pub(super) fn abridged(file: &File) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for ((offset, count), point_bytes) in lists(file)?.into_iter().zip(POINT_BYTES) {

@@ -1,7 +1,7 @@
 //! Digests of key files, remembered for as long as a file is unchanged.
 //!
 //! A record is one line: `HEADER`, whose number is the format's version; the file's inode, size and
-//! time of change; and its digest. One that differs in any but the last is made again.
+//! time of change; and its digest. A record whose header or file identity does not match is made again.
 //!
 //! A service keeps records in its data folder. `params` keeps them beside the keys, where a service
 //! looks first, or in its `--digest-dir`.
@@ -19,7 +19,7 @@ use tracing::warn;
 const HEADER: &str = "proofd digest 1";
 const DIGITS: usize = 32;
 
-/// Within a folder of keys, the folder of all that is proofd's own.
+/// The subfolder of a key folder where proofd keeps its own files.
 pub const OWN_FOLDER: &str = ".proofd";
 
 /// A file's digest, in the form that upstream's manifest gives.
@@ -29,12 +29,12 @@ pub fn digest(bytes: impl io::Read) -> io::Result<String> {
     Ok(state.finalize().to_hex()[..DIGITS].into())
 }
 
-/// What changes when a file is written or replaced.
+/// The metadata that changes when a file is written or replaced.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct FileIdentity {
     inode: u64,
     size: u64,
-    /// In seconds and nanoseconds.
+    /// The file's ctime, in seconds and nanoseconds.
     changed: (i64, i64),
 }
 
@@ -44,7 +44,8 @@ impl From<Metadata> for FileIdentity {
     }
 }
 
-/// The place of a file's record, and what the record must start with while the file is as it is now.
+/// The path of a file's digest record, and the prefix that the record must have to match the file as it
+/// is now.
 pub struct Record {
     path: PathBuf,
     identity: String,
@@ -78,7 +79,7 @@ impl Record {
     }
 }
 
-/// The records beside the keys, and those in a folder of their own, if there is one.
+/// The digest records of key files: those beside the keys, and those in `dir`, if there is one.
 pub struct Digests {
     dir: Option<PathBuf>,
     /// Keeps two threads of a service from hashing one file.
@@ -101,7 +102,7 @@ impl Digests {
         Ok(Record::beside(path, file)?.read().or(self.record(path, file)?.read()))
     }
 
-    /// A file's digest: a remembered one, or else a new one. It writes nothing beside the keys.
+    /// Returns a file's remembered digest, or else hashes the file. Writes nothing beside the keys.
     pub fn of(&self, path: &Path) -> io::Result<String> {
         let file = File::open(path)?;
         if let Some(found) = self.remembered(path, &file)? {

@@ -1,7 +1,7 @@
 //! A folder of keys under upstream's names: the network's, or development keys, never both.
 //!
-//! This file names its files. `pair.rs` opens them for proving, `judge.rs` reports on them, and
-//! `writing.rs` makes them.
+//! This file gives the keys' paths. `pair.rs` opens the keys for proving, `judge.rs` reports on them,
+//! and `writing.rs` makes them.
 
 use std::{
     ffi::OsStr,
@@ -22,7 +22,7 @@ use crate::filecoin::{Circuit, Kind};
 
 const FOLDER_VARIABLE: &str = "FIL_PROOFS_PARAMETER_CACHE";
 
-/// A circuit's key as upstream's file has it, or the one that is derived from that.
+/// Names one of a circuit's two keys: the public key in upstream's file, or the derived key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct KeyId {
     pub circuit: Circuit,
@@ -76,7 +76,7 @@ pub fn derived_saving(kind: Kind) -> Option<&'static str> {
     }
 }
 
-/// What a circuit loses by having no derived key, or one of version 1.
+/// Says what a circuit loses by having no derived key, or one of version 1.
 pub fn derived_shortfall(circuit: Circuit, has_version_1: bool) -> Option<String> {
     let saving = derived_saving(circuit.kind)?;
     Some(match has_version_1 {
@@ -97,8 +97,8 @@ pub fn upstream_folder() -> PathBuf {
     std::env::var_os(FOLDER_VARIABLE).unwrap_or(settings.parameter_cache.into()).into()
 }
 
-/// The environment in which upstream's verifier reads its keys from `dir` and, with `unchecked`, does
-/// not hold them against its manifest. Upstream has no other setting for either, and reads each once.
+/// The environment variables that make upstream's verifier read its keys from `dir` and, with `unchecked`,
+/// not check them against its manifest. Upstream has no other setting for either, and reads each once.
 pub fn upstream_variables(
     dir: Option<&Path>,
     unchecked: bool,
@@ -114,7 +114,7 @@ impl KeyFolder {
         Self::at(parameter_cache::parameter_cache_dir(), is_dev)
     }
 
-    /// Any folder, held against the network's manifest.
+    /// The key folder at `dir`, whose keys are checked against the network's manifest.
     pub fn at(dir: PathBuf, is_dev: bool) -> Self {
         let manifest = Manifest::read(&[]).expect("upstream's manifest is sound");
         Self {
@@ -130,7 +130,7 @@ impl KeyFolder {
         Self { manifest, ..self }
     }
 
-    /// Keeps the keys' digests in this folder, and not beside them.
+    /// Keeps the keys' digests in `dir`, if one is given, and not beside the keys.
     pub fn with_digests_in(self, dir: Option<PathBuf>) -> Self {
         Self { digests: Digests::new(dir), ..self }
     }

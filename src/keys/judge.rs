@@ -1,4 +1,4 @@
-//! The state of each of a folder's files, by its header or by its digest. It changes no key.
+//! Finds the state of each file in a key folder, by its header or by its digest. Nothing here changes a key.
 
 use std::{
     fmt,
@@ -22,7 +22,7 @@ use crate::{
     groth16::{DerivedFile, KeyFile, Plan},
 };
 
-/// Which of a circuit's files one is, named as its extension is.
+/// The type of a key file, named after its extension.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileType {
@@ -36,11 +36,11 @@ pub enum FileType {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileState {
-    /// Its digest is the manifest's.
+    /// The file's digest is the manifest's.
     Sound,
-    /// Nothing is known against it, but no digest vouches for it.
+    /// The file has no known damage, but no digest vouches for it.
     Present,
-    /// Whole, and not the manifest's.
+    /// The file is whole, but is not the one that the manifest lists.
     Development,
     Damaged,
     Missing,
@@ -54,9 +54,9 @@ pub struct Item {
     pub path: PathBuf,
     pub state: FileState,
     pub bytes: Option<u64>,
-    /// Why it is damaged.
+    /// Why the file is damaged.
     pub damage: Option<String>,
-    /// Whether it is a derived key of version 1, which needs its `.params` file.
+    /// Whether the file is a derived key of version 1, which needs its `.params` file.
     pub is_version_1: bool,
 }
 
@@ -72,17 +72,17 @@ impl fmt::Display for Item {
 }
 
 impl Item {
-    /// Whether it is there, and nothing is known to be damaged in it.
+    /// Whether the file exists, and has no known damage.
     pub fn is_whole(&self) -> bool {
         matches!(self.state, FileState::Sound | FileState::Present | FileState::Development)
     }
 
-    /// Its circuit's file of another role.
+    /// Finds in `items` the same circuit's file of the type `role`.
     pub fn sibling<'a>(&self, role: FileType, items: &'a [Self]) -> Option<&'a Self> {
         items.iter().find(|other| other.circuit == self.circuit && other.role == role)
     }
 
-    /// Whether it is a `.params` or `.vk` file that proving can do without, since `items` have a
+    /// Whether this is a `.params` or `.vk` file that proving can do without, since `items` have a
     /// derived key that holds all that a prover reads.
     pub fn is_optional(&self, items: &[Self]) -> bool {
         let derived = self.sibling(FileType::Derived, items);
@@ -90,7 +90,8 @@ impl Item {
             && derived.is_some_and(|derived| derived.is_whole() && !derived.is_version_1)
     }
 
-    /// An error is what is wrong with it.
+    /// Returns the item with the `state` that a check found. An error marks it as damaged, and gives
+    /// the reason.
     fn found(self, state: Result<FileState>) -> Self {
         let damage = state.as_ref().err().map(|error| format!("{error:#}"));
         Self { state: state.unwrap_or(FileState::Damaged), damage, ..self }
@@ -102,7 +103,7 @@ impl Item {
 }
 
 impl KeyFolder {
-    /// What upstream reads of the key for aggregation, if this folder accepts that.
+    /// Reads the part of the aggregation key that upstream uses. Fails unless this folder accepts the key.
     pub fn read_srs(&self) -> Result<Vec<u8>> {
         let path = self.srs_path();
         ensure!(
@@ -119,8 +120,8 @@ impl KeyFolder {
         read().with_context(|| format!("the aggregation key {} is unusable", path.display()))
     }
 
-    /// What is wrong with a network's key, going by its whole digest. The first call for a file takes
-    /// about a second a GiB.
+    /// Checks a circuit's `.params` file against the manifest's digest, and describes any damage. The
+    /// first call for a file takes about a second a GiB.
     pub fn audit(&self, circuit: Circuit) -> Result<Option<String>> {
         let path = self.params_path(circuit)?;
         let found = self.digests.of(&path);
@@ -130,8 +131,8 @@ impl KeyFolder {
         }))
     }
 
-    /// These kinds' files, as far as their headers and remembered digests tell. A derived key is
-    /// among them only if it exists.
+    /// Lists these kinds' files, with the states that their headers and remembered digests show. A
+    /// derived key is listed only if it exists.
     pub fn survey(&self, kinds: &[Kind], size: SectorSize) -> Result<Vec<Item>> {
         let mut items = Vec::new();
         for &kind in Kind::value_variants().iter().filter(|kind| kinds.contains(kind)) {
@@ -203,7 +204,8 @@ impl KeyFolder {
                 }
                 None => self.by_digest(path, &digest(file)?)?,
             },
-            // The network's is thousands of times as long.
+            // The network's aggregation key is thousands of times as long as this, the length of a
+            // development one.
             FileType::Srs if aggregation::lists(file)?[3].1 == 2 * most_aggregated() => {
                 self.by_digest(path, &digest(file)?).unwrap_or(FileState::Development)
             }
@@ -221,7 +223,7 @@ impl KeyFolder {
         Ok(FileState::Sound)
     }
 
-    /// Whether [`Self::read_through`] would hash it.
+    /// Whether [`Self::read_through`] would hash the item's file.
     pub fn is_hashed(&self, item: &Item) -> bool {
         let header = |file: File| self.by_header(item, &file).ok();
         item.role != FileType::Derived
@@ -229,8 +231,8 @@ impl KeyFolder {
     }
 
     /// Hashes a large file afresh, through the reader that `watch` makes of it, and remembers the
-    /// digest. A derived key, which no manifest lists, has its tables checked, and is held against its
-    /// circuit and any public key.
+    /// digest. A derived key, which no manifest lists, instead has its tables checked, and is compared
+    /// with its circuit and any public key.
     pub fn read_through<R: Read>(&self, item: Item, watch: impl Fn(File) -> R) -> Result<Item> {
         if item.role == FileType::Derived {
             let source = self.source_of(&item.path);

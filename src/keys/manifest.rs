@@ -21,7 +21,7 @@ pub struct Listed {
 pub struct Manifest(HashMap<String, Listed>);
 
 impl Manifest {
-    /// What these files list together or, with none, the network's keys.
+    /// Reads and merges these manifest files. With none, returns the manifest of the network's keys.
     pub fn read(files: &[PathBuf]) -> Result<Self> {
         let mut manifest = Self(HashMap::new());
         for path in files {

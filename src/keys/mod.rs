@@ -1,4 +1,4 @@
-//! The folder of keys: what it holds, whether that is the network's, and how it is filled.
+//! The key folder: which keys it holds, whether they are the network's, and how they are fetched or made.
 
 mod aggregation;
 mod digests;

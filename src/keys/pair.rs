@@ -61,7 +61,7 @@ pub(super) struct Pair {
 }
 
 impl Headers {
-    /// Returns the pair, and the verifying key of its usable keys.
+    /// Decides which of the two keys may prove. Also returns the verifying key of those that may.
     ///
     /// Of two keys from different setups, only one is usable: the one whose verifying key upstream's
     /// verifier has `held` already, or else the network's, or else the public one.
@@ -105,8 +105,8 @@ impl Pair {
         self.derived.is_usable().then_some(if self.is_version_1 { 1 } else { 2 })
     }
 
-    /// What deriving would save, and how to do it, if the public key is usable and there is no derived
-    /// key of the latest version.
+    /// Says what deriving would save, and how to do it, if the public key is usable and there is no
+    /// derived key of the latest version.
     pub fn advice(&self, folder: &KeyFolder, circuit: Circuit) -> Option<String> {
         let is_due = self.is_version_1 || matches!(self.derived, Verdict::Missing);
         let shortfall = derived_shortfall(circuit, self.is_version_1);
@@ -114,13 +114,13 @@ impl Pair {
         Some(format!("{shortfall}: run `{}`", derive_command(circuit, &folder.dir, folder.is_dev)))
     }
 
-    /// What is wrong with a file that is there, even if the other one is usable.
+    /// Why one of the two files is present but unusable, even if the other is usable.
     pub fn flaw(&self) -> Option<&str> {
         self.public.why_unusable().or(self.derived.why_unusable())
     }
 
-    /// Why neither key is usable, and what to do about that. `had_derived` is whether the folder has
-    /// had a usable derived key, which may have been its only one.
+    /// Says why neither key is usable, and what to do about it. `had_derived` is whether the folder has
+    /// had a usable derived key, which may have been the circuit's only key.
     pub fn fault(&self, folder: &KeyFolder, circuit: Circuit, had_derived: bool) -> Option<String> {
         use Verdict::{Missing, Unusable, Usable};
         Some(match (&self.public, &self.derived) {
@@ -144,8 +144,8 @@ pub(super) fn is_version_1(path: &Path) -> bool {
 }
 
 impl KeyFolder {
-    /// The verifying key decides which proofs are accepted, so its digest is what tells the
-    /// manifest's keys from others. A damaged point elsewhere can only have a proof rejected.
+    /// Returns a key file's verifying key. It decides which proofs are accepted, so its digest is what tells
+    /// the manifest's keys from others. A damaged point elsewhere in the file can only get a proof rejected.
     pub(super) fn verifying_key(&self, file: &KeyFile) -> VerifyingKey {
         let digest = digest(&file.verifying_key[..]).expect("a slice can be read");
         let is_networks = self.manifest.lists(&file.h.path.with_extension("vk"), &digest);
@@ -156,7 +156,8 @@ impl KeyFolder {
         self.verifying_key(file).is_networks
     }
 
-    /// A circuit's public key, if it is whole and this folder accepts it. `None` if it is missing.
+    /// Opens a circuit's public key, which must be whole and accepted by this folder. `None` if it is
+    /// missing.
     pub fn open(&self, circuit: Circuit) -> Result<Option<KeyFile>> {
         let path = self.params_path(circuit)?;
         let unusable = || format!("the {circuit} key {} is unusable", path.display());
@@ -172,7 +173,8 @@ impl KeyFolder {
         Ok(Some(file))
     }
 
-    /// The same for its derived key. One of version 1 has no verifying key, so it gives the public key.
+    /// As [`Self::open`], for the circuit's derived key. A file of version 1 has no verifying key, so
+    /// for such a file this returns the public key.
     pub(super) fn open_derived(&self, circuit: Circuit) -> Result<Option<KeyFile>> {
         let path = self.derived_path(circuit)?;
         let open = || {
@@ -229,7 +231,7 @@ impl KeyFolder {
         Headers { circuit, public, derived, is_version_1 }
     }
 
-    /// What to say of a circuit that has neither key.
+    /// The error message for a circuit that has neither a public nor a derived key.
     pub fn missing(&self, circuit: Circuit) -> String {
         let path = self.params_path(circuit).unwrap_or_default();
         let missing = format!("the {circuit} key {} is missing", path.display());

@@ -1,7 +1,7 @@
 //! Circuits' matrices, kept in memory and on disk, because recording them takes up to a minute.
 //!
-//! A file holds `HEADER`, whose number is the format's version; the BLAKE2bp digest of the rest;
-//! and the matrices in bincode. One that differs in any of these is recorded again.
+//! A file holds `HEADER`, whose number is the format's version; the BLAKE2bp digest of the rest; and
+//! the matrices in bincode. If a file fails any of these, the matrices are recorded again.
 
 use std::{
     collections::HashMap,
@@ -51,7 +51,7 @@ fn store(path: &Path, matrices: &Matrices) -> Result<()> {
     Ok(partial.into_temp_path().persist(path)?)
 }
 
-/// Runs `work` on a thread of its own, which is left to go on if it takes long.
+/// Runs `work` on a thread of its own, and fails after `limit`, leaving the thread to go on.
 fn in_time<T: Send + 'static>(
     limit: Duration,
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -97,7 +97,7 @@ impl Recordings {
             let complain = |error: &_| warn!("cannot write {}: {error:#}", path.display());
             store(&path, &stored).inspect_err(complain)
         };
-        // A large file is still being written after this.
+        // A large file's write outlasts this wait, and goes on in the background.
         let _ = in_time(CACHE_PATIENCE, write);
         Ok(matrices)
     }

@@ -10,29 +10,30 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 
-/// As many as Linux follows.
+/// The longest chain of symbolic links, which may be a loop. Linux has the same limit.
 const MOST_LINKS: usize = 40;
 
-/// What a write to `path` would reach, which need not exist. Providers link large keys to other disks.
+/// Follows symbolic links to the file that a write to `path` would reach, which need not exist.
+/// Providers link large keys to other disks.
 pub fn link_target(path: &Path) -> PathBuf {
     let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     let chain = std::iter::successors(Some(path.to_owned()), follow);
     chain.take(MOST_LINKS).last().expect("it starts with the path")
 }
 
-/// What this user may still write on a folder's disk.
+/// How many bytes this user may still write on a folder's disk.
 pub fn free_bytes(dir: &Path) -> Result<u64> {
     let disk =
         rustix::fs::statvfs(dir).with_context(|| format!("cannot read {}", dir.display()))?;
     Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
-/// The most that a derived key takes beside a public key of this size.
+/// The most disk space that a derived key takes, for a public key of this size.
 pub fn derived_bytes(public_bytes: u64) -> u64 {
     public_bytes / 5 * 4
 }
 
-/// The most that deriving it takes besides, until it is whole.
+/// The most scratch space that deriving a key takes besides, until the derived key is whole.
 pub fn scratch_bytes(public_bytes: u64) -> u64 {
     public_bytes / 10 * 3
 }

@@ -27,16 +27,16 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const POST_DOUBLINGS: u32 = 6;
 const SEALING_DOUBLINGS: u32 = 9;
 
-/// `None` if there is no file to be seen.
+/// The identity of the file at `path`, or `None` if its metadata cannot be read.
 fn identity(path: &Path) -> Option<FileIdentity> {
     fs::metadata(path).ok().map(FileIdentity::from)
 }
 
-/// What the whole digest of the `.params` file says.
+/// The outcome of checking the whole `.params` file against the manifest's digest.
 #[derive(Clone)]
 pub enum Audit {
     Running,
-    /// Or there is no digest to go by.
+    /// No damage was found, or there is no digest to go by.
     NothingFound,
     Damaged(String),
 }
@@ -46,17 +46,18 @@ struct KeyState {
     params: Option<FileIdentity>,
     derived: Option<FileIdentity>,
     pair: Pair,
-    /// From the last file that was usable. It outlasts that file, for a key that is still loaded.
+    /// The verifying key of the last usable file. It outlasts that file, since a prover may still have
+    /// the key loaded.
     verifying_key: Option<VerifyingKey>,
-    /// Whether upstream's verifier has that verifying key, and so takes no other.
+    /// Whether upstream's verifier has been given `verifying_key`, and so takes no other.
     is_with_verifier: bool,
     audit: Option<Audit>,
     derived_is_set_aside: bool,
     /// The version of the last derived key that was usable.
     derived_version: Option<u32>,
-    /// Whether provers may still hold a derived key of another version than that.
+    /// Whether provers may still hold a derived key whose version is not `derived_version`.
     has_outdated_copies: bool,
-    /// What went wrong in use, and when the key is to be tried again.
+    /// The latest fault in loading or proving with the key, and when the key is to be tried again.
     failed: Option<(Fault, Instant)>,
     failures_in_a_row: u32,
 }
@@ -179,7 +180,7 @@ impl KeyStates {
         !(is_usable || is_missing && self.may_generate(circuit))
     }
 
-    /// Why neither of the circuit's keys can be loaded. A copy that is loaded already is none the worse.
+    /// Why neither of the circuit's keys can be loaded. A copy that is already loaded is not affected.
     pub fn file_fault(&self, circuit: Circuit) -> Option<Fault> {
         let pair = self.with(circuit, |state| state.pair.clone());
         if pair.is_missing() && self.may_generate(circuit) {
@@ -189,12 +190,12 @@ impl KeyStates {
         pair.fault(&self.folder, circuit, had_derived).map(|why| Dependency::Key.fault(why))
     }
 
-    /// What deriving the circuit's key would save, and how to do it, unless that is done.
+    /// Says what deriving the circuit's key would save, and how to do it, unless the key is derived already.
     pub fn advice(&self, circuit: Circuit) -> Option<String> {
         self.with(circuit, |state| state.pair.advice(&self.folder, circuit))
     }
 
-    /// Whether the circuit has a usable derived key, and no public key to stand in for that.
+    /// Whether the circuit has a usable derived key, and no usable public key to fall back on.
     pub fn is_derived_alone(&self, circuit: Circuit) -> bool {
         self.with(circuit, |state| state.pair.derived.is_usable() && !state.pair.public.is_usable())
     }
@@ -211,7 +212,7 @@ impl KeyStates {
         }
     }
 
-    /// What to say when none of the circuit's keys gives a proof that the verifier accepts.
+    /// The error message for when none of the circuit's keys gives a proof that the verifier accepts.
     pub fn rejection(&self, circuit: Circuit) -> String {
         if !self.is_derived_alone(circuit) {
             return REJECTED.into();
@@ -254,8 +255,8 @@ impl KeyStates {
         derived.iter().map(|&derived| KeyId { circuit, derived }).collect()
     }
 
-    /// Notes a verified proof. If the derived key failed before it, with `derived_fault`, that is
-    /// not chosen again until its file changes.
+    /// Notes a verified proof. If the derived key failed first, with `derived_fault`, stops using that
+    /// key until its file changes.
     pub fn note_proof(&self, circuit: Circuit, derived_fault: Option<&Fault>) {
         self.with(circuit, |state| {
             (state.failed, state.failures_in_a_row) = (None, 0);
@@ -271,7 +272,7 @@ impl KeyStates {
         self.with(circuit, |state| Some(state.verifying_key.as_ref()?.digest.clone()))
     }
 
-    /// The verifying key, which from now on is this process's only one for the circuit.
+    /// Returns the circuit's verifying key, and from now on lets this process use no other for the circuit.
     pub(super) fn give_to_verifier(&self, circuit: Circuit) -> Option<VerifyingKey> {
         self.with(circuit, |state| {
             state.is_with_verifier = state.verifying_key.is_some();
@@ -283,8 +284,8 @@ impl KeyStates {
         self.with(circuit, |state| state.audit.clone().unwrap_or(Audit::NothingFound))
     }
 
-    /// Holds the whole of a network's `.params` file against the manifest, once for each file, if the
-    /// key that was loaded reads it. It blocks.
+    /// Checks the whole of a network's `.params` file against the manifest, once for each file, if the
+    /// key that was loaded reads it. Blocks while it hashes.
     pub(super) fn run_audit(&self, KeyId { circuit, derived }: KeyId) {
         let begin = |state: &mut KeyState| {
             let is_read = !derived || state.pair.is_version_1;

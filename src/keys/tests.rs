@@ -1,4 +1,5 @@
-//! Which of a circuit's files prove. A toy circuit's keys serve, since only their headers are judged.
+//! Tests which of a circuit's keys may prove. A toy circuit's keys serve, since only their headers are
+//! judged.
 
 use std::{fs, path::PathBuf, sync::LazyLock};
 
@@ -26,7 +27,7 @@ struct Setup {
     digest: String,
 }
 
-/// The one that the manifest lists, and a development one.
+/// Two setups: the one that the manifest lists, and a development one.
 static SETUPS: LazyLock<[Setup; 2]> = LazyLock::new(|| {
     let (cpu, rng, toy) = (Cpu::new(u64::MAX).unwrap(), &mut rng(), Mixer { seed: 11, blocks: 1 });
     [(); 2].map(|()| {

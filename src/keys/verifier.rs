@@ -1,8 +1,9 @@
 //! Upstream's verifier: how a service gives it its keys, and how its verdict is read.
 //!
-//! It reads a key from a folder at its first use, and keeps that until the process ends. It takes an
-//! exclusive `flock` on the file, which NFS refuses, and a disk may hang. So a service holds the keys
-//! in memory, and shows them to it as links in a private folder, which exists only meanwhile.
+//! The verifier reads a key from a folder at its first use, and keeps the key until the process ends.
+//! It takes an exclusive `flock` on the file, which NFS refuses, and a disk may hang. So a service
+//! holds the keys in memory, and shows them to the verifier as links in a private folder, which exists
+//! only while a call needs it.
 
 use std::{
     collections::HashMap,
@@ -45,7 +46,7 @@ struct Shown {
 #[derive(Default)]
 pub struct VerifierFiles(Mutex<Shown>);
 
-/// Keeps the folder in place.
+/// A guard that keeps the verifier's private folder in place until it is dropped.
 pub struct Showing<'a>(&'a VerifierFiles);
 
 impl Drop for Showing<'_> {
@@ -63,7 +64,8 @@ impl VerifierFiles {
         self.0.lock().files.contains_key(name)
     }
 
-    /// A name keeps its first bytes, as the verifier does.
+    /// Holds a key's bytes under a file name. A name keeps the first bytes given for it, as the
+    /// verifier does.
     pub fn add(&self, name: &OsStr, bytes: &[u8]) -> Result<()> {
         if !self.has(name) {
             let mut file = File::from(memfd_create("verifier", MemfdFlags::CLOEXEC)?);
@@ -73,7 +75,8 @@ impl VerifierFiles {
         Ok(())
     }
 
-    /// Only for a process whose upstream reads a [`private_folder`].
+    /// Links the keys into the verifier's folder, until the guard is dropped. Only for a process where
+    /// upstream reads a [`private_folder`].
     pub fn show(&self) -> Result<Showing<'_>> {
         let dir = parameter_cache_dir();
         let unusable = || format!("cannot give upstream's verifier its keys in {}", dir.display());
@@ -95,8 +98,8 @@ impl VerifierFiles {
     }
 }
 
-/// The statement's proof from its partitions' proofs, or `None` if upstream's verifier rejects that.
-/// An error is that the verifier cannot run, which says nothing of the proof. It blocks.
+/// Makes the statement's proof from its partitions' proofs, and returns it unless upstream's verifier rejects
+/// it. An error means that the verifier cannot run, which says nothing of the proof. The call blocks.
 pub fn verdict(statement: &dyn Statement, proofs: &[u8]) -> Result<Option<Vec<u8>>> {
     let verify = || -> Result<_> {
         let proof = statement.finish(proofs.into())?;

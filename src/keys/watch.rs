@@ -32,7 +32,7 @@ const PAGE_BYTES: u64 = 4096;
 pub struct WatchedKeys {
     pub states: KeyStates,
     pub disk: Arc<Disk>,
-    /// Each circuit's `.params` file. Upstream takes a while to name one.
+    /// Each circuit's `.params` path, cached because upstream takes a while to name one.
     paths: HashMap<Circuit, PathBuf>,
     files: VerifierFiles,
     /// The circuits whose keys upstream's verifier has read, each with whether it has aggregated.
@@ -83,10 +83,11 @@ impl WatchedKeys {
             };
             for (&circuit, path) in &keys.paths {
                 keys.states.look(circuit, path);
-                // These are for their time limit. A file's error is its own key's fault.
+                // These reads only let the time limit catch a hung disk. An error in a file is its own
+                // key's fault.
                 let _ = (touch(path), touch(&path.with_extension("derived")));
             }
-            // The first development key makes its folder.
+            // A development folder may be missing, since generating the first key creates it.
             if *is_dev { Ok(()) } else { folder.with_context(|| unreadable(dir)) }
         };
         self.disk.probe(survey).await;
@@ -108,7 +109,7 @@ impl WatchedKeys {
         is_judged.then(|| self.states.file_fault(circuit)).flatten().or(disk)
     }
 
-    /// Starts to hold a key that has been loaded against the manifest.
+    /// Starts a thread that checks a newly loaded key's file against the manifest.
     pub fn start_audit(self: &Arc<Self>, key: KeyId) {
         let keys = self.clone();
         // With no thread to be had, the key's next load tries again.
@@ -116,7 +117,7 @@ impl WatchedKeys {
             thread::Builder::new().name("audit".into()).spawn(move || keys.states.run_audit(key));
     }
 
-    /// Reads the key for aggregation into memory, unless it is there.
+    /// Reads the aggregation key into memory, unless it is held already.
     pub async fn hold_srs(self: &Arc<Self>) -> Result<(), Fault> {
         let (keys, path) = (self.clone(), self.states.folder.srs_path());
         let name = path.file_name().unwrap_or_default();
@@ -132,7 +133,8 @@ impl WatchedKeys {
         self.files.add(name, &bytes).map_err(|error| Dependency::Host.fault(error))
     }
 
-    /// As [`verdict`], in `pool` or else the global one. It needs no disk once the circuit's key has been seen.
+    /// Runs [`verdict`] in `pool`, or else in rayon's global pool. Needs no disk once the circuit's key
+    /// has been seen.
     pub async fn verify(
         self: &Arc<Self>,
         statement: Arc<dyn Statement>,
@@ -164,7 +166,7 @@ impl WatchedKeys {
             if matches!(judged, Ok(Some(_))) {
                 keys.verified.lock().insert(sort);
             }
-            // Upstream's errors hide their causes, but a key that it has read already is not one.
+            // Upstream's errors hide their causes, but a key that it has already read cannot be the cause.
             let cause = if is_first { Dependency::Key } else { Dependency::Host };
             judged.map_err(|error| cause.fault(error))
         };

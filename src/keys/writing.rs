@@ -30,8 +30,8 @@ use crate::{
 };
 
 impl KeyFolder {
-    /// Makes a development key, if this folder takes those and the circuit has neither a public
-    /// nor a derived key. Returns its trapdoor, unless it made none.
+    /// Generates a development key, if this folder accepts those and the circuit has neither a public
+    /// nor a derived key. Returns the new key's trapdoor, or `None` if no key was made.
     pub fn generate(&self, circuit: Circuit, backend: &impl Backend) -> Result<Option<Trapdoor>> {
         if !self.is_dev || self.derived_path(circuit)?.exists() || self.open(circuit)?.is_some() {
             return Ok(None);
@@ -46,8 +46,8 @@ impl KeyFolder {
         Ok(trapdoor)
     }
 
-    /// Makes a missing `.vk` file from the start of a key's file, for upstream's code to read in this
-    /// folder. One that belongs to another key is an error.
+    /// Writes a missing `.vk` file from the start of a key's file, for upstream's code to read in this
+    /// folder. Fails if an existing `.vk` file belongs to another key.
     pub fn write_verifying_key(&self, id: KeyId) -> Result<()> {
         let key = self.require(id)?.verifying_key;
         let path = self.params_path(id.circuit)?.with_extension("vk");
@@ -79,7 +79,7 @@ impl KeyFolder {
     }
 
     /// Makes a development key and then, from its trapdoor, its derived key, unless the circuit has
-    /// either. The public key takes its name first, since the other can be derived from it.
+    /// either. The public key's file is put in place first, since the other can be derived from it.
     pub fn generate_pair(&self, circuit: Circuit, backend: &impl Backend) -> Result<()> {
         let path = self.derived_path(circuit)?;
         if let Some(trapdoor) = self.generate(circuit, backend)? {
@@ -113,7 +113,8 @@ impl KeyFolder {
         Ok(())
     }
 
-    /// What deriving a circuit's key has yet to take of the disk, for good and until it is whole.
+    /// The disk space that deriving a circuit's key still needs: for the key itself, and for scratch
+    /// until it is whole.
     pub fn room_to_derive(&self, circuit: Circuit, public_bytes: u64) -> Result<[u64; 2]> {
         let partial = link_target(&self.derived_path(circuit)?).with_added_extension("partial");
         let taken = fs::metadata(partial).map_or(0, |meta| 512 * meta.blocks());
@@ -138,14 +139,14 @@ impl KeyFolder {
         })
     }
 
-    /// Checks all of the derived key but its points, and holds it against the circuit and any public key.
+    /// Checks all of the derived key but its points, and compares it with the circuit and any public key.
     pub fn check_derived(&self, circuit: Circuit) -> Result<()> {
         let (path, matrices) = (self.derived_path(circuit)?, self.recordings.get(circuit)?);
         let plan = Plan::derived(&path, self.source_of(&path), matrices);
         plan.map(drop).map_err(|error| self.advise(circuit, error))
     }
 
-    /// Adds the remedy to what is wrong with a derived key.
+    /// Adds the remedy to an error about a derived key.
     fn advise(&self, circuit: Circuit, error: anyhow::Error) -> anyhow::Error {
         match self.open(circuit) {
             Ok(Some(_)) => anyhow!("{error:#}; delete it, and derive it again"),
@@ -154,7 +155,8 @@ impl KeyFolder {
         }
     }
 
-    /// Makes a development key for aggregation, if this folder takes those and has none.
+    /// Generates a development aggregation key, if this folder accepts development keys and has no
+    /// aggregation key.
     pub fn generate_srs(&self) -> Result<()> {
         let path = self.srs_path();
         if !self.is_dev || path.exists() {
@@ -180,7 +182,8 @@ impl KeyFolder {
         Ok(())
     }
 
-    /// Other programs read this folder too, and would take a forgeable key for the network's.
+    /// Fails if the folder holds any of the network's keys. Other programs read this folder too, and
+    /// would take a forgeable key for the network's.
     fn refuse_mixing(&self) -> Result<()> {
         for &size in SectorSize::value_variants() {
             let items = self.survey(Kind::value_variants(), size)?;
@@ -211,8 +214,9 @@ impl KeyFolder {
         self.write_resuming(path, |_| false, afresh)
     }
 
-    /// The same, but `write` gets the file as an interrupted writer left it. An error removes that.
-    /// A file that `is_outdated` counts as missing, and keeps its name until the new one takes it.
+    /// As [`Self::write_new`], but `write` gets the partial file as an interrupted writer left it. An
+    /// error removes the partial file. A file that `is_outdated` counts as missing, and keeps its name
+    /// until the new one takes it.
     fn write_resuming(
         &self,
         path: &Path,
@@ -232,7 +236,7 @@ impl KeyFolder {
                     .truncate(false)
                     .open(&partial)?;
                 file.lock()?;
-                // The writer before may have renamed or removed what this one waited on.
+                // The previous writer may have renamed or removed the file whose lock this one waited for.
                 if fs::metadata(&partial).ok().map(|named| named.ino())
                     != Some(file.metadata()?.ino())
                 {

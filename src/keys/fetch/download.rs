@@ -4,8 +4,8 @@
 //! the format's version, the digest and the size; then a byte for each piece, which is 1 once the
 //! piece is on the disk.
 //!
-//! A gateway that states another size than that line's may be sending an error's text. So what it
-//! sends goes to `NAME.download2`, and the pieces that have arrived are kept.
+//! A gateway that states a different size from that line's may be sending an error message. So its
+//! bytes go to `NAME.download2`, and the pieces that have already arrived are kept.
 
 use std::{
     fs::{self, File},
@@ -34,11 +34,12 @@ const EXTENSIONS: [&str; 2] = ["download", "download2"];
 pub struct Download<'a> {
     item: &'a Item,
     listed: &'a Listed,
-    /// Or `UNKNOWN`, and then it has no pieces and does not outlast a run.
+    /// The file's size, or `UNKNOWN`. A download of unknown size has no pieces, and a later run cannot
+    /// resume it.
     pub size: u64,
     /// Where the whole file goes: the item's path, or what that links to.
     pub target: PathBuf,
-    /// Where it is until then.
+    /// Where the partial file is kept until it is whole.
     path: PathBuf,
 }
 
@@ -64,15 +65,15 @@ impl<'a> Download<'a> {
         format!("cannot write {}", self.path.display())
     }
 
-    /// The bytes that another fetcher has left, unless this one has begun. Lotus's appends to a file
-    /// that has its final name from the start.
+    /// How many bytes another fetcher has left at the target, or 0 once this download has begun.
+    /// Lotus's fetcher appends to a file that has its final name from the start.
     fn inherited_bytes(&self) -> u64 {
         let is_start = |&bytes: &u64| bytes < self.size && self.size != UNKNOWN;
         let left = Some(length(&self.target)).filter(is_start);
         left.filter(|_| length(&self.path) == 0).unwrap_or(0)
     }
 
-    /// What it has yet to take of the disk, if that is known.
+    /// The disk space that the download still needs, or 0 if its size is unknown.
     pub fn room(&self) -> u64 {
         let taken = fs::metadata(&self.path).map_or(0, |meta| 512 * meta.blocks());
         match self.size {
@@ -97,7 +98,7 @@ impl<'a> Download<'a> {
         format!("{HEADER} {} {}\n", self.listed.digest, self.size)
     }
 
-    /// The byte of each piece, if the file is this download's.
+    /// Reads the trailer's byte for each piece. `None` if `file` does not belong to this download.
     fn marks(&self, file: &File) -> Option<Vec<u8>> {
         let line = Some(self.line()).filter(|_| self.size != UNKNOWN)?;
         let mut trailer = vec![0; line.len() + self.pieces() as usize];
@@ -105,7 +106,8 @@ impl<'a> Download<'a> {
         trailer.strip_prefix(line.as_bytes()).map(Into::into)
     }
 
-    /// Makes the file this download's, with the whole pieces in its first `kept_bytes`.
+    /// Writes this download's trailer to `file`, marking the whole pieces in its first `kept_bytes` as
+    /// present.
     fn start(&self, file: &File, kept_bytes: u64) -> Result<Vec<u8>> {
         let is_kept = |piece: u64| u8::from(self.span(piece).end <= kept_bytes);
         let marks: Vec<u8> = (0..self.pieces()).map(is_kept).collect();
@@ -114,7 +116,7 @@ impl<'a> Download<'a> {
         Ok(marks)
     }
 
-    /// Opens the file, which starts as what another fetcher has left.
+    /// Opens the partial file, taking over any start of it that another fetcher has left.
     fn open(&self) -> Result<File> {
         let (inherited, mut options) = (self.inherited_bytes(), File::options());
         options.read(true).write(true);
@@ -156,7 +158,7 @@ impl<'a> Download<'a> {
         })
     }
 
-    /// Whether the gateway gave them all. It is false if the gateway ignores ranges.
+    /// Fetches the missing pieces, over several connections. Returns false if the gateway ignores ranges.
     fn in_pieces(&self, gateway: &Gateway, file: &File, connections: usize) -> Result<bool> {
         let lacking = self.lacking(file).with_context(|| self.unwritable())?;
         let bytes: u64 =
@@ -176,7 +178,7 @@ impl<'a> Download<'a> {
             let failed = iter::from_fn(|| lacking.lock().next())
                 .map(get)
                 .find(|got| !matches!(got, Ok(true)));
-            // The others stop after their present pieces.
+            // Emptying the list stops the other connections after their current pieces.
             lacking.lock().by_ref().for_each(drop);
             failed.unwrap_or(Ok(true))
         };
@@ -188,7 +190,7 @@ impl<'a> Download<'a> {
         })
     }
 
-    /// Gets what is lacking, and renames the file into place if its digest is the manifest's.
+    /// Fetches the missing bytes, and renames the file into place if its digest is the manifest's.
     pub fn run(&self, keys: &KeyFolder, gateway: &Gateway, connections: usize) -> Result<()> {
         let (path, known) = (&self.path, Some(self.size).filter(|&size| size != UNKNOWN));
         let file = self.open().with_context(|| self.unwritable())?;

@@ -16,10 +16,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Asking for a file's size is retried only briefly, so that a wrong address is reported at once.
 const RETRIES_FOR_SIZE: u32 = 2;
 
-/// The end of a file whose size is unknown.
+/// Stands for the size, and so the end, of a file whose size is unknown.
 pub const UNKNOWN: u64 = u64::MAX;
 
-/// When a gateway is given up.
+/// The limits at which a fetch gives up on a gateway.
 pub struct Patience {
     /// How long a connection may be silent before it is made again.
     pub stall_timeout: Duration,
@@ -32,7 +32,7 @@ pub struct Patience {
 pub enum GatewayError {
     #[error("{0:#}")]
     Unavailable(Error),
-    /// What it sent does not have the manifest's digest.
+    /// The bytes that the gateway sent do not have the manifest's digest.
     #[error("{0:#}")]
     WrongBytes(Error),
 }
@@ -40,7 +40,7 @@ pub enum GatewayError {
 pub struct Gateway {
     client: Client,
     url: String,
-    /// Without any password.
+    /// The URL as messages show it, without any password.
     pub name: String,
     retries: u32,
 }
@@ -62,7 +62,7 @@ struct Answer {
     body: Response,
 }
 
-/// The first byte and the file's size, from `bytes FIRST-LAST/SIZE`.
+/// Parses a `Content-Range` of `bytes FIRST-LAST/SIZE` into the first byte and the file's size.
 fn content_range(text: &str) -> Option<(u64, Option<u64>)> {
     let (span, size) = text.strip_prefix("bytes ")?.split_once('/')?;
     Some((span.split_once('-')?.0.parse().ok()?, size.parse().ok()))
@@ -74,7 +74,7 @@ pub struct Transfer<'a> {
     pub size: u64,
     pub span: Range<u64>,
     pub meter: &'a Meter,
-    /// Takes bytes and their place in the file.
+    /// Stores received bytes at their offset in the file.
     pub write: &'a dyn Fn(&[u8], u64) -> Result<()>,
 }
 
@@ -87,7 +87,7 @@ impl Gateway {
             .with_context(|| format!("the gateway {name:?} is not an http:// or https:// URL"))?;
         outbound::check_proxies(parsed.scheme())?;
         ensure!(!patience.stall_timeout.is_zero(), "--stall-timeout must be more than zero");
-        // A blocking client's limit is for the answer's head, and then for each read.
+        // A blocking client's timeout applies to the response's head, and then to each read.
         let client = outbound::client(None).timeout(patience.stall_timeout).referer(false);
         Ok(Self {
             client: client.build()?,
@@ -165,8 +165,8 @@ impl Gateway {
         self.persist(self.retries.min(RETRIES_FOR_SIZE), &meter, 0, ask)
     }
 
-    /// Returns where the bytes ended. That is `None`, with the span unfinished, if the gateway
-    /// ignores ranges and the span is not the whole file.
+    /// Downloads a span of a file, with retries, and returns the offset at which the bytes ended. Returns
+    /// `None`, with the span unfinished, if the gateway ignores ranges and the span is not the whole file.
     pub fn copy(&self, transfer: Transfer) -> Result<Option<u64>> {
         let Transfer { cid, size, span, meter, write } = transfer;
         let mut buffer = vec![0; 256 << 10];

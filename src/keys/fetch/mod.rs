@@ -17,7 +17,7 @@ pub use self::gateway::{Gateway, GatewayError, Patience};
 use self::{download::Download, gateway::UNKNOWN};
 use super::{KeyFolder, OWN_FOLDER, judge::Item};
 
-/// Tries each gateway in turn. The one that served stays first.
+/// Tries `get` on each gateway in turn, and leaves the one that served first in the list.
 fn from_any<T>(gateways: &mut [Gateway], get: impl Fn(&Gateway) -> Result<T>) -> Result<T> {
     for _ in 1..gateways.len() {
         match get(&gateways[0]) {
@@ -29,8 +29,8 @@ fn from_any<T>(gateways: &mut [Gateway], get: impl Fn(&Gateway) -> Result<T>) ->
     get(&gateways[0])
 }
 
-/// Waits for any other fetch into the folder, Lotus's too. It keeps proofd's others out until the file
-/// is dropped.
+/// Locks a key folder for a fetch, waiting for any other fetch into it, Lotus's too. The lock keeps
+/// proofd's other fetches out until the returned file is dropped.
 pub fn lock_folder(dir: &Path) -> Result<File> {
     fs::create_dir_all(dir.join(OWN_FOLDER))?;
     let lock = File::create(dir.join(OWN_FOLDER).join("fetch.lock"))?;
@@ -48,12 +48,12 @@ pub fn lock_folder(dir: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// A file that is yet to be fetched, by the size that a gateway states.
+/// The disk space that fetching a file needs, going by the size that a gateway states.
 pub struct Estimate {
-    /// Zero if the gateway does not say.
+    /// The file's size, or zero if the gateway does not say.
     pub size: u64,
     pub target: PathBuf,
-    /// What it has yet to take of the target's disk.
+    /// The space that the download still needs on the target's disk.
     pub room: u64,
 }
 
@@ -80,7 +80,7 @@ pub fn download(
         info!("fetching the {item} ({size}) from {}", gateway.name);
         download.run(keys, gateway, connections)
     };
-    // Wrong bytes may be a passing fault, or an earlier run's.
+    // Wrong bytes may come from a transient fault or from an earlier run, so each gateway gets a second try.
     let fetched = from_any(gateways, |gateway| match once(gateway) {
         Err(error) if matches!(error.downcast_ref(), Some(GatewayError::WrongBytes(_))) => {
             warn!("starting over, since {error:#}");
