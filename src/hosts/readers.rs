@@ -24,14 +24,14 @@ const STALL_TIME: Duration = Duration::from_secs(1);
 const PLACE_TIME: Duration = Duration::from_secs(10);
 /// With [`Hangs::TimeOut`], how many reads may be under way for each place.
 const READS_PER_PLACE: usize = 4;
-/// The errors that say what a process lacks, and nothing about the file that it was reading.
-/// A lack of memory is another, which does not always have a number.
+/// The error numbers that say what a process lacks, and nothing about the file that it was reading. A
+/// lack of memory is a shortage too, but does not always have a number.
 const SHORTAGES: [Errno; 5] =
     [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::AGAIN, Errno::INTR];
 
 /// Why a sector gave no vanilla proof.
 pub enum Unread {
-    /// Its files are missing, damaged or hung.
+    /// The sector's files are missing, damaged or hung.
     Faulty(Error),
     /// A process lacked open files, memory or threads.
     Shortage(Error),
@@ -47,9 +47,9 @@ pub type Outcomes = BTreeMap<u64, Result<Vec<u8>>>;
 /// What becomes of a read whose storage gives no answer.
 #[derive(Clone, Copy)]
 pub enum Hangs {
-    /// For upstream's reads of files, which cannot be interrupted. The unfinished ones are faulty, and
-    /// their threads are left behind, once no read has ended for this long. Storage that is only slow
-    /// keeps ending some.
+    /// For upstream's reads of files, which cannot be interrupted. Once no read has ended for this
+    /// long, the unfinished sectors count as faulty, and their threads are left behind. Storage that is
+    /// only slow keeps ending some reads.
     AreLeftAfter(Duration),
     /// For requests to a server. Each ends by itself, so the number under way can be bounded.
     TimeOut,
@@ -75,8 +75,8 @@ pub fn is_shortage(error: &std::io::Error) -> bool {
         || Errno::from_io_error(error).is_some_and(|number| SHORTAGES.contains(&number))
 }
 
-/// The sectors that meet a shortage are read again, fewer at a time. The error is a shortage that
-/// lasts, or the first outage.
+/// Reads every sector. Those that meet a shortage are read again, fewer at a time. Fails for a shortage
+/// that lasts, or at the first outage.
 pub fn read_all(sectors: &[u64], read: &Read, mut limits: Limits) -> Result<Outcomes> {
     let (mut outcomes, mut unread) = (Outcomes::new(), sectors.to_vec());
     let retry_timeout = limits.retry_timeout;
@@ -100,15 +100,16 @@ pub fn read_all(sectors: &[u64], read: &Read, mut limits: Limits) -> Result<Outc
     Ok(outcomes)
 }
 
-/// rayon's count, without starting its global pool, which panics if there are no threads to be had.
+/// The number of threads that rayon would use, found without starting its global pool, which panics if
+/// there are no threads to be had.
 pub fn cores() -> usize {
     let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
     let found = || thread::available_parallelism().map_or(1, usize::from);
     asked.filter(|&count| count > 0).unwrap_or_else(found)
 }
 
-/// Adds each sector to `outcomes`, but for those that meet a shortage. It returns the last shortage,
-/// or fails at the first outage.
+/// Reads each sector once and adds it to `outcomes`, but for those that meet a shortage. Returns the
+/// last shortage, or fails at the first outage.
 fn read_once(
     sectors: &[u64],
     read: &Read,

@@ -10,8 +10,8 @@ pub fn sector_name(miner_id: u64, number: u64) -> String {
     format!("s-t0{miner_id}-{number}")
 }
 
-/// A `request_id` must depend on the task alone, and not on the call that brought it: only the same
-/// bytes find the same job.
+/// The body of `POST /proofs`. A `request_id` must depend on the task alone, and not on the call that
+/// brought it: only the same bytes find the same job.
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Request<'a> {
@@ -50,8 +50,8 @@ pub struct Post<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// For at least one sector, of which none is faulty. Its id is the lowest sector's name, and the
-    /// highest one's number if that is another.
+    /// Builds a PoSt's request from at least one sector, of which none is faulty. Its id is the lowest
+    /// sector's name, followed by the highest one's number if there are several.
     pub fn post(
         proof_type: ProofType,
         miner_id: u64,

@@ -13,7 +13,7 @@ pub fn pauses() -> ExponentialBuilder {
         .without_max_times()
 }
 
-/// Logs a failure that repeats only when its cause changes.
+/// Logs a repeating failure once, and again only when its cause changes.
 #[derive(Default)]
 pub struct Complaint(Option<String>);
 
@@ -26,13 +26,13 @@ impl Complaint {
         self.0 = Some(cause);
     }
 
-    /// Returns whether there was a failure.
+    /// Forgets the last failure, and returns whether there was one.
     pub fn clear(&mut self) -> bool {
         self.0.take().is_some()
     }
 }
 
-/// Tries until it succeeds. `failure` is what the log says meanwhile.
+/// Repeats `work` until it succeeds. `failure` is what the log says meanwhile.
 pub fn keep_trying<T, E: Display>(failure: &str, work: impl FnMut() -> Result<T, E>) -> T {
     let mut complaint = Complaint::default();
     let retry = work.retry(pauses()).notify(|error, _| complaint.raise(failure, error));

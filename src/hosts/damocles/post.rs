@@ -26,7 +26,7 @@ pub struct PostTask {
     seed: [u8; 32],
 }
 
-/// A task's sectors, read.
+/// A [`PostTask`] whose sectors have been read.
 struct Opened {
     proof_type: ProofType,
     miner_id: u64,
@@ -37,7 +37,8 @@ struct Opened {
 impl Opened {
     fn new(kind: Kind, task: PostTask, limits: Limits) -> Result<Self> {
         let proof_type = ProofType::find(kind, &task.proof_type).context("proof_type")?;
-        // Sorted and without repeats, as the chain has them. A V1 sector's challenges depend on its place.
+        // The sectors are sorted and without repeats, as on the chain. A V1 sector's challenges depend
+        // on its place.
         let replicas: BTreeMap<SectorId, SealedSector> =
             task.replicas.into_iter().map(|replica| (replica.sector_id.into(), replica)).collect();
         ensure!(!replicas.is_empty(), "replicas is empty");
@@ -46,7 +47,7 @@ impl Opened {
             "replicas has {} sectors, and a {kind} takes one",
             replicas.len()
         );
-        // The chain clears the top two bits, and upstream refuses them.
+        // The chain clears the randomness's top two bits, and upstream refuses a value that has them set.
         let mut randomness = task.seed;
         randomness[31] &= 0x3f;
         let sectors: Vec<SectorId> = replicas.keys().copied().collect();
@@ -61,7 +62,8 @@ impl Opened {
         });
         let numbers: Vec<u64> = sectors.into_iter().map(u64::from).collect();
         let sectors = read_all(&numbers, &read, limits)?;
-        // If the setting suits another sector, it is this one's files that differ.
+        // A wrong `FIL_PROOFS_ROWS_TO_DISCARD` fails the task, unless it suits some sector: then the
+        // others' files are at fault.
         if sectors.values().all(Result::is_err) {
             let mut causes = sectors.values().filter_map(|outcome| outcome.as_ref().err());
             if let Some(cause) = causes.find(|cause| cause.is::<OtherRows>()) {
@@ -81,7 +83,8 @@ impl Opened {
     }
 }
 
-/// With a faulty sector there is no proof: damocles asks again without the sectors in `faults`.
+/// Answers a `window_post` task. With a faulty sector there is no proof: damocles asks again without
+/// the sectors in `faults`.
 pub fn window(
     task: PostTask,
     limits: Limits,

@@ -1,4 +1,4 @@
-//! The exchange of tasks and answers.
+//! A processor's main loop: it reads damocles's tasks, gets them proved, and writes the answers.
 
 use std::{
     io::{self, BufRead},
@@ -29,7 +29,7 @@ use crate::{
     },
 };
 
-/// Between two looks at the service.
+/// The time between two checks that the service is ready.
 const LOOK_PERIOD: Duration = Duration::from_mins(1);
 /// How many sectors are read at once, at least. Lotus reads as many.
 const LEAST_PLACES: usize = 32;
@@ -66,7 +66,7 @@ pub struct Processor {
     pub retry_timeout: Duration,
     /// How long a PoSt waits for sectors whose storage gives no answer.
     pub read_timeout: Duration,
-    /// The miner of SnapDeals' jobs, whose tasks name none.
+    /// The miner id to give SnapDeals jobs, since their tasks name none.
     pub snap_miner_id: Option<u64>,
 }
 
@@ -107,9 +107,9 @@ impl Processor {
         Ok(())
     }
 
-    /// Logs an error for as long as a task would wait, so that a wrong URL or token shows before one
-    /// comes. The process goes on, since the service may yet be mended, and since damocles-manager
-    /// does not start without its processors, and never restarts one.
+    /// Logs an error every minute while the service cannot prove this stage, so that a wrong URL or
+    /// token shows before a task comes. The process goes on, since the service may yet be mended, and
+    /// since damocles-manager does not start without its processors, and never restarts one.
     fn watch_service(&self) {
         let (_span, kind) =
             (info_span!("processor", stage = self.stage.name()).entered(), self.stage.kind());

@@ -24,8 +24,8 @@ use crate::{
 /// The arity of a replica's base trees.
 const ARITY: usize = 8;
 
-/// Upstream reads its settings when it first needs one, and panics then if any is bad. Amid a task,
-/// that would look like damage to every sector.
+/// Fails if any of upstream's settings is bad. Upstream reads them when it first needs one, and panics
+/// then on a bad one. Amid a task, that would look like damage to every sector.
 pub fn check_upstream_settings() -> Result<()> {
     let hook = panic::take_hook();
     panic::set_hook(Box::new(|_| {}));
@@ -72,7 +72,8 @@ fn discarded_rows(leaves: usize, file_bytes: u64) -> Option<usize> {
 }
 
 impl SealedSector {
-    /// It blocks for as long as the sector's storage does, and so do the current rayon pool's threads.
+    /// Makes the sector's vanilla proof for the challenged `leaves`. Blocks for as long as the sector's
+    /// storage does, and so do the current rayon pool's threads.
     pub fn vanilla_proof(&self, proof_type: ProofType, leaves: &[u64]) -> Result<Vec<u8>, Unread> {
         let blame = |error| match is_shortage(&error) {
             true => Unread::Shortage(error),
@@ -96,7 +97,7 @@ impl SealedSector {
 
     fn generate(&self, proof_type: ProofType, leaves: &[u64]) -> Result<Vec<u8>> {
         let (cache, sealed) = (self.cache_dir.clone(), self.sealed_file.clone());
-        // Upstream's own look at the file would hide the cause of a failure.
+        // Upstream's own check of the sealed file would hide the cause of a failure.
         fs::metadata(&sealed).with_context(|| format!("cannot read {sealed:?}"))?;
         // Upstream's error does not always name the file, and it panics on some damage.
         let generate = || {
@@ -108,8 +109,8 @@ impl SealedSector {
         proof.with_context(|| format!("in {:?} or {:?}", self.sealed_file, self.cache_dir))
     }
 
-    /// Upstream's vanilla proof holds the files against the roots in `p_aux`, but not those against
-    /// `comm_r`. Checking that here lets one answer list every faulty sector.
+    /// Checks that the roots in `p_aux` hash to `comm_r`. Upstream's vanilla proof only checks the
+    /// files against those roots, and checking the rest here lets one answer list every faulty sector.
     fn check_commitment(&self) -> Result<()> {
         let path = self.cache_dir.join(CacheKey::PAux.to_string());
         let bytes = fs::read(&path).with_context(|| format!("cannot read {path:?}"))?;
@@ -123,8 +124,8 @@ impl SealedSector {
         Ok(())
     }
 
-    /// Succeeds if every base tree has its file, since upstream would create a missing one. It returns
-    /// the length of the last.
+    /// Checks that every base tree has its file, since upstream would create a missing one. Returns the
+    /// length of the last file.
     fn check_trees(&self, size: SectorSize) -> Result<u64> {
         let (name, count) = (CacheKey::CommRLastTree.to_string(), tree_count(size));
         (0..count).try_fold(0, |_, index| {

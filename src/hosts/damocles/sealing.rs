@@ -31,7 +31,7 @@ struct C1Output {
 #[derive(Deserialize)]
 pub struct SnapTask {
     registered_proof: String,
-    /// As damocles spells it.
+    /// Misspelt, as in damocles.
     vannilla_proofs: Vec<Vec<u8>>,
     comm_r_old: [u8; 32],
     comm_r_new: [u8; 32],
@@ -59,7 +59,7 @@ pub fn snap(
     prove: impl Fn(Request) -> Result<Vec<u8>>,
 ) -> Result<Value> {
     let proof = prove(Request::Snap {
-        // The task names no sector, but the chain shows this for it.
+        // The task names no sector, but the chain shows this CID for the sector.
         request_id: replica_cid(task.comm_r_old),
         registered_proof: task.registered_proof,
         miner_id,

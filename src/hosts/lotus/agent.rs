@@ -16,7 +16,8 @@ use ureq::{
 const IDLE_CONNECTIONS: usize = 256;
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// ureq starts a thread for each call, to limit the time of its lookup. An IP address needs neither.
+/// A resolver that puts a time limit only on looking up a name. ureq starts a thread for each timed
+/// lookup, which an IP address does not need.
 #[derive(Debug, Default)]
 struct OnlyNamesTimed(DefaultResolver);
 
@@ -34,7 +35,7 @@ impl Resolver for OnlyNamesTimed {
     }
 }
 
-/// Each call carries the miner's admin token, so it uses no proxy and follows no redirect.
+/// Builds the client. Each call carries the miner's admin token, so it uses no proxy and follows no redirect.
 pub fn agent() -> Agent {
     let config = Agent::config_builder()
         .http_status_as_error(false)

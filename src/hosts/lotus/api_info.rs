@@ -9,7 +9,7 @@ use url::{Host, Url};
 /// Where a miner's API is, and a token for it.
 pub struct ApiInfo {
     pub(super) token: String,
-    /// Of the JSON-RPC endpoint.
+    /// The URL of the miner's JSON-RPC endpoint.
     pub(super) url: String,
 }
 
@@ -28,10 +28,10 @@ impl ApiInfo {
         self.url == other.url
     }
 
-    /// A URL of the miner's index, as this machine must call it.
+    /// Turns a storage URL that the miner's index lists into the one that this machine must call.
     ///
-    /// By default a miner lists its own storage at 127.0.0.1. From another machine that would send
-    /// the token to whatever listens there, so it stands for the miner's host.
+    /// By default a miner lists its own storage at 127.0.0.1. From another machine that would send the
+    /// token to whatever listens there, so a local host is replaced by the miner's.
     pub(super) fn storage_url(&self, listed: &str) -> String {
         let moved = || {
             let miner = Url::parse(&self.url).ok().filter(|miner| !is_local(miner))?;
@@ -42,7 +42,8 @@ impl ApiInfo {
     }
 }
 
-/// Lotus serves plain HTTP and WebSockets on one port, so either sort of address names it.
+/// Turns a URL or a multiaddress into an HTTP or HTTPS URL. Lotus serves plain HTTP and WebSockets on
+/// one port, so an address of either will do.
 fn base_url(address: &str) -> Result<String> {
     if let Some((scheme, rest)) = address.split_once("://") {
         return match scheme {
@@ -66,7 +67,7 @@ fn base_url(address: &str) -> Result<String> {
     })
 }
 
-/// `TOKEN:ADDRESS`, or the first of several with commas between them. No error quotes the text.
+/// Parses `TOKEN:ADDRESS`, or the first of several with commas between them. No error quotes the text.
 impl FromStr for ApiInfo {
     type Err = Error;
 

@@ -27,15 +27,15 @@ pub struct Availability {
 struct Standing {
     /// What the service can prove now.
     provable: Vec<Kind>,
-    /// By `SetEnabled`.
+    /// Whether the miner's `SetEnabled` has disabled the session.
     is_disabled: bool,
     is_stopping: bool,
-    /// When the latest heartbeat succeeded, unless it failed.
+    /// When the latest heartbeat came, or `None` if it failed.
     last_heartbeat: Option<Instant>,
     /// Whether the miner may have tasks that wait for this session, and has not been told to look again:
     /// the offer has gained a task, or a heartbeat has gone missing.
     has_news: bool,
-    /// When the latest rest began, and for what error.
+    /// When the latest rest (see [`REST_TIME`]) began, and the error that caused it.
     rest: Option<(Instant, String)>,
 }
 
@@ -79,7 +79,7 @@ impl Availability {
         answer
     }
 
-    /// Whether the miner still takes this worker to be well.
+    /// Whether the miner still takes this session to be well: its latest heartbeat succeeded, and is recent.
     pub fn is_counted_on(&self) -> bool {
         self.state.lock().last_heartbeat.is_some_and(|beat| beat.elapsed() < HEARTBEAT_TIME)
     }
@@ -100,7 +100,7 @@ impl Availability {
         self.state.lock().rest = Some((Instant::now(), format!("{cause:#}")));
     }
 
-    /// Fails during a rest.
+    /// Fails for [`REST_TIME`] after a call of [`Self::rest`].
     pub fn check_rest(&self) -> Result<()> {
         match &self.state.lock().rest {
             Some((start, cause)) if start.elapsed() < REST_TIME => {
@@ -114,7 +114,7 @@ impl Availability {
         self.change(|state| state.is_stopping = true);
     }
 
-    /// Whether the miner has had cause to look at its waiting tasks again since this was last asked.
+    /// Whether the miner has had cause to look at its waiting tasks again since the last call of this method.
     pub fn take_news(&self) -> bool {
         mem::take(&mut self.state.lock().has_news)
     }

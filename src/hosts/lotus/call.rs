@@ -29,7 +29,8 @@ pub enum SealingTask {
 impl SealingTask {
     pub const ALL: [Self; 2] = [Self::Commit2, Self::ReplicaUpdate2];
 
-    /// The worker's method. The miner's method for the result has `Return` before this.
+    /// The task's method in the worker API. The miner's method that takes the result is this name after
+    /// `Return`.
     pub fn method(self) -> &'static str {
         match self {
             Self::Commit2 => "SealCommit2",
@@ -48,8 +49,8 @@ impl SealingTask {
         }
     }
 
-    /// The request for a call's parameters after the first, which is `sector`. Go writes an empty
-    /// slice or CID as null.
+    /// Builds the service's request from a call's `sector`, which is its first parameter, and its other
+    /// `parameters`. Go writes an empty slice or CID as null.
     pub fn request(self, sector: SectorRef, parameters: &[&RawValue]) -> Result<Vec<u8>, Invalid> {
         let seal = ProofType::find(Kind::Porep, &sector.proof_type.to_string())?;
         let SectorId { miner, number } = sector.id;
@@ -123,7 +124,8 @@ pub struct Call {
     pub id: Uuid,
 }
 
-/// The result of a call that gave no proof. The service's trouble has no way to become one.
+/// The result of a call that gave no proof. Nothing converts the service's trouble into one, since that
+/// is waited out.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct CallError {

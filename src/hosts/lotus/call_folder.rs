@@ -21,7 +21,7 @@ const PARTIAL: &str = ".partial";
 
 pub struct CallFolder {
     dir: PathBuf,
-    /// The folder itself, locked.
+    /// The folder, held open and locked.
     handle: File,
 }
 
@@ -37,7 +37,8 @@ fn call_named(name: &str) -> Option<Call> {
 }
 
 impl CallFolder {
-    /// Makes the folder if there is none. The error is [`InUse`] if another process has it open.
+    /// Opens and locks the folder, making it if need be. The error is [`InUse`] if another process has
+    /// it open.
     pub fn open(dir: &Path) -> anyhow::Result<Self> {
         private::create_dir_all(dir)?;
         if let Err(error) = private::restrict(dir) {
@@ -51,14 +52,15 @@ impl CallFolder {
         }
     }
 
-    /// Whether its path still leads to it. It does not after a removal, a mount or an unmount.
+    /// Whether `dir` still leads to the folder that was opened. It does not after a removal, a mount or
+    /// an unmount.
     pub fn is_in_place(&self) -> bool {
         let identity = |found: fs::Metadata| (found.dev(), found.ino());
         let (here, held) = (fs::metadata(&self.dir), self.handle.metadata());
         here.is_ok_and(|here| held.is_ok_and(|held| identity(here) == identity(held)))
     }
 
-    /// The stored calls. It removes any file whose writing was cut off, if the disk allows that.
+    /// Lists the stored calls, and removes any file whose writing was cut off, if the disk allows that.
     pub fn list(&self) -> io::Result<HashSet<Call>> {
         let mut calls = HashSet::new();
         for entry in fs::read_dir(&self.dir)? {

@@ -6,13 +6,13 @@ use uuid::{Builder, Uuid};
 use super::call::task_type;
 use crate::filecoin::Kind;
 
-/// No task is said to take any of it, but the miner divides by a worker's memory.
+/// The memory that a session claims to have. No task is said to take any, but the miner divides by it.
 const NOMINAL_MEMORY_BYTES: u64 = 1 << 30;
 
 pub struct Description {
-    /// Where the miner is told to call.
+    /// The URL that the miner is told to call.
     pub url: String,
-    /// What the miner lists this worker as.
+    /// The name under which the miner lists this worker.
     pub name: String,
     pub kinds: &'static [Kind],
     /// How many calls the miner may have open at once.

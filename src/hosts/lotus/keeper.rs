@@ -24,14 +24,14 @@ use crate::hosts::retries::Complaint;
 
 /// How long anything waits for the disk.
 pub const DISK_TIME: Duration = Duration::from_secs(5);
-/// How often the folder is compared while no call changes.
+/// How often the folder is compared with the open calls while no call changes.
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
 
 struct Keeper {
     worker: Arc<Worker>,
     dir: PathBuf,
     folder: Option<CallFolder>,
-    /// The data folder in which it has last had the call folder.
+    /// The device and inode of the data folder that last held the call folder.
     home: Option<(u64, u64)>,
 }
 
@@ -77,7 +77,7 @@ impl Keeper {
         }
     }
 
-    /// Does all that it can, and returns the first error.
+    /// Brings the folder and the open calls into step as far as it can, and returns the first error.
     fn update(&mut self) -> Result<()> {
         let Self { worker, dir, folder, home } = self;
         let calls = &worker.calls;
@@ -105,8 +105,9 @@ fn home_of(dir: &Path) -> Option<(u64, u64)> {
     fs::metadata(dir.parent()?).ok().map(|home| (home.dev(), home.ino()))
 }
 
-/// The folder that is at `dir` now. None is made in another data folder than before, since that may
-/// be a bare mount point, and the disk's return would hide the calls in it.
+/// Returns the call folder that is at `dir` now, opening it again if need be. None is made in another
+/// data folder than before, since that may be a bare mount point, and the disk's return would hide the
+/// calls in it.
 fn reopened<'a>(
     held: &'a mut Option<CallFolder>,
     home: &mut Option<(u64, u64)>,
@@ -124,7 +125,7 @@ fn reopened<'a>(
     Ok(folder)
 }
 
-/// Goes on after an error, and returns the first.
+/// Runs `work` on every item, even after an error, and returns the first error.
 fn try_all<T>(items: Vec<T>, work: impl FnMut(T) -> io::Result<()>) -> io::Result<()> {
     let results: Vec<_> = items.into_iter().map(work).collect();
     results.into_iter().collect()

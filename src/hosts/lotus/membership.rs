@@ -1,4 +1,4 @@
-//! Keeps a session joined to the miner, and the miner's view of it true.
+//! Keeps a session joined to the miner, and keeps the miner's view of the session up to date.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -13,15 +13,15 @@ use uuid::Uuid;
 use super::{Scheduler, Worker, miner::MinerError, session::Session};
 use crate::hosts::retries::Complaint;
 
-/// Between two looks at the miner.
+/// The time between two polls of the miner.
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
-/// Between two requests to be called at a URL where another worker answers.
+/// The pause before asking the miner again to call a URL at which another worker has answered.
 const WRONG_ADDRESS_PAUSE: Duration = Duration::from_mins(1);
 
 struct Membership<'a> {
     worker: &'a Arc<Worker>,
     session: &'a Session,
-    /// The session of the miner's process that was last seen.
+    /// The id that the miner's process last gave, which changes when the miner restarts.
     miner_session: Option<Uuid>,
     next_join: Instant,
     /// Whether the miner has yet to be told to look at the worker's offer.
@@ -33,14 +33,14 @@ struct Membership<'a> {
 #[derive(Clone, Copy)]
 enum LostCalls {
     Unsought,
-    /// There were some at this time. They may yet turn up, as when the folder's disk is mounted late.
+    /// Lost calls were found at this time. They may yet turn up, as when the folder's disk is mounted late.
     Found(Instant),
     Settled,
 }
 
 impl Worker {
-    /// Has the miner call a session, and again whenever the miner has restarted. It returns only when
-    /// the miner refuses the token, and then only if the process `is_for_one_miner`.
+    /// Joins a session to the miner, and joins it again whenever the miner has restarted. Returns only
+    /// when the miner refuses the token, and then only if the process `is_for_one_miner`.
     pub fn stay_joined(self: &Arc<Self>, scheduler: Scheduler, is_for_one_miner: bool) -> Error {
         let (_span, session) = (self.span_of(scheduler).entered(), self.session(scheduler));
         let mut membership = Membership {
@@ -109,8 +109,8 @@ impl Membership<'_> {
         if scheduler.is_post() {
             return Ok(());
         }
-        // A task that the worker had no use for stays in the miner's queue until the scheduler next
-        // runs, and it has no timer for that.
+        // A task that the worker did not ask for stays in the miner's queue until the miner's scheduler
+        // next runs, and that scheduler has no timer.
         self.owes_wake |= availability.take_news();
         if self.owes_wake {
             miner.wake_scheduler()?;
@@ -119,8 +119,8 @@ impl Membership<'_> {
         self.settle_lost_calls()
     }
 
-    /// The miner reports success if any worker answers at the URL. It asks that worker's version,
-    /// which no heartbeat does.
+    /// Asks the miner to connect to this session. The miner reports success if any worker answers at
+    /// the URL, so this checks that the session was asked its version, which no heartbeat does.
     fn join(&mut self) -> Result<()> {
         let (session, url) = (self.session, &self.session.description.url);
         session.prepare_to_join();
@@ -132,7 +132,7 @@ impl Membership<'_> {
             );
         }
         if session.scheduler.is_post() {
-            // Joining has told the miner.
+            // Joining has already made the miner look at its waiting tasks.
             session.availability.take_news();
         }
         self.set_joined(true);
@@ -140,8 +140,9 @@ impl Membership<'_> {
         Ok(())
     }
 
-    /// A lost call would hold its sector and one of the worker's places for ever. It gets an error in
-    /// the end, at which the miner repeats the task.
+    /// Finds the calls that the miner awaits and the worker has lost, and after `lost_call_timeout`
+    /// ends each with an error, at which the miner repeats the task. A lost call would otherwise hold
+    /// its sector and one of the worker's places for ever.
     fn settle_lost_calls(&mut self) -> Result<()> {
         let (worker, timeout) = (self.worker, self.worker.settings.lost_call_timeout);
         let is_due = match self.lost_calls {

@@ -1,4 +1,4 @@
-//! The worker's figures, for Prometheus. Each has the label `miner`.
+//! The worker's Prometheus metrics. Each has the label `miner`.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,7 +28,7 @@ pub enum Ending {
     Failed,
 }
 
-/// Those of every miner.
+/// The metric families, which all the miners share.
 #[derive(Clone)]
 pub struct Families {
     serving: Family<Labels, Gauge>,
@@ -39,7 +39,7 @@ pub struct Families {
     read_seconds: Histograms,
 }
 
-/// Those of one miner.
+/// Records one miner's metrics in the shared families.
 pub struct Metrics {
     families: Families,
     miner: String,
@@ -62,7 +62,7 @@ impl Default for Families {
 }
 
 impl Families {
-    /// In the OpenMetrics format.
+    /// Renders the metrics of all `workers` in the OpenMetrics format.
     pub(super) fn text(&self, workers: &[Arc<Worker>]) -> String {
         workers.iter().for_each(|worker| worker.set_gauges());
         let (own, mut all) = (self.clone(), Registry::with_prefix("proofd_lotus"));
@@ -83,7 +83,7 @@ impl Families {
 }
 
 impl Metrics {
-    /// Each counter is there from the start, so that an alert on its increase sees the first.
+    /// Creates a miner's counters at zero, so that an alert on a counter's increase sees the first one.
     pub fn new(families: &Families, miner: &str, schedulers: &[Scheduler]) -> Self {
         let metrics = Self { families: families.clone(), miner: miner.into() };
         for &kind in schedulers.iter().flat_map(|scheduler| scheduler.kinds()) {

@@ -25,7 +25,7 @@ use super::{
 use crate::{filecoin::SectorSize, secrets::masked_url};
 
 const CALL_TIME: Duration = Duration::from_secs(30);
-/// For a call that asks only whether something can be used.
+/// The time limit of a call that asks only whether something can be used.
 pub const PROBE_TIME: Duration = Duration::from_secs(5);
 
 /// Lotus's `SectorFileType` for a replica with its cache, as sealed and as SnapDeals has updated it.
@@ -87,9 +87,9 @@ struct StorageInfo {
 /// Where a copy of a sector can be asked for.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Location {
-    /// As `lotus-miner storage list` shows it.
+    /// The storage's id, as `lotus-miner storage list` shows it.
     pub storage_id: String,
-    /// Of one of the servers that have that storage.
+    /// The URL of one of the servers that have that storage.
     pub url: String,
 }
 
@@ -162,7 +162,7 @@ impl Miner {
         }
     }
 
-    /// An id that changes when the miner restarts.
+    /// Asks for the id of the miner's process, which changes when the miner restarts.
     pub(super) fn session(&self) -> Result<Uuid, MinerError> {
         self.call("Session", json!([]))
     }
@@ -223,7 +223,8 @@ impl Miner {
         Ok(is_admin)
     }
 
-    /// For when the miner has restarted, which is the only time that it can revoke tokens.
+    /// Forgets the tokens that the miner has vouched for. Called after its restart, the only time that
+    /// it can revoke any.
     pub(super) fn forget_tokens(&self) {
         self.admin_tokens.lock().clear();
     }
@@ -253,7 +254,7 @@ impl Miner {
         self.call::<Value>("WorkerConnect", json!([url])).map(drop)
     }
 
-    /// Succeeds if the miner then has a result for the call.
+    /// Delivers a call's result. Also succeeds if the miner has a result for the call already.
     pub(super) fn deliver(
         &self,
         call: Call,

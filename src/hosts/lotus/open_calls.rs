@@ -28,7 +28,7 @@ pub enum Storage {
 }
 
 struct Open {
-    /// `None` for a call whose result is an error from the start.
+    /// The request to the service. `None` for a call whose result is an error from the start.
     request: Option<Request>,
     storage: Storage,
 }
@@ -43,7 +43,7 @@ struct Calls {
     is_stopping: bool,
     /// The requests from the miner, and the deliveries to it, that are under way.
     exchanges: usize,
-    /// The latest event that a call may follow.
+    /// When the latest event happened that a call from the miner may follow.
     last_stir: Option<Instant>,
 }
 
@@ -53,11 +53,11 @@ impl Calls {
     }
 }
 
-/// What the folder needs, to be a copy of the open calls.
+/// What differs between the call folder and the open calls.
 #[derive(Default)]
 pub struct Differences {
     pub closed: Vec<Call>,
-    /// The files of an earlier process.
+    /// The calls whose files an earlier process left.
     pub unknown: Vec<Call>,
     pub unwritten: Vec<(Call, Request)>,
 }
@@ -68,7 +68,7 @@ pub struct OpenCalls {
     changed: Condvar,
 }
 
-/// A request or a delivery that is under way, until it is dropped.
+/// A guard that counts a request or a delivery as under way, until it is dropped.
 pub struct Exchange<'a>(&'a OpenCalls);
 
 impl Drop for Exchange<'_> {
@@ -84,7 +84,7 @@ impl OpenCalls {
         result
     }
 
-    /// Returns false, and does nothing, for a call that is known already.
+    /// Records a call as open. Returns false, and does nothing, for a call that is known already.
     pub fn open(&self, call: Call, request: Option<Request>, storage: Storage) -> bool {
         self.change(|state| {
             let is_new = !state.open.contains_key(&call) && !state.closed.contains(&call);
@@ -96,7 +96,7 @@ impl OpenCalls {
         })
     }
 
-    /// For a call whose result the miner has taken.
+    /// Closes a call whose result the miner has taken.
     pub fn close(&self, call: Call) {
         self.change(|state| {
             state.open.remove(&call);
@@ -152,7 +152,7 @@ impl OpenCalls {
         })
     }
 
-    /// For a folder that cannot be opened or listed, so that no call is known to be in it.
+    /// Marks every call as only in memory, for when the folder cannot be opened or listed.
     pub fn set_all_in_memory(&self) {
         self.change(|state| {
             state.is_changed = false;
@@ -170,7 +170,8 @@ impl OpenCalls {
         Exchange(self)
     }
 
-    /// While the worker is stopping, this holds back a stored call, which the next process delivers.
+    /// Counts a call's delivery as under way. While the worker is stopping, this blocks for a stored
+    /// call, which the next process delivers.
     pub fn begin_delivery(&self, call: Call) -> Exchange<'_> {
         let mut state = self.state.lock();
         self.changed.wait_while(&mut state, |state| {
@@ -184,7 +185,8 @@ impl OpenCalls {
         self.state.lock().is_stopping = true;
     }
 
-    /// Notes an event that a call may follow.
+    /// Notes an event that a call from the miner may follow, so that the worker is not quiet for
+    /// [`QUIET_TIME`].
     pub fn stir(&self) {
         self.state.lock().last_stir = Some(Instant::now());
     }

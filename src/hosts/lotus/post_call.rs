@@ -1,7 +1,7 @@
 //! The miner's calls for a PoSt, and their answers.
 //!
-//! Storage fails a read whose parameters are wrong as it does one of a lost sector. So all of a call
-//! is checked here, where a mistake is an error and not a skipped sector.
+//! Storage gives the same error for wrong parameters as for a lost sector. So all of a call is checked
+//! here, where a mistake is an error and not a skipped sector.
 
 use std::collections::BTreeMap;
 
@@ -26,9 +26,9 @@ pub struct SectorChallenge {
 }
 
 pub struct Sector {
-    /// What its storage is asked.
+    /// The challenge that is sent to the sector's storage.
     pub challenge: SectorChallenge,
-    /// What the answer must fit.
+    /// What the storage's vanilla proof is checked against.
     pub expected: ChallengedSector,
 }
 
@@ -36,9 +36,9 @@ pub struct PostCall {
     pub proof_type: ProofType,
     pub miner_id: u64,
     pub randomness: [u8; 32],
-    /// For a WindowPoSt.
+    /// The partition's index, which only a WindowPoSt has.
     pub partition: Option<u32>,
-    /// By their numbers. There is at least one.
+    /// The challenged sectors, by their numbers. There is at least one.
     pub sectors: BTreeMap<u64, Sector>,
 }
 
@@ -51,7 +51,8 @@ fn inconsistent<T>(detail: String) -> Result<T, Invalid> {
     Err(Invalid::Inconsistent(detail))
 }
 
-/// Sorted and without repeats, as the chain has them.
+/// Sorts the sectors by number and drops repeats, as the chain does. Fails if two entries for a sector
+/// differ.
 fn by_number(listed: Vec<SectorChallenge>) -> Result<BTreeMap<u64, SectorChallenge>, Invalid> {
     let mut sectors = BTreeMap::new();
     for sector in listed {
@@ -136,8 +137,8 @@ impl PostCall {
         }
     }
 
-    /// For a WindowPoSt. It is a success, since an error would lose the list. The miner then calls again
-    /// without these sectors.
+    /// The answer to a WindowPoSt that has faulty sectors. It is a success, since an error would lose
+    /// their list. The miner then calls again without these sectors.
     pub fn answer_with_skips(&self, sectors: impl Iterator<Item = u64>) -> Value {
         let skipped: Vec<_> = sectors.map(|number| self.sector_id(number)).collect();
         json!({"PoStProofs": {"PoStProof": 0, "ProofBytes": null}, "Skipped": skipped})

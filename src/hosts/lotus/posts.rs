@@ -26,7 +26,7 @@ use crate::{
     hosts::{readers::Outcomes, request::Request},
 };
 
-/// Before the sectors that seem faulty are read a second time.
+/// The pause before the sectors that seem faulty are read a second time.
 const SECOND_READ_PAUSE: Duration = Duration::from_secs(1);
 
 enum Answer {
@@ -35,7 +35,7 @@ enum Answer {
     Skips(Vec<u64>),
 }
 
-/// Whether the service has failed a PoSt, and no operator has asked for that.
+/// Whether the error comes from the service, other than by an operator's cancelling the job.
 fn is_of_service(error: &Error) -> bool {
     !matches!(error.downcast_ref(), None | Some(client::Error::Failure(Failure::Cancelled(_))))
 }
@@ -54,7 +54,8 @@ fn doubted(call: &PostCall, outcomes: &Outcomes) -> Vec<u64> {
 }
 
 impl Worker {
-    /// Dropping the future, as when the miner hangs up, ends the reads.
+    /// Reads a PoSt's sectors, gets it proved, and returns the answer for the miner. Dropping the
+    /// future, as when the miner hangs up, ends the reads.
     pub(super) async fn answer_post(
         self: &Arc<Self>,
         scheduler: Scheduler,
@@ -100,8 +101,8 @@ impl Worker {
         spawn_blocking(work).await?
     }
 
-    /// Hashing a partition's Merkle paths takes seconds of CPU time, and the service does it anyway.
-    /// So it is done here only once some sector is in doubt.
+    /// Gets a PoSt's proof, or finds its faulty sectors. Hashing a partition's Merkle paths takes seconds of
+    /// CPU time, and the service does it anyway. So it is done here only once some sector is in doubt.
     fn settle_post(&self, reading: &Arc<Reading>) -> Result<Answer> {
         let call = &reading.call;
         let mut outcomes =

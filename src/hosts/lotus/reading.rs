@@ -27,21 +27,22 @@ use crate::{
     },
 };
 
-/// A copy that has hung gets only this part of the read timeout when it is tried again.
+/// The read timeout is divided by this when a copy that has hung is tried again.
 const HUNG_DIVISOR: u32 = 16;
-/// So do all of a server's copies once this many have hung there. Each is still tried, and a partition
-/// on a hung server still ends well within its deadline.
+/// Once this many sectors have hung at a server, all its copies get the shortened timeout. Each is
+/// still tried, and a partition on a hung server still ends well within its deadline.
 const HUNG_SERVER_SECTORS: usize = 64;
-/// What a call to the index or a hung server gets, however short the timeouts are.
+/// The least time that a call to the index or a hung server gets, however short the timeouts are.
 const LEAST_CALL_TIME: Duration = Duration::from_secs(1);
 
 /// What this PoSt's reads have met at one server.
 #[derive(Default)]
 struct Server {
-    /// The sectors that it gave no answer for.
+    /// The sectors that the server gave no answer for.
     hung: HashSet<u64>,
     unreachable_since: Option<Instant>,
-    /// Asked once it has been unreachable for the read timeout.
+    /// The result of `Storage::is_barrier`, which is asked once the server has been unreachable for the
+    /// read timeout.
     is_barrier: Arc<OnceLock<bool>>,
 }
 
@@ -68,14 +69,14 @@ pub struct Reading {
     worker: Arc<Worker>,
     /// Cancelled once the miner no longer waits for the answer.
     abandoned: CancellationToken,
-    /// By their URLs.
+    /// The servers that the reads have met, by their URLs.
     servers: Mutex<HashMap<String, Server>>,
     /// The causes of waits that have been logged.
     logged: Mutex<HashSet<String>>,
 }
 
 impl Search {
-    /// What each copy gave.
+    /// The sector's error, which says why each of its copies failed.
     fn fault(&self) -> Error {
         let causes: Vec<_> =
             self.spent.iter().map(|(location, miss)| format!("at {location}, {miss}")).collect();
@@ -175,12 +176,13 @@ impl Reading {
             search.outage_since = None;
         }
         let setbacks = unsettled.into_iter().filter_map(|(at, miss)| self.judge(search, at, miss));
-        // A location that may yet answer goes before one that has given up.
+        // A location that may yet answer takes precedence over one whose failure is final.
         let setback = setbacks.min_by_key(|setback| matches!(setback, Setback::Final(_)));
         Err(setback.unwrap_or_else(|| Setback::Final(Unread::Faulty(search.fault()))))
     }
 
-    /// Each location's answer. A WinningPoSt has no time to wait for one copy before it asks the next.
+    /// Asks each location for a sector's vanilla proof. A WinningPoSt asks all at once, since it has no
+    /// time to wait for one copy before it asks the next.
     fn answers(
         self: &Arc<Self>,
         sector: u64,
@@ -217,7 +219,8 @@ impl Reading {
         (location, answer)
     }
 
-    /// What follows from a miss that says nothing of the copy itself. `None` if the location is spent.
+    /// Decides what follows from a miss that says nothing of the copy itself. `None` if the location is
+    /// now spent.
     fn judge(&self, search: &mut Search, location: Location, miss: Miss) -> Option<Setback> {
         let Worker { storage, miner, .. } = &*self.worker;
         let cause = anyhow!("at {location}, {miss}");
@@ -246,7 +249,7 @@ impl Reading {
         Some(setback)
     }
 
-    /// Trouble of the index or a token passes until it has lasted for the retry timeout.
+    /// Treats trouble of the index or a token as passing, until it has lasted for the retry timeout.
     fn outage(&self, search: &mut Search, began: Instant, cause: Error) -> Setback {
         match search.outage_since.get_or_insert(began).elapsed() < self.retry_timeout() {
             true => Setback::Passing(cause),

@@ -27,8 +27,8 @@ fn span_of(Call { task, sector: SectorId { miner, number }, id }: Call) -> Span 
 impl Worker {
     /// Starts on a call. A fault of its input becomes its result, since the call itself must not fail.
     ///
-    /// The miner's answer does not wait for the disk. A crash before the answer would fail this task
-    /// and all that the miner has ready, whereas one before the write costs this task a single try.
+    /// The answer to the miner does not wait for the disk. A crash before the answer would fail this task and
+    /// all that the miner has ready, whereas one before the write costs this task a single try.
     pub(super) fn accept(self: &Arc<Self>, call: Call, request: Result<Vec<u8>, Invalid>) {
         let request = request.map(Request::new).map_err(CallError::from);
         self.calls.open(call, request.clone().ok(), Storage::Pending);

@@ -28,21 +28,22 @@ use super::{
 };
 use crate::filecoin::json;
 
-/// 1.7.0, with a byte for each part. The miner requires its own major and minor version.
+/// The worker API's version, 1.7.0, with a byte for each part. The miner requires its own major and
+/// minor version.
 const API_VERSION: u32 = 0x01_07_00;
 /// A 64 GiB non-interactive PoRep is about 0.9 GB.
 const MAX_BODY_BYTES: usize = 2 << 30;
 /// A full partition's call is about 0.7 MB.
 const MAX_POST_BODY_BYTES: usize = 16 << 20;
 const METRICS_FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// Between two tries to have the miner check a token.
+/// The pause between two tries to have the miner check a token.
 const TOKEN_PAUSE: Duration = Duration::from_millis(500);
 
 /// JSON-RPC's error codes.
 const PARSE_ERROR: i32 = -32700;
 const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
-/// What Lotus's own methods fail with.
+/// The error code that Lotus's own methods fail with.
 const METHOD_FAILED: i32 = 1;
 
 #[derive(Deserialize)]
@@ -56,10 +57,10 @@ struct Request<'a> {
 
 /// A JSON-RPC error's code and message.
 type RpcError = (i32, String);
-/// An answer below JSON-RPC.
+/// An HTTP status and text, for a request that gets no JSON-RPC answer.
 type HttpError = (StatusCode, String);
 
-/// What a request comes to.
+/// How a request is answered: at once, or after some waiting or work.
 enum Reply {
     Now(Result<Value, RpcError>),
     /// The answer to `WaitQuiet`.
@@ -67,7 +68,7 @@ enum Reply {
     Post(PostCall),
 }
 
-/// `/healthz` and `/metrics` need no token.
+/// Routes each session's JSON-RPC endpoint, and `/healthz` and `/metrics`, which need no token.
 pub fn router(workers: &[Arc<Worker>], metrics: Families) -> Router {
     let all = workers.to_vec();
     let figures = async move || ([(header::CONTENT_TYPE, METRICS_FORMAT)], metrics.text(&all));
@@ -123,8 +124,8 @@ async fn blocking<T: Send + 'static>(
     done.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }
 
-/// Only the miner knows its tokens. While its API is down, a request with a token that it has not
-/// vouched for yet is held, since a refusal would fail the task.
+/// Checks that a request has an admin token, which only the miner can tell. While the miner's API is down, a
+/// request with a token that it has not vouched for yet is held, since a refusal would fail the task.
 async fn authorize(worker: &Arc<Worker>, headers: &HeaderMap) -> Result<(), HttpError> {
     let refusal =
         || (StatusCode::UNAUTHORIZED, "this worker needs an admin token of its miner".to_owned());

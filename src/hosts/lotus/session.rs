@@ -13,7 +13,7 @@ use crate::filecoin::Kind;
 /// a WindowPoSt that waits for one never falls back to the miner, so PoSts queue in the worker instead.
 pub const POST_PLACES: u16 = 64;
 
-/// A miner has these three, and puts each session in only one of them.
+/// A miner's three schedulers. The miner puts each session in only one of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scheduler {
     Sealing,
@@ -24,7 +24,7 @@ pub enum Scheduler {
 impl Scheduler {
     pub const ALL: [Self; 3] = [Self::Sealing, Self::WindowPost, Self::WinningPost];
 
-    /// As in its flag, its URL and the metrics.
+    /// The scheduler's name, as its flag, its URL and the metrics spell it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Sealing => "sealing",
@@ -48,7 +48,7 @@ impl Scheduler {
 
 pub struct Session {
     pub scheduler: Scheduler,
-    /// Of its endpoint, on the worker's listener.
+    /// The path of the session's endpoint on the worker's listener.
     pub path: String,
     pub description: Description,
     pub availability: Availability,
@@ -89,15 +89,15 @@ impl Session {
 
     /// The miner's id for this session.
     ///
-    /// That of sealing is the same after a restart, because a miner that finds a new id at a URL forgets
-    /// the tasks that it was just assigning to the old one. It changes with the description, which the
-    /// miner reads only once for each id.
+    /// The sealing session keeps its id after a restart, because a miner that finds a new id at a URL
+    /// forgets the tasks that it was just assigning to the old one. The id changes with the
+    /// description, which the miner reads only once for each id.
     pub fn id(&self) -> Uuid {
         *self.id.lock()
     }
 
-    /// A PoSt's session takes a new id each time that it joins. The miner would watch a repeated one
-    /// twice, and panics if one watcher has removed it when the other's heartbeat fails.
+    /// Resets the session before it joins. A PoSt's session takes a new id each time: the miner would watch a
+    /// repeated id twice, and panics if one watcher has removed it when the other's heartbeat fails.
     pub fn prepare_to_join(&self) {
         if self.scheduler.is_post() {
             *self.id.lock() = Uuid::new_v4();
@@ -105,7 +105,7 @@ impl Session {
         self.was_asked_version.store(false, Ordering::SeqCst);
     }
 
-    /// Whether the miner sends it tasks, or will after its next heartbeat.
+    /// Whether the miner sends this session tasks, or will after its next heartbeat.
     pub fn is_serving(&self) -> bool {
         self.is_joined.load(Ordering::Relaxed) && self.availability.offer().is_ok()
     }

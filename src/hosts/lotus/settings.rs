@@ -16,9 +16,9 @@ pub struct Settings {
     pub section: Option<String>,
     /// The `HOST:PORT` that the miner is told to call.
     pub address: String,
-    /// What the miner lists this worker as.
+    /// The name under which the miner lists this worker.
     pub worker_name: String,
-    /// Those that the worker joins.
+    /// The schedulers that the worker joins.
     pub schedulers: Vec<Scheduler>,
     /// How many sealing calls the miner may have open at once.
     pub max_tasks: u16,
@@ -45,7 +45,7 @@ impl Settings {
     /// How long a PoSt waits out trouble of the index or the service.
     pub(super) fn retry_timeout(&self, kind: Kind) -> Duration {
         self.retry_timeout.unwrap_or(match kind {
-            // Its epoch lasts 30 s.
+            // A WinningPoSt's epoch lasts 30 s.
             Kind::WinningPost => Duration::from_secs(20),
             // This outlasts a restart, and leaves the miner most of the deadline to prove for itself.
             _ => Duration::from_mins(2),

@@ -21,7 +21,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(5);
 const MOST_ANSWER_BYTES: u64 = 1 << 20;
 /// How much of a server's error is kept.
 const SHOWN_CHARS: usize = 400;
-/// What Go and Rust call the errors that say what a server lacks, and nothing about the sector.
+/// Go's and Rust's texts for the errors that say what a server lacks, and nothing about the sector.
 const SHORTAGES: [&str; 4] = [
     "too many open files",
     "cannot allocate memory",
@@ -49,7 +49,7 @@ pub enum Miss {
 
 pub struct Storage {
     agent: Agent,
-    /// The locations that a PoSt has failed for, since the worker could not use them.
+    /// The locations that the worker could not use, and that have therefore failed a PoSt.
     barriers: Mutex<HashSet<Location>>,
 }
 
@@ -61,7 +61,7 @@ impl Default for Storage {
 
 fn prepared<B>(request: RequestBuilder<B>, miner: &Miner, limit: Duration) -> RequestBuilder<B> {
     let request = request.header(header::AUTHORIZATION, format!("Bearer {}", miner.token()));
-    // These end first, so that a server that cannot be reached is not taken for one that hangs.
+    // Lookup and connection time out first, so that an unreachable server is not taken for one that hangs.
     let to_reach = Some(CONNECT_TIME.min(limit / 3));
     let config = request.config().timeout_resolve(to_reach).timeout_connect(to_reach);
     config.timeout_global(Some(limit)).build()
@@ -77,7 +77,8 @@ fn miss_of(error: ureq::Error, limit: Duration) -> Miss {
 }
 
 impl Storage {
-    /// `request` is the JSON of Lotus's `SingleVanillaParams`.
+    /// Asks a location for one sector's vanilla proof. `request` is the JSON of Lotus's
+    /// `SingleVanillaParams`.
     pub fn vanilla_proof(
         &self,
         miner: &Miner,

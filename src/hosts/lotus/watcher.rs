@@ -1,4 +1,4 @@
-//! Keeps each session's offer to what the worker can get proved.
+//! Watches the service, and limits the tasks that each session asks for to those that can be proved.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -16,10 +16,10 @@ use crate::{
     hosts::retries::Complaint,
 };
 
-/// Between two looks at the service.
+/// The time between two checks of the service.
 const LOOK_PERIOD: Duration = Duration::from_secs(1);
 
-/// What a look at the service found.
+/// What one check of the service found.
 #[derive(Default)]
 struct Look {
     provable: Vec<Kind>,
@@ -28,8 +28,8 @@ struct Look {
 }
 
 impl Worker {
-    /// It returns only if the service refuses the token before it has ever taken it. All the sessions
-    /// of a process share `has_been_ready`.
+    /// Keeps a session's offer in step with what the service can prove. Returns only if the service refuses
+    /// the token before it has ever been ready. All the sessions of a process share `has_been_ready`.
     pub fn watch_service(&self, scheduler: Scheduler, has_been_ready: &AtomicBool) -> Error {
         let (_span, session) = (self.span_of(scheduler).entered(), self.session(scheduler));
         let (mut size, mut complaint) = (None, Complaint::default());
@@ -55,9 +55,9 @@ impl Worker {
         }
     }
 
-    /// For when the service has failed a sound PoSt. If no look shows the cause, as with a token for
-    /// other miners or a full queue, the miner's next try would end in the same way unless the session
-    /// leaves.
+    /// Rests a session after the service has failed a sound PoSt, if the service still seems ready. The
+    /// cause is then one that no check shows, such as a token for other miners or a full queue, and the
+    /// miner's next try would end in the same way unless the session leaves.
     pub(super) fn rest_if_ready(&self, scheduler: Scheduler, size: SectorSize, cause: &Error) {
         let session = self.session(scheduler);
         if self.look(session, &mut Some(size)).is_ok_and(|look| look.hindrance.is_none()) {
@@ -65,8 +65,8 @@ impl Worker {
         }
     }
 
-    /// `size` is that of the miner's sectors. The service is asked before the miner is, so that a wrong
-    /// URL or token shows while the miner is down too.
+    /// Checks which of a session's kinds can be proved now. `size` caches the miner's sector size. The
+    /// service is asked before the miner is, so that a wrong URL or token shows while the miner is down too.
     fn look(&self, session: &Session, size: &mut Option<SectorSize>) -> Result<Look> {
         let (mut look, is_post) = (Look::default(), session.scheduler.is_post());
         for &kind in session.scheduler.kinds() {

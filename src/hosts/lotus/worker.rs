@@ -1,4 +1,4 @@
-//! All that serves one miner, and how it stops without failing a call.
+//! The state that serves one miner, and how the worker stops without failing a call.
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
@@ -25,14 +25,14 @@ pub struct Worker {
     pub(super) storage: Storage,
     pub(super) client: Client,
     pub(super) metrics: Metrics,
-    /// One for each scheduler. Those that the worker does not join ask for nothing, and still take the
-    /// calls that the miner had ready for an earlier process.
+    /// One session for each scheduler. The sessions that are not joined ask for nothing, but still take
+    /// the calls that the miner had ready for an earlier process.
     pub(super) sessions: [Session; 3],
-    /// Those for sealing.
+    /// The open calls for sealing.
     pub(super) calls: OpenCalls,
     /// Whether every file in the call folder has been read.
     pub(super) knows_stored_calls: AtomicBool,
-    /// A partition holds one while it is read and proved.
+    /// A WindowPoSt's partition holds one of these permits while it is read and proved.
     pub(super) partition_places: Arc<Semaphore>,
 }
 
@@ -55,7 +55,7 @@ impl Worker {
         &self.sessions[scheduler as usize]
     }
 
-    /// Says in the log which session a line is about.
+    /// The span that says in the log which session a line is about.
     pub(super) fn span_of(&self, scheduler: Scheduler) -> Span {
         info_span!("session", miner = self.settings.miner_name(), scheduler = scheduler.name())
     }
