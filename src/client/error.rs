@@ -11,7 +11,7 @@ use crate::{
     queue::JobStatus,
 };
 
-/// The codes that blame the request. Any other, known or not, is the service's trouble.
+/// The error codes that blame the request. Any other, known or not, is the service's trouble.
 const OWN_FAULTS: [&str; 5] =
     ["malformed_request", "invalid_input", "bad_sectors", "body_too_large", "prover_failed"];
 
@@ -23,12 +23,12 @@ pub enum Error {
     Failure(#[from] Failure),
 }
 
-/// The same request can get its proof later.
+/// An error that is not the request's fault: the same request can get its proof later.
 #[derive(Debug, thiserror::Error)]
 pub enum Trouble {
     #[error("cannot reach proofd at {url}: {cause}")]
     Unreachable { url: String, cause: ureq::Error },
-    /// As from a wrong URL, or from a proxy whose service is down.
+    /// The answer is not proofd's, as from a wrong URL, or from a proxy whose service is down.
     #[error("{url} does not answer as proofd does ({cause})")]
     Foreign { url: String, cause: String },
     /// The service is full, stopping or unwell.
@@ -39,7 +39,7 @@ pub enum Trouble {
     /// The service is not set up for this request, as when no prover is large enough.
     #[error("{}", Shown(.0))]
     Unsuited(Box<Problem>),
-    /// The service lacks the request's key, and a command has taken its job back.
+    /// The service lacks the request's key, and the command has cancelled its job.
     #[error("{0}")]
     Keyless(String),
     /// The service no longer has the job, or has ended it for a cause of its own.
@@ -63,7 +63,7 @@ impl WaitingFor {
     }
 }
 
-/// The same request would end in the same way, or is no longer wanted.
+/// An error that is final: the same request would end in the same way, or is no longer wanted.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{}", Shown(.0))]
@@ -81,7 +81,7 @@ impl fmt::Display for Shown<'_> {
 }
 
 impl Error {
-    /// For a call that the service has answered with a problem.
+    /// Classifies the problem with which the service has answered a call.
     pub(super) fn of_answer(problem: Problem, retry_after: Option<Duration>) -> Self {
         let problem = Box::new(problem);
         match (&*problem.code, problem.status) {
@@ -93,7 +93,7 @@ impl Error {
         }
     }
 
-    /// For a job that has failed with this problem.
+    /// Classifies the problem with which a job has failed.
     pub fn of_job(problem: Problem) -> Self {
         let problem = Box::new(problem);
         match &*problem.code {
@@ -105,13 +105,13 @@ impl Error {
 }
 
 impl Trouble {
-    /// Whether it lasts until someone changes a setting.
+    /// Whether the trouble lasts until someone changes a setting.
     pub(super) fn needs_operator(&self) -> bool {
         matches!(self, Self::Unauthorized(_) | Self::Unsuited(_) | Self::Keyless(_))
     }
 }
 
-/// A job that has ended, unless it has no proof.
+/// Returns an ended job if it succeeded, and otherwise the error that says why it has no proof.
 pub fn succeeded(job: Job) -> anyhow::Result<Job> {
     match job.error {
         Some(problem) => Err(Error::of_job(problem)).context(format!("job {} failed", job.id)),

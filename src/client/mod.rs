@@ -39,14 +39,14 @@ use crate::{
 };
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
-/// For a call that asks only whether the service can be used.
+/// The time limit of a call that asks only whether the service can be used.
 const PROBE_TIME: Duration = Duration::from_secs(5);
-/// For any other call without a body.
+/// The time limit of any other call without a body.
 const CALL_TIME: Duration = Duration::from_secs(40);
-/// The service's own default limit for an upload.
+/// The time limit of an upload, which is the service's own default.
 const UPLOAD_TIME: Duration = Duration::from_mins(10);
-/// A request of this size is sent only once the service has asked for it. The service may refuse a
-/// request unread, and its answer would be lost when the upload broke off.
+/// A request of this size or more is sent only once the service has answered `100 Continue`. The
+/// service may refuse a request unread, and its answer would be lost when the upload broke off.
 const LARGE_REQUEST_BYTES: usize = 64 << 10;
 /// How long the service may leave a large request unread or unanswered, as it does with a crowd of them.
 const LARGE_REQUEST_SILENCE: Duration = Duration::from_mins(2);
@@ -82,7 +82,7 @@ impl Sighting {
 }
 
 impl Client {
-    /// It fails for a URL or a token that no call could carry, since waiting would not mend those.
+    /// Fails for a URL or a token that no call could carry, since waiting would not mend those.
     pub fn new(url: &str, token: Option<&str>, roots: RootCerts) -> anyhow::Result<Self> {
         let scheme = if url.contains("://") { "" } else { "http://" };
         let url = format!("{scheme}{}", url.trim_end_matches('/'));
@@ -109,8 +109,8 @@ impl Client {
         masked_url(&self.url)
     }
 
-    /// Succeeds if the service answers, and the token may submit. No job has the nil id, so cancelling
-    /// it changes nothing, and that needs the same role.
+    /// Succeeds if the service answers, and the token may submit. The check cancels the nil id: no job
+    /// has it, so nothing changes, and cancelling needs the same role as submitting.
     pub fn check_access(&self) -> Result<(), Error> {
         self.check_access_within(PROBE_TIME)
     }
@@ -145,7 +145,7 @@ impl Client {
         self.json(&self.get(&format!("/proofs?{query}"), CALL_TIME)?)
     }
 
-    /// Returns the job as it has ended, which it may have before this call.
+    /// Cancels a job, and returns it as it has ended, which may have been before this call.
     pub fn cancel_job(&self, id: Uuid) -> Result<Job, Error> {
         self.json(&self.cancel(id, CALL_TIME)?)
     }
@@ -167,8 +167,8 @@ impl Client {
         Ok(self.read(id, Duration::ZERO, CALL_TIME)?.job)
     }
 
-    /// Submits a request as a new job, and follows that to its end. It tries nothing twice, which
-    /// suits a measurement, and a service that nothing would restart.
+    /// Submits a request as a new job, and follows the job to its end. Tries nothing twice, which suits
+    /// a measurement, and a service that nothing would restart.
     pub fn follow_once(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job, Error> {
         let (mut seen, mut logged) = (self.post(request, None, UPLOAD_TIME)?, None);
         self.take_back_if_keyless(&seen)?;
@@ -185,8 +185,8 @@ impl Client {
         }
     }
 
-    /// Submits a request as a new job, and returns that once it has ended. It gives up as soon as the
-    /// job waits for its key, and once it has waited for anything else after `patience`.
+    /// Submits a request as a new job, and returns the job once it has ended. Gives up as soon as the
+    /// job waits for its key, or if it waits for any other dependency after `patience` has passed.
     pub fn prove_or_give_up(&self, request: &[u8], patience: Duration) -> Result<Job, Error> {
         let (mut seen, start) = (self.post(request, None, UPLOAD_TIME)?, Instant::now());
         while !seen.has_ended() {
@@ -201,7 +201,8 @@ impl Client {
         Ok(seen.job)
     }
 
-    /// Whoever runs a command has to fetch a missing key, so a command does not wait for one.
+    /// Cancels a new job that waits for its key, and then fails. Whoever runs a command has to fetch a
+    /// missing key, so a command does not wait for one.
     fn take_back_if_keyless(&self, new: &Sighting) -> Result<(), Error> {
         let Some(cause) = new.waiting_for.as_ref().filter(|cause| cause.is_key()) else {
             return Ok(());
@@ -215,7 +216,7 @@ impl Client {
         self.answer(self.prepared(cancel, limit).call())
     }
 
-    /// The job, once it has ended or after `wait`.
+    /// Reads a job, once it has ended or after `wait`.
     fn read(&self, id: Uuid, wait: Duration, limit: Duration) -> Result<Sighting, Error> {
         self.json(&self.get(&format!("/proofs/{id}?wait={}", wait.as_secs_f64()), limit)?)
     }
@@ -252,7 +253,7 @@ impl Client {
         request.config().timeout_global(Some(limit)).build()
     }
 
-    /// The body of a success.
+    /// Returns the body of a successful response, and turns any other into an error.
     fn answer(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>, Error> {
         let unreachable = |cause| Trouble::Unreachable { url: self.shown_url(), cause };
         let (head, mut body) = response.map_err(unreachable)?.into_parts();

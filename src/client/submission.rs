@@ -19,7 +19,7 @@ use crate::{api::http::Job, filecoin::Kind, queue::JobStatus};
 
 /// How long a host's read of a job waits for its end. A proxy often allows an answer a minute.
 const LONG_POLL: Duration = Duration::from_secs(20);
-/// What a call gets however little time is left, so that a limit of zero still allows one try.
+/// The least time that a call gets, however little is left, so that a limit of zero still allows one try.
 const LEAST_CALL_TIME: Duration = Duration::from_secs(1);
 /// The pause between tries doubles from the first of these to the second, and a random part adds up
 /// to as much again.
@@ -28,16 +28,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// Pauses are this many times as long while an operator is needed, since each try may be an upload.
 const OPERATOR_FACTOR: u32 = 4;
-/// No pause takes more than one in this many parts of the time limit, so that a WinningPoSt is
-/// tried again within a second whatever `Retry-After` says.
+/// No pause is longer than the time limit divided by this, so that a WinningPoSt is tried again within
+/// a second whatever `Retry-After` says.
 const LEAST_TRIES: u32 = 20;
 
 /// What a caller is told while it waits.
 pub enum News<'a> {
     Submitted(&'a Job),
-    /// Each time that the job has been read.
+    /// Sent each time that the job has been read.
     Progress(&'a Job),
-    /// Each time that the cause of the wait changes.
+    /// Sent each time that the cause of the wait changes.
     Trouble(&'a Trouble),
 }
 
@@ -45,7 +45,7 @@ pub enum News<'a> {
 struct Terms {
     /// The first idempotency key, which finds the job of any earlier submission that had it.
     key: String,
-    /// Part of each later key, so that no other submission has those.
+    /// Part of each later idempotency key, so that no other submission has the same keys.
     attempt: Uuid,
     /// How long trouble may last without a break.
     retry_timeout: Duration,
@@ -58,20 +58,20 @@ struct Submission<'a> {
     request: &'a [u8],
     terms: Terms,
     tell: &'a mut dyn FnMut(News),
-    /// How many keys have been used up by jobs that gave no proof.
+    /// How many idempotency keys have been used up by jobs that gave no proof.
     spent_keys: u32,
-    /// Whether a job has been followed. A key that goes missing after that is waited for.
+    /// Whether the service has accepted a job. A proving key that goes missing after that is waited for.
     was_accepted: bool,
-    /// The job that the next try reads. Without one, it posts the request.
+    /// The job that the next try reads. Without one, the try posts the request.
     job_id: Option<Uuid>,
     /// When the submission began, or its job was last seen to be in no trouble.
     last_well: Instant,
-    /// The trouble that the caller was last told of, if that goes on.
+    /// The trouble that the caller was last told of, while it lasts.
     told: Option<String>,
 }
 
 impl Client {
-    /// For a command: submits a request as a new job, and follows that to its end.
+    /// For a command: submits a request as a new job, and follows the job to its end.
     ///
     /// It outlasts trouble for up to `retry_timeout`, but not trouble that needs an operator, nor a
     /// service that does not answer at the start, since the URL may then be wrong.
@@ -218,12 +218,12 @@ impl<'a> Submission<'a> {
         }
     }
 
-    /// The first key is always tried, since the service may have forgotten its job, and it is the key
-    /// that a later submission looks for.
+    /// Posts the request. The first idempotency key is always tried, since the service may have
+    /// forgotten its job, and it is the key that a later submission looks for.
     fn post(&mut self) -> Result<Sighting, Error> {
         let Terms { key, attempt, .. } = &self.terms;
         let mut seen = self.client.post(self.request, Some(key), self.call_time(UPLOAD_TIME))?;
-        // A new job is queued, so this is an earlier one, whose end does not bind this submission.
+        // A new job would be queued, so this is an earlier job, whose end does not bind this submission.
         if matches!(seen.job.status, JobStatus::Failed | JobStatus::Cancelled) {
             self.spent_keys = self.spent_keys.max(1);
             let key = format!("{key}-{attempt}-{}", self.spent_keys);
