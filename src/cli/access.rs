@@ -18,7 +18,7 @@ use crate::{
     values::{self, duration},
 };
 
-/// Its socket twice, and an upload.
+/// The open files that one connection may hold: its socket twice, and an upload.
 const FILES_PER_CONNECTION: u64 = 3;
 
 #[derive(clap::Args)]
@@ -87,7 +87,7 @@ pub struct Access {
     idle_timeout: Duration,
 }
 
-/// What a running service can change of its access.
+/// The tokens and the certificate, which a running service can replace.
 pub struct Credentials {
     http_tokens: Tokens,
     /// `None` with no gRPC listener.
@@ -119,7 +119,7 @@ impl Credentials {
         }
     }
 
-    /// Takes the tokens and the certificate of new settings: both, or with an error neither.
+    /// Takes the tokens and the certificate from new settings: both, or after an error neither.
     async fn replace(&self, access: &Access) -> Result<()> {
         let tokens = access.read_tokens()?;
         ensure!(self.http_tokens.is_empty() || !tokens.is_empty(), "no token would be left");
@@ -150,7 +150,7 @@ impl Credentials {
     }
 }
 
-/// The same address, with the path of a unix socket read as any other path is.
+/// Returns the address with any unix socket's path expanded, as other paths in the settings are.
 fn with_socket_path(address: &str) -> Result<String> {
     let Some(path) = address.strip_prefix("unix:") else { return Ok(address.into()) };
     let path = values::path(path.strip_prefix("//").unwrap_or(path).into())?;
@@ -171,16 +171,17 @@ impl Access {
         Ok(credentials)
     }
 
-    /// The only hosts that a listener answers to while there is no token, if it is limited so. With
-    /// TLS, a browser holds the host against the certificate.
+    /// The only host names that a listener answers to while there is no token, or `None` if it answers
+    /// to any. With TLS, a browser checks the host against the certificate.
     pub fn local_names(&self, listener: &Listener) -> Option<LocalNames> {
         let is_limited =
             listener.is_tcp() && listener.tls().is_none() && !self.allow_unauthenticated;
         is_limited.then(|| LocalNames::of_listener(&self.listen))
     }
 
-    /// Curio speaks gRPC with neither a token nor TLS. So giving gRPC those of HTTP would shut it out, and
-    /// not giving them would leave a way in that the operator may not expect.
+    /// Fails unless the operator has set `--grpc-insecure` one way or the other. Curio speaks gRPC with
+    /// neither a token nor TLS. So giving gRPC those of HTTP would shut Curio out, and not giving them
+    /// would leave a way in that the operator may not expect.
     fn ensure_grpc_choice(&self, protection: &str) -> Result<()> {
         self.grpc_insecure.map(drop).ok_or_else(|| {
             Exit::Usage.with(anyhow!(
@@ -191,7 +192,8 @@ impl Access {
         })
     }
 
-    /// By default there is a connection for each MiB that jobs share. They get at most half of the open files.
+    /// The limits on each listener's connections. By default there is a connection for each MiB that
+    /// jobs share. All connections together get at most half of the open files.
     pub fn connection_limits(&self, job_bytes: u64) -> ConnectionLimits {
         let wanted = self.max_connections.map_or((job_bytes >> 20).clamp(1024, 16384), u64::from);
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -213,7 +215,7 @@ impl Access {
             .map_err(|error| Exit::Usage.with(error))
     }
 
-    /// The first is for HTTP.
+    /// Binds every listener. The first in the list is the one for HTTP.
     pub async fn bind(&self) -> Result<Vec<Listener>> {
         let is_open = self.read_tokens()?.is_empty();
         let tls = self.tls().await?;

@@ -24,7 +24,7 @@ use crate::{
     values::duration,
 };
 
-/// No real replica has this key, and no simulated one has another.
+/// The simulated jobs' key. No real replica offers it, and no simulated one offers another.
 const KEY: &str = "simulated";
 const PARTITIONS: usize = 10;
 
@@ -62,10 +62,10 @@ struct Record {
     /// When each proof began on its GPU.
     proofs: Vec<Instant>,
     accepting: Vec<Duration>,
-    /// From acceptance to the claim, and on to having the request.
+    /// Each job's time from its acceptance to its claim. `fetching` is from the claim to having the request.
     waiting: Vec<Duration>,
     fetching: Vec<Duration>,
-    /// From the end to the client's seeing it.
+    /// Each job's time from its end until its client sees that.
     answering: Vec<Duration>,
 }
 
@@ -130,7 +130,8 @@ impl Simulation {
         replica.keep_claiming(&gpus, &CancellationToken::new()).await
     }
 
-    /// What `POST /proofs` and `GET /proofs/{id}?wait` ask of the database.
+    /// Submits one job and waits for its end, asking the database what `POST /proofs` and
+    /// `GET /proofs/{id}?wait` do.
     async fn submit(self: Arc<Self>, replica: Arc<Queue>) -> Result<()> {
         let (body_bytes, key) = (self.request.len() as u64, Some(KEY.into()));
         let job = Job { body_bytes, key, ..Job::blank(Kind::Porep, Priority::Normal, PARTITIONS) };

@@ -24,7 +24,7 @@ pub struct Credentials {
     ca_cert: Option<PathBuf>,
 }
 
-/// Without the byte-order mark that some editors add.
+/// Reads the certificates in a PEM file, ignoring the byte-order mark that some editors add.
 fn read_roots(path: &Path) -> Result<RootCerts> {
     let pem = read_pem(path)?;
     let certificates = parse_pem(&pem).filter_map(|item| match item {

@@ -163,8 +163,8 @@ impl List {
 }
 
 impl Cancel {
-    /// The jobs that match the filters and have not ended. Those that wait come first, so that
-    /// cancelling a running one starts none of them.
+    /// The jobs that match the filters and have not ended. Queued jobs come first, so that cancelling a
+    /// running job starts none of them.
     fn matching(&self, client: &Client) -> Result<Vec<Uuid>> {
         let mut ids = Vec::new();
         for status in [JobStatus::Queued, JobStatus::Running] {

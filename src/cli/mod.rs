@@ -133,7 +133,7 @@ impl Command {
     /// The folder that upstream's crates are to read, and whether they must leave its keys unchecked.
     fn upstream_folder(&mut self) -> (Option<PathBuf>, bool) {
         match self {
-            // The service has held its keys against the manifest itself.
+            // The service checks its keys against the manifest itself.
             Self::Serve(args) => (Some(args.verifier_folder()), true),
             Self::Setup(args) => (Some(args.key_folder()), false),
             Self::Doctor(args) => (args.params_dir.params_dir.clone(), false),
@@ -143,7 +143,7 @@ impl Command {
     }
 }
 
-/// A running service's settings of access, with its settings file as that is now.
+/// Reads a running service's access settings again, from its settings file as it is now.
 fn access_now() -> Result<access::Access> {
     match settings::parse_again::<Cli>()?.command {
         Command::Serve(args) => Ok(args.access),
@@ -187,7 +187,7 @@ fn run(cli: Cli) -> Result<()> {
         matches!(cli.command, Command::Serve(_) | Command::LotusWorker(_) | Command::Processor(_))
             .then(log::never_block);
     let _telemetry = telemetry::start(cli.log_format)?;
-    // A child's variables are its parent's, which has spoken of them.
+    // A child inherits its variables, and its parent has already warned of any unknown ones.
     if !cli.command.is_child() {
         settings::check_variables(&Cli::command());
     }

@@ -42,7 +42,7 @@ pub fn table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
     })
 }
 
-/// A remark for people, on standard error.
+/// Prints a remark for people on standard error.
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }

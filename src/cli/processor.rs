@@ -41,9 +41,9 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let Self { stage, retry_timeout, read_timeout, miner_id, remote } = self;
         let retry_timeout = retry_timeout.unwrap_or(match stage {
-            // Its epoch lasts 30 s.
+            // A WinningPoSt's epoch lasts 30 s.
             Stage::WinningPost => Duration::from_secs(20),
-            // Its challenge is drawn 10 minutes before its deadline opens for 30.
+            // A WindowPoSt's challenge is drawn 10 minutes before its deadline, which stays open for 30.
             Stage::WindowPost => Duration::from_mins(40),
             Stage::C2 | Stage::SnapProve => Duration::MAX,
         });

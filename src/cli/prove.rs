@@ -68,7 +68,7 @@ impl Bar {
     }
 }
 
-/// For a job that has ended.
+/// Prints an ended job's proof, or fails with the reason that it has none.
 pub fn print_proof(job: Job) -> Result<()> {
     let job = succeeded(job)?;
     output::note(format_args!(

@@ -34,10 +34,11 @@ use crate::{
     worker::{Device, Launch, Setup},
 };
 
-/// Time for the answers about jobs that have just ended.
+/// How long a stopping service leaves for its answers about jobs that have just ended.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
-/// Each blocking thread has a heap that keeps some of what it has freed, so tokio's 512 could outgrow a small budget.
+/// The size of tokio's blocking pool. Each thread has a heap that keeps some of what it has freed, so
+/// the default of 512 could outgrow a small memory budget.
 const BLOCKING_THREADS: usize = 48;
 
 #[derive(clap::Args)]
@@ -157,8 +158,8 @@ fn circuit(text: &str) -> Result<Circuit> {
 }
 
 impl Args {
-    /// Where upstream's verifier is shown its keys. This first settles the folder of keys,
-    /// whose default is the variable that is about to name the other.
+    /// Returns the private folder where upstream's verifier is shown its keys. It first settles the key
+    /// folder, whose default comes from the variable that is about to name the private folder instead.
     pub fn verifier_folder(&mut self) -> PathBuf {
         self.params_dir.params_dir.get_or_insert_with(upstream_folder);
         private_folder()
@@ -173,7 +174,7 @@ impl Args {
         self.params_dir.params_dir.clone().expect("`verifier_folder` has settled it")
     }
 
-    /// `read_again` gives the settings of access as they are at a SIGHUP.
+    /// Runs the service until it is stopped. `read_again` gives the access settings as they are at a SIGHUP.
     pub fn run(mut self, log_format: LogFormat, read_again: fn() -> Result<Access>) -> Result<()> {
         if self.scratch {
             (self.preload, self.access.tls_cert, self.access.tls_key) = (Vec::new(), None, None);
@@ -230,7 +231,7 @@ impl Args {
         devices.into_iter().enumerate().map(launch).collect()
     }
 
-    /// Also returns the memory that jobs share.
+    /// Starts the service and binds its listeners. Also returns the bytes of host memory that jobs share.
     async fn start(
         &self,
         keys: KeyFolder,
@@ -281,10 +282,10 @@ impl Args {
         log_format: LogFormat,
         read_again: fn() -> Result<Access>,
     ) -> Result<()> {
-        // First, because as PID 1 a process ignores the signals that it does not handle.
+        // The handlers come first, because as PID 1 a process ignores the signals that it does not handle.
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        // The service of `demo` or `bench` goes with its terminal.
+        // The service of `demo` or `bench` leaves SIGHUP unhandled, so that it ends with its terminal.
         let hang_ups = (!self.scratch).then(|| signal(SignalKind::hangup())).transpose()?;
         let mut signalled = async || {
             tokio::select! {
@@ -328,7 +329,8 @@ impl Args {
 
         let name = tokio::select! {
             name = signalled() => name,
-            // As when a container has lost its GPU, which only a new container gets back.
+            // No worker can start, as when a container has lost its GPU, which only a new container
+            // gets back.
             fault = service.provers.unable_to_start(self.worker_start_timeout) => {
                 service.leave().await;
                 let limit = self.worker_start_timeout;

@@ -24,7 +24,7 @@ pub struct Args {
 struct Report {
     #[serde(flatten)]
     status: Status,
-    /// Null if the database cannot say.
+    /// A fleet's replicas, or null if the database cannot say.
     replicas: Option<Vec<Replica>>,
 }
 

@@ -31,7 +31,7 @@ fn checked(token: &str) -> Result<String> {
     Ok(token)
 }
 
-/// A list, or one value that stands for it.
+/// Reads a token's `miners`: a list, or one value that stands for a list.
 fn read_miners(miners: Value) -> Result<Vec<u64>> {
     let items = match miners {
         Value::Array(items) => items,
@@ -59,7 +59,7 @@ fn read_entry(name: &str, mut entry: Table) -> Result<(String, Identity)> {
     Ok((checked(&token).context("its token")?, Identity { name: Some(name.into()), role, miners }))
 }
 
-/// Each token with its identity. `named` is a TOML table, in braces, of each name's entry.
+/// Reads each token with its identity. `named` is a TOML table, in braces, of each name's entry.
 pub fn read(unnamed: &[String], named: Option<&str>) -> Result<Vec<(String, Identity)>> {
     let full_access = |token: &String| Ok((checked(token)?, Identity::UNNAMED));
     let mut tokens: Vec<_> =

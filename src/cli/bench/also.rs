@@ -19,7 +19,8 @@ use crate::{
 
 /// The chain's epoch.
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(30);
-/// Other kinds' samples are large and slow to make, so each of them has only one.
+/// How many different WinningPoSts are posted. Other kinds' samples are large and slow to make, so each
+/// of them has only one.
 const WINNING_SAMPLES: u64 = 16;
 
 /// One item of `--also`.

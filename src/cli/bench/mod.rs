@@ -76,7 +76,7 @@ pub struct Args {
     hardware: Hardware,
 }
 
-/// Any trouble ends a run, since a second try would spoil its times.
+/// Proves one request, with no retry. Any trouble ends a run, since a second try would spoil its times.
 fn prove(client: &Client, request: &[u8], watch: impl FnMut(&Job)) -> Result<Job> {
     succeeded(client.follow_once(request, watch)?)
 }

@@ -10,39 +10,39 @@ use crate::filecoin::Kind;
 #[derive(Serialize)]
 pub struct Report {
     pub provers: Vec<String>,
-    /// From its POST to its proof, with the key's load or generation.
+    /// The time from the first job's POST to its proof, including the key's load or generation.
     pub first_proof_seconds: f64,
-    /// Of sectors of data, or of the input file.
+    /// One run for each concurrency, on sectors of data or on the input file.
     pub runs: Vec<Run>,
     /// With `--empty`: the same runs, of empty sectors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_runs: Option<Vec<Run>>,
 }
 
-/// Its proofs, latencies and stages are the main kind's, except in `kinds`.
+/// The figures of one run. Its proofs, latencies and stages are the main kind's, except in `kinds`.
 #[derive(Serialize)]
 pub struct Run {
     pub concurrency: u32,
     pub proofs: usize,
-    /// From the first POST to the last proof, over the number of proofs.
+    /// The time from the first POST to the last proof, divided by the number of proofs.
     pub seconds_per_proof: f64,
-    /// In the steady state, if the run is long enough to have one.
+    /// The mean time between proofs in the steady state, if the run is long enough to have one.
     pub seconds_between_proofs: Option<f64>,
-    /// From the first POST to each proof, in order.
+    /// The time from the first POST to each proof, in order.
     pub end_seconds: Vec<f64>,
     pub latency_p50_seconds: f64,
     pub latency_p95_seconds: f64,
     pub latency_max_seconds: f64,
     /// The 99th percentile of a GET of the latest job, which is repeated every 5 ms during the run.
     pub get_p99_ms: f64,
-    /// Both peaks are since the service started.
+    /// This peak and the next count from the service's start, and not from the run's.
     pub peak_host_bytes: Option<u64>,
     pub peak_prover_bytes: u64,
     /// The share of the run that the provers spent in tasks.
     pub busy_share: f64,
     pub uploaded_bytes_per_proof: u64,
     pub mean_stage_ms: BTreeMap<String, u64>,
-    /// The main kind, then those of `--also` in their order.
+    /// The latencies of the main kind, then of the kinds of `--also` in their order.
     pub kinds: Vec<Latencies>,
 }
 

@@ -74,7 +74,7 @@ impl Workload<'_> {
             let start = |stream| {
                 let (running, stop) = mpsc::channel();
                 let post = move || {
-                    // A failure spoils the run, so it leaves the main jobs no more turns.
+                    // A failure spoils the run, so no more main jobs are posted.
                     Stream::post_until(stream, self.client, stop)
                         .inspect_err(|_| taken.store(self.proofs, Ordering::Relaxed))
                 };
@@ -94,7 +94,8 @@ impl Workload<'_> {
         Ok(run)
     }
 
-    /// The figures up to the main jobs' last proof. `taken` counts the turns to post one.
+    /// Proves the main jobs, and returns the figures up to their last proof. `taken` counts the turns
+    /// to post one.
     fn measure_main(&self, concurrency: u32, taken: &AtomicUsize) -> Result<Run> {
         let Self { client, kind, proofs, requests, .. } = *self;
         let bar = progress::bar("proofs");

@@ -63,14 +63,14 @@ pub struct Miners {
 }
 
 pub struct Miner {
-    /// The NAME of its `[miners.NAME]`, or `None` for the miner of `MINER_API_INFO`.
+    /// The NAME of the miner's `[miners.NAME]`, or `None` for the miner of `MINER_API_INFO`.
     pub section: Option<String>,
     pub api: ApiInfo,
     pub schedulers: Vec<Scheduler>,
 }
 
 impl Miners {
-    /// There is at least one.
+    /// Reads the miners from `MINER_API_INFO` and the `[miners.NAME]` sections. Fails if there is none.
     pub fn read(&self) -> Result<Vec<Miner>> {
         let mut miners = Vec::new();
         if let Some(text) = &self.miner_api_info {
@@ -135,7 +135,8 @@ impl Miners {
         Ok(Miner { section: Some(name.into()), api, schedulers })
     }
 
-    /// Takes the switches out of a miner's section. The flags stand in for those that it lacks.
+    /// The schedulers to join for a miner, by the switches that this takes out of its section. The
+    /// flags stand in for any switch that the section lacks.
     fn schedulers(&self, entry: &mut Table) -> Result<Vec<Scheduler>> {
         let (flags, mut joined) = ([self.sealing, self.windowpost, self.winningpost], Vec::new());
         for (scheduler, flag) in Scheduler::ALL.into_iter().zip(flags) {

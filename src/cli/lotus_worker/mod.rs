@@ -34,7 +34,8 @@ use crate::{
     values::duration,
 };
 
-/// The miner closes an idle connection after 90 s, and a call would fail on one that closed under it.
+/// The listener's idle timeout, which outlasts the miner's own 90 s: a call would fail on a connection
+/// that closed under it.
 const IDLE_TIME: Duration = Duration::from_secs(120);
 /// Connections beyond one for each task.
 const SPARE_CONNECTIONS: usize = 256;
@@ -48,7 +49,7 @@ pub struct Args {
     #[command(flatten)]
     miners: Miners,
 
-    // It has no variable, since PROOFD_LISTEN and the settings file's `listen` are the service's.
+    // This flag has no variable, since PROOFD_LISTEN and the settings file's `listen` are the service's.
     /// Where the miner's calls arrive, or systemd:NAME for a socket that systemd passes
     #[arg(long, default_value = "127.0.0.1:3456", value_name = "IP:PORT", value_parser = listen_address)]
     listen: String,
@@ -190,8 +191,8 @@ impl Args {
     }
 }
 
-/// Keeps every session joined, until the service or the only miner refuses its token. One of several
-/// miners that does so must not cost the others their worker.
+/// Keeps every session joined, until the service or the only miner refuses its token. If one of several
+/// miners refuses, the others must not lose their worker.
 async fn until_refused(workers: &[Arc<Worker>]) -> Error {
     let (tell, mut refusals) = mpsc::unbounded_channel();
     let (is_for_one_miner, has_been_ready) = (workers.len() == 1, Arc::new(AtomicBool::new(false)));

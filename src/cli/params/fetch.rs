@@ -18,7 +18,7 @@ use crate::{
     values::duration,
 };
 
-/// Those of go-paramfetch, which Lotus uses, in its order.
+/// The gateways of go-paramfetch, which Lotus uses, in its order.
 const PUBLIC_GATEWAYS: &str =
     "https://filecoin-proofs.chainsafe.dev/ipfs/,https://vault.ezpdpz.net/ipfs/";
 
@@ -73,13 +73,15 @@ pub struct Source {
     pub folder: Folder,
 }
 
-/// The first of these lists that names any. A template often sets a variable to nothing.
+/// The URLs in the first of these lists that has any. An empty list is passed over, since a template
+/// often sets a variable to nothing.
 fn first_named(lists: [&str; 3]) -> Vec<&str> {
     let urls = lists.map(|list| list.split(',').map(str::trim).filter(|url| !url.is_empty()));
     urls.into_iter().map(Vec::from_iter).find(|urls| !urls.is_empty()).unwrap_or_default()
 }
 
-/// Other programs read this folder too, and take all its keys for one set.
+/// Fails if the folder holds a key that the manifest does not list. Other programs read this folder
+/// too, and take all its keys for one set.
 fn refuse_mixing(keys: &KeyFolder) -> Result<()> {
     for &size in SectorSize::value_variants() {
         let items = keys.survey(Kind::value_variants(), size)?;
@@ -107,7 +109,8 @@ impl Source {
         urls.into_iter().map(|url| Gateway::new(url, &patience)).collect()
     }
 
-    /// Makes sound each of the files that `survey` gives. Those whose digests are not remembered are hashed.
+    /// Downloads each file that `survey` lists, unless it is sound. A file whose digest is not
+    /// remembered is hashed first.
     pub fn fetch(&self, keys: &KeyFolder, survey: impl Fn() -> Result<Vec<Item>>) -> Result<()> {
         let (mut gateways, dir) = (self.gateways()?, keys.dir.display());
         let unsound = || {
@@ -148,7 +151,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let keys = self.source.folder.keys()?;
         self.source.fetch(&keys, || keys.survey(&self.kind, self.sector_size))?;
-        // In a folder that cannot keep records, a survey would not know what has just been hashed.
+        // If the folder cannot keep digest records, a new survey does not know that the files are sound.
         let sound = |item: Item| match item.role {
             FileType::Derived => item,
             _ => Item { state: FileState::Sound, ..item },

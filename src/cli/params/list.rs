@@ -88,7 +88,7 @@ pub fn print(keys: &KeyFolder, items: &[Item], json: bool) -> Result<()> {
     output::table(&items.iter().map(row).collect::<Vec<_>>())
 }
 
-/// Reads the `chosen` items through, side by side.
+/// Runs [`KeyFolder::read_through`] on the `chosen` items in parallel, and shows the progress.
 pub fn read_through(
     keys: &KeyFolder,
     items: Vec<Item>,
@@ -135,7 +135,7 @@ impl List {
 impl Verify {
     /// What is wrong with one of `items`, and its remedy.
     fn fault(&self, keys: &KeyFolder, item: &Item, items: &[Item]) -> Option<String> {
-        // Unless keys are named, a folder may hold only some.
+        // A missing file is a fault only if a kind or a size was named, or the folder has no keys.
         let named = !self.list.kind.is_empty() || self.list.sector_size.is_some();
         let needed = named || items.iter().all(|item| item.state == FileState::Missing);
         let has_public = item.sibling(FileType::Params, items).is_some_and(Item::is_whole);

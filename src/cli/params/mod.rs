@@ -167,7 +167,7 @@ pub fn generate(
     Ok(public.into_iter().chain(derived).collect())
 }
 
-/// Derives a circuit's key unless that is done, shows the progress, and checks the file.
+/// Derives a circuit's key unless it is derived already, shows the progress, and checks the file.
 pub fn derive(keys: &KeyFolder, circuit: Circuit, backend: &impl Backend) -> Result<PathBuf> {
     if keys.is_to_derive(circuit)? {
         keys.generate(circuit, backend)?;

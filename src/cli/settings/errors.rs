@@ -18,7 +18,7 @@ fn is_flag_of(setting: &Setting, word: &str) -> bool {
         == Some(setting.flag)
 }
 
-/// A word without a URL's password, and without what follows an `=`, as in `PROOFD_TOKEN=...`.
+/// Masks a word's URL password, and whatever follows an `=`, as in `PROOFD_TOKEN=...`.
 fn masked(word: &str) -> String {
     let word = masked_url(word);
     word.split_once('=').map_or(word.clone(), |(name, _)| format!("{name}={HIDDEN}"))
@@ -36,7 +36,8 @@ fn follows_secret(word: &str, settings: &[Setting]) -> bool {
     })
 }
 
-/// clap blames a flag for a bad value, wherever the value came from.
+/// Names the variable or the file that a setting's value came from, unless a flag gave it. clap blames
+/// the flag for a bad value, wherever the value came from.
 fn origin(setting: &Setting, file: &File) -> Option<String> {
     if command_line().iter().any(|word| is_flag_of(setting, word)) {
         return None;
@@ -72,7 +73,7 @@ pub fn amended(mut error: Error, settings: &[Setting], file: &File) -> Error {
     error
 }
 
-/// For the log, where the advice to try `--help` has no place.
+/// Puts clap's error on one line for the log, without its advice to try `--help`.
 pub fn in_one_line(error: &Error) -> String {
     let text = error.to_string();
     let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());

@@ -53,7 +53,7 @@ fn find<'a>(settings: &'a [Setting<'a>], key: &str) -> Option<&'a Setting<'a>> {
 }
 
 struct Place<'a> {
-    /// Counted from 1.
+    /// The line's number, counted from 1.
     line: usize,
     /// The text of that line, up to the place.
     start: &'a str,
@@ -66,8 +66,8 @@ impl<'a> Place<'a> {
     }
 }
 
-/// The error's own text would show the line. Its message is made of fixed words, except that it quotes
-/// a number that is too large, as a token of digits is.
+/// Describes a TOML syntax error by its place, since the error's own text would show the line. The parser's
+/// message is made of fixed words, except that it quotes a number that is too large, as a token of digits is.
 fn syntax_error(text: &str, error: &toml::de::Error, settings: &[Setting]) -> Error {
     let cause = match error.message() {
         quoting if quoting.starts_with("invalid type") => {

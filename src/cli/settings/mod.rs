@@ -19,7 +19,7 @@ use self::file::File;
 use crate::{exit::Exit, filecoin::nearest, values};
 
 const PREFIX: &str = "PROOFD_";
-/// What the log, the build and the tests read.
+/// The `PROOFD_*` variables that are no settings, but that the log, the build and the tests read.
 const OTHER_VARIABLES: [&str; 4] = ["LOG", "COMMIT", "CUDA_ARCHS", "FUZZ_CASES"];
 
 /// A flag that also has a variable.
@@ -36,7 +36,7 @@ impl Setting<'_> {
     }
 }
 
-/// Those of a command and of every command under it.
+/// The settings of a command and of every command under it.
 fn settings(command: &Command) -> Vec<Setting<'_>> {
     let own = command.get_arguments().filter_map(|arg| {
         Some(Setting { flag: arg.get_long()?, variable: arg.get_env()?.to_str()?, arg })
@@ -73,10 +73,10 @@ fn with_defaults(command: Command, file: &File) -> Command {
     command.mut_args(set).mut_subcommands(|subcommand| with_defaults(subcommand, file))
 }
 
-/// The file that the systemd units read.
+/// The settings file that the systemd units read.
 pub const SYSTEM_PATH: &str = "/etc/proofd.toml";
 
-/// The file that `setup` reads and writes without `--config`.
+/// The settings file that `setup` reads and writes without `--config`.
 pub fn default_path() -> PathBuf {
     if rustix::process::geteuid().is_root() { SYSTEM_PATH.into() } else { "proofd.toml".into() }
 }
@@ -90,13 +90,13 @@ pub fn typed<Cli: Parser>(id: &str) -> Vec<String> {
     words.map(|word| word.to_string_lossy().trim().into()).collect()
 }
 
-/// The outer error is the file's, and the inner is for a flag or a value.
+/// Parses the settings. The outer error is about the file, and the inner about a flag or a value.
 fn try_parse<Cli: Parser>() -> Result<Result<Cli, clap::Error>> {
     let command = with_parsers(Cli::command());
     let early = command.clone().ignore_errors(true).get_matches();
     let mut path = early.get_one::<PathBuf>("config").cloned();
     if early.subcommand_name() == Some("setup") {
-        // It makes the file if there is none.
+        // `setup` makes the file if there is none.
         path = Some(path.unwrap_or_else(default_path)).filter(|path| path.exists());
     }
     let file = path.map(|path| {
@@ -113,12 +113,12 @@ pub fn parse<Cli: Parser>() -> Result<Cli> {
     Ok(try_parse().map_err(|error| Exit::Usage.with(error))?.unwrap_or_else(|error| error.exit()))
 }
 
-/// The settings as the file has them now. Unlike [`parse`], it never exits.
+/// Parses the settings again, with the file as it is now. Unlike [`parse`], it never exits.
 pub fn parse_again<Cli: Parser>() -> Result<Cli> {
     try_parse()?.map_err(|error| anyhow!(errors::in_one_line(&error)))
 }
 
-/// What to say of a variable that looks like a setting and is none.
+/// The warning for a variable that looks like a setting but is not one.
 fn complaint(variable: &str, command: &Command) -> Option<String> {
     let name = variable.strip_prefix(PREFIX)?;
     let known = || {
@@ -127,7 +127,7 @@ fn complaint(variable: &str, command: &Command) -> Option<String> {
             .filter_map(|setting| setting.variable.strip_prefix(PREFIX));
         variables.chain(OTHER_VARIABLES)
     };
-    // Kubernetes sets these for each service whose name starts with the program's.
+    // Kubernetes sets such variables for each service whose name starts with the program's.
     let injected = name.ends_with("SERVICE_HOST") || name.split('_').any(|word| word == "PORT");
     if injected || name.starts_with("TEST_") || known().any(|known| known == name) {
         return None;

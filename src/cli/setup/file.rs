@@ -13,17 +13,17 @@ use toml_edit::{DocumentMut, Item, Value};
 
 use crate::keys::space::link_target;
 
-/// What a new file starts as. The package installs it too.
+/// The text that a new settings file starts with. The package installs it too.
 const TEMPLATE: &str = include_str!("proofd.toml");
 
 pub struct Draft {
     path: PathBuf,
-    /// The file's text, unless it is missing.
+    /// The file's text as it was read, or `None` if the file is missing.
     saved: Option<String>,
     document: DocumentMut,
 }
 
-/// A draft in a file beside the real one.
+/// A draft that has been written to a temporary file beside the real one.
 pub struct Staged<'a> {
     draft: &'a Draft,
     file: NamedTempFile,
@@ -39,7 +39,7 @@ impl Draft {
         let document = saved.as_deref().unwrap_or(TEMPLATE).parse();
         let mut document: DocumentMut =
             document.map_err(|_| anyhow!("{} is not TOML", path.display()))?;
-        // In a file of comments alone, new settings would come before those.
+        // In a file that has only comments, toml_edit would put new settings above them.
         if document.is_empty() {
             let comments = format!("{}\n", document.trailing().as_str().unwrap_or_default());
             document.set_trailing("");
@@ -80,7 +80,8 @@ impl Draft {
         Ok(())
     }
 
-    /// A new file is closed to other users, since it may come to hold tokens, but `group` can read it.
+    /// Writes the draft to a temporary file, with the real file's owner and mode. A new settings file
+    /// is closed to other users, since it may come to hold tokens, but `group` can read it.
     pub fn stage(&self, group: Option<u32>) -> Result<Staged<'_>> {
         let write = || {
             let dir = self.path.parent().context("it names no file")?;
@@ -105,7 +106,7 @@ impl Staged<'_> {
         self.file.path()
     }
 
-    /// Replaces the file, unless that would change nothing.
+    /// Replaces the real file with the staged one, unless that would change nothing.
     pub fn commit(self) -> Result<()> {
         let Draft { path, saved, document } = self.draft;
         if saved.as_ref() != Some(&document.to_string()) {

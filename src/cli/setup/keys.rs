@@ -52,7 +52,7 @@ impl<'a> KeySet<'a> {
         !self.args.no_derive && derived_saving(circuit.kind).is_some()
     }
 
-    /// The files that proving needs. A `.params` file that was deleted beside its derived key is not one.
+    /// The files that proving needs. A `.params` file that was deleted beside its derived key is not needed.
     fn needed(&self) -> Result<Vec<Item>> {
         let all = self.folder.survey(&self.args.kind, self.args.sector_size)?;
         let is_spared = |item: &Item| item.bytes.is_none() && item.is_optional(&all);
@@ -63,7 +63,7 @@ impl<'a> KeySet<'a> {
             .collect())
     }
 
-    /// Fails unless there is room for all that is to be fetched and derived. It hashes nothing.
+    /// Fails unless there is room for all that is to be fetched and derived. Hashes nothing.
     pub fn check_disk(&self) -> Result<()> {
         let (mut files, mut scratch) = (Vec::<(PathBuf, u64)>::new(), None);
         let mut gateways =

@@ -1,4 +1,5 @@
-//! `proofd setup`. Each step leaves alone what an earlier run has done, so it can be run again after any cut.
+//! `proofd setup`. Each step leaves alone what an earlier run has done, so an interrupted set-up can be
+//! run again.
 
 mod file;
 mod keys;
@@ -67,7 +68,7 @@ pub struct Args {
     hardware: Hardware,
 }
 
-/// As [`settings::typed`].
+/// The type of [`settings::typed`], which gives a flag's values as they were typed.
 type Typed = fn(&str) -> Vec<String>;
 
 fn announce(step: usize, what: &str) {
@@ -101,7 +102,7 @@ impl Args {
         Ok(())
     }
 
-    /// The settings file as it is to be.
+    /// Drafts the settings file: what it has now, with this set-up's settings added.
     fn draft(&self, path: &Path, unit: Option<&Unit>, typed: Typed) -> Result<Draft> {
         let mut draft = Draft::of(path)?;
         draft.set_path("params_dir", &path::absolute(self.key_folder())?)?;
@@ -132,7 +133,7 @@ impl Args {
         let mut doctor = unit.map_or_else(|| Command::new(&program), |unit| unit.command(&program));
         doctor.args(["doctor", "--prove", &format!("--sector-size={}", self.sector_size)]);
         doctor.args(self.kind.iter().map(|&kind| format!("--kind={}", output::name(kind))));
-        // A variable would stand before the file, and the service will not have it.
+        // A variable would override the file here, but the service will not have that variable.
         for setting in KEPT_FLAGS.into_iter().chain(["params_dir", "data_dir", "dev_params"]) {
             doctor.env_remove(format!("PROOFD_{}", setting.to_uppercase()));
         }

@@ -24,12 +24,12 @@ pub enum Software {
 pub struct Installation<'a> {
     pub settings: &'a Path,
     pub draft: &'a Draft,
-    /// Whether systemd runs it, and holds its sockets.
+    /// Whether systemd runs the service, and holds its sockets.
     pub is_unit: bool,
 }
 
 impl Installation<'_> {
-    /// Where a program on this machine reaches one of its listeners.
+    /// The address at which a program on this machine reaches one of the service's listeners.
     fn address(&self, setting: &str, default: &str) -> String {
         let given =
             self.draft.text(setting).filter(|it| !self.is_unit && !it.starts_with("systemd:"));

@@ -16,14 +16,14 @@ use rustix::{
 use crate::cli::settings::SYSTEM_PATH;
 
 const NAME: &str = "proofd.service";
-/// As the unit's command has it.
+/// The data folder that the unit's command line names.
 pub const DATA_DIR: &str = "/var/lib/proofd";
 
 pub struct Unit {
     user: String,
 }
 
-/// What a program prints, if it succeeds.
+/// Runs a program, and returns what it prints. Fails if the program does.
 fn ask(program: &str, arguments: &[&str]) -> Result<String> {
     let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run {program}"))?;
@@ -37,7 +37,7 @@ fn property(name: &str) -> Result<String> {
 }
 
 impl Unit {
-    /// The unit, if it reads this settings file and this user can manage it.
+    /// Finds the unit, if it reads this settings file and this user can manage it.
     pub fn reading(settings: &Path) -> Option<Self> {
         if settings != Path::new(SYSTEM_PATH) || !geteuid().is_root() {
             return None;
@@ -56,8 +56,8 @@ impl Unit {
         command
     }
 
-    /// Starts the service, now and at each boot. One that has run since before the settings file was
-    /// written is restarted.
+    /// Starts the service, now and at each boot. A service that has run since before the settings file
+    /// was written is restarted.
     pub fn start_with(&self, settings: &Path) -> Result<()> {
         ask("systemctl", &["enable", NAME])?;
         let started = Duration::from_micros(property("ExecMainStartTimestampMonotonic")?.parse()?);
