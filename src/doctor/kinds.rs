@@ -26,15 +26,15 @@ pub struct Candidate<'a> {
     pub circuit: Circuit,
     pub needs: Needs,
     pub provers: &'a [Passed],
-    /// The host's memory limit, which also holds for the page cache.
+    /// The host's memory limit, which the page cache counts against too.
     pub memory: u64,
-    /// What the host has for jobs.
+    /// The host memory that jobs share.
     pub job_bytes: u64,
     pub dev_params: bool,
 }
 
 struct Finding {
-    /// Whether it stops the kind's proofs.
+    /// Whether the finding keeps the kind from being proved.
     fatal: bool,
     detail: String,
     fix: String,
@@ -71,7 +71,7 @@ impl Candidate<'_> {
             }
             // The derived key is either enough, or has a finding of its own.
             (FileState::Missing, FileType::Params) if derived.is_some() => return None,
-            // The service makes these itself.
+            // With `--dev-params`, the service generates a missing key itself.
             (FileState::Missing, _) if can_write && self.dev_params => return None,
             (FileState::Development, _) if self.dev_params => return None,
             (FileState::Missing, _) => ("missing".into(), fetch),
@@ -121,7 +121,8 @@ impl Candidate<'_> {
         findings
     }
 
-    /// How much of the key a prover reads from the file in each proof, if there is a key and it proves.
+    /// How many bytes of the key a prover reads from the file in each proof. `None` if there is no key,
+    /// or the prover has no room for the circuit.
     fn streamed_bytes(&self, items: &[Item], prover: &Passed) -> Option<u64> {
         let (used, need) = (self.used(items)?, self.needs.of_prover);
         // A derived key of version 1 has about as many points as its public key.
@@ -133,7 +134,7 @@ impl Candidate<'_> {
         need.streamed_bytes(key.point_bytes(), room)
     }
 
-    /// Says so if the page cache has no room for the `streamed` bytes of the key, beside the service.
+    /// Warns if the page cache has no room for the `streamed` bytes of the key, beside the service.
     fn cache_finding(&self, streamed: u64) -> Option<Finding> {
         let provers = self.provers.len() as u64;
         let own = (provers + 2) * self.needs.job_bytes + provers * PROGRAM_BYTES;
@@ -158,7 +159,7 @@ impl Candidate<'_> {
         })
     }
 
-    /// What its key is, and how each prover holds it.
+    /// Describes a provable circuit: its key, a job's host memory, and how each prover holds the key.
     fn outlook(&self, items: &[Item]) -> String {
         let params = items.iter().find(|item| item.role == FileType::Params).expect("it has a key");
         let derived = self.used(items).filter(|item| item.role == FileType::Derived);
@@ -191,7 +192,8 @@ impl Candidate<'_> {
         words.join("; ")
     }
 
-    /// Whether it can be proved, and why. `otherwise` is the verdict if it cannot.
+    /// Returns whether the circuit can be proved, and the check that says why. `otherwise` is the
+    /// verdict if it cannot.
     pub fn check(&self, keys: &KeyFolder, otherwise: Verdict) -> Result<(bool, Check)> {
         let items = keys.survey(&[self.circuit.kind], self.circuit.size)?;
         let mut findings: Vec<_> =

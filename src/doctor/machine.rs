@@ -55,7 +55,8 @@ fn release(hardware: &Hardware) -> Result<Check> {
         .needing(Verdict::Warning, "see `nvidia-smi`, or name only the other GPUs in --devices"))
 }
 
-/// The shares are `None` if the service would not start.
+/// Checks the driver, and returns the devices and memory that the service would have: `None` if it
+/// would not start.
 pub fn driver(hardware: &Hardware, dev_params: bool) -> (Check, Option<Shares>) {
     let mut fallback = None;
     let shares = hardware.share_or(dev_params, |why| fallback = Some(why));
@@ -119,7 +120,7 @@ pub fn devices(devices: &[Device], data_dir: &Path) -> (Vec<Check>, Vec<Passed>)
     (checks.collect(), outcomes.into_iter().flatten().collect())
 }
 
-/// The free bytes of a folder that can be written, or made.
+/// Checks that a folder can be written, or made, and returns the free bytes of its disk.
 pub fn writable(dir: &Path) -> Result<u64> {
     let dir = std::path::absolute(dir)?;
     let there = dir.ancestors().find(|above| above.exists()).expect("the root exists");

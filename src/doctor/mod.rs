@@ -40,7 +40,8 @@ pub struct Examination<'a> {
     pub proves: bool,
 }
 
-/// Fails unless every device proves, which takes seconds and no key. It returns whether they are GPUs.
+/// Runs each device's self-test, which takes seconds and needs no key, and fails unless all pass.
+/// Returns whether the devices are GPUs.
 pub fn check_devices(hardware: &Hardware, dev_params: bool, data_dir: &Path) -> Result<bool> {
     let _spinner = progress::spinner("testing each device");
     let (driver, shares) = machine::driver(hardware, dev_params);

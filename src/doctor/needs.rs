@@ -1,4 +1,4 @@
-//! What one job of a circuit needs of memory, measured on a sample so that it takes no key.
+//! The memory that one job of a circuit needs, measured on a sample so that no key is needed.
 
 use anyhow::Result;
 

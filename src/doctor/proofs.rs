@@ -32,7 +32,7 @@ struct Verified {
 
 impl SampleProofs<'_> {
     fn prove(&self, circuit: Circuit) -> Result<Verified> {
-        // With `--dev-params`, the service would generate one.
+        // With `--dev-params`, the service would generate a missing key.
         let has_key =
             self.keys.params_path(circuit)?.exists() || self.keys.derived_path(circuit)?.exists();
         ensure!(has_key, "there is no key to prove with");

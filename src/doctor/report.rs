@@ -25,7 +25,7 @@ impl Check {
         Self { name: name.into(), status: Verdict::Ok, detail: detail.into(), fix: None }
     }
 
-    /// The same finding, as one that needs `fix`.
+    /// Returns the check with this verdict, and with the fix that it needs.
     pub fn needing(self, status: Verdict, fix: impl Into<String>) -> Self {
         Self { status, fix: Some(fix.into()), ..self }
     }

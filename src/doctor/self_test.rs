@@ -23,10 +23,11 @@ use crate::{
 
 pub const CIRCUIT: Circuit = Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 };
 
-/// The driver compiles the kernels for a card that is newer than the build, which takes minutes.
+/// How long a self-test may take. The driver compiles the kernels for a card that is newer than the
+/// build, which takes minutes.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
-/// A device that has passed.
+/// What the self-test found of a device that has passed it.
 #[derive(Deserialize, Serialize)]
 pub struct Passed {
     pub name: String,
