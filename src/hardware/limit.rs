@@ -8,7 +8,7 @@ use crate::values;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
-    /// All that is free, but for room for other programs.
+    /// All of the GPU's free memory, less the headroom for other programs.
     Auto,
     All,
     Bytes(u64),

@@ -18,7 +18,7 @@ use crate::{
     worker::{Device, Kernels, OpenedFor, WithBackend},
 };
 
-/// What upstream's PreCommit2 takes of a GPU.
+/// The default headroom: the GPU memory that upstream's PreCommit2 takes.
 #[cfg(feature = "cuda")]
 const HEADROOM: u64 = 6 << 30;
 
@@ -63,8 +63,8 @@ pub struct Shares {
     pub body_bytes: u64,
 }
 
-/// The most that any one prover may have, if provers with these limits are to fit in `bytes`. What
-/// those with small limits leave is divided equally among the others.
+/// The most that any one prover may have, if provers with these limits are to fit in `bytes`. What the
+/// provers with small limits leave is divided equally among the others.
 fn ceiling(mut limits: Vec<u64>, mut bytes: u64) -> u64 {
     limits.sort_unstable();
     for (&limit, left) in limits.iter().zip((1..=limits.len() as u64).rev()) {
@@ -76,8 +76,9 @@ fn ceiling(mut limits: Vec<u64>, mut bytes: u64) -> u64 {
     u64::MAX
 }
 
-/// Gives back why no GPU is seen, if that is because the machine has none, or the user has hidden them.
-/// The CPU takes hours over a proof, so it must not stand in for a GPU whose driver is broken.
+/// Takes the reason that no GPU is seen, and returns it as `Ok` if the machine has no GPU or the user
+/// has hidden them. Otherwise fails: the CPU takes hours over a proof, so it must not stand in for a
+/// GPU whose driver is broken.
 fn only_with_no_gpu(why: anyhow::Error) -> Result<anyhow::Error> {
     #[cfg(feature = "cuda")]
     let (is_absence, fix) = (
@@ -127,14 +128,15 @@ impl Hardware {
             && self.gpu_memory_limit.iter().all(|&limit| limit == Limit::All)
     }
 
-    /// `dev_params` is whether the keys are development keys.
+    /// As [`Self::share_or`], but logs why the CPU stands in for GPUs. `dev_params` is whether the keys
+    /// are development keys.
     pub fn share(&self, dev_params: bool) -> Result<Shares> {
         self.share_or(dev_params, |why| warn!("proving on the CPU, since {why:#}"))
     }
 
-    /// An eighth of the memory is left for the program itself and for recording matrices, and
-    /// an eighth is for bodies. Jobs get the rest. On the CPU, bodies get a sixteenth and jobs a quarter,
-    /// and the provers' keys and vectors take the rest.
+    /// Picks each prover's device, and divides the host's memory. An eighth is left for the program
+    /// itself and for recording matrices, an eighth is for bodies, and jobs get the rest. On the CPU,
+    /// bodies get a sixteenth and jobs a quarter, and the provers' keys and vectors take the rest.
     /// `fall_back` learns why the CPU stands in for GPUs, if it does.
     pub fn share_or(
         &self,
@@ -158,7 +160,8 @@ impl Hardware {
                 Err(why) if self.backend == BackendChoice::Cuda => {
                     return Err(why).context("no GPU can be used");
                 }
-                // A trial of a build with no kernels loses nothing by the CPU.
+                // With development keys and a build that has no kernels, falling back to the CPU loses
+                // nothing.
                 Err(why) if dev_params && !cfg!(feature = "cuda") => fall_back(why),
                 Err(why) => fall_back(only_with_no_gpu(why)?),
             }
@@ -195,14 +198,15 @@ impl Hardware {
         self.share(dev_params)?.devices[0].open(OpenedFor::MakingKeys, user)
     }
 
-    /// The outer error is that no GPU is seen; the inner, that those which are there cannot be
-    /// used as asked.
+    /// Each prover's GPU. The outer error means that no GPU is seen, and the inner that the GPUs cannot
+    /// be used as asked.
     #[cfg(feature = "cuda")]
     fn gpus(&self) -> Result<Result<Vec<Device>>> {
         Ok(self.provers_on(&Gpu::all()?))
     }
 
-    /// Leaves out the GPUs that cannot run the kernels, unless none can.
+    /// Each prover's device among `gpus`. A GPU that cannot run the kernels is left out, and it is an
+    /// error if none can.
     #[cfg(feature = "cuda")]
     fn provers_on(&self, gpus: &[Gpu]) -> Result<Vec<Device>> {
         let chosen = selector::select(&self.devices, gpus)?;
@@ -227,8 +231,8 @@ impl Hardware {
         fatal.map_or(Ok(devices), Err)
     }
 
-    /// A prover on one GPU for each limit. Several limits are fitted to the card here, so that the
-    /// order in which the provers start does not matter.
+    /// The devices of the provers that share one GPU, one for each limit. Several limits are fitted to
+    /// the card here, so that the order in which the provers start does not matter.
     #[cfg(feature = "cuda")]
     fn provers_sharing(&self, gpu: &Gpu, limits: Vec<Limit>) -> Result<Vec<Device>> {
         let consumer = self.kernels == Kernels::Consumer;

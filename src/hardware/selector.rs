@@ -11,7 +11,7 @@ use crate::backend::cuda::Gpu;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Selector {
     Number(u32),
-    /// The start of a UUID, in the case that nvidia-smi shows.
+    /// The start of a UUID, in the letter case that nvidia-smi shows.
     Uuid(String),
 }
 

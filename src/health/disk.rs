@@ -31,7 +31,7 @@ pub struct Disk {
     dependency: Dependency,
     /// How long a call that moves few bytes may take.
     limit: Duration,
-    /// Only its pool of blocking threads is used. `None` once the disk is dropped.
+    /// A runtime of which only the pool of blocking threads is used. `None` once the disk is dropped.
     pool: Option<Runtime>,
     idle_threads: Arc<Semaphore>,
     /// The start and the time limit of each call that runs.
@@ -74,12 +74,12 @@ impl Disk {
         self.pool.as_ref().expect("only its drop takes it")
     }
 
-    /// The disk's state.
+    /// The disk's fault, if it has one: a call that hangs, or else what the last probe found.
     pub fn fault(&self) -> Option<Fault> {
         self.hang().or_else(|| self.probed.fault())
     }
 
-    /// The fault, while a call is past its time limit.
+    /// The disk's fault while any call is past its time limit.
     pub fn hang(&self) -> Option<Fault> {
         let running = self.running.lock();
         let (_, limit) = running.values().find(|(start, limit)| start.elapsed() > *limit)?;
@@ -95,7 +95,8 @@ impl Disk {
         }
     }
 
-    /// Runs `work`, which reads or writes about `bytes`. After a hang it may still take effect.
+    /// Runs `work`, which reads or writes about `bytes`, on one of the disk's threads. Work that has
+    /// been given up for a hang may still take effect.
     pub async fn call<T: Send + 'static>(
         self: &Arc<Self>,
         bytes: u64,
@@ -119,12 +120,12 @@ impl Disk {
         }
     }
 
-    /// Runs a call whose outcome is the disk's state from now on.
+    /// Runs a call, and keeps its outcome as the disk's state until the next probe.
     pub async fn probe(self: &Arc<Self>, work: impl FnOnce() -> Result<()> + Send + 'static) {
         self.probed.set(self.call(0, work).await.err());
     }
 
-    /// Drops a value that closes or removes a file, and does not wait for that.
+    /// Drops a value that closes or removes a file on one of the disk's threads, without waiting.
     pub fn discard(&self, value: impl Send + 'static) {
         self.pool().spawn_blocking(move || drop(value));
     }

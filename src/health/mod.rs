@@ -53,7 +53,7 @@ impl Dependency {
 #[derive(Default)]
 pub struct Health {
     fault: Mutex<Option<Fault>>,
-    /// When a fault has last passed.
+    /// When the latest fault ended.
     mended: Mutex<Option<Instant>>,
 }
 
@@ -62,7 +62,7 @@ impl Health {
         self.fault.lock().clone()
     }
 
-    /// Logs the start and the end of a fault.
+    /// Sets or clears the fault, and logs when one starts or ends.
     pub fn set(&self, fault: Option<Fault>) {
         match (std::mem::replace(&mut *self.fault.lock(), fault.clone()), fault) {
             (None, Some(fault)) => error!("{fault}"),
@@ -74,7 +74,7 @@ impl Health {
         }
     }
 
-    /// Takes the fault of a call that began at `start`, unless that has been mended since.
+    /// Sets the fault of a call that began at `start`, unless a fault has ended since then.
     pub fn note(&self, fault: &Fault, start: Instant) {
         if self.mended.lock().is_none_or(|mended| mended < start) {
             self.set(Some(fault.clone()));
@@ -82,7 +82,7 @@ impl Health {
     }
 }
 
-/// Runs CPU work off the runtime's threads, in the caller's span. The fault is a panic.
+/// Runs CPU work off the runtime's threads, in the caller's span. A panic becomes a fault of the host.
 pub async fn compute<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Fault> {
