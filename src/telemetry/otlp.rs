@@ -22,11 +22,11 @@ use tracing::warn;
 
 use crate::{api::read_pem, outbound, secrets::masked_url, values};
 
-/// Sends the last spans when it is dropped.
+/// The export of spans, which sends the last ones when it is dropped.
 #[derive(Default)]
 pub struct Export {
     pub provider: SdkTracerProvider,
-    /// Drives the connection of gRPC.
+    /// The runtime that drives the exporter's gRPC connection.
     runtime: Option<Runtime>,
 }
 
@@ -39,18 +39,19 @@ impl Drop for Export {
     }
 }
 
-/// An empty variable counts as unset.
+/// An environment variable's value. An empty variable counts as unset.
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The names and values of an option of the exporter, with the one for traces before the general one.
+/// The name and value of each variable that sets an option of the exporter: the one for traces first,
+/// then the general one.
 fn option(suffix: &str) -> impl Iterator<Item = (String, String)> {
     let names = ["TRACES_", ""].map(|signal| format!("OTEL_EXPORTER_OTLP_{signal}{suffix}"));
     names.into_iter().filter_map(|name| variable(&name).map(|value| (name, value)))
 }
 
-/// Warns of every other item in a variable's list.
+/// Warns of each item in a variable's list that is not `supported`.
 fn warn_unless(name: &str, supported: &str) {
     let list = variable(name).unwrap_or(supported.into());
     for item in list.split(',').filter(|item| !item.trim().eq_ignore_ascii_case(supported)) {
@@ -58,7 +59,8 @@ fn warn_unless(name: &str, supported: &str) {
     }
 }
 
-/// The exporter would drop a header that it cannot read, and say nothing. No error quotes the list.
+/// Checks a list of headers, since the exporter would silently drop one that it cannot read. No error
+/// quotes the list.
 fn check_headers(list: &str) -> Result<()> {
     let is_header = |item: &str| {
         item.split_once('=').is_some_and(|(name, value)| {
@@ -71,8 +73,9 @@ fn check_headers(list: &str) -> Result<()> {
 }
 
 impl Export {
-    /// Spans are exported from a thread of their own, which drops what a slow collector leaves it.
-    /// OpenTelemetry's crates warn of the values that they do not support.
+    /// Starts the export, if the variables name an endpoint. It runs on a thread of its own, and drops
+    /// the spans that a slow collector leaves no room for. OpenTelemetry's crates warn of values that
+    /// they do not support.
     pub fn start() -> Result<Self> {
         let is = |name, value: &str| variable(name).is_some_and(|v| v.eq_ignore_ascii_case(value));
         if is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
@@ -124,9 +127,9 @@ impl Export {
     }
 }
 
-/// The PEM that the variables name.
+/// The certificates and the key that the variables name, in PEM.
 struct Tls {
-    /// In place of the usual authorities.
+    /// The certificate authorities to trust in place of the usual ones.
     roots: Option<Vec<u8>>,
     /// The client's chain of certificates, and its private key.
     identity: Option<(Vec<u8>, Vec<u8>)>,
@@ -166,7 +169,7 @@ impl Tls {
         }
     }
 
-    /// The client blocks the exporter's own thread.
+    /// Builds the client for OTLP over HTTP. Its calls block the exporter's own thread.
     fn for_http(self) -> Result<Client> {
         let roots = self.roots.map(|pem| reqwest::Certificate::from_pem_bundle(&pem));
         let mut client = outbound::client(roots.transpose()?);

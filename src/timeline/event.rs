@@ -1,5 +1,5 @@
-//! A line of the timeline: `TIMELINE,<ms>,<EVENT>,<job>,<extra>`. The stages that cuzk has go by its
-//! names, so each program's tools read the other's log.
+//! A line of the timeline: `TIMELINE,<ms>,<EVENT>,<job>,<extra>`. The stages that cuzk also has go by
+//! cuzk's names, so each program's tools read the other's log.
 
 use std::fmt;
 
@@ -36,7 +36,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// Whatever a log collector has put before it is skipped.
+    /// Parses a line of the timeline, skipping whatever a log collector has put before `TIMELINE,`.
     pub fn parse(line: &str) -> Option<Self> {
         let line: String = line.split_once(PREFIX)?.1.chars().filter(|c| !c.is_control()).collect();
         let mut parts = line.splitn(4, ',');

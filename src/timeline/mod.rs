@@ -1,4 +1,4 @@
-//! Where time goes: jobs' spans as `TIMELINE` lines, and the waterfall and report made from those.
+//! Where time goes: jobs' spans as `TIMELINE` lines, and the waterfall and report made from those lines.
 
 mod event;
 mod recorder;
@@ -31,7 +31,8 @@ impl Interval {
         fields(&self.extra).find(|&(found, _)| found == name).map(|(_, value)| value)
     }
 
-    /// Two lines of one stage may have different fields, but none with different values.
+    /// Whether `event` is the end of this stage. The two lines of one stage may have different fields,
+    /// but no field with different values.
     fn is_ended_by(&self, event: &Event) -> bool {
         (&self.job, &self.stage) == (&event.job, &event.stage)
             && fields(&event.extra)
@@ -49,15 +50,15 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    /// The events in a log. Other lines are skipped.
+    /// Reads a timeline from the events in a log, and skips its other lines.
     pub fn read<L: AsRef<str>>(lines: impl Iterator<Item = L>) -> Self {
         let events =
             |line: L| line.as_ref().split('\r').filter_map(Event::parse).collect::<Vec<_>>();
         Self::new(lines.flat_map(events))
     }
 
-    /// All before the service's last start is skipped. A stage that has not ended lasts until the
-    /// last event.
+    /// Pairs each stage's start with its end. Events before the service's last start are skipped, and a
+    /// stage that has not ended lasts until the last event.
     pub fn new(events: impl IntoIterator<Item = Event>) -> Self {
         let (mut open, mut intervals) = (Vec::<Interval>::new(), Vec::new());
         let mut all: Option<Range<u64>> = None;
@@ -96,12 +97,12 @@ impl Timeline {
         self.intervals.is_empty()
     }
 
-    /// Keeps the jobs whose ids start with this.
+    /// Keeps only the jobs whose ids start with `id`.
     pub fn keep_job(&mut self, id: &str) {
         self.intervals.retain(|interval| interval.job.starts_with(id));
     }
 
-    /// Keeps this many milliseconds, up to the last stage's end.
+    /// Keeps only the last `ms` milliseconds before the last stage's end.
     pub fn keep_last(&mut self, ms: u64) {
         let start = self.time().end.saturating_sub(ms);
         self.intervals.retain(|interval| interval.time.end >= start);

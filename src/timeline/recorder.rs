@@ -1,4 +1,4 @@
-//! Turns the spans under each `job` span into events. Like the log, there is one for the process.
+//! Turns the spans under each `job` span into events. As with the log, a process has one history of them.
 
 use std::{
     collections::VecDeque,
@@ -21,7 +21,7 @@ use uuid::Uuid;
 use super::event::{Edge, Event};
 use crate::log;
 
-/// The events of about eighty 32 GiB PoReps.
+/// How many events are kept: those of about eighty 32 GiB PoReps.
 const KEPT_EVENTS: usize = 1 << 14;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ fn now() -> u64 {
     EPOCH.elapsed().as_millis() as u64
 }
 
-/// The time on the clock from which events count their milliseconds.
+/// The wall-clock time from which events count their milliseconds.
 pub fn epoch() -> Timestamp {
     Timestamp::now() - EPOCH.elapsed()
 }

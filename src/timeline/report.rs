@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{Interval, Timeline};
 
-/// A shorter gap is within the rounding of the lines' times.
+/// The shortest gap that is reported. A shorter one is within the rounding of the lines' times.
 const LEAST_GAP_MS: u64 = 2;
 const GAPS_SHOWN: usize = 5;
 
@@ -26,7 +26,7 @@ pub struct Usage {
     pub busy_ms: u64,
     /// The GPU's busy share of the time from the first job's arrival to the last task's end, on any GPU.
     pub busy_share: f64,
-    /// The longest first.
+    /// The GPU's idle gaps, the longest first.
     pub gaps: Vec<Gap>,
 }
 

@@ -38,7 +38,8 @@ struct Bar<'a> {
 
 pub struct Waterfall<'a> {
     time: Range<u64>,
-    /// With this, the axis has the clock's times, and not the seconds since the start.
+    /// The wall-clock time of millisecond 0. With it, the axis shows clock times, and not seconds since
+    /// the start.
     epoch: Option<Timestamp>,
     rows: Vec<(String, Vec<Bar<'a>>)>,
 }
@@ -66,7 +67,7 @@ impl<'a> From<&'a Timeline> for Waterfall<'a> {
         if timeline.intervals.windows(2).all(|pair| pair[0].job == pair[1].job) {
             rows.extend(STAGES.map(|(name, ..)| row(name.into(), &|stage| stage.stage == name)));
         } else {
-            // The latest of the jobs that have begun, since a thousand may wait.
+            // Only the latest of the jobs that have begun get a row, since a thousand may be waiting.
             let mut jobs = Vec::new();
             for stage in timeline
                 .intervals
