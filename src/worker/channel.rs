@@ -1,5 +1,5 @@
-//! Messages and open files over a socket: each is a 32-bit length, which the files travel with, and
-//! then bincode.
+//! Sends messages and open files over a Unix socket. Each message is a 32-bit length, which the files
+//! travel with, and then bincode.
 
 use std::{
     fs::File,
@@ -37,7 +37,7 @@ pub fn send(mut socket: &UnixStream, message: &impl Serialize, files: &[Borrowed
     Ok(socket.write_all(&[&length[sent..], &body].concat())?)
 }
 
-/// `None` once the other end has closed.
+/// Receives the next message and its files, or `None` once the other end has closed.
 pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> Result<Option<(T, Vec<File>)>> {
     let (mut length, mut space) = ([0; 4], [MaybeUninit::uninit(); SPACE]);
     let mut control = RecvAncillaryBuffer::new(&mut space);

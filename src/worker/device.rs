@@ -22,12 +22,12 @@ pub enum Kernels {
     Xyzz,
 }
 
-/// Why a device is opened, which decides how a GPU comes by its methods.
+/// Why a device is opened, which decides how a GPU chooses its methods of adding points.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub enum OpenedFor<'a> {
     /// For a worker, in a process that was started through [`Device::confine`]. PoSts may be waiting
-    /// for one that is restarted, so that takes no time to choose.
+    /// for a worker that is restarted, so a restart does not time the methods.
     Serving { data_dir: &'a Path, is_restart: bool },
     /// To find what a service with this data folder would do, and leave the folder as it is.
     Examining { data_dir: &'a Path },
@@ -57,9 +57,9 @@ pub enum Device {
     },
     #[cfg(feature = "cuda")]
     Gpu {
-        /// What users know it as.
+        /// The GPU's number as users know it.
         number: u32,
-        /// What the driver knows it as, in a process that is not confined.
+        /// The driver's number for the GPU, in a process that is not confined.
         ordinal: u32,
         id: GpuId,
         allotment: Allotment,
@@ -98,7 +98,7 @@ impl Device {
         }
     }
 
-    /// The name that `--backend` has for it.
+    /// The name that `--backend` has for this sort of device.
     pub fn backend(self) -> &'static str {
         if matches!(self, Self::Cpu { .. }) { "cpu" } else { "cuda" }
     }

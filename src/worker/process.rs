@@ -41,7 +41,7 @@ pub struct Worker {
     socket: Arc<UnixStream>,
 }
 
-/// Calls a worker, while another thread listens to it.
+/// Sends calls to a worker, while another thread listens to it.
 pub struct Caller(Arc<UnixStream>);
 
 impl Caller {
@@ -66,7 +66,7 @@ impl Caller {
 impl Worker {
     pub fn spawn(launch: &Launch) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        // The running program, even if an upgrade has replaced its file.
+        // This path is the running program, even if an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("proofd")
@@ -82,7 +82,8 @@ impl Worker {
         Ok(Self { child: command.spawn()?, socket: socket.into() })
     }
 
-    /// Its state, if it has opened its device within `patience`. The error says why it never will.
+    /// The worker's first state, if it has opened its device within `patience`. The error says why it
+    /// never will.
     pub fn started(&mut self, patience: Duration) -> Result<Option<State>, StartError> {
         self.receive::<Result<State, StartError>>(patience).map_err(StartError::Broken)?.transpose()
     }
@@ -122,7 +123,7 @@ impl Worker {
         })
     }
 
-    /// How it ended, if it does in time.
+    /// Describes how the worker's process ended, if it ends within `patience`.
     fn ended(&mut self, patience: Duration) -> Option<String> {
         let start = Instant::now();
         loop {
@@ -134,8 +135,8 @@ impl Worker {
         }
     }
 
-    /// Kills it, and says whether it has gone in time. Until it has, it holds its device's memory. A
-    /// process that is stuck in the driver, as when its GPU has fallen off the bus, never goes.
+    /// Kills the worker, and says whether it has gone within `patience`. Until it has, it holds its device's
+    /// memory. A process that is stuck in the driver, as when its GPU has fallen off the bus, never goes.
     pub fn stop(&mut self, patience: Duration) -> bool {
         let _ = self.child.kill();
         self.ended(patience).is_some()

@@ -35,7 +35,8 @@ impl Remembered {
         Some(Self { dir: env::var_os("PROOFD_TEST_ANSWERS")?.into(), keys: Mutex::default() })
     }
 
-    /// `layout` describes the device, and how the key is laid out on it.
+    /// Hashes what a newly loaded key's answers depend on. `layout` describes the device, and how the
+    /// key is laid out on it.
     pub fn note_load(&self, key: KeyId, files: &[PathBuf], layout: &str) -> Result<()> {
         let (program, mut hash) = (fs::metadata("/proc/self/exe")?, blake2bp::State::new());
         hash.update(format!("{} {} {layout}", program.mtime(), program.mtime_nsec()).as_bytes());
@@ -46,7 +47,7 @@ impl Remembered {
         Ok(())
     }
 
-    /// An answer that is remembered has no laps.
+    /// Returns a task's remembered answer, which has no laps, or else computes the answer and remembers it.
     pub fn answer(
         &self,
         (step, key, task): (Step, KeyId, &LaneInput),
@@ -63,7 +64,7 @@ impl Remembered {
             return Ok((bincode::deserialize(&bytes)?, Vec::new()));
         }
         let (answer, laps) = compute()?;
-        // A test may have limited the size of files.
+        // A failed write is ignored, since a test may have limited the size of files.
         let _ = (|| -> Result<()> {
             fs::create_dir_all(&self.dir)?;
             let partial = NamedTempFile::new_in(&self.dir)?;

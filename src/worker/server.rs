@@ -35,14 +35,14 @@ use crate::{
     r1cs::Witness,
 };
 
-/// How often a GPU's worker tells of its memory, which other programs change at any time.
+/// How often a GPU's worker reports its memory, which other programs change at any time.
 const REPORT_PERIOD: Duration = Duration::from_millis(250);
 
 /// Serves the socket on standard input until it closes.
 pub fn serve() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::thread::set_name(c"proofd-worker")?;
-    // Terminals and service managers signal every process, but the service drains through this one.
+    // Terminals and service managers signal every process, but the service needs its workers while it drains.
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         #[allow(unsafe_code)]
         // SAFETY: no handler is installed.
@@ -142,8 +142,8 @@ fn numbered(witnesses: &[Sent], files: Vec<File>) -> Vec<(u64, Witness)> {
         .collect()
 }
 
-/// An error breaks the worker if it is the device's, and no shortage of memory. Any other is a fault of the key if that could
-/// not be read, and else of `cause`.
+/// Classifies a call's error. A shortage of memory is `NoRoom`, and any other error of the device breaks the
+/// worker. The rest are a fault of the key if it could not be read, and otherwise of `cause`.
 fn call_error<B: Backend>(error: anyhow::Error, cause: Dependency) -> CallError {
     match error {
         _ if is_out_of_memory(&error) => CallError::NoRoom(format!("{error:#}")),
@@ -163,7 +163,8 @@ impl<B: Backend> Server<B> {
         }
     }
 
-    /// The state is read under the lock, so that its counts never go back.
+    /// Sends the service a call's outcome, or only the worker's state. The state is read under the
+    /// socket's lock, so that its counts never go back.
     fn tell(&self, call: u64, outcome: Option<Outcome>) {
         let socket = self.replies.lock();
         // This fails only if the service has gone, which ends the worker.
