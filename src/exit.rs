@@ -9,11 +9,11 @@ pub enum Exit {
     Usage = 2,
     Input = 3,
     Keys = 4,
-    /// Another try may do better.
+    /// The service or a gateway is unavailable, so another try may do better.
     Unavailable = 5,
     Unauthorized = 6,
     NotProved = 7,
-    /// What a shell shows for SIGPIPE.
+    /// Standard output has lost its reader. This is the code that a shell shows for SIGPIPE.
     OutputClosed = 141,
 }
 
@@ -22,7 +22,7 @@ pub enum Exit {
 struct Coded(Error, Exit);
 
 impl Exit {
-    /// The same error, with this code.
+    /// Attaches this exit code to an error.
     pub fn with(self, error: impl Into<Error>) -> Error {
         Coded(error.into(), self).into()
     }

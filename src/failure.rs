@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{filecoin::Invalid, health::Fault};
 
-/// What no wait can mend. Failed jobs are stored with these names.
+/// A job's own reason for ending without a proof, which no wait can mend. Failed jobs are stored with
+/// these names.
 #[derive(Clone, Debug, thiserror::Error, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Failure {

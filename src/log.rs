@@ -14,7 +14,7 @@ const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 static QUEUE: OnceLock<NonBlocking> = OnceLock::new();
 
-/// Writes the lines that still wait when it is dropped, if that takes little time.
+/// A guard that writes the log's queued lines when it is dropped, waiting at most [`FLUSH_TIME`].
 pub struct Flush(Option<WorkerGuard>);
 
 impl Drop for Flush {
@@ -26,7 +26,7 @@ impl Drop for Flush {
     }
 }
 
-/// From now on, lines wait in a queue, and are dropped when it is full.
+/// Makes the log non-blocking: from now on, lines wait in a queue, and are dropped when it is full.
 pub fn never_block() -> Flush {
     let builder = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES);
     let (queue, guard) = builder.thread_name("log").finish(io::stderr());
@@ -34,7 +34,7 @@ pub fn never_block() -> Flush {
     Flush(Some(guard))
 }
 
-/// Each write is to be a whole line.
+/// The log's writer: the queue, if there is one, or else standard error. Each write must be a whole line.
 pub fn writer() -> Box<dyn Write> {
     match QUEUE.get() {
         Some(queue) => Box::new(queue.clone()),
@@ -42,7 +42,7 @@ pub fn writer() -> Box<dyn Write> {
     }
 }
 
-/// A standard error for a child process, whose lines then wait or are dropped with this process's own.
+/// Makes a standard error for a child process, whose lines then go through this process's own [`writer`].
 pub fn relay() -> io::Result<PipeWriter> {
     let (lines, theirs) = io::pipe()?;
     thread::Builder::new().name("log-relay".into()).spawn(|| {

@@ -7,12 +7,12 @@ use std::{
     path::Path,
 };
 
-/// The bits of a mode that are for the group and for everyone.
+/// The bits of a mode that are for the group and for other users.
 const OTHERS: u32 = 0o077;
 /// Marks a folder that is meant for every user, such as `/tmp`.
 const STICKY: u32 = 0o1000;
 
-/// Makes a folder, and any that lead to it. One that exists stays as it is.
+/// Makes a folder, and any that lead to it, for their owner alone. A folder that exists stays as it is.
 pub fn create_dir_all(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }

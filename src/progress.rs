@@ -17,12 +17,12 @@ fn styled(template: &str) -> ProgressBar {
     ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-/// A bar that counts, if there is a terminal.
+/// A progress bar that counts in `unit`, and shows only on a terminal.
 pub fn bar(unit: &'static str) -> ProgressBar {
     styled("{bar:40} {pos}/{len} {msg} {elapsed}").with_message(unit)
 }
 
-/// For work of unknown length.
+/// A spinner, for work of unknown length.
 pub fn spinner(what: &'static str) -> ProgressBar {
     let spinner = styled("{spinner} {msg} {elapsed}").with_message(what);
     spinner.enable_steady_tick(Duration::from_millis(100));
@@ -59,7 +59,7 @@ impl Meter {
         self.bar.reset();
     }
 
-    /// Logs above the bar.
+    /// Logs a warning above the bar.
     pub fn warn(&self, text: &str) {
         self.bar.suspend(|| warn!("{text}"));
     }

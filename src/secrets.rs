@@ -1,7 +1,7 @@
 //! What a message may show of text that might hold a secret.
 
-/// A URL without its user, password and query. It need not be a valid one: a password may hold any
-/// character unescaped, so everything up to the last `@` goes.
+/// Masks a URL's user, password and query. The URL need not be valid: a password may hold any character
+/// unescaped, so everything up to the last `@` goes.
 pub fn masked_url(url: &str) -> String {
     let is_scheme = |scheme: &str| scheme.bytes().all(|byte| byte.is_ascii_alphanumeric());
     let scheme = url.split_once("://").filter(|(scheme, _)| is_scheme(scheme));
@@ -15,7 +15,8 @@ pub fn masked_url(url: &str) -> String {
     }
 }
 
-/// Whether an unknown key reads as a name. Any other may be a secret in the wrong place.
+/// Whether an unknown key of the settings looks like a name, and so may be quoted. Any other may be a
+/// secret in the wrong place.
 pub fn is_name(key: &str) -> bool {
     key.len() <= 24 && key.bytes().all(|byte| byte.is_ascii_lowercase() || b"_-.".contains(&byte))
 }

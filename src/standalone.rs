@@ -23,9 +23,9 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Keys {
-    /// Only the network's, which `proofd params fetch` downloads.
+    /// Only the network's keys, which `proofd params fetch` downloads.
     Network,
-    /// Any, and missing ones are generated. The network accepts no proof made with those.
+    /// Any keys, and missing ones are generated. The network accepts no proof made with generated keys.
     Development,
 }
 
@@ -33,16 +33,16 @@ pub enum Keys {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// Every core.
+    /// The CPU, on all its cores.
     Cpu {
-        /// The bytes that keys and vectors may take. Witnesses are apart from them.
+        /// The bytes that keys and vectors may take. Witnesses do not count against it.
         memory_limit: u64,
     },
     /// An NVIDIA GPU. It needs the `cuda` feature.
     Gpu {
-        /// Counted in the driver's order, which `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER` set.
+        /// The GPU's place in the driver's order, which `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER` set.
         number: u32,
-        /// The bytes to use, or all that are free.
+        /// The most bytes of the GPU's memory to use, or `None` for all that are free.
         memory_limit: Option<u64>,
     },
 }
@@ -71,7 +71,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// What it is about.
+    /// What the error is about.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
@@ -159,7 +159,7 @@ pub(crate) fn engine<B: Backend>(backend: B) -> Box<dyn Engine> {
 struct Loader<B: Backend> {
     loaded: Option<(KeyId, Key<B>)>,
     backend: B,
-    /// A key tells the witnesses that it has seen apart by this count.
+    /// Numbers the witnesses, since a loaded key tells those that it has seen apart by their numbers.
     witnesses_made: u64,
 }
 
@@ -250,7 +250,7 @@ impl<B: Backend> Engine for Loader<B> {
                     return Ok(proof);
                 }
                 Err(error @ Error { kind: ErrorKind::Key | ErrorKind::Rejected, .. }) => {
-                    // The copy of the key may be what is wrong.
+                    // The key is dropped, since its loaded copy may be what is wrong.
                     (self.loaded, last) = (None, Some(error));
                 }
                 Err(error) => return Err(error),

@@ -1,4 +1,5 @@
-//! The values of settings, as people type them. No error here quotes one, since it may be a secret.
+//! Parses the values of settings, as people type them. No error here quotes a value, since it may be a
+//! secret.
 
 use std::{
     env,
@@ -15,10 +16,10 @@ const QUOTES: [char; 7] = ['"', '\'', '`', '\u{201c}', '\u{201d}', '\u{2018}', '
 pub const UNEXPANDED: &str =
     "it holds a placeholder such as ${NAME}, which nothing has filled in: give the value itself";
 
-/// A smaller number with no unit was meant in another unit than bytes.
+/// The least size that may go without a unit. A smaller bare number was meant in another unit than bytes.
 const LEAST_BARE_BYTES: u64 = 1 << 20;
 
-/// Whether it has one of the program's variables being set, as in `MINER_API_INFO=...`.
+/// Whether the text sets one of the program's variables, as in `MINER_API_INFO=...`.
 fn has_assignment(text: &str) -> bool {
     text.match_indices('=').any(|(at, _)| {
         let name = text[..at].rsplit(|c: char| !c.is_ascii_uppercase() && c != '_').next();
@@ -26,7 +27,7 @@ fn has_assignment(text: &str) -> bool {
     })
 }
 
-/// Whether the whole of it is `$NAME`, `%NAME%`, `<NAME>` or `{{ NAME }}`.
+/// Whether the whole text is `$NAME`, `%NAME%`, `<NAME>` or `{{ NAME }}`.
 pub fn is_placeholder(text: &str) -> bool {
     let is_variable = |name: &str| {
         name.starts_with(|c: char| !c.is_ascii_digit())
@@ -37,7 +38,8 @@ pub fn is_placeholder(text: &str) -> bool {
         || within("<", ">").or(within("{{", "}}")).is_some()
 }
 
-/// Text without the space around it, unless it still has what a shell or a template was to take out.
+/// Trims a setting's text. Fails if it still has what a shell or a template was to take out: quotes, a
+/// variable's name or a placeholder.
 pub fn text(text: &str) -> Result<String> {
     let text = text.trim();
     ensure!(
@@ -52,7 +54,7 @@ pub fn text(text: &str) -> Result<String> {
     Ok(text.into())
 }
 
-/// A path, in which a leading `~` is the home folder. One that looks like a slip must exist.
+/// Parses a path, in which a leading `~` is the home folder. A path that looks like a slip must exist.
 pub fn path(given: OsString) -> Result<PathBuf> {
     let given = PathBuf::from(given);
     let Some(written) = given.to_str() else { return Ok(given) };
@@ -77,7 +79,8 @@ fn path_text(written: &str) -> Result<String> {
     Ok(text)
 }
 
-/// A size with its unit. A large number may go without, as Kubernetes gives a container's limit in bytes.
+/// Parses a size with its unit. A large number may go without, as Kubernetes gives a container's limit
+/// in bytes.
 pub fn size(written: &str) -> Result<ByteSize> {
     let text = text(written)?;
     let size: ByteSize = text
