@@ -194,6 +194,13 @@ fn it_waits_for_lotus_and_goes_on_from_the_part_that_lotus_has_left() {
     folder.assert_whole();
     assert_eq!(bytes_asked(&gateway), key.len() - key.len() / 16 * 12);
 
+    // A crash just before the rename leaves the whole file, with no trailer.
+    fs::rename(folder.path("params"), folder.path("params.download")).unwrap();
+    let before = bytes_asked(&gateway);
+    stdout(&mut folder.fetch(&gateway));
+    folder.assert_whole();
+    assert_eq!(bytes_asked(&gateway), before);
+
     // Lotus also saves an error's text, and then appends to it.
     fs::write(folder.path("params"), [b"Bad gateway", &key[11..key.len() / 2]].concat()).unwrap();
     assert!(exits(0, &mut folder.fetch(&gateway)).contains("starting over"));

@@ -20,6 +20,7 @@ use std::{
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use parking_lot::Mutex;
+use rustix::fs::{Access, access};
 use tracing::{info, warn};
 
 use super::gateway::{Gateway, GatewayError, Transfer, UNKNOWN};
@@ -29,6 +30,8 @@ use crate::{
 };
 
 const HEADER: &str = "proofd download 1";
+/// Enough for the trailer of a file of 4 TiB.
+const MOST_TRAILER_BYTES: u64 = 66 << 10;
 const EXTENSIONS: [&str; 2] = ["download", "download2"];
 
 pub struct Download<'a> {
@@ -54,7 +57,7 @@ impl<'a> Download<'a> {
         let (size, target) = (gateway.size(&listed.cid)?, link_target(&item.path));
         let [path, second] = EXTENSIONS.map(|extension| target.with_added_extension(extension));
         let download = Self { item, listed, size, target, path };
-        let is_own = |file: File| download.marks(&file).is_some();
+        let is_own = |file: File| download.marks(&file).is_some() || download.bare_bytes(&file) > 0;
         match length(&download.path) == 0 || File::open(&download.path).is_ok_and(is_own) {
             true => Ok(download),
             false => Ok(Self { path: second, ..download }),
@@ -69,8 +72,20 @@ impl<'a> Download<'a> {
     /// Lotus's fetcher appends to a file that has its final name from the start.
     fn inherited_bytes(&self) -> u64 {
         let is_start = |&bytes: &u64| bytes < self.size && self.size != UNKNOWN;
-        let left = Some(length(&self.target)).filter(is_start);
-        left.filter(|_| length(&self.path) == 0).unwrap_or(0)
+        let can_continue =
+            length(&self.path) == 0 && access(&self.target, Access::WRITE_OK).is_ok();
+        Some(length(&self.target)).filter(is_start).filter(|_| can_continue).unwrap_or(0)
+    }
+
+    /// The length of a partial file that has no trailer, and so holds the file's first bytes. A crash
+    /// leaves one just after taking over Lotus's file, or just before the whole file is renamed.
+    fn bare_bytes(&self, file: &File) -> u64 {
+        let bytes = file.metadata().map_or(0, |meta| meta.len());
+        let start = bytes.saturating_sub(MOST_TRAILER_BYTES);
+        let mut end = vec![0; (bytes - start) as usize];
+        let is_bare = file.read_exact_at(&mut end, start).is_ok()
+            && memchr::memmem::find(&end, HEADER.as_bytes()).is_none();
+        if is_bare && bytes <= self.size && self.size != UNKNOWN { bytes } else { 0 }
     }
 
     /// The disk space that the download still needs, or 0 if its size is unknown.
@@ -118,25 +133,19 @@ impl<'a> Download<'a> {
 
     /// Opens the partial file, taking over any start of it that another fetcher has left.
     fn open(&self) -> Result<File> {
-        let (inherited, mut options) = (self.inherited_bytes(), File::options());
-        options.read(true).write(true);
-        if inherited >= self.piece_bytes()
-            && let Ok(file) = options.open(&self.target)
-        {
+        let inherited = self.inherited_bytes();
+        if inherited >= self.piece_bytes() {
             info!("going on from the {} in {}", ByteSize(inherited), self.target.display());
             fs::rename(&self.target, &self.path)?;
-            self.start(&file, inherited)?;
-            return Ok(file);
-        }
-        if let Some(damage) = self.item.damage.as_ref().filter(|_| self.target.exists()) {
+        } else if let Some(damage) = self.item.damage.as_ref().filter(|_| self.target.exists()) {
             warn!("replacing {}, since {damage}", self.item.path.display());
         }
-        Ok(options.create(true).truncate(false).open(&self.path)?)
+        Ok(File::options().read(true).write(true).create(true).truncate(false).open(&self.path)?)
     }
 
     /// The pieces that the file lacks.
     fn lacking(&self, file: &File) -> Result<Vec<u64>> {
-        let marks = self.marks(file).map_or_else(|| self.start(file, 0), Ok)?;
+        let marks = self.marks(file).map_or_else(|| self.start(file, self.bare_bytes(file)), Ok)?;
         Ok((0..self.pieces()).filter(|&piece| marks[piece as usize] != 1).collect())
     }
 

@@ -33,7 +33,9 @@ fn from_any<T>(gateways: &mut [Gateway], get: impl Fn(&Gateway) -> Result<T>) ->
 /// proofd's other fetches out until the returned file is dropped.
 pub fn lock_folder(dir: &Path) -> Result<File> {
     fs::create_dir_all(dir.join(OWN_FOLDER))?;
-    let lock = File::create(dir.join(OWN_FOLDER).join("fetch.lock"))?;
+    // Another user's file can be locked too, except on NFS.
+    let path = dir.join(OWN_FOLDER).join("fetch.lock");
+    let lock = File::create(&path).or_else(|error| File::open(&path).map_err(|_| error))?;
     if lock.try_lock().is_err() {
         info!("waiting for another fetch into {}", dir.display());
         lock.lock()?;
