@@ -27,6 +27,7 @@ use crate::{
     filecoin::{Kind, SectorSize},
     hardware::Hardware,
     keys::upstream_folder,
+    values,
 };
 
 /// Where root puts the keys on a machine that has none of Lotus's.
@@ -110,8 +111,8 @@ impl Args {
             let data_dir = if unit.is_some() { unit::DATA_DIR } else { "proofd-data" };
             draft.set_path("data_dir", &path::absolute(data_dir)?)?;
         }
-        if self.dev_params {
-            draft.set("dev_params", true.into());
+        if self.dev_params || draft.has("dev_params") {
+            draft.set("dev_params", self.dev_params.into());
         }
         // The unit has sockets of its own.
         if self.software == Software::Curio && unit.is_none() && !draft.has("grpc_listen") {
@@ -156,6 +157,7 @@ impl Args {
         let group = unit.as_ref().map(Unit::group).transpose()?;
         // A file that cannot be written is reported before hours go to the keys.
         drop(draft.stage(group)?);
+        unit.as_ref().map(Unit::make_data_dir).transpose()?;
         // The service's user, and Lotus's, must be able to read the keys.
         umask(Mode::from_raw_mode(0o022));
         let keys = KeySet::new(&self)?;
@@ -164,7 +166,7 @@ impl Args {
         keys.check_disk()?;
 
         announce(2, "Checking the GPUs");
-        let data_dir = Path::new(draft.text("data_dir").unwrap_or_default());
+        let data_dir = &values::path(draft.text("data_dir").unwrap_or_default().into())?;
         let has_gpus = doctor::check_devices(&self.hardware, self.dev_params, data_dir)?;
         let is_full_size = matches!(self.sector_size, SectorSize::GiB32 | SectorSize::GiB64);
         if is_full_size && !has_gpus && !self.hardware.is_cpu_chosen() {
@@ -190,8 +192,7 @@ impl Args {
         if let Some(unit) = &unit {
             unit.start_with(&path)?;
         }
-        let service =
-            recipes::Installation { settings: &path, draft: &draft, is_unit: unit.is_some() };
+        let service = recipes::Installation { settings: &path, draft: &draft, unit: unit.as_ref() };
         output::line(self.software.recipe(&self.kind, &service)?)?;
         if self.dev_params {
             output::line(

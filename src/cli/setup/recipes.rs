@@ -6,7 +6,10 @@ use anyhow::Result;
 use clap::ValueEnum;
 use toml_edit::Value;
 
-use super::file::Draft;
+use super::{
+    file::Draft,
+    unit::{GRPC_SOCKET, HTTP_SOCKET, Unit},
+};
 use crate::filecoin::Kind;
 
 pub const GRPC_ADDRESS: &str = "127.0.0.1:9820";
@@ -24,21 +27,23 @@ pub enum Software {
 pub struct Installation<'a> {
     pub settings: &'a Path,
     pub draft: &'a Draft,
-    /// Whether systemd runs the service, and holds its sockets.
-    pub is_unit: bool,
+    /// The systemd unit that runs the service, whose sockets then have the addresses.
+    pub unit: Option<&'a Unit>,
 }
 
 impl Installation<'_> {
     /// The address at which a program on this machine reaches one of the service's listeners.
-    fn address(&self, setting: &str, default: &str) -> String {
-        let given =
-            self.draft.text(setting).filter(|it| !self.is_unit && !it.starts_with("systemd:"));
-        given.unwrap_or(default).replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+    fn address(&self, setting: &str, socket: &str, default: &str) -> String {
+        let in_file =
+            || self.draft.text(setting).filter(|it| !it.starts_with("systemd:")).map(Into::into);
+        let given: Option<String> = self.unit.map_or_else(in_file, |unit| unit.address(socket));
+        let address = given.as_deref().unwrap_or(default);
+        address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
     }
 
     fn url(&self) -> String {
         let scheme = if self.draft.has("tls_cert") { "https" } else { "http" };
-        format!("{scheme}://{}", self.address("listen", HTTP_ADDRESS))
+        format!("{scheme}://{}", self.address("listen", HTTP_SOCKET, HTTP_ADDRESS))
     }
 
     fn has_tokens(&self) -> bool {
@@ -47,7 +52,7 @@ impl Installation<'_> {
 }
 
 fn curio(kinds: &[Kind], service: &Installation) -> String {
-    let address = Value::from(service.address("grpc_listen", GRPC_ADDRESS));
+    let address = Value::from(service.address("grpc_listen", GRPC_SOCKET, GRPC_ADDRESS));
     let mut recipe = format!(
         "\
 Add this to the configuration of the Curio node on this machine, and restart the node:
@@ -79,7 +84,7 @@ fn lotus(kinds: &[Kind], service: &Installation) -> String {
     let [sealing, window, winning] =
         [has(Kind::Porep) || has(Kind::Snap), has(Kind::WindowPost), has(Kind::WinningPost)];
     let url = service.url();
-    let worker = match service.is_unit {
+    let worker = match service.unit.is_some() {
         true => format!(
             "\
 Put this in /etc/proofd-lotus.toml, which only root should be able to read. The first value is
@@ -160,7 +165,7 @@ curl '{url}/proofs/ID?wait=60'"
 
 impl Software {
     pub fn recipe(self, kinds: &[Kind], service: &Installation) -> Result<String> {
-        let start = match service.is_unit {
+        let start = match service.unit.is_some() {
             true => "proofd.service is running, and `proofd status` shows it.".into(),
             false => format!(
                 "Start the service:\n\nproofd serve --config {}",

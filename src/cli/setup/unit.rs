@@ -16,6 +16,8 @@ use rustix::{
 use crate::cli::settings::SYSTEM_PATH;
 
 const NAME: &str = "proofd.service";
+pub const HTTP_SOCKET: &str = "proofd-http.socket";
+pub const GRPC_SOCKET: &str = "proofd-grpc.socket";
 /// The data folder that the unit's command line names.
 pub const DATA_DIR: &str = "/var/lib/proofd";
 
@@ -45,8 +47,24 @@ impl Unit {
         property("User").ok().filter(|user| !user.is_empty()).map(|user| Self { user })
     }
 
+    /// The first address of one of the service's socket units, in the form that `--grpc-listen` takes.
+    pub fn address(&self, socket: &str) -> Option<String> {
+        let listed = ask("systemctl", &["show", "--value", "--property", "Listen", socket]).ok()?;
+        let address = listed.lines().next()?.strip_suffix(" (Stream)")?;
+        Some(format!("{}{address}", if address.starts_with('/') { "unix://" } else { "" }))
+    }
+
     pub fn group(&self) -> Result<u32> {
         Ok(ask("id", &["-g", &self.user])?.parse()?)
+    }
+
+    /// Makes the data folder as the unit's first start would, since the service's user cannot.
+    pub fn make_data_dir(&self) -> Result<()> {
+        if !Path::new(DATA_DIR).exists() {
+            let group = self.group()?.to_string();
+            ask("install", &["-d", "-m", "700", "-o", &self.user, "-g", &group, DATA_DIR])?;
+        }
+        Ok(())
     }
 
     /// A command that runs as the service does, so that it meets the same permissions.
@@ -59,7 +77,7 @@ impl Unit {
     /// Starts the service, now and at each boot. A service that has run since before the settings file
     /// was written is restarted.
     pub fn start_with(&self, settings: &Path) -> Result<()> {
-        ask("systemctl", &["enable", NAME])?;
+        ask("systemctl", &["enable", HTTP_SOCKET, GRPC_SOCKET, NAME])?;
         let started = Duration::from_micros(property("ExecMainStartTimestampMonotonic")?.parse()?);
         let service_age =
             Duration::try_from(clock_gettime(ClockId::Monotonic))?.saturating_sub(started);
