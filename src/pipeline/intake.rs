@@ -106,9 +106,18 @@ pub struct Intake {
 impl Intake {
     /// An empty body, to which an upload's bytes are appended as they arrive.
     pub fn new_body(&self, kind_of_head: KindOfHead) -> Arriving {
-        let places = (self.queue.store.spool.clone(), &self.admission.bodies);
         // A fleet keeps no request in the spool, so there is no need to depend on its disk.
-        let avoids_spool = self.queue.has_other_replicas();
+        self.arriving(kind_of_head, self.queue.has_other_replicas())
+    }
+
+    /// An empty body for a message that is not JSON. The store keeps the request as JSON, so the message
+    /// goes to the spool only if the memory has no room for it.
+    pub fn new_message(&self, kind_of_head: KindOfHead) -> Arriving {
+        self.arriving(kind_of_head, true)
+    }
+
+    fn arriving(&self, kind_of_head: KindOfHead, avoids_spool: bool) -> Arriving {
+        let places = (self.queue.store.spool.clone(), &self.admission.bodies);
         Arriving::new(places, avoids_spool, kind_of_head, self.runner.expect_job())
     }
 

@@ -243,11 +243,11 @@ pub async fn receive(
 ) -> Result<(Submission, UploadPermit), ApiError> {
     let (body, format) = match method {
         Method::Submit => (
-            intake.new_body(kind_of_submit_head),
+            intake.new_message(kind_of_submit_head),
             Format::Other(|message, remarks| parse(Method::Submit, message, remarks)),
         ),
         Method::Prove => (
-            intake.new_body(kind_of_prove_head),
+            intake.new_message(kind_of_prove_head),
             Format::Other(|message, remarks| parse(Method::Prove, message, remarks)),
         ),
     };
