@@ -73,6 +73,8 @@ pub struct Listener {
     pub url: String,
     /// Whether only this machine can reach the listener.
     pub is_local: bool,
+    /// Whether systemd holds the socket, so that a connection which this process leaves waits for the next.
+    pub outlives_process: bool,
     socket: Socket,
 }
 
@@ -189,9 +191,16 @@ impl Listener {
             _ => bind_tcp(address)?.into(),
         };
         rustix::io::ioctl_fionbio(&socket, true)?;
+        let outlives_process = address.starts_with("systemd:");
         if socket_domain(&socket)? == AddressFamily::UNIX {
             let socket = Socket::Unix(socket.into());
-            return Ok(Self { protocol, url: address.into(), is_local: true, socket });
+            return Ok(Self {
+                protocol,
+                url: address.into(),
+                is_local: true,
+                outlives_process,
+                socket,
+            });
         }
         let (socket, tls) =
             (TcpListener::from(socket), tls.map(|tls| ListenerTls::new(protocol, tls)));
@@ -201,6 +210,7 @@ impl Listener {
             protocol,
             url: format!("{scheme}://{bound}"),
             is_local,
+            outlives_process,
             socket: Socket::Tcp(socket, tls),
         })
     }

@@ -37,6 +37,10 @@ use crate::{
 /// How long a stopping service leaves for its answers about jobs that have just ended.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
+/// For this long before a drain runs out, calls on systemd's sockets are left to the next process. The
+/// stop would cut off a WinningPoSt that was taken then, and Curio tries one only once.
+const HAND_OVER_TIME: Duration = Duration::from_secs(3);
+
 /// The size of tokio's blocking pool. Each thread has a heap that keeps some of what it has freed, so
 /// the default of 512 could outgrow a small memory budget.
 const BLOCKING_THREADS: usize = 48;
@@ -309,7 +313,8 @@ impl Args {
         println!("{LISTENING}{}", listeners[0].url);
         let (stop, connections) =
             (CancellationToken::new(), self.access.connection_limits(job_bytes));
-        let credentials = self.access.credentials(&listeners)?;
+        let (credentials, hand_over) = (self.access.credentials(&listeners)?, stop.child_token());
+        let has_successor = listeners.iter().any(|listener| listener.outlives_process);
         let servers = listeners.into_iter().map(|listener| {
             let (service, uploads) = (service.clone(), uploads.clone());
             let tokens = credentials.tokens(listener.protocol);
@@ -320,6 +325,7 @@ impl Args {
                 }
                 Protocol::Grpc => grpc::router(service, tokens, uploads),
             };
+            let stop = if listener.outlives_process { &hand_over } else { &stop };
             listener.serve(router, connections, stop.clone())
         });
         let servers = tokio::spawn(try_join_all(servers));
@@ -345,9 +351,18 @@ impl Args {
             sleep_while_serving(&servers).await;
             service.drain().await;
         };
+        let run_out = async {
+            let last = HAND_OVER_TIME.min(self.drain_timeout / 2);
+            sleep(self.drain_timeout - last).await;
+            if has_successor {
+                hand_over.cancel();
+                info!("further calls wait in systemd's socket for the next start");
+            }
+            sleep(last).await;
+        };
         tokio::select! {
             () = drain => {}
-            () = sleep(self.drain_timeout) => warn!("the running jobs will start over"),
+            () = run_out => warn!("the running jobs will start over"),
             name = signalled() => info!("stopping at once on a further {name}"),
         }
         service.leave().await;

@@ -5,7 +5,11 @@ use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
     os::fd::OwnedFd,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     thread,
 };
 
@@ -65,16 +69,44 @@ fn a_drain_leaves_waiting_sealing_for_the_next_start() {
     server.await_running(&sealing[3]);
 }
 
+/// A service that gets its socket as systemd passes one.
+fn on_socket(socket: &TcpListener, service: &Command, data: &Arc<TempDir>) -> Server {
+    let pass =
+        "export LISTEN_PID=$$ LISTEN_FDS=1 LISTEN_FDNAMES=http; exec 3<&0 </dev/null 2>>\"$LOG\"";
+    let mut command = in_shell(pass, service);
+    command.arg("--listen=systemd:http").stdin(OwnedFd::from(socket.try_clone().unwrap()));
+    Server::in_folder(command.env("LOG", data.path().join("log")), data.clone())
+}
+
+#[test]
+fn a_post_that_comes_as_a_drain_runs_out_is_left_to_the_next_process() {
+    let ((keys, stall), data) = (stalled_keys(), Arc::new(TempDir::new().unwrap()));
+    let (socket, post) = (TcpListener::bind("127.0.0.1:0").unwrap(), sample("--kind window_post"));
+    let mut service = serve(keys.path(), &["--dev-params", "--drain-timeout=4s"]);
+    service.env("PROOFD_LOG", "info");
+    let mut first = on_socket(&socket, &service, &data);
+    first.await_running(&first.post(&post));
+    first.signal("TERM");
+    until(|| fs::read_to_string(data.path().join("log")).unwrap().contains("further calls wait"));
+
+    let (mut late, body) = (TcpStream::connect(first.address()).unwrap(), post.to_string());
+    let head =
+        format!("POST /proofs HTTP/1.1\r\nConnection: close\r\nContent-Length: {}", body.len());
+    write!(late, "{head}\r\n\r\n{body}").unwrap();
+    assert!(first.process.wait().unwrap().success());
+    assert_eq!(first.spooled(), 1);
+
+    drop(stall);
+    let (_next, mut answer) = (on_socket(&socket, &service, &data), String::new());
+    late.read_to_string(&mut answer).unwrap();
+    assert!(answer.starts_with("HTTP/1.1 202"), "{answer}");
+}
+
 #[test]
 fn with_a_socket_from_systemd_a_restart_refuses_no_connection() {
     let (socket, data) = (TcpListener::bind("127.0.0.1:0").unwrap(), TempDir::new().unwrap());
-    let (address, data) = (socket.local_addr().unwrap(), std::sync::Arc::new(data));
-    let start = || {
-        let pass = "export LISTEN_PID=$$ LISTEN_FDS=1 LISTEN_FDNAMES=http; exec 3<&0 </dev/null";
-        let mut command = in_shell(pass, &serve(&PARAMS, &["--listen=systemd:http"]));
-        command.stdin(OwnedFd::from(socket.try_clone().unwrap()));
-        Server::in_folder(&mut command, data.clone())
-    };
+    let (address, data) = (socket.local_addr().unwrap(), Arc::new(data));
+    let start = || on_socket(&socket, &serve(&PARAMS, &[]), &data);
     let (mut server, done) = (start(), AtomicBool::new(false));
     assert_eq!(server.url, format!("http://{address}"));
     let ask = || {
