@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, default_value_t = 125, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     replicas: u16,
 
-    /// Of each replica
+    /// How many GPUs each replica has
     #[arg(long, default_value_t = 8, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     gpus: u16,
 

@@ -167,7 +167,8 @@ impl Cancel {
     /// running job starts none of them.
     fn matching(&self, client: &Client) -> Result<Vec<Uuid>> {
         let mut ids = Vec::new();
-        for status in [JobStatus::Queued, JobStatus::Running] {
+        // A job may move either way between two lists.
+        for status in [JobStatus::Queued, JobStatus::Running, JobStatus::Queued] {
             if self.filters.status.is_none_or(|asked| asked == status) {
                 let filters = Filters { status: Some(status), ..self.filters.clone() };
                 let found = filters.find(client, usize::MAX)?.into_iter().map(|job| job.id);

@@ -186,13 +186,13 @@ impl Client {
     }
 
     /// Submits a request as a new job, and returns the job once it has ended. Gives up as soon as the
-    /// job waits for its key, or if it waits for any other dependency after `patience` has passed.
+    /// job waits for its key, or if it is waiting for any other dependency `patience` after it first did.
     pub fn prove_or_give_up(&self, request: &[u8], patience: Duration) -> Result<Job, Error> {
-        let (mut seen, start) = (self.post(request, None, UPLOAD_TIME)?, Instant::now());
+        let (mut seen, mut first_wait) = (self.post(request, None, UPLOAD_TIME)?, None);
         while !seen.has_ended() {
             let is_keyless = seen.waiting_for.as_ref().is_some_and(WaitingFor::is_key);
-            if let Some(trouble) =
-                seen.trouble().filter(|_| is_keyless || start.elapsed() > patience)
+            if let Some(trouble) = seen.trouble()
+                && (is_keyless || first_wait.get_or_insert_with(Instant::now).elapsed() > patience)
             {
                 return Err(trouble.into());
             }

@@ -127,7 +127,7 @@ impl Metrics {
             ("jobs_queued", "Jobs that wait for admission", status.queued as u64),
             (
                 "jobs_stranded",
-                "Those that no prover can take",
+                "Waiting jobs that no prover can take",
                 status.stranded.values().sum::<usize>() as u64,
             ),
             ("jobs_running", "Jobs that run in this process", status.running as u64),
@@ -142,7 +142,7 @@ impl Metrics {
                 status.volatile_posts as u64,
             ),
             ("job_budget_bytes", "The host memory that jobs share", status.job_budget_bytes),
-            ("job_used_bytes", "How much of that is taken", status.job_used_bytes),
+            ("job_used_bytes", "The host memory that jobs have taken", status.job_used_bytes),
             (
                 "host_bytes",
                 "The host memory in use, workers included",
@@ -169,15 +169,27 @@ impl Metrics {
                 others.get_or_create(&labels).set(bytes as i64);
             }
         }
-        now.register("prover_busy_seconds", "Time spent proving", busy);
-        now.register("prover_uploaded_bytes", "Copied from the host to its device", uploaded);
-        now.register("prover_restarts", "Workers that it has lost", restarts);
-        now.register("prover_ready", "Whether it is in service, with its keys preloaded", ready);
-        now.register("prover_canary_failing", "Whether its last sample WinningPoSt failed", canary);
-        now.register("prover_others_bytes", "What other programs hold of its GPU", others);
+        now.register("prover_busy_seconds", "A prover's time in tasks", busy);
+        now.register(
+            "prover_uploaded_bytes",
+            "Bytes copied from the host to a prover's device",
+            uploaded,
+        );
+        now.register("prover_restarts", "Workers that a prover has lost", restarts);
+        now.register(
+            "prover_ready",
+            "Whether a prover is in service, with its keys preloaded",
+            ready,
+        );
+        now.register(
+            "prover_canary_failing",
+            "Whether a prover's last sample WinningPoSt failed",
+            canary,
+        );
+        now.register("prover_others_bytes", "What other programs hold of a prover's GPU", others);
         now.register(
             "backend",
-            "What it proves on",
+            "What the service proves on",
             Info::new(vec![("backend", status.backend.clone())]),
         );
 

@@ -97,7 +97,7 @@ fn bash_completes_commands_and_values() {
         );
         stdout(Command::new("bash").args(["-c", &script, env!("CARGO_BIN_EXE_proofd")]))
     };
-    assert_eq!(complete("s"), "serve sample\n");
+    assert_eq!(complete("s"), "setup serve status sample\n");
     assert_eq!(complete("params fetch --sector-size 3"), "32GiB\n");
 }
 

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Whether the service is up
-#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "It is", body = str)))]
+#[utoipa::path(get, path = "/healthz", responses((status = 200, description = "The service is up", body = str)))]
 pub async fn health() -> &'static str {
     "ok\n"
 }
@@ -61,9 +61,9 @@ impl TryFrom<Question> for ReadyFor {
     path = "/readyz",
     params(Question),
     responses(
-        (status = 200, description = "It does", body = str),
+        (status = 200, description = "Such a job would start without delay", body = str),
         (status = 400, description = "A parameter cannot be read", body = Problem, content_type = "application/problem+json"),
-        (status = 503, description = "It is stopping or preloading, a disk or the database has a fault, or it has no prover or no key", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "The service is stopping or preloading, a disk or the database has a fault, or it has no prover or no key", body = Problem, content_type = "application/problem+json"),
     )
 )]
 pub async fn ready(

@@ -104,6 +104,7 @@ pub struct Wait {
         (status = 200, description = "The job", body = Job),
         (status = 400, description = "`wait` is not a number of seconds", body = Problem, content_type = "application/problem+json"),
         (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "The store has a fault", body = Problem, content_type = "application/problem+json"),
     )
 )]
 pub async fn read(
@@ -132,7 +133,7 @@ pub async fn read(
     responses(
         (status = 200, description = "The job, which has ended", body = Job),
         (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
-        (status = 503, description = "The service is stopping, or cannot store the job's end", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "The store has a fault, so the job's end cannot be stored", body = Problem, content_type = "application/problem+json"),
     )
 )]
 pub async fn cancel(
@@ -153,6 +154,7 @@ pub async fn cancel(
     responses(
         (status = 200, description = "The events", body = str, content_type = "text/event-stream"),
         (status = 404, description = "There is no such job", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "The store has a fault", body = Problem, content_type = "application/problem+json"),
     )
 )]
 pub async fn events(
@@ -255,6 +257,7 @@ pub struct Page {
     responses(
         (status = 200, description = "A page of jobs", body = Page),
         (status = 400, description = "A parameter cannot be read", body = Problem, content_type = "application/problem+json"),
+        (status = 503, description = "The store has a fault", body = Problem, content_type = "application/problem+json"),
     )
 )]
 pub async fn list(
