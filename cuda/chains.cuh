@@ -24,7 +24,9 @@
 #include "sort.cuh"
 
 // How many blocks a multiprocessor runs at once, and each thread's registers. They leave room for a
-// block of a sort. With three blocks, registers spill, which costs a quarter.
+// block of a sort, which saves 31 of 439 ms in a dense MSM of 2^27 on an H200. With three blocks,
+// registers spill, which costs a quarter. After a change, read `nvcc -Xptxas -v`: `add_chains_g1`
+// spills 8 bytes, and 80 bytes of reloads cost a tenth of the MSM.
 constexpr u32 CHAIN_BLOCKS = 2, CHAIN_REGISTERS = 192;
 
 // A link is the point of a chain's next entry, with NEW_BUCKET and NEW_ROW if it starts those. Past

@@ -1,5 +1,10 @@
 // Linear maps of a list of G1 points, which derive one key from another. Each takes seconds, so it
-// comes in many launches, whose threads count on from `start`.
+// comes in many launches, whose threads count on from `start`. On an H200, the longest launch takes
+// 75 ms.
+//
+// An NTT of 2^27 points takes 11 multiples for every point, and runs close to the arithmetic limit,
+// so a large gain needs fewer products. By their count, ladders in affine form with batched
+// inversions would save up to a quarter of its time, and a split radix 7%.
 #pragma once
 
 #include "ladder.cuh"
