@@ -82,7 +82,8 @@ pub struct Replica {
     pub provers: Vec<ProverStatus>,
 }
 
-/// Reads a size from `/proc/PID/status`, such as `VmRSS:`, in bytes.
+/// Reads a size from `/proc/PID/status`, such as `VmRSS:`, in bytes. The `procfs` crate gives no size
+/// unless the file has every field of Linux's own, which a sandbox's kernel may omit.
 fn process_bytes(pid: u32, field: &str) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;

@@ -3,6 +3,10 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
+use multiaddr::{
+    Multiaddr,
+    Protocol::{Dns, Dns4, Dns6, Https, Ip4, Ip6, Tcp, Tls, Wss},
+};
 use ureq::http::{HeaderValue, Uri};
 use url::{Host, Url};
 
@@ -52,19 +56,20 @@ fn base_url(address: &str) -> Result<String> {
             _ => bail!("its URL's scheme is not http, https, ws or wss"),
         };
     }
-    let parts: Vec<&str> = address.split('/').collect();
-    let ["", family @ ("ip4" | "ip6" | "dns" | "dns4" | "dns6"), host, "tcp", port, above @ ..] =
-        &parts[..]
-    else {
-        bail!("its address is neither a URL nor a multiaddress such as /ip4/10.0.0.1/tcp/2345/http")
+    const NEITHER: &str =
+        "its address is neither a URL nor a multiaddress such as /ip4/10.0.0.1/tcp/2345/http";
+    let address: Multiaddr = address.trim_end_matches('/').parse().context(NEITHER)?;
+    let [host, Tcp(port), above @ ..] = &address.iter().collect::<Vec<_>>()[..] else {
+        bail!(NEITHER)
     };
-    let port: u16 = port.parse().context("its port is not a number below 65536")?;
-    let is_tls = above.iter().any(|protocol| ["tls", "wss", "https"].contains(protocol));
-    let scheme = if is_tls { "https" } else { "http" };
-    Ok(match *family {
-        "ip6" => format!("{scheme}://[{host}]:{port}"),
-        _ => format!("{scheme}://{host}:{port}"),
-    })
+    let host = match host {
+        Ip4(ip) => ip.to_string(),
+        Ip6(ip) => format!("[{ip}]"),
+        Dns(name) | Dns4(name) | Dns6(name) => name.to_string(),
+        _ => bail!(NEITHER),
+    };
+    let is_tls = above.iter().any(|protocol| matches!(protocol, Tls | Wss(_) | Https));
+    Ok(format!("{}://{host}:{port}", if is_tls { "https" } else { "http" }))
 }
 
 /// Parses `TOKEN:ADDRESS`, or the first of several with commas between them. No error quotes the text.
@@ -95,6 +100,7 @@ mod tests {
         let cases = [
             ("/ip4/10.0.0.1/tcp/2345/http", "http://10.0.0.1:2345"),
             ("/ip4/10.0.0.1/tcp/2345\n", "http://10.0.0.1:2345"),
+            ("/ip4/10.0.0.1/tcp/2345/http/", "http://10.0.0.1:2345"),
             ("/ip6/::1/tcp/2345/http", "http://[::1]:2345"),
             ("/dns/miner.example/tcp/443/wss", "https://miner.example:443"),
             ("/dns4/miner.example/tcp/443/tls/ws", "https://miner.example:443"),
@@ -145,7 +151,7 @@ mod tests {
             ("/ip6/::1/tcp/2345/http", "no token"),
             ("http://miner.example:2345", "no token"),
             ("secret:10.0.0.1:2345", "neither a URL nor a multiaddress"),
-            ("secret:/ip4/10.0.0.1/tcp/70000", "its port"),
+            ("secret:/ip4/10.0.0.1/tcp/70000", "number too large"),
             ("secret:ftp://miner.example", "scheme"),
             ("secret:/dns/a b/tcp/1", "its address is not valid"),
             ("secret\n.:/ip4/10.0.0.1/tcp/1", "control character"),
