@@ -1,5 +1,7 @@
 //! `proofd jobs` and `proofd cancel`
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, anyhow};
 use clap::ArgGroup;
 use uuid::Uuid;
@@ -72,12 +74,9 @@ impl Filters {
     }
 }
 
+/// The flags that `jobs` and `cancel` share.
 #[derive(clap::Args)]
-pub struct List {
-    /// The most jobs to show
-    #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    limit: u32,
-
+struct Query {
     /// Print an array of jobs as the API shows them, in place of a table
     #[arg(long)]
     json: bool,
@@ -87,6 +86,16 @@ pub struct List {
 
     #[command(flatten)]
     filters: Filters,
+}
+
+#[derive(clap::Args)]
+pub struct List {
+    /// The most jobs to show
+    #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+
+    #[command(flatten)]
+    query: Query,
 }
 
 const FILTERS: [&str; 7] = [
@@ -106,15 +115,8 @@ pub struct Cancel {
     #[arg(value_name = "ID", conflicts_with_all = FILTERS)]
     ids: Vec<Uuid>,
 
-    /// Print an array of jobs as the API shows them, in place of a table
-    #[arg(long)]
-    json: bool,
-
     #[command(flatten)]
-    remote: Remote,
-
-    #[command(flatten)]
-    filters: Filters,
+    query: Query,
 }
 
 /// What a job is doing, or how it has ended.
@@ -158,7 +160,8 @@ fn print(jobs: &[Job], json: bool) -> Result<()> {
 
 impl List {
     pub fn run(self) -> Result<()> {
-        print(&self.filters.find(&self.remote.client()?, self.limit as usize)?, self.json)
+        let Query { json, remote, filters } = self.query;
+        print(&filters.find(&remote.client()?, self.limit as usize)?, json)
     }
 }
 
@@ -166,24 +169,24 @@ impl Cancel {
     /// The jobs that match the filters and have not ended. Queued jobs come first, so that cancelling a
     /// running job starts none of them.
     fn matching(&self, client: &Client) -> Result<Vec<Uuid>> {
-        let mut ids = Vec::new();
+        let (mut ids, mut seen) = (Vec::new(), HashSet::new());
         // A job may move either way between two lists.
         for status in [JobStatus::Queued, JobStatus::Running, JobStatus::Queued] {
-            if self.filters.status.is_none_or(|asked| asked == status) {
-                let filters = Filters { status: Some(status), ..self.filters.clone() };
+            if self.query.filters.status.is_none_or(|asked| asked == status) {
+                let filters = Filters { status: Some(status), ..self.query.filters.clone() };
                 let found = filters.find(client, usize::MAX)?.into_iter().map(|job| job.id);
-                let new: Vec<_> = found.filter(|id| !ids.contains(id)).collect();
-                ids.extend(new);
+                ids.extend(found.filter(|&id| seen.insert(id)));
             }
         }
         Ok(ids)
     }
 
     pub fn run(self) -> Result<()> {
-        if !matches!(self.filters.status, None | Some(JobStatus::Queued | JobStatus::Running)) {
+        if !matches!(self.query.filters.status, None | Some(JobStatus::Queued | JobStatus::Running))
+        {
             return Err(Exit::Usage.with(anyhow!("only a queued or running job can be cancelled")));
         }
-        let client = self.remote.client()?;
+        let client = self.query.remote.client()?;
         let ids = if self.ids.is_empty() { self.matching(&client)? } else { self.ids.clone() };
         let (mut ended, mut unknown) = (Vec::new(), Vec::new());
         let outcome = ids.iter().try_for_each(|&id| {
@@ -193,7 +196,7 @@ impl Cancel {
             }
             anyhow::Ok(())
         });
-        print(&ended, self.json)?;
+        print(&ended, self.query.json)?;
         match outcome {
             Ok(()) if !unknown.is_empty() => {
                 Err(Exit::Input.with(anyhow!("there is no job {}", unknown.join(", "))))
