@@ -29,7 +29,7 @@ pub struct Args {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "porep,snap,window_post,winning_post"
+        default_value = super::EVERY_KIND
     )]
     kind: Vec<Kind>,
 

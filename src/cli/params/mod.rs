@@ -26,6 +26,9 @@ use crate::{
     worker::WithBackend,
 };
 
+/// The default of a `--kind` that takes a list.
+pub const EVERY_KIND: &str = "porep,snap,window_post,winning_post";
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Download the network's keys. It resumes, and skips those that are sound
@@ -52,7 +55,7 @@ pub struct Generate {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "porep,snap,window_post,winning_post"
+        default_value = EVERY_KIND
     )]
     kind: Vec<Kind>,
 

@@ -47,7 +47,7 @@ pub struct Args {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "porep,snap,window_post,winning_post"
+        default_value = super::params::EVERY_KIND
     )]
     kind: Vec<Kind>,
 
