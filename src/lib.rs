@@ -11,6 +11,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#![cfg_attr(fuzzing, no_main)]
+
 // `docs/internals.md` has the modules' jobs, and the order in which they may use each other.
 mod api;
 mod backend;

@@ -5,13 +5,13 @@ use std::{
     io::{Read, Seek},
     path::Path,
     process::{Command, Stdio},
-    thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
+use wait_timeout::ChildExt;
 
 use crate::{
     backend::{Backend, Memory},
@@ -81,13 +81,9 @@ pub fn run(device: Device, data_dir: &Path) -> Result<Passed> {
         .stdout(Stdio::piped())
         .stderr(errors.try_clone()?)
         .spawn()?;
-    let start = Instant::now();
-    while child.try_wait()?.is_none() {
-        if start.elapsed() > TIME_LIMIT {
-            child.kill()?;
-            bail!("it gave no answer within {TIME_LIMIT:?}");
-        }
-        thread::sleep(Duration::from_millis(20));
+    if child.wait_timeout(TIME_LIMIT)?.is_none() {
+        child.kill()?;
+        bail!("it gave no answer within {TIME_LIMIT:?}");
     }
     let (ended, mut said) = (child.wait_with_output()?, String::new());
     errors.rewind().and_then(|()| errors.read_to_string(&mut said))?;

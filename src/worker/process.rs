@@ -8,8 +8,7 @@ use std::{
     },
     process::{Child, Command, Stdio},
     sync::Arc,
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow};
@@ -18,6 +17,7 @@ use rustix::{
     net::{RecvFlags, recv},
 };
 use serde::de::DeserializeOwned;
+use wait_timeout::ChildExt;
 
 use super::{
     channel,
@@ -125,14 +125,8 @@ impl Worker {
 
     /// Describes how the worker's process ended, if it ends within `patience`.
     fn ended(&mut self, patience: Duration) -> Option<String> {
-        let start = Instant::now();
-        loop {
-            match self.child.try_wait() {
-                Ok(Some(status)) => return Some(format!("the worker ended with {status}")),
-                _ if start.elapsed() >= patience => return None,
-                _ => thread::sleep(Duration::from_millis(20)),
-            }
-        }
+        let status = self.child.wait_timeout(patience).ok()??;
+        Some(format!("the worker ended with {status}"))
     }
 
     /// Kills the worker, and says whether it has gone within `patience`. Until it has, it holds its device's
