@@ -1,4 +1,9 @@
 //! The export of spans over OTLP, as the standard `OTEL_*` variables set it.
+//!
+//! OpenTelemetry's crates read most of those variables. This module reads the ones that they ignore: those that
+//! turn the export off, and those of TLS. The crates take TLS only on a builder for one protocol, with a client
+//! of our own for HTTP, and do not say which protocol or time limit they would choose. So those two are read
+//! here as well.
 
 use std::{env, time::Duration};
 
@@ -72,6 +77,15 @@ fn check_headers(list: &str) -> Result<()> {
     Ok(())
 }
 
+/// What the SDK makes of the variables, with this program's name if they give none.
+fn resource() -> Resource {
+    let detected = Resource::builder().build();
+    match detected.get(&"service.name".into()) {
+        Some(name) if !name.as_str().starts_with("unknown_service") => detected,
+        _ => Resource::builder().with_service_name("proofd").build(),
+    }
+}
+
 impl Export {
     /// Starts the export, if the variables name an endpoint. It runs on a thread of its own, and drops
     /// the spans that a slow collector leaves no room for. OpenTelemetry's crates warn of values that
@@ -112,13 +126,8 @@ impl Export {
             (SpanExporter::builder().with_http().with_http_client(client).build()?, None)
         };
 
-        let mut resource = Resource::builder();
-        let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
-        if variable("OTEL_SERVICE_NAME").is_none() && !attributes.contains("service.name=") {
-            resource = resource.with_service_name("proofd");
-        }
         let provider = SdkTracerProvider::builder()
-            .with_resource(resource.build())
+            .with_resource(resource())
             .with_batch_exporter(JobsAsServerSpans(exporter))
             .build();
         // Only a process that exports its spans names one as a job's parent.
