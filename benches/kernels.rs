@@ -4,6 +4,8 @@
 //! `cpu`, `cuda`, or `consumer` for the kernels of `--kernels consumer`. A fourth argument is the share
 //! of the scalars that are not zero: 0.69 in a derived PoRep's MSM over H.
 
+mod common;
+
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
@@ -16,6 +18,8 @@ use proofd::unstable::{Backend, Cpu, Demand, PointSource, Stay, Transform, twidd
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
+
+use self::common::{argument, start_log};
 
 /// About this `share` of them are not zero.
 fn random_scalars(count: usize, share: f64, seed: u64) -> Vec<Scalar> {
@@ -102,18 +106,11 @@ fn msm_in_g2(
 }
 
 fn main() -> Result<()> {
-    tracing_subscriber::fmt()
-        .with_env_filter(std::env::var("PROOFD_LOG").unwrap_or_default())
-        .with_ansi(false)
-        .init();
-    let arguments: Vec<String> =
-        std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    let argument =
-        |index: usize, default: &'static str| arguments.get(index).map_or(default, String::as_str);
+    start_log();
     let sizes = (argument(1, "14").parse()?, argument(2, "18").parse()?);
     let share = argument(3, "1").parse()?;
     ensure!((0.0..=1.0).contains(&share), "a share is from 0 to 1");
-    match argument(0, "cpu") {
+    match argument(0, "cpu").as_str() {
         "cpu" => sweep(Cpu::new(u64::MAX)?, sizes, share),
         #[cfg(feature = "cuda")]
         "cuda" => sweep(Cuda::new(Card::first()?)?, sizes, share),

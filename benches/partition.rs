@@ -5,6 +5,8 @@
 //! the MiB of working memory. The last run with data is marked for a profiler, so that
 //! `ncu --profile-from-start off` sees the kernels of exactly one partition.
 
+mod common;
+
 use std::{sync::Arc, time::Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -16,6 +18,8 @@ use proofd::unstable::{
     PointSource, ProofType, Request, Sample, SectorSize, Stay, twiddle_bytes,
 };
 use rayon::prelude::*;
+
+use self::common::{argument, start_log};
 
 const RUNS: usize = 3;
 
@@ -45,15 +49,8 @@ fn median(mut times: Vec<f64>) -> f64 {
 }
 
 fn main() -> Result<()> {
-    tracing_subscriber::fmt()
-        .with_env_filter(std::env::var("PROOFD_LOG").unwrap_or_default())
-        .with_ansi(false)
-        .init();
-    let arguments: Vec<String> =
-        std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    let argument =
-        |index: usize, default: &'static str| arguments.get(index).map_or(default, String::as_str);
-    let kind = Kind::from_str(argument(0, "porep"), true).map_err(|why| anyhow!(why))?;
+    start_log();
+    let kind = Kind::from_str(&argument(0, "porep"), true).map_err(|why| anyhow!(why))?;
     let circuit = Circuit { kind, size: SectorSize::GiB32 };
     let device = Cuda::new(Card::open(0, 0, Allotment::ALL, argument(1, "auto") == "consumer")?)?;
     println!("{}", device.describe());
