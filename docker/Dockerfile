@@ -1,6 +1,7 @@
-# Both bases are Debian, and the second is no older than the first.
+# Both bases are Debian, and the second is no older than the first. The first has Rust and a C++ compiler.
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG RUN_IMAGE=debian:bookworm-slim
+# Any image with /bin/micromamba, which installs CUDA's compiler from conda-forge.
 ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2.3.3
 
 FROM ${MICROMAMBA_IMAGE} AS micromamba

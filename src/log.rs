@@ -9,6 +9,7 @@ use std::{
 
 use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
+/// How many lines may wait for the log's reader. Later ones are dropped and counted.
 const BUFFERED_LINES: usize = 8192;
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 

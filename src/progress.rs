@@ -10,6 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+/// How often progress is logged when there is no terminal to show a bar on.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 fn styled(template: &str) -> ProgressBar {

@@ -9,11 +9,14 @@ from samples import Kind
 
 
 class Deployment(Enum):
+    # One service alone.
     SERVICE = auto()
     # One service with two provers, of which the second stays sound.
     PAIR = auto()
-    # Two replicas, of which the second stays sound.
+    # Two replicas on a PostgreSQL of the case's own, of which the second stays sound.
     FLEET = auto()
+    # The last three are a service with `lotus-worker`, `processor` or gRPC's `Prove`, under a
+    # stand-in for the provider's program, which is called the host.
     LOTUS = auto()
     PROCESSOR = auto()
     CURIO = auto()
@@ -29,6 +32,7 @@ class Dependency(Enum):
     DATABASE = auto()
     # The sick replica's way to the database.
     LINK = auto()
+    # The whole service, as a host sees it.
     SERVICE = auto()
     # The data folder of `lotus-worker`.
     WORKER_DISK = auto()
@@ -39,10 +43,15 @@ class Dependency(Enum):
 
 
 class Manner(Enum):
+    # `rig/faults.py` has how each dependency is made sick in each manner.
+
+    # Calls give errors, or the process is killed.
     FAILS = auto()
+    # A disk or the database refuses writes for lack of room, or a service's queue is full.
     FILLS = auto()
     TURNS_READ_ONLY = auto()
     HANGS = auto()
+    # A disk is unmounted, a file or a device is gone, a link is cut, or a service loses its data.
     VANISHES = auto()
     # A key loses all but its start.
     IS_CUT = auto()
@@ -55,6 +64,7 @@ class Manner(Enum):
     # Lotus's storage answers 401, or a proxy answers for it with 502.
     REFUSES = auto()
     RESTARTS = auto()
+    # A prover's device does not come back, so the service must exit.
     VANISHES_FOR_GOOD = auto()
     # The service restarts with a development key of another setup.
     IS_REPLACED = auto()
@@ -65,8 +75,11 @@ class Manner(Enum):
 class Moment(Enum):
     # The fault is there before the process starts, and a job is left from the process before.
     START = auto()
+    # The fault comes halfway through a job's upload, or just before a host's task.
     ARRIVES = auto()
+    # The fault comes while a job is queued.
     WAITS = auto()
+    # The fault comes while a job runs.
     RUNS = auto()
     # The process is told to stop while a job runs, and then the fault comes.
     DRAINS = auto()

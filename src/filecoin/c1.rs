@@ -58,6 +58,9 @@ fn completed(all: Fields, given: Owner) -> Result<Vec<u8>, Invalid> {
 }
 
 /// The request for a file of any of the three sorts. Errors call it `name`.
+///
+/// A request is known by its field `kind`, a `c1.json` by `Phase1Out`, and a bare output by `replica_id`.
+/// `given` fills in what the file lacks, and is an error where the file says otherwise.
 pub fn as_request(name: &str, file: Vec<u8>, given: Owner) -> Result<Vec<u8>, Invalid> {
     let all: Fields = json::value(name, &file)?;
     if all.contains_key("kind") {

@@ -138,6 +138,9 @@ impl Hardware {
     /// itself and for recording matrices, an eighth is for bodies, and jobs get the rest. On the CPU,
     /// bodies get a sixteenth and jobs a quarter, and the provers' keys and vectors take the rest.
     /// `fall_back` learns why the CPU stands in for GPUs, if it does.
+    ///
+    /// A burst of hundreds of uploads takes the program itself to about 170 MiB, which is its eighth of
+    /// the 1.4 GiB that the docs give as the least memory.
     pub fn share_or(
         &self,
         dev_params: bool,
@@ -167,6 +170,7 @@ impl Hardware {
             }
         }
         let provers = self.devices.len().max(1);
+        // The limits cap provers on a CPU that was asked for, but not on one that stands in for GPUs.
         let limits = if self.backend == BackendChoice::Cpu {
             self.limits(provers)?
         } else {

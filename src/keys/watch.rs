@@ -23,7 +23,9 @@ use crate::{
     health::{Dependency, Disk, Fault, compute},
 };
 
+/// How often the keys' files are checked for changes, and their disk for a hang.
 const SURVEY_PERIOD: Duration = Duration::from_secs(1);
+/// A call to the keys' disk that takes longer than this counts as a hang.
 const DISK_LIMIT: Duration = Duration::from_secs(5);
 /// The size of the network's key for aggregation, which is hashed at its first use.
 const SRS_BYTES: u64 = 300 << 20;

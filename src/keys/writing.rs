@@ -80,6 +80,10 @@ impl KeyFolder {
 
     /// Makes a development key and then, from its trapdoor, its derived key, unless the circuit has
     /// either. The public key's file is put in place first, since the other can be derived from it.
+    ///
+    /// The derived key has the bytes that [`Self::derive`] would write, but each point costs only one
+    /// multiplication of the generator. The host holds five field elements for each variable, where a
+    /// key alone takes four.
     pub fn generate_pair(&self, circuit: Circuit, backend: &impl Backend) -> Result<()> {
         let path = self.derived_path(circuit)?;
         if let Some(trapdoor) = self.generate(circuit, backend)? {
@@ -124,6 +128,9 @@ impl KeyFolder {
 
     /// Writes the derived key, calling `done` as [`Plan::derive`] does. A file of version 1 is
     /// replaced once the new one is whole, and any other is left alone.
+    ///
+    /// A card that is short of memory leaves the points on the host. Limited to 9.5 GiB, a 64 GiB
+    /// WindowPoSt's key took 3.6 GiB of the GPU.
     pub fn derive(
         &self,
         circuit: Circuit,

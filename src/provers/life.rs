@@ -57,7 +57,8 @@ pub struct Facts {
     pub rest: Option<Duration>,
     /// Whether a PoSt waits that no prover in service can take.
     pub post_waits: bool,
-    /// Whether the worker has been too slow to leave its GPU to another program's PoSt.
+    /// Whether the worker has been too slow to leave its GPU to another program's PoSt. It is then killed
+    /// and started again, which counts against neither the prover nor its job.
     pub is_in_the_way: bool,
 }
 

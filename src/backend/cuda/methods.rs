@@ -1,6 +1,7 @@
 //! How a card adds the points of each curve: in chains, or in `Xyzz` buckets.
 //!
-//! Chains need fewer products and move more bytes, so the faster method depends on the card.
+//! Chains need fewer products, but move over four times the bytes and take more working memory, so the
+//! faster method depends on the card.
 
 use std::{fmt, path::Path};
 

@@ -56,6 +56,9 @@ impl abi::NttPass {
 }
 
 /// How much of a vector stays in an L2 cache of this size, beside the twiddles.
+///
+/// On an H200, half as much saves 8 of the 113 ms of a PoRep partition's NTTs. But one more pass then goes
+/// through memory in each direction, which is 34 GB in all. No GDDR card has been timed either way.
 pub fn cached_bytes(l2_bytes: usize) -> Option<usize> {
     Some(l2_bytes / 3 * 2).filter(|&bytes| bytes >= LEAST_CACHED_BYTES)
 }

@@ -2,6 +2,9 @@
 //!
 //! A sort waits for memory and the chains for the multiplier. So the chains leave each multiprocessor
 //! the registers and the shared memory for one block of a sort, which runs on a stream of its own.
+//!
+//! No block of an NTT fits there. So the next partition's NTTs, on a stream of the lowest priority, fill only the
+//! passes' ends: on an H200 that saves 5 of a PoRep partition's 367 ms, and a lane for them takes 10 GiB or more.
 
 use anyhow::Result;
 use cust::{

@@ -9,7 +9,9 @@ use super::{
 pub const SCALAR_BITS: u32 = 255;
 /// Nothing hides the sort of the first of overlapped passes, so it has only about this many digits.
 const FIRST_PASS_DIGITS: usize = 1 << 24;
-/// How much larger each later one may be, while the one before it hides its sort.
+/// How much larger each later one may be, while the one before it hides its sort. Four passes for a
+/// PoRep's H in place of five save 2 of 274 ms on an H200, but an urgent job then waits longer for one. A twelfth
+/// window costs 7 ms more.
 const PASS_GROWTH: usize = 3;
 
 /// The windows of each group, for `n` scalars in all of `sets` MSMs. Widths differ by at most one, so

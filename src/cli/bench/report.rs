@@ -40,6 +40,7 @@ pub struct Run {
     pub peak_prover_bytes: u64,
     /// The share of the run that the provers spent in tasks.
     pub busy_share: f64,
+    /// Like `busy_share`, this includes the work of `--also` up to the main kind's last proof.
     pub uploaded_bytes_per_proof: u64,
     pub mean_stage_ms: BTreeMap<String, u64>,
     /// The latencies of the main kind, then of the kinds of `--also` in their order.

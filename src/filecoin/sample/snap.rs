@@ -1,4 +1,5 @@
-//! An update's challenges depend on the new root, so its trees must be able to open any leaf.
+//! An update's challenges depend on the new root, so its trees must be able to open any leaf. They
+//! can because their leaves repeat, in `RUNS` runs of equal ones.
 
 use rand::Rng;
 use storage_proofs_update::{Challenges, constants::h_default, rho};

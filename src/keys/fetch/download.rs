@@ -97,6 +97,8 @@ impl<'a> Download<'a> {
         }
     }
 
+    /// A piece is what one request asks for, and the most that an interruption loses of a connection's
+    /// work: a sixteenth of the file, up to 64 MiB.
     fn piece_bytes(&self) -> u64 {
         (self.size / 16).clamp(64 << 10, 64 << 20)
     }
@@ -200,6 +202,7 @@ impl<'a> Download<'a> {
     }
 
     /// Fetches the missing bytes, and renames the file into place if its digest is the manifest's.
+    /// A gateway that ignores ranges sends the file over one connection, from the start after each cut.
     pub fn run(&self, keys: &KeyFolder, gateway: &Gateway, connections: usize) -> Result<()> {
         let (path, known) = (&self.path, Some(self.size).filter(|&size| size != UNKNOWN));
         let file = self.open().with_context(|| self.unwritable())?;

@@ -11,6 +11,7 @@ use reqwest::{
 
 use crate::{outbound, progress::Meter, secrets::masked_url};
 
+/// The pause before a retry. It doubles with each failure, so the default eight take about a minute.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Asking for a file's size is retried only briefly, so that a wrong address is reported at once.
@@ -97,6 +98,7 @@ impl Gateway {
         })
     }
 
+    /// Asks for a span of a file. A stall, a cut, and a status of 408, 429 or 5xx are worth a retry.
     fn get(&self, cid: &str, span: Range<u64>) -> Result<Answer, Fault> {
         let last = if span.end == UNKNOWN { String::new() } else { (span.end - 1).to_string() };
         let request = self.client.get(format!("{}/{cid}", self.url));

@@ -181,6 +181,7 @@ impl ProverView {
     }
 
     /// Whether a key streams although it has most of the prover's tasks, and could be given more room.
+    /// A reload is worth its time only if the key would get at least a seventh more.
     fn has_outgrown(&self, held: &Held) -> bool {
         let large: Vec<usize> = self.large_keys().map(|(place, _)| place).collect();
         let share = self.room_for(held.key.circuit.kind, 0, &large);
