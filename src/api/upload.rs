@@ -1,4 +1,4 @@
-//! Receives a request's body, within limits of size, time and number.
+//! Receives a request's body, within limits of size and time.
 
 use std::{
     io::{self, Read},
@@ -12,22 +12,18 @@ use axum::{
 };
 use bytesize::ByteSize;
 use flate2::read::MultiGzDecoder;
-use futures_util::{StreamExt, future::OptionFuture};
+use futures_util::StreamExt;
 use opentelemetry::{Context, propagation::TextMapPropagator};
 use opentelemetry_http::HeaderExtractor;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use tokio::{
-    runtime::Handle,
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
-};
+use tokio::{runtime::Handle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::error::ApiError;
 use crate::{
     filecoin::Request,
     health::{Dependency, Fault, compute},
-    pipeline::{Arriving, Body, Format, Intake, LARGE_BODY_BYTES, Submission},
+    pipeline::{Arriving, Body, Format, Intake, LARGE_BODY_BYTES, Submission, UploadPermit},
     queue::{Class, RepeatRule},
 };
 
@@ -37,16 +33,10 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// The most that zstd's decoder takes, by default, for a frame's window.
 const ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
-/// A permit to unpack or check a large body, held until the submission is answered. `None` for a small body.
-pub type UploadPermit = Option<OwnedSemaphorePermit>;
-
 pub struct Uploads {
     /// The size limit of a body, after decompression.
     max_bytes: u64,
     max_time: Duration,
-    /// This and `post_places` each limit how many large bodies are unpacked or checked at once.
-    sealing_places: Arc<Semaphore>,
-    post_places: Arc<Semaphore>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,10 +75,8 @@ pub fn caller_context(headers: &HeaderMap) -> Context {
 }
 
 impl Uploads {
-    pub fn new(max_bytes: u64, max_time: Duration, most_at_once: usize) -> Self {
-        let [sealing_places, post_places] =
-            [most_at_once; 2].map(|most| Semaphore::new(most).into());
-        Self { max_bytes, max_time, sealing_places, post_places }
+    pub fn new(max_bytes: u64, max_time: Duration) -> Self {
+        Self { max_bytes, max_time }
     }
 
     /// Receives an HTTP body, and unpacks it.
@@ -97,17 +85,14 @@ impl Uploads {
         intake: &Arc<Intake>,
         headers: &HeaderMap,
         stream: Stream,
-    ) -> Result<(Submission, UploadPermit), ApiError> {
+    ) -> Result<Submission, ApiError> {
         let (encoding, idempotency_key) = (encoding(headers)?, idempotency_key(headers)?);
         let stated = headers
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse().ok());
         let body = self.gather(intake.new_body(Request::kind_of_head), stated, stream).await?;
         let (body, permit) = match encoding {
-            None => {
-                let permit = self.permit(body.class(), body.len).await;
-                (body, permit)
-            }
+            None => (body, None),
             Some(encoding) => {
                 let caller_left = CancellationToken::new();
                 let _on_hang_up = caller_left.clone().drop_guard();
@@ -119,7 +104,7 @@ impl Uploads {
             }
         };
         let format = Format::Json { idempotency_key };
-        Ok((Submission { body, format, repeats: RepeatRule::Always, is_patient: false }, permit))
+        Ok(Submission { body, format, repeats: RepeatRule::Always, is_patient: false, permit })
     }
 
     /// Reads the whole of `stream` into `body`. `stated` is the length that the sender has declared, if any.
@@ -139,12 +124,6 @@ impl Uploads {
         Ok(body.finish())
     }
 
-    pub async fn permit(&self, class: Class, bytes: u64) -> UploadPermit {
-        let places = if class == Class::Sealing { &self.sealing_places } else { &self.post_places };
-        let permit = (bytes > LARGE_BODY_BYTES).then(|| places.clone().acquire_owned());
-        OptionFuture::from(permit).await.and_then(Result::ok)
-    }
-
     /// Decompresses a body. One that turns out small waits for no large one. A large one's start says
     /// whether it waits among sealing's or the PoSts'. zstd's decoder touches only as much of its window
     /// as it has written.
@@ -152,24 +131,23 @@ impl Uploads {
         self: Arc<Self>,
         intake: Arc<Intake>,
         packed: Packed,
-    ) -> Result<(Body, UploadPermit), ApiError> {
+    ) -> Result<(Body, Option<UploadPermit>), ApiError> {
         let packed = Arc::new(packed);
         let up_to = async |most: u64| {
             let (packed, out) = (packed.clone(), intake.new_body(Request::kind_of_head));
             compute(move || packed.unpack(out, most)).await?
         };
-        let memory = intake.memory_to_unpack_start(packed.body.class()).await?;
+        let room = intake.room_to_unpack_start(packed.body.class()).await?;
         let class = match up_to(LARGE_BODY_BYTES.min(self.max_bytes)).await? {
             Unpacked::Whole(body) => return Ok((body, None)),
             Unpacked::Start(class) => class.min(Class::Window),
         };
-        drop(memory);
-        let permit = self.permit(class, u64::MAX).await;
+        drop(room);
         let is_zstd = packed.encoding == Encoding::Zstd;
         let window = if is_zstd { ZSTD_WINDOW_BYTES.min(self.max_bytes) } else { 0 };
-        let _window = intake.memory_to_unpack(class, window).await?;
+        let (permit, _window) = intake.room_to_unpack(class, window).await?;
         match up_to(self.max_bytes).await? {
-            Unpacked::Whole(body) => Ok((body, permit)),
+            Unpacked::Whole(body) => Ok((body, Some(permit))),
             Unpacked::Start(_) => Err(ApiError::BodyTooLarge(ByteSize(self.max_bytes))),
         }
     }

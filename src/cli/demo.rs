@@ -1,5 +1,7 @@
 //! `proofd demo`
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::{output, prove};
@@ -26,7 +28,7 @@ impl Args {
             client.shown_url()
         ));
         let bar = prove::Bar::new();
-        let job = client.follow_once(&request, |job| bar.show(job))?;
+        let job = client.follow_once(&request, Duration::MAX, |job| bar.show(job))?;
         drop(bar);
         prove::print_proof(job)
     }

@@ -48,10 +48,7 @@ impl SampleFlags {
             self.kind == Kind::WindowPost || self.sectors.or(self.partition_index).is_none(),
             "--sectors and --partition-index are for --kind window_post"
         );
-        ensure!(
-            matches!(self.kind, Kind::Porep | Kind::Snap) || !self.empty,
-            "--empty is for --kind porep or snap"
-        );
+        ensure!(!self.kind.is_post() || !self.empty, "--empty is for --kind porep or snap");
         let sectors = self.sectors.map(|sectors| sectors as usize);
         Ok(Sample {
             sectors,

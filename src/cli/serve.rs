@@ -142,8 +142,8 @@ pub struct Args {
     #[arg(long, env = "PROOFD_UPLOAD_TIMEOUT", default_value = "10m", value_name = "TIME", value_parser = duration)]
     upload_timeout: Duration,
 
-    /// The most large bodies that are checked at once; others wait their turn on the disk
-    #[arg(long, env = "PROOFD_MAX_UPLOADS", default_value_t = 16, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    /// The most bodies that are unpacked or checked at once: for sealing, for large PoSts and for small ones each
+    #[arg(long, env = "PROOFD_MAX_UPLOADS", default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     max_uploads: u16,
 
     #[command(flatten)]
@@ -273,8 +273,15 @@ impl Args {
             .canary_interval
             .unwrap_or(Duration::from_mins(if on_cpu || self.scratch { 0 } else { 3 }));
         let (max_queued, retention) = (self.max_queued as usize, self.retention);
-        let limits =
-            Limits { job_bytes, body_bytes, max_queued, retention, provers, canary_interval };
+        let limits = Limits {
+            job_bytes,
+            body_bytes,
+            max_queued,
+            max_uploads: self.max_uploads.into(),
+            retention,
+            provers,
+            canary_interval,
+        };
         let service =
             Service::start(self.launches(devices, log_format), keys, store, limits).await?;
         Ok((service, listeners, job_bytes))
@@ -304,11 +311,7 @@ impl Args {
                 return Ok(());
             }
         };
-        let uploads = Arc::new(Uploads::new(
-            self.max_body_size.0,
-            self.upload_timeout,
-            self.max_uploads.into(),
-        ));
+        let uploads = Arc::new(Uploads::new(self.max_body_size.0, self.upload_timeout));
         let traces = TraceUrl(self.trace_url.as_deref().map(Into::into));
         println!("{LISTENING}{}", listeners[0].url);
         let (stop, connections) =

@@ -169,45 +169,41 @@ impl Client {
 
     /// Submits a request as a new job, and follows the job to its end. Tries nothing twice, which suits
     /// a measurement, and a service that nothing would restart.
-    pub fn follow_once(&self, request: &[u8], mut watch: impl FnMut(&Job)) -> Result<Job, Error> {
-        let (mut seen, mut logged) = (self.post(request, None, UPLOAD_TIME)?, None);
-        self.take_back_if_keyless(&seen)?;
+    ///
+    /// Gives up as soon as the job waits for its key, or if it is waiting for any other dependency
+    /// `patience` after it first did.
+    pub fn follow_once(
+        &self,
+        request: &[u8],
+        patience: Duration,
+        mut watch: impl FnMut(&Job),
+    ) -> Result<Job, Error> {
+        let mut seen = self.post(request, None, UPLOAD_TIME)?;
+        let (mut logged, mut first_wait) = (None, None);
         loop {
+            self.take_back_if_keyless(&seen)?;
             watch(&seen.job);
             if seen.has_ended() {
                 return Ok(seen.job);
             }
-            if seen.waiting_for != logged {
-                seen.trouble().inspect(|trouble| warn!("{trouble}"));
-                logged = seen.waiting_for;
+            if let Some(trouble) = seen.trouble() {
+                if first_wait.get_or_insert_with(Instant::now).elapsed() > patience {
+                    return Err(trouble.into());
+                }
+                (seen.waiting_for != logged).then(|| warn!("{trouble}"));
             }
+            logged = seen.waiting_for;
             seen = self.read(seen.job.id, PROGRESS_PERIOD, CALL_TIME)?;
         }
     }
 
-    /// Submits a request as a new job, and returns the job once it has ended. Gives up as soon as the
-    /// job waits for its key, or if it is waiting for any other dependency `patience` after it first did.
-    pub fn prove_or_give_up(&self, request: &[u8], patience: Duration) -> Result<Job, Error> {
-        let (mut seen, mut first_wait) = (self.post(request, None, UPLOAD_TIME)?, None);
-        while !seen.has_ended() {
-            let is_keyless = seen.waiting_for.as_ref().is_some_and(WaitingFor::is_key);
-            if let Some(trouble) = seen.trouble()
-                && (is_keyless || first_wait.get_or_insert_with(Instant::now).elapsed() > patience)
-            {
-                return Err(trouble.into());
-            }
-            seen = self.read(seen.job.id, PROGRESS_PERIOD, CALL_TIME)?;
-        }
-        Ok(seen.job)
-    }
-
-    /// Cancels a new job that waits for its key, and then fails. Whoever runs a command has to fetch a
+    /// Cancels a job that waits for its key, and then fails. Whoever runs a command has to fetch a
     /// missing key, so a command does not wait for one.
-    fn take_back_if_keyless(&self, new: &Sighting) -> Result<(), Error> {
-        let Some(cause) = new.waiting_for.as_ref().filter(|cause| cause.is_key()) else {
+    fn take_back_if_keyless(&self, seen: &Sighting) -> Result<(), Error> {
+        let Some(cause) = seen.waiting_for.as_ref().filter(|cause| cause.is_key()) else {
             return Ok(());
         };
-        self.cancel(new.job.id, CALL_TIME)?;
+        self.cancel(seen.job.id, CALL_TIME)?;
         Err(Trouble::Keyless(cause.detail.clone()).into())
     }
 

@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::{
     CALL_TIME, Client, Error, Failure, PROBE_TIME, PROGRESS_PERIOD, Sighting, Trouble, UPLOAD_TIME,
 };
-use crate::{api::http::Job, filecoin::Kind, queue::JobStatus};
+use crate::{api::http::Job, queue::JobStatus};
 
 /// How long a host's read of a job waits for its end. A proxy often allows an answer a minute.
 const LONG_POLL: Duration = Duration::from_secs(20);
@@ -199,7 +199,7 @@ impl<'a> Submission<'a> {
         };
         // While a fleet's database is down, only the replica that took a PoSt can read its job, but
         // any replica proves it. Sealing is spared the upload.
-        self.job_id = matches!(seen.job.kind, Kind::Porep | Kind::Snap).then_some(seen.job.id);
+        self.job_id = (!seen.job.kind.is_post()).then_some(seen.job.id);
         while !seen.has_ended() {
             (self.tell)(News::Progress(&seen.job));
             match seen.trouble() {

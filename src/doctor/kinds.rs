@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     filecoin::Circuit,
-    groth16::{DerivedFile, KeyFile},
+    groth16::KeyFile,
     keys::{
         KeyFolder, derive_command, derived_shortfall, fetch_command,
         judge::{FileState, FileType, Item},
@@ -30,7 +30,27 @@ pub struct Candidate<'a> {
     pub memory: u64,
     /// The host memory that jobs share.
     pub job_bytes: u64,
-    pub dev_params: bool,
+}
+
+/// A circuit's files.
+struct Files<'a> {
+    keys: &'a KeyFolder,
+    items: &'a [Item],
+    /// The file that a job would be proved with, and its header. A derived key of version 1 has its public
+    /// key's, with about as many points.
+    used: Option<(&'a Item, KeyFile)>,
+}
+
+impl<'a> Files<'a> {
+    fn new(keys: &'a KeyFolder, circuit: Circuit, items: &'a [Item]) -> Self {
+        // A remembered digest may show damage that no header does.
+        let whole = |role: FileType| items.iter().find(|item| item.role == role && item.is_whole());
+        let used = keys.usable_keys(circuit).find_map(|(id, header)| {
+            let item = whole(if id.derived { FileType::Derived } else { FileType::Params })?;
+            (!item.is_version_1 || whole(FileType::Params).is_some()).then_some((item, header))
+        });
+        Self { keys, items, used }
+    }
 }
 
 struct Finding {
@@ -41,22 +61,11 @@ struct Finding {
 }
 
 impl Candidate<'_> {
-    /// The file whose key a job would be proved with, unless there is none.
-    fn used<'a>(&self, items: &'a [Item]) -> Option<&'a Item> {
-        let accepted = |role: FileType| {
-            let item = items.iter().find(|item| item.role == role && item.is_whole());
-            item.filter(|item| self.dev_params || item.state != FileState::Development)
-        };
-        let public = accepted(FileType::Params);
-        accepted(FileType::Derived)
-            .filter(|derived| !derived.is_version_1 || public.is_some())
-            .or(public)
-    }
-
-    fn key_finding(&self, item: &Item, items: &[Item], keys: &KeyFolder) -> Option<Finding> {
+    fn key_finding(&self, item: &Item, files: &Files) -> Option<Finding> {
+        let Files { keys, items, used } = files;
         let fetch = format!("run `{}`", fetch_command(self.circuit, &keys.dir));
         let can_write = writable(&keys.dir).is_ok();
-        let (used, derived) = (self.used(items), item.sibling(FileType::Derived, items));
+        let derived = item.sibling(FileType::Derived, items);
         let delete = format!("delete {}", item.path.display());
         let damaged = format!("damaged ({})", item.damage.as_deref().unwrap_or_default());
         let (state, fix) = match (item.state, item.role) {
@@ -66,14 +75,14 @@ impl Candidate<'_> {
             (FileState::Missing, FileType::Params) if derived.is_some_and(|it| it.is_version_1) => {
                 (
                     "missing, and its derived key of version 1 needs it".into(),
-                    if self.dev_params { "put its .params file back".into() } else { fetch },
+                    if keys.is_dev { "put its .params file back".into() } else { fetch },
                 )
             }
             // The derived key is either enough, or has a finding of its own.
             (FileState::Missing, FileType::Params) if derived.is_some() => return None,
             // With `--dev-params`, the service generates a missing key itself.
-            (FileState::Missing, _) if can_write && self.dev_params => return None,
-            (FileState::Development, _) if self.dev_params => return None,
+            (FileState::Missing, _) if can_write && keys.is_dev => return None,
+            (FileState::Development, _) if keys.is_dev => return None,
             (FileState::Missing, _) => ("missing".into(), fetch),
             (FileState::Development, _) => (
                 "not the network's".into(),
@@ -82,7 +91,7 @@ impl Candidate<'_> {
             (FileState::Damaged, FileType::Derived) if used.is_some() => {
                 (damaged, format!("{delete}, and run `proofd params derive`"))
             }
-            (FileState::Damaged, _) if self.dev_params => (damaged, delete),
+            (FileState::Damaged, _) if keys.is_dev => (damaged, delete),
             (FileState::Damaged, FileType::Derived) => (damaged, keys.lone_remedy(self.circuit)),
             (FileState::Damaged, _) => (damaged, fetch),
         };
@@ -123,13 +132,8 @@ impl Candidate<'_> {
 
     /// How many bytes of the key a prover reads from the file in each proof. `None` if there is no key,
     /// or the prover has no room for the circuit.
-    fn streamed_bytes(&self, items: &[Item], prover: &Passed) -> Option<u64> {
-        let (used, need) = (self.used(items)?, self.needs.of_prover);
-        // A derived key of version 1 has about as many points as its public key.
-        let key = match used.role == FileType::Derived && !used.is_version_1 {
-            true => DerivedFile::open(&used.path).ok()??.key,
-            false => KeyFile::open(&used.path.with_extension("params")).ok()?,
-        };
+    fn streamed_bytes(&self, files: &Files, prover: &Passed) -> Option<u64> {
+        let ((_, key), need) = (files.used.as_ref()?, self.needs.of_prover);
         let room = room_alone(prover.memory, self.circuit.kind, need.least_bytes());
         need.streamed_bytes(key.point_bytes(), room)
     }
@@ -149,20 +153,22 @@ impl Candidate<'_> {
     }
 
     /// Says what a derived key would save, if there is none of the latest version.
-    fn derived_finding(&self, items: &[Item], keys: &KeyFolder) -> Option<Finding> {
+    fn derived_finding(&self, Files { keys, items, used }: &Files) -> Option<Finding> {
         let derived = items.iter().find(|item| item.role == FileType::Derived);
-        self.used(items).filter(|_| derived.is_none_or(|derived| derived.is_version_1))?;
+        used.as_ref().filter(|_| derived.is_none_or(|derived| derived.is_version_1))?;
         Some(Finding {
             fatal: false,
             detail: derived_shortfall(self.circuit, derived.is_some())?,
-            fix: format!("run `{}`", derive_command(self.circuit, &keys.dir, self.dev_params)),
+            fix: format!("run `{}`", derive_command(self.circuit, &keys.dir, keys.is_dev)),
         })
     }
 
     /// Describes a provable circuit: its key, a job's host memory, and how each prover holds the key.
-    fn outlook(&self, items: &[Item]) -> String {
-        let params = items.iter().find(|item| item.role == FileType::Params).expect("it has a key");
-        let derived = self.used(items).filter(|item| item.role == FileType::Derived);
+    fn outlook(&self, files: &Files) -> String {
+        let params =
+            files.items.iter().find(|item| item.role == FileType::Params).expect("it has a key");
+        let derived =
+            files.used.as_ref().map(|(item, _)| item).filter(|item| item.role == FileType::Derived);
         let version_2 = derived.filter(|derived| !derived.is_version_1);
         let mut words = vec![String::from(match (version_2.map(|it| it.state), params.state) {
             (Some(FileState::Development), _) => "a derived development key",
@@ -178,7 +184,7 @@ impl Candidate<'_> {
         words.extend(self.provers.iter().map(|prover| {
             let (name, least) = (&prover.name, self.needs.of_prover.least_bytes());
             let room = room_alone(prover.memory, self.circuit.kind, least);
-            match self.streamed_bytes(items, prover) {
+            match self.streamed_bytes(files, prover) {
                 _ if self.room(prover) < least => format!("{name} is too small for it"),
                 _ if room < least => format!("it waits until other programs free memory on {name}"),
                 None => format!("{name} proves it"),
@@ -196,11 +202,12 @@ impl Candidate<'_> {
     /// verdict if it cannot.
     pub fn check(&self, keys: &KeyFolder, otherwise: Verdict) -> Result<(bool, Check)> {
         let items = keys.survey(&[self.circuit.kind], self.circuit.size)?;
+        let files = &Files::new(keys, self.circuit, &items);
         let mut findings: Vec<_> =
-            items.iter().filter_map(|item| self.key_finding(item, &items, keys)).collect();
+            items.iter().filter_map(|item| self.key_finding(item, files)).collect();
         findings.extend(self.memory_findings());
-        findings.extend(self.derived_finding(&items, keys));
-        let streamed = self.provers.iter().filter_map(|prover| self.streamed_bytes(&items, prover));
+        findings.extend(self.derived_finding(files));
+        let streamed = self.provers.iter().filter_map(|prover| self.streamed_bytes(files, prover));
         findings.extend(streamed.max().and_then(|streamed| self.cache_finding(streamed)));
         if self.provers.is_empty() {
             let (detail, fix) = ("no device works".into(), "see the checks above".into());
@@ -210,7 +217,7 @@ impl Candidate<'_> {
         let (details, mut fixes): (Vec<_>, Vec<_>) =
             findings.into_iter().map(|finding| (finding.detail, finding.fix)).unzip();
         let details: Vec<_> =
-            provable.then(|| self.outlook(&items)).into_iter().chain(details).collect();
+            provable.then(|| self.outlook(files)).into_iter().chain(details).collect();
         fixes.dedup();
         let check = Check::ok(self.circuit.to_string(), details.join("; "));
         let verdict = if provable { Verdict::Warning } else { otherwise };
@@ -237,8 +244,7 @@ mod tests {
         let memory = Memory::private(23 * GIB);
         let provers = &[Passed { methods: None, name: "GPU 0".into(), memory, seconds: 1.0 }];
         let fix = |memory: u64, streamed: u64| {
-            let candidate =
-                Candidate { circuit, needs, provers, memory, job_bytes: GIB, dev_params: false };
+            let candidate = Candidate { circuit, needs, provers, memory, job_bytes: GIB };
             candidate.cache_finding(streamed).map(|finding| finding.fix)
         };
         assert_eq!([fix(32 * GIB, 29 * GIB), fix(GIB, 0)], [None, None]);
@@ -251,7 +257,6 @@ mod tests {
             tempfile::tempdir().unwrap(),
             Circuit { kind: Kind::WindowPost, size: SectorSize::KiB2 },
         );
-        let keys = KeyFolder::at(dir.path().into(), false);
         let needs = Needs::of(circuit).unwrap();
         let check = |capacities: [u64; 2], dev_params: bool| {
             let provers = &[0, 1].map(|index| Passed {
@@ -261,7 +266,8 @@ mod tests {
                 seconds: 1.0,
             });
             let (memory, job_bytes) = (u64::MAX, needs.job_bytes);
-            let candidate = Candidate { circuit, needs, provers, memory, job_bytes, dev_params };
+            let candidate = Candidate { circuit, needs, provers, memory, job_bytes };
+            let keys = KeyFolder::at(dir.path().into(), dev_params);
             let (provable, check) = candidate.check(&keys, Verdict::Failed).unwrap();
             assert_eq!(provable, check.status == Verdict::Ok);
             (provable, check.detail)

@@ -58,7 +58,7 @@ pub fn check_devices(hardware: &Hardware, dev_params: bool, data_dir: &Path) -> 
 
 impl Examination<'_> {
     pub fn run(&self) -> Result<Report> {
-        let keys = KeyFolder::new(false);
+        let keys = KeyFolder::new(self.dev_params);
         let asked = |kind: &&Kind| self.kinds.is_empty() || self.kinds.contains(kind);
         let circuit = |&kind: &Kind| Circuit { kind, size: self.size };
         let circuits: Vec<_> = Kind::value_variants().iter().filter(asked).map(circuit).collect();
@@ -89,8 +89,7 @@ impl Examination<'_> {
         let otherwise = if self.kinds.is_empty() { Verdict::Warning } else { Verdict::Failed };
         for (circuit, needs) in circuits.into_iter().zip(needs) {
             let (provers, job_bytes) = (&passed[..], job_bytes.unwrap_or(memory));
-            let dev_params = self.dev_params;
-            let candidate = Candidate { circuit, needs, provers, memory, job_bytes, dev_params };
+            let candidate = Candidate { circuit, needs, provers, memory, job_bytes };
             let (provable, check) = candidate.check(&keys, otherwise).unwrap_or_else(|error| {
                 let check = Check::ok(circuit.to_string(), format!("{error:#}"));
                 (
@@ -106,11 +105,7 @@ impl Examination<'_> {
         }
         if self.proves {
             drop(spinner);
-            let trial = proofs::SampleProofs {
-                hardware: self.hardware,
-                keys: &keys,
-                dev_params: self.dev_params,
-            };
+            let trial = proofs::SampleProofs { hardware: self.hardware, keys: &keys };
             can_prove.retain(|&kind| {
                 let check = trial.check(Circuit { kind, size: self.size });
                 let has_passed = check.status != Verdict::Failed;

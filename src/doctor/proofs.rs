@@ -20,7 +20,6 @@ const PATIENCE: Duration = Duration::from_secs(90);
 pub struct SampleProofs<'a> {
     pub hardware: &'a Hardware,
     pub keys: &'a KeyFolder,
-    pub dev_params: bool,
 }
 
 /// A proof that upstream's verifier has accepted.
@@ -36,10 +35,10 @@ impl SampleProofs<'_> {
         let has_key =
             self.keys.params_path(circuit)?.exists() || self.keys.derived_path(circuit)?.exists();
         ensure!(has_key, "there is no key to prove with");
-        let service = ChildService::for_trial(self.hardware, &self.keys.dir, self.dev_params)?;
+        let service = ChildService::for_trial(self.hardware, &self.keys.dir, self.keys.is_dev)?;
         let request = Sample::new(ProofType::current(circuit), rand::random()).request()?;
         let client = service.client()?;
-        let timings = succeeded(client.prove_or_give_up(&request, PATIENCE)?)?.timings;
+        let timings = succeeded(client.follow_once(&request, PATIENCE, |_| ())?)?.timings;
         let by_derived_key = client.status()?.keys.iter().any(|key| {
             key.derived && key.kind == circuit.kind && key.sector_size == circuit.size.to_string()
         });
@@ -65,7 +64,7 @@ impl SampleProofs<'_> {
         match self.keys.derived_path(circuit).ok().filter(|path| path.exists() && !by_derived_key) {
             None => Check::ok(name, detail),
             Some(path) => {
-                let derive = derive_command(circuit, &self.keys.dir, self.dev_params);
+                let derive = derive_command(circuit, &self.keys.dir, self.keys.is_dev);
                 let fix = format!("delete {}, and run `{derive}`", path.display());
                 Check::ok(name, format!("the derived key gave no valid proof; {detail}"))
                     .needing(Verdict::Failed, fix)

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::{Circuit, Kind, ProofType, Request, Statement, invalid::Defect, sample::Sample};
+use super::{Circuit, ProofType, Request, Statement, invalid::Defect, sample::Sample};
 use crate::r1cs::{Assignment, Hints};
 
 /// The sectors that the witnesses are drawn from. With one, its own values would pass for constants.
@@ -16,7 +16,7 @@ impl Circuit {
     /// of tree D are equal, so its hashes are the same whatever the challenge. The rest of the circuit
     /// has little but its carry bits in common. A PoSt has nothing in common, and gets no baseline.
     pub fn hints(self) -> Result<Hints> {
-        if matches!(self.kind, Kind::WindowPost | Kind::WinningPost) {
+        if self.kind.is_post() {
             return Ok(Hints::default());
         }
         let (mut heads, mut blocks, mut count) = (Vec::new(), Vec::new(), 0);

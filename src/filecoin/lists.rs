@@ -15,6 +15,12 @@ pub const MOST_ITEMS: usize = 1 << 18;
 #[serde(transparent)]
 pub struct List<T, const MOST: usize = MOST_ITEMS>(pub Vec<T>);
 
+impl<T> FromIterator<T> for List<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        Self(Vec::from_iter(items))
+    }
+}
+
 struct Items<T> {
     most: usize,
     item: PhantomData<T>,

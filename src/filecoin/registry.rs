@@ -19,6 +19,16 @@ pub enum Kind {
     WinningPost,
 }
 
+impl Kind {
+    /// Whether this is a proof of spacetime. The other kinds are sealing.
+    pub fn is_post(self) -> bool {
+        match self {
+            Self::Porep | Self::Snap => false,
+            Self::WindowPost | Self::WinningPost => true,
+        }
+    }
+}
+
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {

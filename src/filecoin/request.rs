@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use base64::{display::Base64Display, prelude::BASE64_STANDARD};
+use base64::{Engine, display::Base64Display, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -49,6 +49,12 @@ enum NumberOrText {
 #[derive(Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+impl Text<'_> {
+    pub fn base64_of(bytes: &[u8]) -> Self {
+        Self(BASE64_STANDARD.encode(bytes).into())
+    }
+}
 
 /// Bytes, which JSON holds as base64.
 pub enum Binary<'a> {
@@ -178,6 +184,31 @@ impl Request {
 }
 
 impl RequestBody<'_> {
+    /// A body with only the two fields that every kind needs.
+    pub fn new(kind: Kind, registered_proof: impl ToString) -> Self {
+        Self {
+            kind,
+            registered_proof: registered_proof.to_string().into(),
+            miner_id: Value::Null,
+            sector_number: None,
+            vanilla_proof: None,
+            circuit_proofs: None,
+            vanilla_proofs: None,
+            randomness: None,
+            partition_index: None,
+            comm_r_old: None,
+            comm_r_new: None,
+            comm_d_new: None,
+            priority: None,
+            deadline: None,
+            request_id: None,
+        }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("it holds only text and numbers")
+    }
+
     pub fn check(&self) -> Result<Request, Invalid> {
         let priority = self.priority.unwrap_or(match self.kind {
             Kind::Porep | Kind::Snap => Priority::Normal,

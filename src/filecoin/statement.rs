@@ -63,7 +63,7 @@ impl dyn Statement + '_ {
             Kind::WindowPost | Kind::WinningPost => 106,
         };
         let size = (head.variables() + self.blocks() * block.variables()).next_power_of_two();
-        let is_sealing = matches!(self.circuit().kind, Kind::Porep | Kind::Snap);
+        let is_sealing = !self.circuit().kind.is_post();
         let baseline_bytes = if is_sealing { Baseline::table_bytes(size) } else { 0 };
         Ok(Need {
             matrix_bytes: matrix_bytes_per_variable * block.variables() as u64 + baseline_bytes,

@@ -2,7 +2,10 @@
 
 mod disk;
 
-use std::{fmt, time::Instant};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -10,6 +13,7 @@ use tracing::{Span, error, info};
 use utoipa::ToSchema;
 
 pub use self::disk::Disk;
+use crate::filecoin::Kind;
 
 /// What a job may have to wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
@@ -80,6 +84,13 @@ impl Health {
             self.set(Some(fault.clone()));
         }
     }
+}
+
+/// How long a job or a key of this kind is left alone after a fault that follows `earlier_faults` others. The
+/// pause doubles from a second: to about a minute for a PoSt, and 9 minutes for sealing.
+pub fn pause_after_fault(kind: Kind, earlier_faults: u32) -> Duration {
+    let most_doublings = if kind.is_post() { 6 } else { 9 };
+    Duration::from_secs(1 << earlier_faults.min(most_doublings))
 }
 
 /// Runs CPU work off the runtime's threads, in the caller's span. A panic becomes a fault of the host.

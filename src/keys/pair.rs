@@ -207,6 +207,9 @@ impl KeyFolder {
     }
 
     /// A key and its circuit's matrices, ready to load. A derived key of version 2 reads no other file.
+    ///
+    /// The key's dimensions must be the circuit's, and a derived key's tables must match their digest.
+    /// Its points are checked to be on the curve as they load.
     pub fn plan(&self, id: KeyId) -> Result<Plan> {
         let (file, matrices) = (self.require(id)?, self.recordings.get(id.circuit)?);
         match id.derived {
@@ -229,6 +232,16 @@ impl KeyFolder {
             .map(|file| Ok(file?.map(|file| self.verifying_key(&file))));
         let is_version_1 = self.derived_path(circuit).is_ok_and(|path| is_version_1(&path));
         Headers { circuit, public, derived, is_version_1 }
+    }
+
+    /// The keys that a new service would prove with, as far as their headers tell, from the one that it prefers.
+    pub fn usable_keys(&self, circuit: Circuit) -> impl Iterator<Item = (KeyId, KeyFile)> {
+        let (Pair { public, derived, .. }, _) = self.read_headers(circuit).judge(None);
+        let ids = [(true, derived), (false, public)].into_iter().filter(|(_, it)| it.is_usable());
+        ids.filter_map(move |(derived, _)| {
+            let id = KeyId { circuit, derived };
+            Some((id, self.require(id).ok()?))
+        })
     }
 
     /// The error message for a circuit that has neither a public nor a derived key.

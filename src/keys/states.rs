@@ -5,7 +5,7 @@ use std::{
     fs, mem,
     path::Path,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use parking_lot::Mutex;
@@ -17,15 +17,9 @@ use super::{
     pair::{Pair, VerifyingKey},
 };
 use crate::{
-    filecoin::{Circuit, Kind},
-    health::{Dependency, Fault},
+    filecoin::Circuit,
+    health::{Dependency, Fault, pause_after_fault},
 };
-
-/// A key that has failed in use is tried again, since the fault may have been its disk's. The pause
-/// doubles with each failure in a row: to about a minute for a PoSt's key, and 9 for another.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const POST_DOUBLINGS: u32 = 6;
-const SEALING_DOUBLINGS: u32 = 9;
 
 /// The identity of the file at `path`, or `None` if its metadata cannot be read.
 fn identity(path: &Path) -> Option<FileIdentity> {
@@ -233,9 +227,8 @@ impl KeyStates {
     pub fn note_fault(&self, circuit: Circuit, fault: &Fault) {
         self.with(circuit, |state| {
             if state.fault_in_use().is_none() {
-                let is_post = matches!(circuit.kind, Kind::WindowPost | Kind::WinningPost);
-                let most = if is_post { POST_DOUBLINGS } else { SEALING_DOUBLINGS };
-                let pause = FIRST_PAUSE * (1 << state.failures_in_a_row.min(most));
+                // The key is tried again, since the fault may have been its disk's.
+                let pause = pause_after_fault(circuit.kind, state.failures_in_a_row);
                 error!("no {circuit} is proved here for {pause:?}: {fault}");
                 state.failed = Some((fault.clone(), Instant::now() + pause));
                 state.failures_in_a_row += 1;

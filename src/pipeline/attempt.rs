@@ -7,6 +7,7 @@ use rand::rngs::OsRng;
 use tracing::{Instrument, Span, debug_span, warn};
 
 use super::{
+    admission::CountedWitnesses,
     gate::Permit,
     resources::{Resources, SHORTAGE_PAUSE, Threads, Ticket, stage},
 };
@@ -34,6 +35,7 @@ type AwaitedTask = BoxFuture<'static, Result<Done, JobError>>;
 
 /// The tasks of some partitions, in the provers' queue.
 struct Batch<'a> {
+    _counted: CountedWitnesses<'a>,
     _permit: Permit<'a>,
     _key_hold: KeyHold<'a>,
     sums: AwaitedTask,
@@ -69,11 +71,10 @@ impl Attempt<'_> {
     async fn queue(&self, keep: Range<usize>, checked_end: usize) -> Result<Batch<'_>, JobError> {
         let (Resources { admission, provers, .. }, rank) = (self.resources, &self.ticket.rank);
         let (job, stored_bytes) = (self.ticket.id, self.need.stored_bytes);
-        let permits = async {
-            let held = admission.batches.admit(rank, keep.len() as u64 * stored_bytes).await?;
-            Ok::<_, JobError>((held, admission.synthesis.admit(rank, 0).await?))
-        };
-        let (held, synthesis) = permits.instrument(debug_span!("turn", partitions = ?keep)).await?;
+        let permits =
+            async { (admission.batches.take(rank).await, admission.synthesis.take(rank).await) };
+        let (held, synthesis) = permits.instrument(debug_span!("turn", partitions = ?keep)).await;
+        let counted = admission.witness_bytes.count(keep.len() as u64 * stored_bytes);
         // Hold the key only after getting the permits: a job of a lower rank may have them while it waits
         // to evict this key.
         let key_hold = provers.hold_key(job, rank, self.key);
@@ -100,7 +101,7 @@ impl Attempt<'_> {
         let mut pending = self.push(works);
         let sums = pending.remove(0);
         quotients.extend(pending);
-        Ok(Batch { _permit: held, _key_hold: key_hold, sums, quotients })
+        Ok(Batch { _counted: counted, _permit: held, _key_hold: key_hold, sums, quotients })
     }
 
     /// The next group of partitions to queue ahead of the `rest` of a batch, if any. `sent` have gone

@@ -62,11 +62,7 @@ impl Share {
     /// memory for the more urgent ones.
     fn grow(&mut self, more: u64, class: Class) -> bool {
         let BodyMemory { budget, used } = &*self.memory;
-        let most = match class {
-            Class::Sealing => budget / 2,
-            Class::Window => budget - budget / 8,
-            Class::Winning => *budget,
-        };
+        let most = class.share_of_body_memory(*budget);
         let grown = |used: u64| Some(used + more).filter(|&used| used <= most);
         used.fetch_update(Relaxed, Relaxed, grown).inspect(|_| self.bytes += more).is_ok()
     }
@@ -188,7 +184,7 @@ impl Arriving {
             self.memory.bytes.extend_from_slice(&data);
             return Ok(());
         }
-        let Err(fault) = self.write(data.clone(), class != Class::Sealing).await else {
+        let Err(fault) = self.write(data.clone(), class.is_post()).await else {
             return Ok(());
         };
         if !self.memory.share.grow(self.len - self.memory.share.bytes, class) {

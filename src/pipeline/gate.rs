@@ -26,7 +26,6 @@ struct Occupancy {
     waiting: Vec<(Ticket, oneshot::Sender<()>)>,
     held: Vec<Ticket>,
     tickets: u64,
-    peak: u64,
 }
 
 impl Occupancy {
@@ -39,11 +38,9 @@ impl Occupancy {
 pub struct Gate {
     budget: u64,
     /// The most jobs that hold permits at once: more would take memory and finish no sooner. A job counts
-    /// only the holders of its own class, at its level or above. It overtakes those of a lower level, and
+    /// only the holders of its own class, that are at least as urgent. It overtakes the less urgent, and
     /// those of another class may be waiting for their key.
     most_running: usize,
-    /// Whether the budget counts heap memory, which returns to the system only when the heap is trimmed.
-    counts_heap: bool,
     state: Mutex<Occupancy>,
 }
 
@@ -53,14 +50,27 @@ pub struct Permit<'a> {
     trims: bool,
 }
 
-impl Gate {
-    pub fn new(budget: u64, most_running: usize) -> Self {
-        Self { budget, most_running, counts_heap: false, state: Mutex::default() }
+/// A limit on how many jobs do something at once. It orders and counts them as a [`Gate`] does.
+pub struct Places(Gate);
+
+impl Places {
+    pub fn new(most_running: usize) -> Self {
+        Self(Gate::new(0, most_running))
     }
 
-    /// A gate that counts heap memory, and trims the heap when a large permit is dropped.
-    pub fn of_heap(budget: u64, most_running: usize) -> Self {
-        Self { counts_heap: true, ..Self::new(budget, most_running) }
+    pub async fn take(&self, rank: &Rank) -> Permit<'_> {
+        self.0.wait(rank.clone(), 0, true).await
+    }
+
+    /// Orders the waiters again, after a job has been promoted.
+    pub fn reconsider(&self) {
+        self.0.reconsider();
+    }
+}
+
+impl Gate {
+    pub fn new(budget: u64, most_running: usize) -> Self {
+        Self { budget, most_running, state: Mutex::default() }
     }
 
     pub fn budget(&self) -> u64 {
@@ -69,10 +79,6 @@ impl Gate {
 
     pub fn used(&self) -> u64 {
         self.state.lock().used(Class::Winning)
-    }
-
-    pub fn peak(&self) -> u64 {
-        self.state.lock().peak
     }
 
     /// Fails if `bytes` exceeds the whole budget, and so could never be admitted.
@@ -90,16 +96,17 @@ impl Gate {
 
     /// Waits for memory for a brief piece of work, which does not count against the limit on running jobs.
     pub async fn borrow(&self, rank: Rank, bytes: u64) -> Result<Permit<'_>, Failure> {
-        self.acquire(rank, bytes, false).await
+        self.check(bytes)?;
+        Ok(self.wait(rank, bytes, false).await)
     }
 
     /// Waits for all of a job's memory at once, so that no job waits while it holds a part.
     pub async fn admit(&self, rank: &Rank, bytes: u64) -> Result<Permit<'_>, Failure> {
-        self.acquire(rank.clone(), bytes, true).await
+        self.check(bytes)?;
+        Ok(self.wait(rank.clone(), bytes, true).await)
     }
 
-    async fn acquire(&self, rank: Rank, bytes: u64, is_job: bool) -> Result<Permit<'_>, Failure> {
-        self.check(bytes)?;
+    async fn wait(&self, rank: Rank, bytes: u64, is_job: bool) -> Permit<'_> {
         let (grant, granted) = oneshot::channel();
         let ticket = self.change(|state| {
             state.tickets += 1;
@@ -109,8 +116,8 @@ impl Gate {
         // If this future is dropped, dropping the permit removes the ticket from the waiters.
         let mut permit = Permit { gate: self, ticket, trims: false };
         granted.await.expect("a ticket leaves only with its permit");
-        permit.trims = self.counts_heap && bytes >= TRIMMED_BYTES;
-        Ok(permit)
+        permit.trims = bytes >= TRIMMED_BYTES;
+        permit
     }
 
     /// Orders the waiters again, after a job has been promoted.
@@ -118,28 +125,19 @@ impl Gate {
         self.change(|_| ());
     }
 
-    /// The bytes that jobs of `class` or a less urgent one may hold together. A lone ticket may be larger.
-    fn share(&self, class: Class) -> u64 {
-        match class {
-            Class::Sealing => self.budget / 2,
-            Class::Window => self.budget - self.budget / 16,
-            Class::Winning => self.budget,
-        }
-    }
-
     /// The most bytes that a job of `class` would be granted. `used` gives the bytes held, as
     /// [`Occupancy::used`] does.
     pub fn room(&self, class: Class, used: impl Fn(Class) -> u64) -> u64 {
         let left = |wider: Class| match used(wider) {
             0 => self.budget,
-            used => self.share(wider).saturating_sub(used),
+            used => wider.share_of_job_memory(self.budget).saturating_sub(used),
         };
-        let classes = [Class::Winning, Class::Window, Class::Sealing];
-        classes.into_iter().filter(|&wider| wider >= class).map(left).fold(self.budget, u64::min)
+        Class::ALL.into_iter().filter(|&wider| wider >= class).map(left).fold(self.budget, u64::min)
     }
 
     /// Changes the state, then grants in order of rank. A ticket that waits for memory holds up all
-    /// behind it that could take that memory, so that small tickets cannot starve a large one.
+    /// behind it that could take that memory, so that small tickets cannot starve a large one. A lone ticket may
+    /// exceed its class's share.
     fn change<T>(&self, change: impl FnOnce(&mut Occupancy) -> T) -> T {
         let state = &mut *self.state.lock();
         let value = change(state);
@@ -149,7 +147,7 @@ impl Gate {
             let peers = state.held.iter().filter(|held| {
                 held.is_job
                     && held.rank.class() == rank.class()
-                    && held.rank.level() >= rank.level()
+                    && held.rank.urgency() >= rank.urgency()
             });
             if Some(rank.class()) <= held_up || (*is_job && peers.count() >= self.most_running) {
                 index += 1;
@@ -157,14 +155,15 @@ impl Gate {
             }
             let overflows = |&class: &Class| {
                 let used = state.used(class);
-                class >= rank.class() && used > 0 && used + bytes > self.share(class)
+                class >= rank.class()
+                    && used > 0
+                    && used + bytes > class.share_of_job_memory(self.budget)
             };
-            match [Class::Winning, Class::Window, Class::Sealing].into_iter().find(overflows) {
+            match Class::ALL.into_iter().rfind(overflows) {
                 Some(class) => held_up = Some(class),
                 None => {
                     let (ticket, grant) = state.waiting.remove(index);
                     state.held.push(ticket);
-                    state.peak = state.peak.max(state.used(Class::Winning));
                     let _ = grant.send(());
                 }
             }
@@ -200,7 +199,7 @@ mod tests {
         priority: Priority,
         bytes: u64,
     ) -> impl Future<Output = Permit<'_>> {
-        gate.acquire(Rank::new(class, priority, None, 0), bytes, true).map(Result::unwrap)
+        gate.wait(Rank::new(class, priority, None, 0), bytes, true)
     }
 
     #[test]
@@ -217,7 +216,7 @@ mod tests {
         assert_eq!(gate.used(), 60);
         drop(second);
         drop(normal.now_or_never().unwrap());
-        assert_eq!((gate.used(), gate.peak()), (0, 70));
+        assert_eq!(gate.used(), 0);
     }
 
     #[test]

@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use blake2b_simd::blake2bp::blake2bp;
 use bytes::Bytes;
 use jiff::Timestamp;
-use tokio::time::sleep;
+use tokio::{sync::Mutex, time::sleep};
 use tracing::{Instrument, Span, debug_span, info, warn};
 use uuid::Uuid;
 
 use super::{
-    admission::{Admission, LARGE_BODY_BYTES, job_bytes},
+    admission::{Admission, LARGE_BODY_BYTES, UploadPermit, job_bytes},
     body::{Arriving, Body, KindOfHead},
     error::ServiceError,
     identity::Identity,
@@ -29,7 +29,6 @@ use crate::{
     },
 };
 
-const WINNING_PLACES: usize = 64;
 /// The pause between attempts to accept a patient submission.
 const PATIENT_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -52,7 +51,6 @@ pub enum Format {
 }
 
 /// A request that a protocol's adapter has received.
-#[derive(Clone)]
 pub struct Submission {
     pub body: Body,
     pub format: Format,
@@ -60,6 +58,16 @@ pub struct Submission {
     /// Whether the caller waits for the proof, and would take any error as permanent. Its call is then
     /// held until the service can accept the job.
     pub is_patient: bool,
+    /// The permit that the body has been unpacked under, if any.
+    pub permit: Option<UploadPermit>,
+}
+
+impl Submission {
+    /// A copy for one try at accepting it. The first takes the permit, so that a held call has none.
+    fn next_try(&mut self) -> Self {
+        let (body, format, permit) = (self.body.clone(), self.format.clone(), self.permit.take());
+        Self { body, format, permit, ..*self }
+    }
 }
 
 /// A submission's request, in the form that the store keeps.
@@ -101,6 +109,8 @@ pub struct Intake {
     pub(super) runner: Arc<Runner>,
     pub(super) parsing_pool: ParsingPool,
     pub(super) max_queued: usize,
+    /// Held calls for sealing try again one at a time, in order, since each try parses the whole request.
+    pub(super) held_calls: Mutex<()>,
 }
 
 impl Intake {
@@ -121,21 +131,24 @@ impl Intake {
         Arriving::new(places, avoids_spool, kind_of_head, self.runner.expect_job())
     }
 
-    /// Waits for the memory to unpack the first [`LARGE_BODY_BYTES`] of a body.
-    pub async fn memory_to_unpack_start(
+    /// Waits for a permit, and for the memory to unpack the first [`LARGE_BODY_BYTES`] of a body.
+    pub async fn room_to_unpack_start(
         &self,
         class: Class,
     ) -> Result<impl Sized + Send, ServiceError> {
-        Ok(self.admission.parsing(class, LARGE_BODY_BYTES).await?)
+        let permit = self.admission.upload_permit(class).await;
+        Ok((permit, self.admission.parsing(class, LARGE_BODY_BYTES).await?))
     }
 
-    /// Waits for `bytes` of the budget, in which to unpack a large body.
-    pub async fn memory_to_unpack(
+    /// Waits for a permit, and for `bytes` of memory in which to unpack a large body. The body is then
+    /// submitted with that permit, so that unpacked bodies do not pile up.
+    pub async fn room_to_unpack(
         &self,
         class: Class,
         bytes: u64,
-    ) -> Result<impl Sized + Send, ServiceError> {
-        Ok(self.admission.unpacking(class, bytes).await?)
+    ) -> Result<(UploadPermit, impl Sized + Send), ServiceError> {
+        let permit = self.admission.upload_permit(class).await;
+        Ok((permit, self.admission.unpacking(class, bytes).await?))
     }
 
     /// Checks a request and queues it. The job's span is the current one.
@@ -143,26 +156,31 @@ impl Intake {
         self: &Arc<Self>,
         id: Uuid,
         identity: Arc<Identity>,
-        submission: Submission,
+        mut submission: Submission,
         remarks: Arc<Remarks>,
     ) -> Result<Job, ServiceError> {
+        let mut first_in_line = None;
         for attempt in 0u64.. {
             // Spawned, so that a job which gets stored also runs if the caller hangs up.
             let accept =
-                self.clone().accept(id, identity.clone(), submission.clone(), remarks.clone());
+                self.clone().accept(id, identity.clone(), submission.next_try(), remarks.clone());
             let accepted = tokio::spawn(accept.in_current_span()).await;
             let why = match accepted.map_err(|error| Dependency::Host.fault(error))? {
                 Err(why) if submission.is_patient && why.may_pass() => why,
                 accepted => return accepted,
             };
             (attempt == 0).then(|| warn!("its call is held: {why}"));
-            sleep(match why {
+            // The pause passes while the call waits in line.
+            let pause = sleep(match why {
                 ServiceError::QueueFull { retry_after_seconds, .. } => {
                     Duration::from_secs(retry_after_seconds).clamp(PATIENT_PAUSE, LONGEST_PAUSE)
                 }
                 _ => PATIENT_PAUSE,
-            })
-            .await;
+            });
+            if first_in_line.is_none() && !submission.body.class().is_post() {
+                first_in_line = Some(self.held_calls.lock().await);
+            }
+            pause.await;
             while self.runner.is_draining() || self.queue.store.fault().is_some() {
                 sleep(PATIENT_PAUSE / 8).await;
             }
@@ -178,11 +196,15 @@ impl Intake {
         self: Arc<Self>,
         id: Uuid,
         identity: Arc<Identity>,
-        Submission { body, format, repeats, .. }: Submission,
+        Submission { body, format, repeats, permit, .. }: Submission,
         remarks: Arc<Remarks>,
     ) -> Result<Job, ServiceError> {
         let _job_to_come = self.runner.expect_job();
-        let parsing = self.admission.parsing(body.class(), body.len).await?;
+        let permit = match permit {
+            Some(permit) => permit,
+            None => self.admission.upload_permit(body.class()).await,
+        };
+        let parsing = (permit, self.admission.parsing(body.class(), body.len).await?);
         let is_json = matches!(format, Format::Json { .. });
         let (bytes, caller, notes) = (body.read().await?, identity.clone(), remarks.clone());
         let (pool, class) = (self.parsing_pool.clone(), body.class());
@@ -195,7 +217,7 @@ impl Intake {
             Idempotency { fingerprint, repeats, is_of_our_keys }
         });
         // A repeated sealing submission needs no parsing, and is answered during a drain too.
-        if let Some(idempotency) = idempotency.as_ref().filter(|_| class == Class::Sealing)
+        if let Some(idempotency) = idempotency.as_ref().filter(|_| !class.is_post())
             && let Some(earlier) = self.queue.earlier(idempotency).await?
         {
             return self.answer(&identity, earlier, 0);
@@ -206,7 +228,8 @@ impl Intake {
         remarks.ignored().iter().for_each(|remark| warn!("{remark}"));
 
         let (circuit, class) = (statement.circuit(), Class::from(job.kind));
-        let (spooled, max_waiting) = (body.file().filter(|_| is_json), self.max_waiting(class));
+        let (spooled, max_waiting) =
+            (body.file().filter(|_| is_json), class.max_waiting(self.max_queued));
         let is_counted = is_json && spooled.is_none();
         drop(body);
         let keep = || {
@@ -216,7 +239,7 @@ impl Intake {
                 self.admission.bodies.keep(&request, class)
             }
         };
-        let kept = (class != Class::Sealing).then(keep).flatten();
+        let kept = class.is_post().then(keep).flatten();
         let entry = Entry {
             host_bytes: job_bytes(&job),
             job,
@@ -281,7 +304,7 @@ impl Intake {
             let Request { miner_id, subject, priority, deadline, statement } =
                 parsed.map_or_else(parse, Ok)?;
             let circuit = statement.circuit();
-            if Class::from(circuit.kind) == Class::Sealing && runner.is_draining() {
+            if !circuit.kind.is_post() && runner.is_draining() {
                 return Err(ServiceError::Draining);
             }
             let need = provers.need(&*statement)?;
@@ -324,15 +347,5 @@ impl Intake {
             checked => checked?,
         }
         Ok((job, statement))
-    }
-
-    /// How many jobs may be waiting before one of `class` is refused. The last tenth of the queue is kept
-    /// for PoSt, and WinningPoSt has extra places beyond the limit.
-    fn max_waiting(&self, class: Class) -> usize {
-        match class {
-            Class::Sealing => self.max_queued - self.max_queued / 10,
-            Class::Window => self.max_queued,
-            Class::Winning => self.max_queued + WINNING_PLACES,
-        }
     }
 }

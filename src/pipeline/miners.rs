@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::identity::Identity;
 use crate::{
     filecoin::Kind,
-    queue::{Class, Job, JobStatus},
+    queue::{Job, JobStatus},
 };
 
 /// How many miners get metrics of their own. Each takes up to eight series in Prometheus, so later ones
@@ -39,7 +39,7 @@ impl MinerCounts {
     /// Counts a job that has ended.
     pub fn count(&self, job: &Job) {
         let Tallies { named, others } = &mut *self.0.lock();
-        let is_sealing = Class::from(job.kind) == Class::Sealing;
+        let is_sealing = !job.kind.is_post();
         let has_room = named.len() < if is_sealing { MOST_SEALING_MINERS } else { MOST_MINERS };
         let kinds = match job.miner().filter(|miner| has_room || named.contains_key(miner)) {
             Some(miner) => named.entry(miner).or_default(),

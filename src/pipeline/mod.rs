@@ -25,7 +25,7 @@ mod status;
 mod trace;
 
 pub use self::{
-    admission::{LARGE_BODY_BYTES, host_bytes},
+    admission::{LARGE_BODY_BYTES, UploadPermit, host_bytes},
     body::{Arriving, Body},
     denials::{Denial, DenialReason, Protocol},
     error::ServiceError,

@@ -10,7 +10,7 @@ use crate::{
     filecoin::{Circuit, Kind, SectorSize},
     health::{Dependency, Fault},
     provers::ProverState,
-    queue::{Class, Job, JobStatus, key_name, name},
+    queue::{Job, JobStatus, key_name, name},
 };
 
 /// What a caller of `/readyz` is about to send.
@@ -98,8 +98,7 @@ impl Service {
     fn readiness_for(&self, kind: Kind, size: Option<SectorSize>) -> Result<(), ServiceError> {
         let sizes = size.as_ref().map_or(SectorSize::value_variants(), std::slice::from_ref);
         let circuits: Vec<_> = sizes.iter().map(|&size| Circuit { kind, size }).collect();
-        let (store_fault, is_sealing) =
-            (self.queue.store.fault(), Class::from(kind) == Class::Sealing);
+        let (store_fault, is_sealing) = (self.queue.store.fault(), !kind.is_post());
         match &store_fault {
             _ if is_sealing && self.is_draining() => return Err(ServiceError::Draining),
             Some(fault) if is_sealing => return Err(fault.clone().into()),

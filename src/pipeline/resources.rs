@@ -50,7 +50,7 @@ impl Resources {
 
     /// The threads that compute for a job of this rank.
     pub fn pool(&self, rank: &Rank) -> Arc<ThreadPool> {
-        let is_urgent = rank.level().is_critical_post();
+        let is_urgent = rank.urgency().is_critical_post();
         Arc::clone(if is_urgent { &self.urgent_pool } else { &self.witness_pool })
     }
 }
@@ -62,7 +62,7 @@ pub struct ParsingPool(Arc<ThreadPool>);
 impl ParsingPool {
     /// Runs the parser of a request of this class, and blocks. A PoSt's runs on the caller's thread.
     pub fn run<T: Send>(&self, class: Class, parser: impl FnOnce() -> T + Send) -> T {
-        if class == Class::Sealing { self.0.install(parser) } else { parser() }
+        if class.is_post() { parser() } else { self.0.install(parser) }
     }
 }
 

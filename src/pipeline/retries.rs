@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     failure::{Failure, JobError},
-    filecoin::{Kind, Request, Statement},
+    filecoin::{Request, Statement},
     groth16::Need,
     health::{Dependency, Fault},
     keys::{Audit, KeyId, REJECTED},
@@ -251,10 +251,8 @@ impl Proving<'_> {
         key: KeyId,
         proofs: Vec<u8>,
     ) -> Result<Option<Vec<u8>>, Fault> {
-        // Upstream's verifier uses the thread pool that it is called in, and the global pool may be busy
-        // verifying a WindowPoSt.
-        let is_winning = statement.circuit().kind == Kind::WinningPost;
-        let pool = is_winning.then(|| self.resources.pool(&self.ticket.rank));
+        let rank = &self.ticket.rank;
+        let pool = rank.class().verifies_on_witness_threads().then(|| self.resources.pool(rank));
         // Upstream's errors hide their causes, so any of them may be a temporary shortage.
         let mut tries_left = VERIFIER_TRIES;
         loop {

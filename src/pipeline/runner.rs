@@ -178,7 +178,7 @@ impl Runner {
 
     /// Returns when no job of this class may start.
     async fn closed_to(&self, class: Class) {
-        if class != Class::Sealing {
+        if class.is_post() {
             return pending().await;
         }
         let mut paused = self.sealing_paused.subscribe();

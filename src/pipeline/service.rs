@@ -51,6 +51,8 @@ pub struct Limits {
     /// The time between canaries, for each prover and key. Zero turns them off.
     pub canary_interval: Duration,
     pub max_queued: usize,
+    /// The most bodies of each class that are unpacked or checked at once.
+    pub max_uploads: usize,
     /// How long a job can be read after it ends.
     pub retention: Duration,
     pub provers: Settings,
@@ -79,15 +81,22 @@ impl Service {
         store: Store,
         limits: Limits,
     ) -> Result<Arc<Self>> {
-        let Limits { job_bytes, body_bytes, max_queued, retention, provers, canary_interval } =
-            limits;
+        let Limits {
+            job_bytes,
+            body_bytes,
+            max_queued,
+            max_uploads,
+            retention,
+            provers,
+            canary_interval,
+        } = limits;
         heap::keep_little();
         let (started, metrics) = (Instant::now(), Arc::new(Metrics::default()));
         let counters = metrics.clone();
         let queue = Queue::start(store, move |job| counters.count(job));
         tokio::spawn(queue.clone().forget_old_jobs(retention));
 
-        let admission = Admission::new(job_bytes, body_bytes, launches.len());
+        let admission = Admission::new(job_bytes, body_bytes, max_uploads, launches.len());
         let provers = Provers::start(launches, WatchedKeys::start(keys).await?, provers).await?;
         let resources = Arc::new(Resources::new(admission.clone(), provers.clone())?);
         let canary = Canary::start(resources.clone(), canary_interval);
@@ -100,6 +109,7 @@ impl Service {
             runner: runner.clone(),
             parsing_pool,
             max_queued,
+            held_calls: Default::default(),
         });
         let (refusals, denials, uploads) = Default::default();
         tokio::spawn(replicas::keep_reporting(queue.clone(), provers.clone()));
@@ -119,19 +129,18 @@ impl Service {
     }
 
     /// Makes a job of the submission that `receive` gives, or else records the refusal. The job
-    /// continues the trace in `parent`. `receive` also returns a guard, which is held until the job is
-    /// stored or refused.
+    /// continues the trace in `parent`.
     pub async fn submit<E: Reason>(
         &self,
         identity: Arc<Identity>,
         parent: Context,
         remarks: Arc<Remarks>,
-        receive: impl Future<Output = Result<(Submission, impl Sized), E>>,
+        receive: impl Future<Output = Result<Submission, E>>,
     ) -> Result<Job, E> {
         let (id, _upload) = (Uuid::new_v4(), self.uploads.token());
         let span = job_span(parent, id, identity.name.as_deref());
         let accept = async {
-            let (submission, _kept) = receive.instrument(debug_span!("receive")).await?;
+            let submission = receive.instrument(debug_span!("receive")).await?;
             let job = self.intake.submit(id, identity.clone(), submission, remarks.clone()).await?;
             Ok(self.show(job))
         };
@@ -282,8 +291,8 @@ impl Service {
             sealing_paused: self.runner.is_sealing_paused(),
             job_budget_bytes: admission.memory.budget(),
             job_used_bytes: admission.memory.used(),
-            host_bytes: total("VmRSS:", admission.batches.used()),
-            peak_host_bytes: total("VmHWM:", admission.batches.peak()),
+            host_bytes: total("VmRSS:", admission.witness_bytes.now()),
+            peak_host_bytes: total("VmHWM:", admission.witness_bytes.peak()),
             provers,
             keys: keys.collect(),
             queued_by_kind: census.iter().map(|count| (name(count.kind), count.queued)).collect(),

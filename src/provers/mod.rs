@@ -1,5 +1,6 @@
 //! The provers: which of them runs each task and holds each key, and what happens when one fails.
 
+mod calls;
 mod health;
 mod laps;
 mod life;

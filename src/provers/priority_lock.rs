@@ -20,22 +20,11 @@ use tracing::info;
 use crate::{
     filecoin::Kind,
     health::{Dependency, Fault},
+    queue::Class,
 };
 
 const FILE_NAME: &str = "bellman.priority.lock";
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
-
-/// For how long jobs of `kind` leave the GPUs to one holder of the lock, which may be stuck.
-fn patience(kind: Kind) -> Duration {
-    match kind {
-        // The holder's deadline has closed by then.
-        Kind::Porep | Kind::Snap => Duration::from_mins(30),
-        // Our own WindowPoSt has a deadline too.
-        Kind::WindowPost => Duration::from_mins(5),
-        // A WinningPoSt takes little time and memory.
-        Kind::WinningPost => Duration::ZERO,
-    }
-}
 
 /// Whether another process has the lock. bellperson's own provers ask in the same way.
 fn is_taken(path: &Path) -> bool {
@@ -86,7 +75,10 @@ impl PriorityLock {
 
     /// For how long the lock has been held, if jobs of `kind` must leave the GPUs to its holder.
     pub fn keeps_out(&self, kind: Kind) -> Option<Duration> {
-        self.taken.lock().map(|since| since.elapsed()).filter(|&time| time < patience(kind))
+        self.taken
+            .lock()
+            .map(|since| since.elapsed())
+            .filter(|&time| time < Class::from(kind).lock_patience())
     }
 
     /// The fault that a job of `kind` waits for, if the lock keeps it off the GPUs.
@@ -120,7 +112,7 @@ mod tests {
     fn a_holder_that_is_stuck_keeps_no_kind_out_for_good() {
         let kept_out = |seconds: u64| {
             let kinds = [Kind::Porep, Kind::Snap, Kind::WindowPost, Kind::WinningPost];
-            kinds.map(|kind| Duration::from_secs(seconds) < patience(kind))
+            kinds.map(|kind| Duration::from_secs(seconds) < Class::from(kind).lock_patience())
         };
         assert_eq!(kept_out(0), [true, true, true, false]);
         assert_eq!(kept_out(300), [true, true, false, false]);

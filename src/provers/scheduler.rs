@@ -11,10 +11,11 @@ use tracing::{Span, info};
 use uuid::Uuid;
 
 use super::{
+    calls::{CallKind, WorkerCall},
     laps,
     placement::{Goal, Move, Want, place, share},
     priority_lock::PriorityLock,
-    slot::{CallKind, Pending, Slot},
+    slot::Slot,
     task::{Done, Purpose, Task},
 };
 use crate::{
@@ -113,6 +114,7 @@ impl Scheduler {
     pub fn take_rest(&mut self, prover: usize) -> Option<Duration> {
         let mut others = (0..).zip(&self.slots).filter(|&(index, _)| index != prover);
         let capacity = self.slots[prover].status.capacity_bytes;
+        // A prover in service can stand in for this one if it has at least half its memory.
         let has_stand_in =
             others.any(|(_, slot)| slot.in_service() && 2 * slot.status.capacity_bytes >= capacity);
         self.slots[prover].strikes.take_rest(has_stand_in)
@@ -242,11 +244,12 @@ impl Scheduler {
             _ => None,
         };
         let call = self.slots[prover].close(number, residency);
-        let Pending { kind, key, span, start, .. } = call.ok_or("the worker answered no call")?;
+        let WorkerCall { kind, key, span, clock, .. } =
+            call.ok_or("the worker answered no call")?;
         match (kind, outcome) {
             (CallKind::Load { task: id, .. }, Ok(_)) => {
                 let caused = self.waiting.iter_mut().filter(|(task, _)| task.id == id);
-                caused.for_each(|(task, _)| task.loading += start.elapsed());
+                caused.for_each(|(task, _)| task.loading += clock.start.elapsed());
             }
             (CallKind::Load { task: id, .. }, Err(fault)) => {
                 self.take(id).into_iter().for_each(|task| task.give_up(fault.clone()))
@@ -259,7 +262,7 @@ impl Scheduler {
                             .for_each(|lap| laps::record(work.job, prover, lap))
                     });
                     drop(span);
-                    let (loading, proving) = (task.loading, start.elapsed());
+                    let (loading, proving) = (task.loading, clock.start.elapsed());
                     // This fails only if the job has ended.
                     let _ = reply.send(Ok(Done { answer, prover, loading, proving }));
                 }
@@ -280,7 +283,7 @@ impl Scheduler {
     /// loaded again to fit the memory that is left.
     fn note_shortage(&mut self, prover: usize, number: u64, why: &str) -> Result<(), String> {
         let slot = &mut self.slots[prover];
-        let Pending { kind, key, .. } =
+        let WorkerCall { kind, key, .. } =
             slot.close(number, None).ok_or("the worker answered no call")?;
         let fault = Dependency::Prover.fault(format_args!(
             "{} is short of memory for the {key} key: {why}",

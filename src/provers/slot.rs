@@ -1,7 +1,7 @@
 //! The scheduler's record of a prover, which outlives its workers: its keys and its unanswered calls.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{HashMap, VecDeque},
     mem,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
@@ -13,6 +13,7 @@ use tracing::{Span, debug_span, info};
 use uuid::Uuid;
 
 use super::{
+    calls::{CallKind, Clock, WorkerCall, WorkerCalls},
     health::{ProverState, ProverStatus, Strikes},
     life::Life,
     placement::{Goal, Held, ProverView, RECENT_TASKS, is_winning, share},
@@ -28,12 +29,8 @@ use crate::{
     worker::{Call, Caller, Residency, Sent, State},
 };
 
-/// A load's time limit, in task timeouts. A load may generate a key, or read tens of GiB from a slow disk.
-const LOAD_TIMEOUTS: u32 = 15;
 /// How long jobs wait for a prover's new worker before they count it as absent.
 const RESTART_TIME: Duration = Duration::from_secs(10);
-/// A call that streams its key reports each piece, so one that is silent this long is waiting for the disk.
-const STREAM_SILENCE: Duration = Duration::from_secs(5);
 
 /// A prover, with its keys and their bytes, and the job of its most urgent task.
 pub struct Activity {
@@ -48,45 +45,6 @@ struct Resident {
     residency: Option<Residency>,
     used: Instant,
     leaving: bool,
-}
-
-pub enum CallKind {
-    /// Loading a key for the task with this id, which still waits.
-    Load {
-        task: u64,
-        job: Option<Uuid>,
-    },
-    Evict,
-    Prove {
-        task: Box<Task>,
-        urgency: u8,
-        /// The id of the waiting task whose witnesses this call has been told to prefetch.
-        ahead: Option<u64>,
-    },
-}
-
-/// A call that has not been answered.
-pub struct Pending {
-    pub kind: CallKind,
-    pub key: KeyId,
-    pub span: Span,
-    pub start: Instant,
-    /// Whether the call's task must run alone on its prover.
-    pub alone: bool,
-    /// The call counts as hung after this much silence, not counting the time that more urgent calls held
-    /// it up.
-    limit: Duration,
-    heard: Instant,
-    held_up: Duration,
-}
-
-impl Pending {
-    fn urgency(&self) -> Option<u8> {
-        match self.kind {
-            CallKind::Prove { urgency, .. } => Some(urgency),
-            CallKind::Load { .. } | CallKind::Evict => None,
-        }
-    }
 }
 
 /// A proving call that has not yet been given witnesses to prefetch.
@@ -112,7 +70,6 @@ fn sent(witnesses: &[Arc<SharedWitness>]) -> (Vec<Sent>, Vec<BorrowedFd<'_>>) {
 
 pub struct Slot {
     index: usize,
-    task_timeout: Duration,
     pub status: ProverStatus,
     pub strikes: Strikes,
     /// Wakes the prover's preloader when a key may be missing.
@@ -130,8 +87,6 @@ pub struct Slot {
     life: Life,
     /// Since when the prover has been unable to start a worker. See [`Life::trying_since`].
     trying_since: Option<Instant>,
-    /// When the keys' disk last had a fault. The time limits of calls that read that disk restart from then.
-    excused: Instant,
     has_preloaded: bool,
     /// The connection to the prover's worker, until the worker is lost or told to stop.
     caller: Option<Caller>,
@@ -139,15 +94,13 @@ pub struct Slot {
     counted: (u64, Duration),
     keys: Vec<Resident>,
     recent: VecDeque<KeyId>,
-    calls: BTreeMap<u64, Pending>,
-    calls_made: u64,
+    pub calls: WorkerCalls,
 }
 
 impl Slot {
     pub fn new(index: usize, task_timeout: Duration, has_preloaded: bool) -> Self {
         Self {
             index,
-            task_timeout,
             status: ProverStatus { name: format!("prover {index}"), ..ProverStatus::default() },
             strikes: Strikes::default(),
             rewarm: Arc::default(),
@@ -158,14 +111,12 @@ impl Slot {
             canary_faults: HashMap::new(),
             life: Life::Starting,
             trying_since: Some(Instant::now()),
-            excused: Instant::now(),
             has_preloaded,
             caller: None,
             counted: Default::default(),
             keys: Vec::new(),
             recent: VecDeque::new(),
-            calls: BTreeMap::new(),
-            calls_made: 0,
+            calls: WorkerCalls::new(task_timeout),
         }
     }
 
@@ -219,7 +170,7 @@ impl Slot {
     }
 
     pub fn has_calls(&self) -> bool {
-        !self.calls.is_empty()
+        !self.calls.open.is_empty()
     }
 
     /// Whether the prover could hold a circuit's key if no other program used its device.
@@ -239,7 +190,7 @@ impl Slot {
     }
 
     pub fn proves_winning_post(&self) -> bool {
-        self.calls.values().any(|call| is_winning(call.key) && call.urgency().is_some())
+        self.calls.open.values().any(|call| is_winning(call.key) && call.urgency().is_some())
     }
 
     pub fn connect(&mut self, pid: u32, caller: Caller, state: State) {
@@ -256,10 +207,10 @@ impl Slot {
     }
 
     /// Forgets the worker and its keys, and returns the calls that it leaves unanswered.
-    pub fn disconnect(&mut self) -> Vec<Pending> {
+    pub fn disconnect(&mut self) -> Vec<WorkerCall> {
         (self.caller, self.status.pid) = (None, None);
         self.keys.clear();
-        mem::take(&mut self.calls).into_values().collect()
+        mem::take(&mut self.calls.open).into_values().collect()
     }
 
     pub fn blame(&mut self, job: Option<Uuid>, fault: String) {
@@ -287,11 +238,11 @@ impl Slot {
         status.resident_keys = self.loaded().map(|(key, _)| key.to_string()).collect();
         status.resident_keys.sort();
         status.canary_fault = self.canary_faults.values().map(Fault::to_string).min();
-        let task = match self.calls.values().rev().max_by_key(|call| call.urgency()) {
-            Some(Pending { kind: CallKind::Prove { task, .. }, .. }) => {
+        let task = match self.calls.open.values().rev().max_by_key(|call| call.urgency()) {
+            Some(WorkerCall { kind: CallKind::Prove { task, .. }, .. }) => {
                 task.work().map(|work| (work.job, task.key))
             }
-            Some(&Pending { kind: CallKind::Load { job, .. }, key, .. }) => job.zip(Some(key)),
+            Some(&WorkerCall { kind: CallKind::Load { job, .. }, key, .. }) => job.zip(Some(key)),
             _ => None,
         };
         Activity { status, keys: self.loaded().collect(), task }
@@ -299,11 +250,8 @@ impl Slot {
 
     pub fn view(&self) -> ProverView {
         let held = |&Resident { key, bytes, residency, leaving, .. }: &Resident| {
-            let calls = self.calls.values().filter(|call| call.key == key);
-            let running = calls.filter_map(|call| match &call.kind {
-                CallKind::Prove { task, .. } => task.work().map(|work| work.step),
-                CallKind::Load { .. } | CallKind::Evict => None,
-            });
+            let calls = self.calls.open.values().filter(|call| call.key == key);
+            let running = calls.filter_map(|call| Some(call.task()?.work()?.step));
             Held { key, bytes, residency, running: running.collect(), leaving }
         };
         ProverView {
@@ -311,7 +259,7 @@ impl Slot {
             memory: self.memory,
             keys: self.keys.iter().map(held).collect(),
             recent: self.recent.iter().copied().collect(),
-            is_exclusive: self.calls.values().any(|call| call.alone),
+            is_exclusive: self.calls.open.values().any(|call| call.alone),
         }
     }
 
@@ -319,24 +267,9 @@ impl Slot {
         self.keys.iter().find(|held| held.key == key && !held.leaving)?.residency
     }
 
-    fn call(&mut self, call: &Call, files: &[BorrowedFd], pending: Pending) {
-        self.calls_made += 1;
-        self.caller.as_ref().expect("it is in service").call(self.calls_made, call, files);
-        self.calls.insert(self.calls_made, pending);
-    }
-
-    /// Makes the record of a new call. Its time limit doubles with each of the task's faults, in case the
-    /// task was only slow.
-    fn pending(
-        &self,
-        kind: CallKind,
-        key: KeyId,
-        span: Span,
-        (faults, alone): (u32, bool),
-    ) -> Pending {
-        let timeouts = if matches!(kind, CallKind::Load { .. }) { LOAD_TIMEOUTS } else { 1 };
-        let (start, limit) = (Instant::now(), self.task_timeout.saturating_mul(timeouts << faults));
-        Pending { kind, key, span, start, alone, limit, heard: start, held_up: Duration::ZERO }
+    fn call(&mut self, call: &Call, files: &[BorrowedFd], record: WorkerCall) {
+        let number = self.calls.add(record);
+        self.caller.as_ref().expect("it is in service").call(number, call, files);
     }
 
     pub fn load(&mut self, task: &Task, room: u64) {
@@ -348,37 +281,39 @@ impl Slot {
         let used = Instant::now();
         self.keys.push(Resident { key, bytes: room, residency: None, used, leaving: false });
         self.recent.retain(|_| is_winning(key));
-        let tries = (task.faults, task.runs_alone());
-        let pending = self.pending(
-            CallKind::Load { task: id, job: task.work().map(|work| work.job) },
+        let record = WorkerCall {
+            kind: CallKind::Load { task: id, job: task.work().map(|work| work.job) },
             key,
             span,
-            tries,
-        );
-        self.call(&Call::Load { key, need, room, generate }, &[], pending);
+            alone: task.runs_alone(),
+            faults: task.faults,
+            clock: Clock::start(),
+        };
+        self.call(&Call::Load { key, need, room, generate }, &[], record);
     }
 
     pub fn prove(&mut self, task: Task) {
         let (key, work) = (task.key, task.work().expect("it is a job's"));
-        let (step, own, urgency) = (work.step, work.witnesses.clone(), work.rank.level().urgency());
+        let (step, own, urgency) = (work.step, work.witnesses.clone(), work.rank.urgency().0);
         let (witnesses, files) = sent(&own);
         if !is_winning(key) {
             self.recent.push_front(key);
             self.recent.truncate(RECENT_TASKS);
         }
-        let (span, tries) = (work.run_span(self.index), (task.faults, task.runs_alone()));
-        let pending = self.pending(
-            CallKind::Prove { task: task.into(), urgency, ahead: None },
+        let record = WorkerCall {
             key,
-            span,
-            tries,
-        );
-        self.call(&Call::Prove { step, key, witnesses, urgency }, &files, pending);
+            span: work.run_span(self.index),
+            alone: task.runs_alone(),
+            faults: task.faults,
+            clock: Clock::start(),
+            kind: CallKind::Prove { task: task.into(), urgency, ahead: None },
+        };
+        self.call(&Call::Prove { step, key, witnesses, urgency }, &files, record);
     }
 
     /// The ids of the tasks whose witnesses this prover's calls are prefetching.
     pub fn expected_tasks(&self) -> impl Iterator<Item = u64> {
-        self.calls.values().filter_map(|call| match call.kind {
+        self.calls.open.values().filter_map(|call| match call.kind {
             CallKind::Prove { ahead, .. } => ahead,
             CallKind::Load { .. } | CallKind::Evict => None,
         })
@@ -387,13 +322,9 @@ impl Slot {
     /// The calls that could prefetch a task's witnesses. A paused prover and a key being evicted have
     /// none, since no task follows then.
     pub fn openings(&self) -> impl Iterator<Item = Opening> {
-        self.calls.iter().filter(|_| self.in_service()).filter_map(|(&call, pending)| {
-            let &Pending {
-                kind: CallKind::Prove { ref task, ahead: None, .. }, key, start, ..
-            } = pending
-            else {
-                return None;
-            };
+        self.calls.open.iter().filter(|_| self.in_service()).filter_map(|(&call, open)| {
+            let CallKind::Prove { task, ahead: None, .. } = &open.kind else { return None };
+            let (key, start) = (open.key, open.clock.start);
             let goal = self.residency(key)?.has_side_lane.then(|| task.goal());
             Some(Opening { call, start, key, goal })
         })
@@ -401,7 +332,8 @@ impl Slot {
 
     /// Has a running call prefetch the witnesses of a waiting task.
     pub fn give_ahead(&mut self, call: u64, next: &Task) {
-        if let Some(Pending { kind: CallKind::Prove { ahead, .. }, .. }) = self.calls.get_mut(&call)
+        if let Some(WorkerCall { kind: CallKind::Prove { ahead, .. }, .. }) =
+            self.calls.open.get_mut(&call)
         {
             *ahead = Some(next.id);
             let (witnesses, files) = sent(&next.work().expect("it is a job's").witnesses);
@@ -415,7 +347,7 @@ impl Slot {
     pub fn mark_for_eviction(&mut self, chosen: impl Fn(usize, KeyId, Duration) -> bool) -> bool {
         let mut any = false;
         for (place, held) in self.keys.iter_mut().enumerate().filter(|(_, held)| !held.leaving) {
-            let is_used = self.calls.values().any(|call| call.key == held.key);
+            let is_used = self.calls.use_key(held.key);
             if chosen(place, held.key, if is_used { Duration::ZERO } else { held.used.elapsed() }) {
                 info!("evicting the {} key from {}", held.key, self.status.name);
                 (held.leaving, any) = (true, true);
@@ -429,68 +361,35 @@ impl Slot {
     }
 
     pub fn evict_marked(&mut self) {
-        let is_free = |key: &KeyId| self.calls.values().all(|call| call.key != *key);
+        let is_free = |key: &KeyId| !self.calls.use_key(*key);
         let leaving = self.keys.iter().filter(|held| held.leaving).map(|held| held.key);
         for key in leaving.filter(is_free).collect::<Vec<_>>() {
-            let pending = self.pending(CallKind::Evict, key, Span::none(), (0, false));
-            self.call(&Call::Evict(key), &[], pending);
+            let (kind, span, clock) = (CallKind::Evict, Span::none(), Clock::start());
+            let record = WorkerCall { kind, key, span, alone: false, faults: 0, clock };
+            self.call(&Call::Evict(key), &[], record);
         }
     }
 
-    /// Notes a sign of life from a call. Less urgent calls may have been held up by it, so that time is
-    /// not counted against them.
-    pub fn hear(&mut self, number: u64) {
-        let Some(call) = self.calls.get_mut(&number) else { return };
-        let (now, urgency) = (Instant::now(), call.urgency());
-        let since = mem::replace(&mut call.heard, now);
-        call.held_up = Duration::ZERO;
-        for other in self.calls.values_mut() {
-            if other.urgency().is_some() && other.urgency() < urgency {
-                other.held_up += now - since.max(other.heard);
-            }
-        }
-    }
-
-    fn reads_disk(&self, call: &Pending) -> bool {
-        match call.kind {
-            CallKind::Load { .. } => true,
-            CallKind::Prove { .. } => self.keys.iter().any(|held| {
-                held.key == call.key && held.residency.is_some_and(|residency| residency.streams)
-            }),
-            CallKind::Evict => false,
-        }
-    }
-
-    pub fn excuse_disk_calls(&mut self) {
-        self.excused = Instant::now();
+    /// Whether a loaded key is read from its file in every proof.
+    fn streams(&self, key: KeyId) -> bool {
+        let streams = |held: &Resident| held.residency.is_some_and(|residency| residency.streams);
+        self.keys.iter().any(|held| held.key == key && streams(held))
     }
 
     /// The tasks that stream their keys, and have not been heard of for a while.
     pub fn silent_streams(&self) -> impl Iterator<Item = &Task> {
-        let is_silent =
-            |call: &&Pending| self.reads_disk(call) && call.heard.elapsed() > STREAM_SILENCE;
-        self.calls.values().filter(is_silent).filter_map(|call| match &call.kind {
-            CallKind::Prove { task, .. } => Some(&**task),
-            CallKind::Load { .. } | CallKind::Evict => None,
-        })
+        self.calls.silent_streams(|key| self.streams(key))
     }
 
     /// The time limit that a hung call has exceeded, if any call has hung.
     pub fn overdue(&self) -> Option<Duration> {
-        let most_urgent = self.calls.values().filter_map(Pending::urgency).max();
-        let runs = |call: &&Pending| call.urgency().is_none() || call.urgency() == most_urgent;
-        let is_late = |call: &&Pending| {
-            let since =
-                if self.reads_disk(call) { call.heard.max(self.excused) } else { call.heard };
-            since.elapsed().saturating_sub(call.held_up) > call.limit
-        };
-        self.calls.values().filter(runs).find(is_late).map(|call| call.limit)
+        self.calls.overdue(|key| self.streams(key))
     }
 
     /// Removes and returns a call that has been answered. If it has loaded a key, `residency` describes
     /// that key.
-    pub fn close(&mut self, number: u64, residency: Option<Residency>) -> Option<Pending> {
-        let call = self.calls.remove(&number)?;
+    pub fn close(&mut self, number: u64, residency: Option<Residency>) -> Option<WorkerCall> {
+        let call = self.calls.open.remove(&number)?;
         let place = self.keys.iter().position(|held| held.key == call.key)?;
         let mut held = Resident { used: Instant::now(), ..self.keys.remove(place) };
         match (&call.kind, residency) {

@@ -215,7 +215,7 @@ impl Supervisor {
     fn hear(&self, scheduler: &mut Scheduler, message: Message) -> Result<(), String> {
         let Message { call, outcome, state } = message;
         scheduler.slots[self.index].note(state);
-        scheduler.slots[self.index].hear(call);
+        scheduler.slots[self.index].calls.hear(call);
         let loaded = outcome.map(|outcome| scheduler.answer(self.index, call, outcome));
         if let Some(key) = loaded.transpose()?.flatten() {
             self.provers.keys.start_audit(key);
@@ -253,7 +253,7 @@ impl Supervisor {
         }
         // A new worker would hang as well, and would have lost the keys that this one has.
         if keys.disk.fault().is_some() {
-            slot.excuse_disk_calls();
+            slot.calls.excuse_disk_calls();
         }
         let hung = |limit| Err(format!("the worker gave no answer within {limit:?}"));
         slot.overdue().map_or(Ok(Event::Nothing), hung)

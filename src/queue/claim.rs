@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::{
     Queue, STORE_PAUSE,
     job::{Job, JobState},
-    rank::{Class, Rank},
+    rank::Rank,
     store::{Claimed, Lease},
 };
 use crate::{
@@ -29,8 +29,6 @@ const MAX_STARTS: u32 = 10;
 /// another cause then dies while the job is not running, and the job is not blamed.
 const FIRST_DOUBTED_START: u32 = 4;
 const DOUBT_STEP: Duration = Duration::from_secs(10);
-/// How long a PoSt waits for its start to be stored.
-const POST_START_PATIENCE: Duration = Duration::from_millis(20);
 
 /// The queue's record of a [`Claim`].
 #[derive(Clone)]
@@ -143,10 +141,7 @@ impl Claim {
         let Some(lease) = self.lease else { return Ok(()) };
         let queue = self.queue.clone();
         let stored = tokio::spawn(async move { queue.store.start(lease).await });
-        let is_post = self.rank.class() != Class::Sealing;
-        if let Ok(Ok(Err(fault))) =
-            timeout(if is_post { POST_START_PATIENCE } else { Duration::MAX }, stored).await
-        {
+        if let Ok(Ok(Err(fault))) = timeout(self.rank.class().start_patience(), stored).await {
             // The proof is still worth making: the store may be sound by its end.
             warn!("its start is not stored: {fault}");
         }
@@ -165,7 +160,7 @@ impl Claim {
     pub async fn hand_back(self, fault: Option<Fault>) {
         if let Some(fault) = &fault {
             let least = self.doubt().unwrap_or_default();
-            let pause = self.queue.setbacks.add(self.id, self.rank.class(), least);
+            let pause = self.queue.setbacks.add(self.id, self.job().kind, least);
             warn!(fault = ?fault.detail, "queued again, and not tried here for {pause:?}");
         }
         let job = Job { setback: fault, ..self.job().requeued() };

@@ -13,10 +13,11 @@ use tracing::debug;
 use super::{
     Queue,
     claim::{Claim, ClaimRecord},
+    class::Class,
     jittered,
     offer::{Offer, Rivals, STEP},
     posts::StoreView,
-    rank::{Class, Rank, Tier, stored_urgency},
+    rank::{Rank, stored_urgency},
     store::Room,
 };
 
@@ -118,24 +119,25 @@ impl Queue {
             && !stop.is_cancelled()
         {
             *last_overdue_claim = Instant::now();
-            self.claim_overdue(claimant, Tier::Post, before).await;
-            self.claim_by_rank(claimant, Some(Tier::Post), stop).await;
+            self.claim_overdue(claimant, &Class::POSTS, before).await;
+            self.claim_by_rank(claimant, &Class::POSTS, stop).await;
             if !stop.is_cancelled() {
-                self.claim_overdue(claimant, Tier::Sealing, before).await;
+                self.claim_overdue(claimant, &[Class::Sealing], before).await;
             }
         }
-        self.claim_by_rank(claimant, None, stop).await;
+        self.claim_by_rank(claimant, &Class::ALL, stop).await;
     }
 
-    /// Claims the oldest job of a tier, if it arrived before `before` and before every held job of that tier.
+    /// Claims the oldest job of these classes, if it arrived before `before` and before every held job of them.
     async fn claim_overdue(
         self: &Arc<Self>,
         claimant: &Arc<impl Claimant>,
-        tier: Tier,
+        classes: &[Class],
         before: i64,
     ) {
-        let before = self.oldest_held(tier).map_or(before, |oldest| before.min(oldest.arrival()));
-        if let Some(claim) = self.claim(&**claimant, Some(tier), Some(before)).await {
+        let before =
+            self.oldest_held(classes).map_or(before, |oldest| before.min(oldest.arrival()));
+        if let Some(claim) = self.claim(&**claimant, classes, Some(before)).await {
             self.promote_oldest();
             claimant.run(claim);
         }
@@ -144,11 +146,11 @@ impl Queue {
     async fn claim_by_rank(
         self: &Arc<Self>,
         claimant: &Arc<impl Claimant>,
-        only: Option<Tier>,
+        classes: &[Class],
         stop: &CancellationToken,
     ) {
         while !stop.is_cancelled()
-            && let Some(claim) = self.claim(&**claimant, only, None).await
+            && let Some(claim) = self.claim(&**claimant, classes, None).await
         {
             claimant.run(claim);
         }
@@ -157,27 +159,28 @@ impl Queue {
     async fn claim(
         self: &Arc<Self>,
         claimant: &impl Claimant,
-        only: Option<Tier>,
+        classes: &[Class],
         overdue_before: Option<i64>,
     ) -> Option<Claim> {
         let rivals = if self.has_other_replicas() { Rivals::OtherReplicas } else { Rivals::None };
         let mut room = self.room(claimant, rivals, overdue_before);
-        room.wants.retain(|want| only.is_none_or(|tier| Class::from(want.kind).tier() == tier));
+        room.wants.retain(|want| classes.contains(&want.kind.into()));
         let claimed = self.store.claim(&room).await;
         Claim::new(self, claimed.inspect_err(|fault| debug!("no claim: {fault}")).ok()??)
     }
 
-    fn oldest_held(&self, tier: Tier) -> Option<Rank> {
+    fn oldest_held(&self, classes: &[Class]) -> Option<Rank> {
         let held = self.held.lock();
-        let ranks = held.values().map(|held| &held.rank).filter(|rank| rank.class().tier() == tier);
+        let ranks =
+            held.values().map(|held| &held.rank).filter(|rank| classes.contains(&rank.class()));
         ranks.min_by_key(|rank| rank.arrival()).cloned()
     }
 
-    /// Promotes the oldest job that this replica holds of each tier, if it is overdue.
+    /// Promotes the oldest PoSt and the oldest sealing job that this replica holds, if they are overdue.
     pub(super) fn promote_oldest(&self) {
         let Some(before) = self.ageing.lock().overdue_before() else { return };
-        for tier in [Tier::Post, Tier::Sealing] {
-            self.oldest_held(tier)
+        for classes in [&Class::POSTS[..], &[Class::Sealing]] {
+            self.oldest_held(classes)
                 .filter(|oldest| oldest.arrival() < before)
                 .inspect(Rank::promote);
         }

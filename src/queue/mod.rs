@@ -6,6 +6,7 @@
 
 mod claim;
 mod claiming;
+mod class;
 mod job;
 mod offer;
 mod posts;
@@ -36,9 +37,10 @@ use uuid::Uuid;
 pub use self::{
     claim::Claim,
     claiming::Claimant,
+    class::Class,
     job::{Job, JobState, JobStatus, Progress, Timings, key_name, ms, name},
     offer::{Offer, OfferedKey},
-    rank::{Class, Rank},
+    rank::Rank,
     repeats::{Idempotency, RepeatRule, Submitted},
     spool::{Spool, SpoolFile},
     store::{Entry, Filter, Fingerprint, Postgres, Store, checksum},
@@ -155,8 +157,7 @@ impl Queue {
 
     /// The circuits of the PoSts among [`Self::waiting_here`].
     pub fn posts_waiting_here(&self) -> Vec<Circuit> {
-        let posts =
-            self.waiting_here().into_iter().filter(|job| Class::from(job.kind) != Class::Sealing);
+        let posts = self.waiting_here().into_iter().filter(|job| job.kind.is_post());
         posts.filter_map(|job| job.circuit()).collect()
     }
 
@@ -246,7 +247,7 @@ impl Queue {
         let mut job = Job { state, setback: None, is_volatile: false, ..unended.clone() };
         job.timings.total_ms = job.age_ms();
         self.setbacks.forget(job.id);
-        if Class::from(job.kind) != Class::Sealing {
+        if job.kind.is_post() {
             return self.end_post(&unended, job).await;
         }
         for attempt in 0u64.. {

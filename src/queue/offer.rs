@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    rank::Class,
+    class::Class,
     store::{Room, WantedJobs},
 };
 use crate::filecoin::Kind;

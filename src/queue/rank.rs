@@ -11,101 +11,54 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::job::Job;
-use crate::filecoin::{Kind, Priority};
+use super::{class::Class, job::Job};
+use crate::filecoin::Priority;
 
-/// The oldest job of a tier is overdue once this many later ones have succeeded before it.
+/// The oldest PoSt, or the oldest sealing job, is overdue once this many later ones have succeeded before it.
 const MOST_OVERTAKEN: usize = 16;
 
-/// Which part of the memory a job may use. Each class leaves some for the more urgent ones.
+/// How urgent a job is: the higher, the more. From the least, these are sealing's four priorities, overdue
+/// sealing, the PoSts' four priorities, an overdue PoSt, and a critical WinningPoSt. So no priority and no age
+/// puts sealing ahead of a PoSt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Class {
-    Sealing,
-    Window,
-    Winning,
-}
+pub struct Urgency(pub u8);
 
-impl From<Kind> for Class {
-    fn from(kind: Kind) -> Self {
-        match kind {
-            Kind::Porep | Kind::Snap => Self::Sealing,
-            Kind::WindowPost => Self::Window,
-            Kind::WinningPost => Self::Winning,
-        }
-    }
-}
-
-/// Every PoSt is ahead of all sealing, since a late PoSt costs a block or a penalty. Priorities and
-/// ageing order jobs only within a tier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tier {
-    Sealing,
-    Post,
-}
-
-impl Class {
-    pub fn tier(self) -> Tier {
-        if self == Self::Sealing { Tier::Sealing } else { Tier::Post }
-    }
-}
-
-/// A job's place within its tier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Grade {
-    Asked(Priority),
-    Overdue,
+impl Urgency {
+    /// An overdue job's distance above a job of low priority.
+    const OVERDUE: u8 = Priority::Critical as u8 + 1;
+    const LOW_POST: u8 = Self::OVERDUE + 1;
     /// A critical WinningPoSt has seconds, and costs the others little.
-    Winning,
-}
+    const HIGHEST: Self = Self(Self::LOW_POST + Self::OVERDUE + 1);
 
-impl Grade {
-    const COUNT: u8 = Priority::Critical as u8 + 3;
+    /// The number that a job of this class has at low priority.
+    fn base(class: Class) -> u8 {
+        if class.is_post() { Self::LOW_POST } else { 0 }
+    }
 
-    fn number(self) -> u8 {
-        match self {
-            Self::Asked(priority) => priority as u8,
-            Self::Overdue => Self::COUNT - 2,
-            Self::Winning => Self::COUNT - 1,
+    /// The urgency that a job starts with.
+    fn of(class: Class, priority: Priority) -> Self {
+        match (class, priority) {
+            (Class::Winning, Priority::Critical) => Self::HIGHEST,
+            _ => Self(Self::base(class) + priority as u8),
         }
     }
-}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Level {
-    tier: Tier,
-    grade: Grade,
-}
-
-impl Level {
-    /// The level that a job starts at.
-    fn of(class: Class, priority: Priority) -> Self {
-        let grade = match (class, priority) {
-            (Class::Winning, Priority::Critical) => Grade::Winning,
-            _ => Grade::Asked(priority),
-        };
-        Self { tier: class.tier(), grade }
-    }
-
-    /// Whether this is the level of a critical or overdue PoSt.
+    /// Whether this is the urgency of a critical or overdue PoSt.
     pub fn is_critical_post(self) -> bool {
         self >= Self::of(Class::Window, Priority::Critical)
     }
-
-    /// The level as a number for workers: the higher, the more urgent.
-    pub fn urgency(self) -> u8 {
-        self.tier as u8 * Grade::COUNT + self.grade.number()
-    }
 }
 
-/// A job's initial place within its tier, as PostgreSQL's `urgency` column holds it. The queries take the
-/// tier from the `kind` column. No job starts overdue, so the column has no number for that.
+/// A job's initial urgency, as PostgreSQL's `urgency` column holds it. The queries tell PoSts from sealing by
+/// the `kind` column, so each counts from zero. No job starts overdue, so the column has no number for that.
 pub fn stored_urgency(job: &Job) -> i16 {
-    Level::of(job.kind.into(), job.priority).grade.min(Grade::Overdue).number().into()
+    let class = job.kind.into();
+    (Urgency::of(class, job.priority).0 - Urgency::base(class)).min(Urgency::OVERDUE).into()
 }
 
 struct Standing {
     class: Class,
-    first_level: Level,
+    initial_urgency: Urgency,
     deadline: Timestamp,
     arrival: i64,
     is_overdue: AtomicBool,
@@ -115,8 +68,8 @@ struct Standing {
 #[derive(Clone)]
 pub struct Rank(Arc<Standing>);
 
-/// A job's sort key, least first: the highest level, then the earliest deadline, then the oldest.
-pub type Order = (Reverse<Level>, Timestamp, i64);
+/// A job's sort key, least first: the highest urgency, then the earliest deadline, then the oldest.
+pub type Order = (Reverse<Urgency>, Timestamp, i64);
 
 impl Rank {
     /// `arrival` is the job's number in the store, which counts up.
@@ -128,7 +81,7 @@ impl Rank {
     ) -> Self {
         Self(Arc::new(Standing {
             class,
-            first_level: Level::of(class, priority),
+            initial_urgency: Urgency::of(class, priority),
             deadline: deadline.unwrap_or(Timestamp::MAX),
             arrival,
             is_overdue: AtomicBool::new(false),
@@ -150,7 +103,7 @@ impl Rank {
     pub fn last(class: Class) -> Self {
         Self(Arc::new(Standing {
             class,
-            first_level: Level::of(Class::Sealing, Priority::Low),
+            initial_urgency: Urgency::of(Class::Sealing, Priority::Low),
             deadline: Timestamp::MAX,
             arrival: i64::MAX,
             is_overdue: AtomicBool::new(false),
@@ -165,16 +118,16 @@ impl Rank {
         self.0.arrival
     }
 
-    pub fn level(&self) -> Level {
-        let first = self.0.first_level;
-        match self.0.is_overdue.load(Relaxed) {
-            true => Level { grade: first.grade.max(Grade::Overdue), ..first },
-            false => first,
+    pub fn urgency(&self) -> Urgency {
+        let Standing { class, initial_urgency, ref is_overdue, .. } = *self.0;
+        match is_overdue.load(Relaxed) {
+            true => initial_urgency.max(Urgency(Urgency::base(class) + Urgency::OVERDUE)),
+            false => initial_urgency,
         }
     }
 
     pub fn order(&self) -> Order {
-        (Reverse(self.level()), self.0.deadline, self.0.arrival)
+        (Reverse(self.urgency()), self.0.deadline, self.0.arrival)
     }
 
     /// Makes the job overdue.
@@ -203,9 +156,10 @@ impl Ageing {
 #[cfg(test)]
 mod tests {
     use super::{Class::*, Priority::*, *};
+    use crate::filecoin::Kind;
 
     #[test]
-    fn jobs_go_by_level_then_deadline_then_age() {
+    fn jobs_go_by_urgency_then_deadline_then_age() {
         let (soon, overdue) = (Some(Timestamp::UNIX_EPOCH), Rank::new(Window, Low, None, 8));
         overdue.clone().promote();
         let ranks = [
@@ -226,8 +180,8 @@ mod tests {
     fn the_last_post_is_ahead_of_the_first_sealing() {
         let (post, sealing) = (Rank::new(Window, Low, None, i64::MAX), Rank::first(Sealing));
         assert!(post.order() < sealing.order());
-        assert!(post.level().urgency() > sealing.level().urgency());
-        assert!(!sealing.level().is_critical_post());
+        assert!(post.urgency() > sealing.urgency());
+        assert!(!sealing.urgency().is_critical_post());
         assert!(Rank::new(Sealing, Low, None, 9).order() < Rank::last(Window).order());
     }
 

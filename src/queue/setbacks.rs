@@ -8,13 +8,8 @@ use std::{
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::rank::Class;
+use crate::{filecoin::Kind, health::pause_after_fault};
 
-/// A job's pause after its first setback. It doubles with each one: to about a minute for a PoSt, and 9
-/// minutes for sealing.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const POST_DOUBLINGS: u32 = 6;
-const SEALING_DOUBLINGS: u32 = 9;
 /// How long a setback is remembered after its pause. A job that is not retried by then has ended elsewhere.
 const MEMORY: Duration = Duration::from_hours(1);
 
@@ -28,11 +23,10 @@ pub struct Setbacks(Mutex<HashMap<Uuid, Setback>>);
 
 impl Setbacks {
     /// Pauses a job for at least `least`, and returns for how long.
-    pub(super) fn add(&self, job: Uuid, class: Class, least: Duration) -> Duration {
+    pub(super) fn add(&self, job: Uuid, kind: Kind, least: Duration) -> Duration {
         let (mut all, now) = (self.0.lock(), Instant::now());
         let setback = all.entry(job).or_insert(Setback { count: 0, retry: now });
-        let most = if class == Class::Sealing { SEALING_DOUBLINGS } else { POST_DOUBLINGS };
-        let pause = least.max(FIRST_PAUSE * (1 << setback.count.min(most)));
+        let pause = least.max(pause_after_fault(kind, setback.count));
         (setback.count, setback.retry) = (setback.count + 1, now + pause);
         pause
     }

@@ -17,6 +17,7 @@ use super::{
     store::{Notice, Postgres},
 };
 
+/// How often the data folder's disk is tested with a synced write.
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
 
 impl Queue {

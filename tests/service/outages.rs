@@ -200,6 +200,31 @@ fn curios_call_is_held_until_the_queue_has_room() {
 }
 
 #[test]
+fn held_calls_for_sealing_hold_up_no_other_upload_and_each_gets_a_place() {
+    let (server, client, _socket) = grpc::start(&PARAMS, &["--max-queued=1", "--max-uploads=1"]);
+    server.call("PUT", "/sealing/pause", &[], &[]);
+    let request = sample("--kind snap");
+    let large = request.to_string() + &" ".repeat(2 << 20);
+    assert_eq!(server.post(&request).status, 202);
+    let _held = ["a", "b"].map(|id| {
+        let call = grpc::submission(&request, id).with(99, vec![0; 2 << 20]);
+        client.start("Prove", Wire::default().with(1, &call.0).framed(), true)
+    });
+    until(|| server.get("/status").body["body_bytes"].as_u64() > Some(4 << 20));
+    assert_eq!(server.post(&large).status, 429);
+
+    let queued = || server.get("/proofs?status=queued").body["jobs"][0].clone();
+    let mut accepted = [(); 2].map(|()| {
+        let path = format!("/proofs/{}", queued()["id"].as_str().unwrap());
+        server.call("DELETE", &path, &[], &[]);
+        until(|| !queued().is_null());
+        queued()["request_id"].as_str().unwrap().to_string()
+    });
+    accepted.sort();
+    assert_eq!(accepted, ["a", "b"]);
+}
+
+#[test]
 fn a_data_disk_that_is_mounted_after_the_start_has_its_jobs_taken_up() {
     let server = Server::start(&["--devices=0"]);
     server.call("PUT", "/provers/0/pause", &[], &[]);

@@ -11,18 +11,15 @@ use prost::{
     DecodeError, Message, decode_length_delimiter,
     encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
 };
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::messages::{self, ProofKind, ProveRequest, SubmitRequest};
 use crate::{
-    api::{
-        error::ApiError,
-        upload::{UploadPermit, Uploads},
-    },
+    api::{error::ApiError, upload::Uploads},
     filecoin::{
-        Binary, Invalid, Kind, List, MOST_ITEMS, MOST_REQUEST_ID_BYTES, Priority, Remarks,
-        RequestBody, Text, fields, json,
+        Binary, Invalid, Kind, MOST_ITEMS, MOST_REQUEST_ID_BYTES, Priority, Remarks, RequestBody,
+        Text, fields, json,
     },
     pipeline::{Decoded, Format, Intake, Submission},
     queue::RepeatRule,
@@ -36,47 +33,6 @@ const MAX_SILENCE: Duration = Duration::from_secs(60);
 pub enum Method {
     Submit,
     Prove,
-}
-
-/// The JSON that the store keeps of a message. Its digest finds a repeated call's job, also across
-/// releases, so its form must not change.
-#[derive(Serialize)]
-struct Stored<'a> {
-    kind: Kind,
-    registered_proof: String,
-    miner_id: u64,
-    priority: Option<Priority>,
-    sector_number: u64,
-    vanilla_proof: Option<Text<'a>>,
-    vanilla_proofs: Vec<Binary<'a>>,
-    randomness: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    partition_index: Option<u32>,
-    comm_r_old: String,
-    comm_r_new: String,
-    comm_d_new: String,
-}
-
-impl<'a> From<Stored<'a>> for RequestBody<'a> {
-    fn from(stored: Stored<'a>) -> Self {
-        Self {
-            kind: stored.kind,
-            registered_proof: stored.registered_proof.into(),
-            miner_id: stored.miner_id.into(),
-            sector_number: Some(stored.sector_number.into()),
-            vanilla_proof: stored.vanilla_proof,
-            circuit_proofs: None,
-            vanilla_proofs: Some(List(stored.vanilla_proofs)),
-            randomness: Some(stored.randomness),
-            partition_index: stored.partition_index.map(Into::into),
-            comm_r_old: Some(stored.comm_r_old),
-            comm_r_new: Some(stored.comm_r_new),
-            comm_d_new: Some(stored.comm_d_new),
-            priority: stored.priority,
-            deadline: None,
-            request_id: None,
-        }
-    }
 }
 
 /// The JSON wrapper around a PoRep's vanilla proof, as `lotus-bench` saves it.
@@ -157,7 +113,11 @@ fn kind_of_prove_head(mut head: &[u8]) -> Option<Kind> {
     kind_of_submit_head(head)
 }
 
-fn stored<'a>(given: &'a SubmitRequest, remarks: &Remarks) -> Result<Stored<'a>, Invalid> {
+/// The message as the body of `POST /proofs`, which is the form that the store keeps.
+fn request_body<'a>(
+    given: &'a SubmitRequest,
+    remarks: &Remarks,
+) -> Result<RequestBody<'a>, Invalid> {
     let unknown =
         |name: &str, number: i32| Invalid::Malformed(format!("{name} {number} is unknown"));
     let kind = kind_of(given.proof_kind).ok_or_else(|| unknown("proof_kind", given.proof_kind))?;
@@ -181,19 +141,20 @@ fn stored<'a>(given: &'a SubmitRequest, remarks: &Remarks) -> Result<Stored<'a>,
         }
         vanilla_proof = Some(output);
     }
-    Ok(Stored {
-        kind,
-        registered_proof,
-        miner_id: given.miner_id,
+    let label = &given.request_id[..given.request_id.floor_char_boundary(MOST_REQUEST_ID_BYTES)];
+    Ok(RequestBody {
+        request_id: Some(label.into()),
+        miner_id: given.miner_id.into(),
         priority,
-        sector_number: given.sector_number,
+        sector_number: Some(given.sector_number.into()),
         vanilla_proof,
-        vanilla_proofs: given.vanilla_proofs.iter().map(|bytes| Binary::Raw(bytes)).collect(),
-        randomness: digits("randomness", &given.randomness)?,
-        partition_index: (kind == Kind::WindowPost).then_some(given.partition_index),
-        comm_r_old: digits("comm_r_old", &given.comm_r_old)?,
-        comm_r_new: digits("comm_r_new", &given.comm_r_new)?,
-        comm_d_new: digits("comm_d_new", &given.comm_d_new)?,
+        vanilla_proofs: Some(given.vanilla_proofs.iter().map(|bytes| Binary::Raw(bytes)).collect()),
+        randomness: Some(digits("randomness", &given.randomness)?),
+        partition_index: (kind == Kind::WindowPost).then(|| given.partition_index.into()),
+        comm_r_old: Some(digits("comm_r_old", &given.comm_r_old)?),
+        comm_r_new: Some(digits("comm_r_new", &given.comm_r_new)?),
+        comm_d_new: Some(digits("comm_d_new", &given.comm_d_new)?),
+        ..RequestBody::new(kind, registered_proof)
     })
 }
 
@@ -208,11 +169,10 @@ fn digits(name: &str, bytes: &[u8]) -> Result<String, Invalid> {
 pub(super) fn parse(method: Method, message: Bytes, remarks: &Remarks) -> Result<Decoded, Invalid> {
     let mut json = Vec::with_capacity(message.len() / 2 * 3);
     let given = decode(method, message)?;
-    let stored = stored(&given, remarks)?;
-    serde_json::to_writer(&mut json, &stored).expect("it has no map");
+    let body = request_body(&given, remarks)?;
+    serde_json::to_writer(&mut json, &body).expect("it has no map");
     json.shrink_to_fit();
-    let label = &given.request_id[..given.request_id.floor_char_boundary(MOST_REQUEST_ID_BYTES)];
-    let request = RequestBody { request_id: Some(label.into()), ..stored.into() }.check()?;
+    let request = body.check()?;
     let idempotency_key = Some(given.request_id.into_bytes()).filter(|key| !key.is_empty());
     Ok(Decoded { request, json, idempotency_key })
 }
@@ -240,7 +200,7 @@ pub async fn receive(
     uploads: &Uploads,
     method: Method,
     stream: Body,
-) -> Result<(Submission, UploadPermit), ApiError> {
+) -> Result<Submission, ApiError> {
     let (body, format) = match method {
         Method::Submit => (
             intake.new_message(kind_of_submit_head),
@@ -256,7 +216,6 @@ pub async fn receive(
     if body.len != bytes {
         return Err(ApiError::malformed("the message ends early"));
     }
-    let (permit, is_patient) =
-        (uploads.permit(body.class(), bytes).await, matches!(method, Method::Prove));
-    Ok((Submission { body, format, repeats: RepeatRule::UntilFailure, is_patient }, permit))
+    let is_patient = matches!(method, Method::Prove);
+    Ok(Submission { body, format, repeats: RepeatRule::UntilFailure, is_patient, permit: None })
 }

@@ -4,7 +4,10 @@ mod also;
 mod report;
 mod workload;
 
-use std::{path::PathBuf, time::Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -78,7 +81,7 @@ pub struct Args {
 
 /// Proves one request, with no retry. Any trouble ends a run, since a second try would spoil its times.
 fn prove(client: &Client, request: &[u8], watch: impl FnMut(&Job)) -> Result<Job> {
-    succeeded(client.follow_once(request, watch)?)
+    succeeded(client.follow_once(request, Duration::MAX, watch)?)
 }
 
 impl Args {

@@ -9,7 +9,6 @@ mod snap;
 pub(super) mod tree;
 
 use anyhow::Result;
-use base64::{Engine, prelude::BASE64_STANDARD};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -35,10 +34,6 @@ fn random_node(rng: &mut impl Rng) -> Node {
     Node::truncated(rng.r#gen())
 }
 
-fn encoded(bytes: Vec<u8>) -> Text<'static> {
-    Text(BASE64_STANDARD.encode(bytes).into())
-}
-
 impl Sample {
     pub fn new(proof_type: ProofType, seed: u64) -> Self {
         Self { proof_type, seed, sectors: None, partition_index: None, empty: false }
@@ -54,21 +49,9 @@ impl Sample {
         let rng = &mut ChaCha8Rng::seed_from_u64(self.seed);
         let kind = self.proof_type.circuit.kind;
         let mut body = RequestBody {
-            kind,
-            registered_proof: self.proof_type.to_string().into(),
             miner_id: MINER.into(),
-            sector_number: None,
-            vanilla_proof: None,
-            circuit_proofs: None,
-            vanilla_proofs: None,
-            randomness: None,
             partition_index: self.partition_index.map(Into::into),
-            comm_r_old: None,
-            comm_r_new: None,
-            comm_d_new: None,
-            priority: None,
-            deadline: None,
-            request_id: None,
+            ..RequestBody::new(kind, self.proof_type)
         };
         let hex = |node: Node| Some(hex::encode(node.bytes()));
         match kind {
@@ -77,7 +60,7 @@ impl Sample {
                 let input =
                     porep::input(self, super::fields::prover_id(&body.miner_id)?, sector, rng)?;
                 body.sector_number = Some(sector.into());
-                body.vanilla_proof = Some(encoded(serde_json::to_vec(&input)?));
+                body.vanilla_proof = Some(Text::base64_of(&serde_json::to_vec(&input)?));
             }
             Kind::Snap => {
                 let (commitments, partitions) = snap::update(self, rng);
@@ -93,14 +76,13 @@ impl Sample {
                 body.vanilla_proofs = Some(serialized(&post::sectors(self, randomness, rng))?);
             }
         }
-        Ok(serde_json::to_vec(&body)?)
+        Ok(body.to_json())
     }
 }
 
 fn serialized(proofs: &[impl serde::Serialize]) -> Result<List<Binary<'static>>> {
     proofs
         .iter()
-        .map(|proof| Ok(Binary::Base64(encoded(bincode::serialize(proof)?))))
-        .collect::<Result<_>>()
-        .map(List)
+        .map(|proof| Ok(Binary::Base64(Text::base64_of(&bincode::serialize(proof)?))))
+        .collect()
 }

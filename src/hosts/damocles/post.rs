@@ -11,10 +11,10 @@ use tracing::warn;
 
 use super::replica::{OtherRows, SealedSector};
 use crate::{
-    filecoin::{Kind, ProofType, fields::prover_id_of},
+    filecoin::{Kind, ProofType, RequestBody, fields::prover_id_of},
     hosts::{
         readers::{Limits, Outcomes, Read, read_all},
-        request::Request,
+        request::for_post,
     },
 };
 
@@ -78,8 +78,8 @@ impl Opened {
         self.sectors.iter().filter_map(|(&sector, outcome)| Some((sector, outcome.as_ref().err()?)))
     }
 
-    fn request(&self) -> Request<'_> {
-        Request::post(self.proof_type, self.miner_id, self.randomness, None, &self.sectors)
+    fn request(&self) -> RequestBody<'_> {
+        for_post(self.proof_type, self.miner_id, self.randomness, None, &self.sectors)
     }
 }
 
@@ -88,7 +88,7 @@ impl Opened {
 pub fn window(
     task: PostTask,
     limits: Limits,
-    prove: impl Fn(Request) -> Result<Vec<u8>>,
+    prove: impl Fn(RequestBody) -> Result<Vec<u8>>,
 ) -> Result<Value> {
     let opened = Opened::new(Kind::WindowPost, task, limits)?;
     let mut faults = Vec::new();
@@ -106,7 +106,7 @@ pub fn window(
 pub fn winning(
     task: PostTask,
     limits: Limits,
-    prove: impl Fn(Request) -> Result<Vec<u8>>,
+    prove: impl Fn(RequestBody) -> Result<Vec<u8>>,
 ) -> Result<Value> {
     let opened = Opened::new(Kind::WinningPost, task, limits)?;
     if let Some((sector, error)) = opened.faults().next() {

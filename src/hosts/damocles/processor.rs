@@ -21,10 +21,9 @@ use super::{
 };
 use crate::{
     client::Client,
-    filecoin::{Kind, json},
+    filecoin::{Kind, RequestBody, json},
     hosts::{
         readers::{Hangs, Limits, cores},
-        request::Request,
         retries::spawn,
     },
 };
@@ -158,7 +157,7 @@ impl Processor {
         let Self { retry_timeout, read_timeout, .. } = *self;
         let (places, hangs) = (LEAST_PLACES.max(cores()), Hangs::AreLeftAfter(read_timeout));
         let limits = Limits { places, hangs, retry_timeout };
-        let prove = |request: Request| {
+        let prove = |request: RequestBody| {
             Ok(self.client.prove(&request.to_json(), Uuid::new_v4(), retry_timeout)?)
         };
         match self.stage {

@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use crate::{
     client::Failure,
-    filecoin::{Binary, Circuit, Invalid, Kind, ProofType, Text, json},
-    hosts::request::{Request, sector_name},
+    filecoin::{Circuit, Invalid, Kind, ProofType, RequestBody, json},
+    hosts::request::for_sector,
 };
 
 /// A kind's name in the miner's schedulers.
@@ -54,27 +54,20 @@ impl SealingTask {
     pub fn request(self, sector: SectorRef, parameters: &[&RawValue]) -> Result<Vec<u8>, Invalid> {
         let seal = ProofType::find(Kind::Porep, &sector.proof_type.to_string())?;
         let SectorId { miner, number } = sector.id;
-        let request_id = sector_name(miner, number);
         let cid = |name, raw| parameter::<Cid>(name, raw).map(|cid| cid.text);
         let request = match (self, parameters) {
-            (Self::Commit2, [output]) => Request::Porep {
-                request_id,
-                registered_proof: seal.to_string(),
-                miner_id: miner,
-                sector_number: number,
-                vanilla_proof: Binary::Base64(parameter::<Text>("the Commit1 output", output)?),
+            (Self::Commit2, [output]) => RequestBody {
+                vanilla_proof: Some(parameter("the Commit1 output", output)?),
+                ..RequestBody::new(Kind::Porep, seal)
             },
             (Self::ReplicaUpdate2, [key, sealed, unsealed, proofs]) => {
                 let update = ProofType::current(Circuit { kind: Kind::Snap, ..seal.circuit });
-                Request::Snap {
-                    request_id,
-                    registered_proof: update.to_string(),
-                    miner_id: Some(miner),
-                    sector_number: Some(number),
-                    comm_r_old: cid("sectorKey", key)?,
-                    comm_r_new: cid("newSealed", sealed)?,
-                    comm_d_new: cid("newUnsealed", unsealed)?,
-                    vanilla_proofs: parameter("vanillaProofs", proofs)?,
+                RequestBody {
+                    comm_r_old: Some(cid("sectorKey", key)?),
+                    comm_r_new: Some(cid("newSealed", sealed)?),
+                    comm_d_new: Some(cid("newUnsealed", unsealed)?),
+                    vanilla_proofs: Some(parameter("vanillaProofs", proofs)?),
+                    ..RequestBody::new(Kind::Snap, update)
                 }
             }
             _ => {
@@ -82,7 +75,7 @@ impl SealingTask {
                 return Err(Invalid::Malformed(format!("{method} cannot take {count} parameters")));
             }
         };
-        Ok(request.to_json())
+        Ok(for_sector(miner, number, request).to_json())
     }
 }
 

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     client::{self, Failure},
     filecoin::{Depth, Kind},
-    hosts::{readers::Outcomes, request::Request},
+    hosts::{readers::Outcomes, request::for_post},
 };
 
 /// The pause before the sectors that seem faulty are read a second time.
@@ -134,7 +134,7 @@ impl Worker {
 
     fn prove_post(&self, call: &PostCall, outcomes: &Outcomes) -> Result<Vec<u8>, client::Error> {
         let PostCall { proof_type, miner_id, randomness, partition, .. } = *call;
-        let request = Request::post(proof_type, miner_id, randomness, partition, outcomes);
+        let request = for_post(proof_type, miner_id, randomness, partition, outcomes);
         let retry_timeout = self.settings.retry_timeout(call.kind());
         self.client.prove(&request.to_json(), Uuid::new_v4(), retry_timeout)
     }

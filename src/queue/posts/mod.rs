@@ -18,21 +18,12 @@ use tracing::{Instrument, warn};
 pub use self::table::{Posts, StoreView};
 use super::{
     Queue, STORE_PAUSE,
+    class::Class,
     job::Job,
     repeats::{Idempotency, Submitted},
     store::{Entry, Inserted},
 };
-use crate::{filecoin::Kind, health::Fault};
-
-/// How long a PoSt's proving, or its proof, waits for the store.
-fn patience(kind: Kind) -> Duration {
-    if kind == Kind::WinningPost { Duration::from_millis(100) } else { Duration::from_secs(3) }
-}
-
-/// How long the answer to a submission waits for the store. Proving goes on meanwhile.
-fn answer_patience(kind: Kind) -> Duration {
-    Duration::from_secs(if kind == Kind::WinningPost { 2 } else { 6 })
-}
+use crate::health::Fault;
 
 type FirstTry = JoinHandle<Result<Submitted, Fault>>;
 
@@ -58,7 +49,7 @@ impl Queue {
             biased;
             tried = first.as_mut().expect("it has just been made") => tried.ok(),
             _ = shown.wait_for(Job::has_ended) => None,
-            () = sleep(if self.store.hang().is_some() { Duration::ZERO } else { answer_patience(kind) }) => None,
+            () = sleep(if self.store.hang().is_some() { Duration::ZERO } else { Class::from(kind).answer_patience() }) => None,
         };
         first.take_if(|first| first.is_finished());
         match tried {
@@ -149,8 +140,11 @@ impl Queue {
         let (queue, own) = (self.clone(), job.clone());
         let mut storing =
             tokio::spawn(async move { queue.store_post_end(own).await }.in_current_span());
-        let patience =
-            if self.store.hang().is_some() { Duration::ZERO } else { patience(job.kind) };
+        let patience = if self.store.hang().is_some() {
+            Duration::ZERO
+        } else {
+            Class::from(job.kind).store_patience()
+        };
         let show = |queue: &Self, job: Job| {
             queue.store.announce_end(&job);
             queue.posts.show_end(job);

@@ -11,22 +11,16 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::patience;
-use crate::{
-    filecoin::Kind,
-    queue::{
-        job::{Job, JobStatus},
-        rank::Rank,
-        repeats::{Idempotency, Submitted},
-        store::{Claimed, Room},
-    },
+use crate::queue::{
+    class::Class,
+    job::{Job, JobStatus},
+    rank::Rank,
+    repeats::{Idempotency, Submitted},
+    store::{Claimed, Room},
 };
 
 /// How many ended and stored PoSts stay in memory, for clients that ask after the store has gone down.
 const MOST_ENDED: usize = 1000;
-/// A WinningPoSt that another replica has not ended within this time is proved here too. That replica may
-/// have died, and its lease outlasts the epoch.
-const WINNING_PATIENCE: Duration = Duration::from_secs(3);
 /// How long a stopping service waits for a client to fetch an end that is not stored.
 const FETCH_TIME: Duration = Duration::from_secs(2);
 /// Where the arrival numbers of PoSts proved from memory start, so that they rank as later than every
@@ -72,9 +66,10 @@ impl Post {
     /// Whether the PoSt is now to be proved from memory, and no longer left to the store.
     fn is_due(&self, store: StoreView) -> bool {
         let (job, age) = (self.job.borrow(), self.since.elapsed());
+        let class = Class::from(job.kind);
         let is_late = match job.is_volatile {
-            true => age >= patience(job.kind),
-            false => store.is_shared && job.kind == Kind::WinningPost && age >= WINNING_PATIENCE,
+            true => age >= class.store_patience(),
+            false => store.is_shared && age >= class.replica_patience(),
         };
         self.stage == Stage::Offered && self.request.is_some() && (store.has_fault || is_late)
     }

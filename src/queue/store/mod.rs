@@ -31,6 +31,7 @@ use crate::{
     health::{Dependency, Disk, Fault, compute},
 };
 
+/// A call to the data folder's disk that takes longer than this counts as a hang.
 const DISK_LIMIT: Duration = Duration::from_secs(10);
 
 /// The error for a store that waiting will not make usable. The service does not start with one.

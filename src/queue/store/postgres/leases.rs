@@ -1,4 +1,5 @@
 //! Who runs which job. A claim lasts while it is renewed, and every write for it names its fence.
+//! The fence is the claim's number, and only the latest is accepted: a job may be proved twice, but ends once.
 
 use clap::ValueEnum;
 use sqlx::{Row, postgres::PgRow, query};

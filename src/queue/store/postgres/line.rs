@@ -10,6 +10,7 @@ use super::{Postgres, session::fault};
 use crate::{filecoin::Kind, health::Fault, queue::store::types::Line};
 
 const FRESH: Duration = Duration::from_secs(1);
+/// Only this many jobs, from the front of the queue, get a position and an estimated end.
 const MOST_JOBS: i32 = 10_000;
 
 #[derive(Default)]

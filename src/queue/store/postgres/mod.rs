@@ -135,7 +135,7 @@ impl Postgres {
         .bind(*host_bytes as i64)
         .bind(stored_urgency(job))
         .bind(job.deadline.unwrap_or(Timestamp::MAX).as_millisecond())
-        .bind(notices::is_urgent(job))
+        .bind(notices::is_always_announced(job))
         .bind(name(job.status()));
         match session.rows(with_subject(insert, &job.subject)).await?.is_empty() {
             true => Ok(Inserted::KeyTaken),
@@ -163,7 +163,7 @@ impl Postgres {
         .bind(encode(job))
         .bind(name(job.status()))
         .bind(lease.map(|lease| lease.fence))
-        .bind(lease.is_none() || notices::is_urgent(job));
+        .bind(lease.is_none() || notices::is_always_announced(job));
         Ok(!self.work.rows(end).await?.is_empty())
     }
 

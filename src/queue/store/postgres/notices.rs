@@ -1,7 +1,7 @@
 //! `LISTEN` and `NOTIFY`, which save replicas from waiting for their next poll of the tables.
 //!
 //! The server wakes every replica for every notice. So a job's arrival or end is announced only if
-//! it is urgent, or the first for 250 ms: in a busier fleet, some replica is about to poll anyway.
+//! it is a PoSt or critical, or the first for 250 ms: in a busier fleet, some replica is about to poll anyway.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -16,11 +16,7 @@ use super::{
     Postgres,
     session::{fault, in_time},
 };
-use crate::{
-    filecoin::Priority,
-    health::Fault,
-    queue::{Class, job::Job},
-};
+use crate::{filecoin::Priority, health::Fault, queue::job::Job};
 
 /// After this long without a notice, the listener checks that its connection is still alive.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -30,8 +26,8 @@ pub enum Notice {
     Ended(Uuid),
 }
 
-pub fn is_urgent(job: &Job) -> bool {
-    job.priority == Priority::Critical || Class::from(job.kind) != Class::Sealing
+pub fn is_always_announced(job: &Job) -> bool {
+    job.priority == Priority::Critical || job.kind.is_post()
 }
 
 impl Postgres {

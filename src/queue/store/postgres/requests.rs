@@ -1,4 +1,6 @@
 //! Moves requests between memory and the database, one compressed part at a time.
+//!
+//! A request is stored in the transaction that stores its job, and is deleted as the job ends.
 
 use bytes::Bytes;
 use sqlx::{Row, query};

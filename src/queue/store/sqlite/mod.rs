@@ -32,7 +32,6 @@ use super::{
 };
 use crate::queue::{
     job::{Job, name},
-    rank::Class,
     reserve::Reserve,
     spool::{Fate, Spool, set_aside},
 };
@@ -223,7 +222,7 @@ impl Sqlite {
     pub fn insert(&self, entry: Entry) -> Result<Inserted> {
         let Entry { job, request, spooled, fingerprint, max_waiting, .. } = entry;
         self.check()?;
-        if Class::from(job.kind) == Class::Sealing {
+        if !job.kind.is_post() {
             self.spool.ensure_room_for_post(if spooled.is_some() {
                 0
             } else {
